@@ -1,0 +1,39 @@
+# Everything builds in the release profile, so that libtorch's bindings are compiled only once.
+CARGO_FLAGS := --release --locked
+SETUP := python3 scripts/setup.py
+# The real data sets that `test-data` and `bench` read. docs/contributing.md says what it holds.
+DATA ?= ../shared/data
+
+.PHONY: build setup demo test test-data lint bench
+.NOTPARALLEL:
+
+build: setup
+	cargo build $(CARGO_FLAGS)
+
+setup:
+	@$(SETUP)
+
+demo: build
+	target/release/autoencoder -w 2 --epochs 10
+
+test:
+	@$(SETUP) --tools test
+	cargo build $(CARGO_FLAGS) --examples
+	cargo test $(CARGO_FLAGS)
+
+test-data:
+	@$(SETUP) --tools test
+	EPOCHFLOW_DATA="$(abspath $(DATA))" cargo test $(CARGO_FLAGS) --tests -- --ignored --test-threads 1
+
+lint:
+	@$(SETUP) --tools test lint
+	cargo fmt --check
+	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc $(CARGO_FLAGS) --no-deps --lib
+	.venv/bin/python -m ruff check
+	.venv/bin/python -m ruff format --check
+	.venv/bin/python -m mypy
+
+bench: build
+	@$(SETUP) --tools test
+	.venv/bin/python benches/run.py --mnist "$(DATA)/mnist"

@@ -1,0 +1,101 @@
+"""Trains the autoencoder with epochflow and with PyTorch in turns, and prints medians and ratios.
+
+epochflow is timed end to end: from opening the gzipped files to the last step, its first steps included.
+The peers have their data in memory and are timed after a warm-up. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+DEADLINE_SECONDS = 600
+MNIST_ROWS = 60_000
+DDP = "PyTorch DDP, 2 processes, tuned"
+ALONE = "PyTorch, 1 process on 2 threads"
+PRODUCTS = "the matrix products alone"
+
+
+def peer(mnist: Path, batch: int, *flags: str) -> float:
+    command = [sys.executable, str(CHECKOUT / "benches/peers/autoencoder.py"), "--mnist", str(mnist), *flags]
+    steps = ["--batch-size", str(batch), "--steps", str(min(300, MNIST_ROWS // batch))]
+    done = subprocess.run([*command, *steps], check=True, stdout=subprocess.PIPE, timeout=DEADLINE_SECONDS)
+    return float(json.loads(done.stdout)["rows_per_s"])
+
+
+def write_hostfile(path: Path, processes: int) -> None:
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(processes)]
+        path.write_text("".join(f"127.0.0.1:{listener.getsockname()[1]}\n" for listener in listeners))
+
+
+def epochflow(mnist: Path, batch: int, epochs: int, workers: int, processes: int) -> float:
+    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
+        out, hostfile = Path(name) / "run", Path(name) / "hosts"
+        write_hostfile(hostfile, processes)
+        command: list[object] = [
+            CHECKOUT / "target/release/autoencoder",
+            "--train",
+            mnist / "train-images-idx3-ubyte.gz",
+        ]
+        command += ["--batch-size", batch, "--epochs", epochs, "--out", out]
+        command += ["-w", workers, "-n", processes, "-h", hostfile]
+        children = []
+        for index in range(processes):
+            children.append(subprocess.Popen([*map(str, command), "-p", str(index)], stderr=subprocess.PIPE, text=True))
+            stack.callback(children[-1].kill)
+        for child in children:
+            _, messages = child.communicate(timeout=DEADLINE_SECONDS)
+            if child.returncode != 0:
+                sys.exit(messages)
+        lines = [json.loads(line) for line in (out / "epochs.jsonl").read_text().splitlines()]
+        seconds = json.loads((out / "run.json").read_text())["open_seconds"] + sum(line["seconds"] for line in lines)
+        return float(sum(line["rows"] for line in lines) / seconds)
+
+
+def compare(mnist: Path, batch: int, epochs: int, rounds: int) -> None:
+    entrants: dict[str, Callable[[], float]] = {
+        "epochflow -w 2": partial(epochflow, mnist, batch, epochs, 2, 1),
+        DDP: partial(peer, mnist, batch),
+        "epochflow -n 2": partial(epochflow, mnist, batch, epochs, 1, 2),
+        ALONE: partial(peer, mnist, batch, "--processes", "1", "--threads", "2"),
+        "epochflow -w 1": partial(epochflow, mnist, batch, epochs, 1, 1),
+        PRODUCTS: partial(peer, mnist, batch, "--matmuls-only"),
+    }
+    rates: dict[str, list[float]] = {name: [] for name in entrants}
+    for turn in range(rounds):
+        print(f"batch {batch}: round {turn + 1} of {rounds}", file=sys.stderr, flush=True)
+        for name, entrant in entrants.items():
+            rates[name].append(entrant())
+
+    medians = {name: statistics.median(found) for name, found in rates.items()}
+    print(f"\n| batch {batch} | median rows/s | range | × DDP | × 1 process | × products |\n|---|---|---|---|---|---|")
+    for name in sorted(rates, key=lambda name: not name.startswith("epochflow")):
+        ratios = " | ".join(f"{medians[name] / medians[base]:.2f}" for base in (DDP, ALONE, PRODUCTS))
+        print(f"| {name} | {medians[name]:,.0f} | {min(rates[name]):,.0f} to {max(rates[name]):,.0f} | {ratios} |")
+    print(flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mnist", type=Path, required=True, help="the directory of MNIST's gzipped IDX files")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1024, 128])
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    if not (args.mnist / "train-images-idx3-ubyte.gz").is_file():
+        sys.exit(f"error: {args.mnist} holds no train-images-idx3-ubyte.gz; set DATA to the directory above MNIST's")
+    for batch in args.batch_sizes:
+        compare(args.mnist, batch, args.epochs, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+//! A whole training program: `cargo run --release --example quickstart -- -w 2`
+use epochflow::prelude::*;
+
+fn classifier(vars: &Vars) -> Result<impl Model + use<>> {
+    let hidden = Dense::new(vars / "hidden", 784, 128);
+    let output = Dense::new(vars / "output", 128, 10);
+    Ok(move |batch: &MicroBatch| {
+        let pixels = batch.floats("image", 784)? / 255.0;
+        let logits = output.forward(&hidden.forward(&pixels)?.relu())?;
+        Loss::cross_entropy(&logits, &batch.classes("label", 10)?)
+    })
+}
+
+fn main() -> Result<()> {
+    let data = Pipeline::read("pipelines/data/*.parquet").shuffle_buffer(100_000).batch(128);
+    let report = data.train(classifier, Adam::new(1e-3)).epochs(5).run(Flags::from_args()?)?;
+    println!("{:?}", report.weights);
+    Ok(())
+}

@@ -1,0 +1,44 @@
+//! Labelled images of 28 × 28 grey pixels: their columns, and the built-in ones.
+
+use bytes::Bytes;
+use clap::Args;
+use epochflow::prelude::*;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
+
+pub const PIXELS: i64 = 784;
+pub const CLASSES: i64 = 10;
+
+const BUILT_IN: &[u8] = include_bytes!("data/fashion-mnist.parquet");
+
+#[derive(Args, Clone)]
+pub struct Images {
+    /// 784 values from 0 to 255: a column of lists, or several columns such as 'pixel*'
+    #[arg(long, value_name = "COLUMNS", default_value = "image")]
+    image: String,
+
+    /// The class, from 0 to 9
+    #[arg(long, value_name = "COLUMN", default_value = "label")]
+    label: String,
+}
+
+impl Images {
+    /// The files of `--train`, or else the built-in images.
+    pub fn source(&self, flags: &Flags) -> Result<Source> {
+        let source = if flags.train.is_empty() {
+            let reader = ParquetRecordBatchReader::try_new(Bytes::from_static(BUILT_IN), 1000);
+            Source::batches(reader.map_err(Error::user)?.collect::<Result<Vec<_>, _>>()?)
+        } else {
+            Source::files(&flags.train)
+        };
+        Ok(source.columns([&self.image, &self.label]))
+    }
+
+    /// `[rows, 784]`, from 0 to 1.
+    pub fn pixels(&self, samples: &Samples) -> Result<Tensor> {
+        Ok(samples.floats(&self.image, PIXELS as usize)?.f_div_scalar_(255.0)?)
+    }
+
+    pub fn labels(&self, samples: &Samples) -> Result<Tensor> {
+        samples.classes(&self.label, CLASSES as usize)
+    }
+}

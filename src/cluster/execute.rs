@@ -1,0 +1,146 @@
+//! Runs Timely workers over our own sockets, under supervision.
+//!
+//! Left to itself, Timely waits for ever for a missing peer or for a sibling that has panicked.
+
+use std::any::Any;
+use std::net::{Shutdown, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use timely::communication::allocator::ProcessBuilder;
+use timely::communication::allocator::zero_copy::initialize::initialize_networking_from_sockets;
+use timely::communication::{AllocatorBuilder, Hooks};
+use timely::execute::execute_from;
+use timely::worker::Worker;
+
+use super::join::{Link, join};
+use super::process::REGISTRY_KEY;
+use super::{Cluster, Process, control, panics};
+use crate::{Error, Result};
+
+/// How long a failed run waits for its threads, and for its last words to reach the peers.
+const GRACE: Duration = Duration::from_secs(3);
+
+impl Cluster {
+    /// Runs `work` on each of this process's workers, as `timely::execute` does, and then steps
+    /// their dataflows to the end. Returns the workers' results in order.
+    ///
+    /// An error or a panic on any worker of any process, or a peer that dies or falls silent,
+    /// ends the run everywhere with that error. It succeeds only if every process does.
+    pub fn execute<T: Send + 'static>(
+        &self,
+        work: impl Fn(&mut Worker) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Vec<T>> {
+        let addresses = self.addresses()?;
+        panics::install_hook();
+        let links = if addresses.is_empty() { vec![None] } else { join(self, &addresses)? };
+        let (process, watchers) = self.watch(&addresses, &links)?;
+
+        let results = Arc::new(Mutex::new(Vec::new()));
+        process.supervise(|| {
+            let (allocators, network) = self.allocators(&links)?;
+            let (own, results, mut config) = (process.clone(), results.clone(), self.worker_config());
+            config.set(REGISTRY_KEY.to_owned(), process.clone());
+            let workers = execute_from(allocators, network, config, move |worker| {
+                let result = run_worker(&own, worker, &work);
+                results.lock().unwrap().extend(result.map(|result| (worker.index(), result)));
+            });
+            let workers =
+                workers.map_err(|cause| Error::cluster(cause).within("cannot start the workers"))?;
+            // Joining also waits until the peers have everything that was sent to them.
+            process.spawn("workers", move || {
+                workers.join().into_iter().try_for_each(|one| one.map_err(Error::cluster))
+            });
+            Ok(())
+        });
+
+        let outcome = process.finish();
+        let deadline = Instant::now() + GRACE;
+        while watchers.iter().any(|thread| !thread.is_finished()) && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(1));
+        }
+        for socket in links.iter().flatten().flat_map(|link| [&link.data, &link.control]) {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+        process.wait_for_threads(GRACE);
+        outcome?;
+        let mut results = std::mem::take(&mut *results.lock().unwrap());
+        results.sort_by_key(|(worker, _)| *worker);
+        Ok(results.into_iter().map(|(_, result)| result).collect())
+    }
+
+    /// Passes on an error from before the run to the peers that join within a moment.
+    pub(crate) fn abandon(&self, error: Error) -> Error {
+        if self.addresses().is_ok_and(|addresses| !addresses.is_empty()) {
+            let told = error.clone().within(format!("process {}", self.process));
+            let brief = self.clone().timeout(self.patience().min(GRACE));
+            let _ = brief.execute(move |_| Err::<(), _>(told.clone()));
+        }
+        error
+    }
+
+    fn watch(
+        &self,
+        addresses: &[String],
+        links: &[Option<Link>],
+    ) -> Result<(Arc<Process>, Vec<JoinHandle<()>>)> {
+        let peers: Vec<_> =
+            links.iter().enumerate().filter_map(|(peer, link)| Some((peer, link.as_ref()?))).collect();
+        let (senders, outboxes): (Vec<_>, Vec<_>) =
+            peers.iter().map(|_| crossbeam_channel::unbounded()).unzip();
+        let process = Arc::new(Process::new(self.layout()?, senders));
+        let mut watchers = Vec::new();
+        for ((peer, link), outbox) in peers.into_iter().zip(outboxes) {
+            watchers.extend(control::watch(
+                &process,
+                peer,
+                &addresses[peer],
+                &link.control,
+                outbox,
+                self.patience(),
+            )?);
+        }
+        Ok((process, watchers))
+    }
+
+    /// One for each worker, and what keeps the network's threads.
+    fn allocators(&self, links: &[Option<Link>]) -> Result<(Vec<AllocatorBuilder>, Box<dyn Any + Send>)> {
+        let hooks = Hooks::default();
+        let build =
+            if self.zerocopy { ProcessBuilder::new_bytes_vector } else { ProcessBuilder::new_typed_vector };
+        let local = build(self.workers, hooks.refill.clone(), hooks.spill.clone());
+        if links.len() == 1 {
+            return Ok((local.into_iter().map(AllocatorBuilder::Process).collect(), Box::new(())));
+        }
+        let sockets = links.iter().map(|link| link.as_ref().map(|link| link.data.try_clone()).transpose());
+        let sockets: Vec<Option<TcpStream>> = sockets.collect::<Result<_, _>>()?;
+        let (builders, network) =
+            initialize_networking_from_sockets(local, sockets, self.process, self.workers, hooks)?;
+        Ok((builders.into_iter().map(AllocatorBuilder::Tcp).collect(), Box::new(network)))
+    }
+}
+
+fn run_worker<T>(
+    process: &Process,
+    worker: &mut Worker,
+    work: impl FnOnce(&mut Worker) -> Result<T>,
+) -> Option<T> {
+    let thread = thread::current();
+    process.on_failure(move || thread.unpark());
+    let mut result = None;
+    // The worker outlives a panic, so the error is on its way before Timely closes the links.
+    process.supervise(|| {
+        result = Some(work(worker)?);
+        while worker.has_dataflows() {
+            process.check()?;
+            worker.step_or_park(None);
+        }
+        Ok(())
+    });
+    // Timely would go on stepping what a failure has left.
+    for dataflow in worker.installed_dataflows() {
+        worker.drop_dataflow(dataflow);
+    }
+    result
+}

@@ -1,0 +1,207 @@
+//! What the threads of one process share: the first error, and the way to the other processes.
+
+use std::any::Any;
+use std::collections::{BTreeMap, BTreeSet};
+use std::panic::resume_unwind;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
+use std::thread;
+use std::time::Duration;
+
+use bytes::Bytes;
+use crossbeam_channel::Sender;
+use timely::worker::Worker;
+
+use super::Layout;
+use super::control::Frame;
+use super::panics::{Aborted, catch};
+use crate::{Error, ErrorKind, Result};
+
+/// The key of the process in Timely's worker configuration.
+pub(super) const REGISTRY_KEY: &str = "epochflow";
+/// A broken data link is a symptom. This is how long its cause may take to come by a control link.
+const WAIT_FOR_CAUSE: Duration = Duration::from_secs(2);
+
+type Shared = Arc<OnceLock<Result<Arc<dyn Any + Send + Sync>>>>;
+
+pub(crate) struct Process {
+    pub(crate) layout: Layout,
+    /// One for each peer. They hold a frame for each exchange, and exchanges wait for one another.
+    outboxes: Vec<Sender<Frame>>,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    failure: Option<Error>,
+    wakers: Vec<Box<dyn Fn() + Send>>,
+    threads: usize,
+    finished: BTreeSet<usize>,
+    inbox: BTreeMap<(String, usize), Bytes>,
+    /// With the number of workers that have come for each.
+    shared: BTreeMap<String, (Shared, usize)>,
+}
+
+impl Process {
+    pub(super) fn new(layout: Layout, outboxes: Vec<Sender<Frame>>) -> Self {
+        Self { layout, outboxes, state: Mutex::default(), changed: Condvar::new() }
+    }
+
+    /// The process of a worker that [`Cluster::execute`](crate::Cluster::execute) started.
+    pub(crate) fn of(worker: &Worker) -> Option<Arc<Self>> {
+        worker.config().get::<Arc<Self>>(REGISTRY_KEY).cloned()
+    }
+
+    /// Ends the run on every process, unless it has failed already.
+    pub(crate) fn fail(&self, error: Error) {
+        let mut state = self.state();
+        if state.failure.is_none() {
+            self.send(&Frame::Failed(error.clone()));
+            state.failure = Some(error);
+            state.wakers.iter().for_each(|wake| wake());
+            self.changed.notify_all();
+        }
+    }
+
+    /// The value, or else the end of the run and of this thread.
+    pub(crate) fn or_abort<T>(&self, result: Result<T>) -> T {
+        result.unwrap_or_else(|error| {
+            self.fail(error);
+            resume_unwind(Box::new(Aborted))
+        })
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.state().failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Has `wake` called when the run fails.
+    pub(crate) fn on_failure(&self, wake: impl Fn() + Send + 'static) {
+        self.state().wakers.push(Box::new(wake));
+    }
+
+    /// Starts a thread that the process waits for, and whose error or panic ends the run.
+    pub(crate) fn spawn(self: &Arc<Self>, name: &str, work: impl FnOnce() -> Result<()> + Send + 'static) {
+        let process = self.clone();
+        self.state().threads += 1;
+        let spawned = thread::Builder::new().name(name.to_owned()).spawn(move || {
+            process.supervise(work);
+            process.update(|state| state.threads -= 1);
+        });
+        if let Err(cause) = spawned {
+            self.fail(Error::from(cause).within("cannot start a thread"));
+            self.update(|state| state.threads -= 1);
+        }
+    }
+
+    pub(super) fn supervise(&self, work: impl FnOnce() -> Result<()>) {
+        if let Err(error) = catch(work) {
+            if error.kind() == ErrorKind::Cluster {
+                let running = |state: &mut State| state.failure.is_none();
+                drop(self.changed.wait_timeout_while(self.state(), WAIT_FOR_CAUSE, running));
+            }
+            self.fail(error);
+        }
+    }
+
+    /// One value for all workers of this process, each of which must ask once. The first makes it.
+    pub(crate) fn share<T: Clone + Send + Sync + 'static>(
+        &self,
+        topic: &str,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let cell = {
+            let mut state = self.state();
+            let (cell, asked) = state.shared.entry(topic.to_owned()).or_default();
+            *asked += 1;
+            let cell = cell.clone();
+            if *asked == self.layout.workers {
+                state.shared.remove(topic);
+            }
+            cell
+        };
+        let made = cell.get_or_init(|| Ok(Arc::new(catch(make)?))).clone()?;
+        Ok(made.downcast_ref::<T>().expect("a topic has one type").clone())
+    }
+
+    /// Every process's value for `topic`, in their order. One thread of each must call it.
+    ///
+    /// The control links bound the wait: a peer that dies or falls silent ends it.
+    pub(crate) fn all_gather(&self, topic: &str, value: Bytes) -> Result<Vec<Bytes>> {
+        self.send(&Frame::Post { topic: topic.to_owned(), value: value.clone() });
+        self.deliver(topic.to_owned(), self.layout.process, value);
+        let receive = |peer| {
+            let key = (topic.to_owned(), peer);
+            let mut state =
+                self.wait_until(|state| state.inbox.contains_key(&key) || state.finished.contains(&peer))?;
+            state.inbox.remove(&key).ok_or_else(|| {
+                Error::settings(format!(
+                    "process {peer} ended without its {topic}; run the same program on all"
+                ))
+            })
+        };
+        (0..self.layout.processes).map(receive).collect()
+    }
+
+    /// Checks that all processes have the same named values. One thread of each must call it.
+    pub(crate) fn agree(&self, topic: &str, values: &[(String, String)]) -> Result<()> {
+        let encoded = bincode::serialize(values).map_err(Error::cluster)?;
+        let decode = |bytes: Bytes| bincode::deserialize(&bytes).map_err(Error::cluster);
+        let all = self.all_gather(topic, encoded.into())?.into_iter().map(decode);
+        let all: Vec<BTreeMap<String, String>> = all.collect::<Result<_>>()?;
+        for (peer, theirs) in all.iter().enumerate() {
+            let mut names = values.iter().map(|(name, _)| name).chain(all[0].keys()).chain(theirs.keys());
+            if let Some(name) = names.find(|&name| all[0].get(name) != theirs.get(name)) {
+                let [first, other] =
+                    [&all[0], theirs].map(|values| values.get(name).map_or("absent", String::as_str));
+                return Err(Error::settings(format!(
+                    "{name} is {first} on process 0 but {other} on process {peer}; \
+                     start all with the same program, flags and files"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn deliver(&self, topic: String, peer: usize, value: Bytes) {
+        self.update(|state| drop(state.inbox.insert((topic, peer), value)));
+    }
+
+    pub(super) fn peer_finished(&self, peer: usize) {
+        self.update(|state| _ = state.finished.insert(peer));
+    }
+
+    /// Waits for this process's threads, and then for all other processes to end as well.
+    pub(super) fn finish(&self) -> Result<()> {
+        drop(self.wait_until(|state| state.threads == 0)?);
+        self.send(&Frame::Finished);
+        self.wait_until(|state| state.finished.len() == self.outboxes.len()).map(drop)
+    }
+
+    /// After a failure, gives the threads some time to end. One in user code may not.
+    pub(super) fn wait_for_threads(&self, longest: Duration) {
+        drop(self.changed.wait_timeout_while(self.state(), longest, |state| state.threads > 0));
+    }
+
+    fn send(&self, frame: &Frame) {
+        for outbox in &self.outboxes {
+            // A link that has ended has said why.
+            let _ = outbox.send(frame.clone());
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.state());
+        self.changed.notify_all();
+    }
+
+    fn wait_until(&self, done: impl Fn(&State) -> bool) -> Result<MutexGuard<'_, State>> {
+        let waiting = |state: &mut State| state.failure.is_none() && !done(state);
+        let state = self.changed.wait_while(self.state(), waiting).unwrap();
+        state.failure.clone().map_or(Ok(state), Err)
+    }
+}

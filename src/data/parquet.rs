@@ -1,0 +1,154 @@
+//! Parquet files. Only the footer is read at the start, and only the wanted columns later.
+
+use std::fmt::Display;
+use std::hash::Hasher;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, SchemaRef};
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
+};
+use parquet::file::metadata::{ColumnChunkMetaData, PageIndexPolicy};
+use twox_hash::XxHash3_64;
+
+use super::table::{Cursor, Group, Pinned, Table};
+use crate::{Error, Result};
+
+/// The end of the file, which holds the footer or its last part, is what the fingerprint covers.
+const FINGERPRINTED_BYTES: u64 = 64 << 10;
+
+pub(super) struct Parquet {
+    file: Pinned,
+    footer: ArrowReaderMetadata,
+    fingerprint: u64,
+}
+
+/// A reader left in the middle of a row group. Seeking there again would decompress the pages
+/// before it, unless the file has a page index.
+struct Midway {
+    reader: ParquetRecordBatchReader,
+    table: usize,
+    group: usize,
+    next_row: u64,
+    block_rows: u64,
+}
+
+fn damaged(cause: impl Display) -> Error {
+    Error::data(format!("cannot be read as Parquet ({cause}); replace the file or leave it out"))
+}
+
+impl Parquet {
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        let (pinned, file) = Pinned::new(path)?;
+        let options = ArrowReaderOptions::new().with_offset_index_policy(PageIndexPolicy::Optional);
+        let footer = ArrowReaderMetadata::load(&file, options).map_err(damaged)?;
+        if footer.metadata().row_groups().iter().any(|group| group.num_rows() < 0) {
+            return Err(damaged("a negative row count"));
+        }
+
+        let mut tail = vec![0; pinned.len().min(FINGERPRINTED_BYTES) as usize];
+        let from = pinned.len() - tail.len() as u64;
+        file.read_exact_at(&mut tail, from)?;
+        let mut hasher = XxHash3_64::with_seed(pinned.len());
+        hasher.write(&tail);
+        Ok(Self { file: pinned, footer, fingerprint: hasher.finish() })
+    }
+
+    fn start(&self, columns: &[usize], group: usize, rows: &Range<u64>) -> Result<Midway> {
+        let block_rows = rows.end - rows.start;
+        let mask = ProjectionMask::roots(self.footer.parquet_schema(), columns.iter().copied());
+        let file = self.file.reopen()?;
+        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, self.footer.clone())
+            .with_projection(mask)
+            .with_row_groups(vec![group])
+            .with_batch_size(block_rows as usize);
+        let builder = if rows.start > 0 { builder.with_offset(rows.start as usize) } else { builder };
+        let reader = builder.build().map_err(damaged)?;
+        Ok(Midway { reader, table: self.identity(), group, next_row: rows.start, block_rows })
+    }
+
+    fn identity(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+}
+
+impl Table for Parquet {
+    fn schema(&self) -> SchemaRef {
+        self.footer.schema().clone()
+    }
+
+    fn fingerprint(&self) -> u64 {
+        self.fingerprint
+    }
+
+    fn groups(&self, columns: &[usize]) -> Vec<Group> {
+        let (leaves, schema) = (self.footer.parquet_schema(), self.footer.schema());
+        let mut wanted = vec![false; schema.fields().len()];
+        columns.iter().for_each(|&column| wanted[column] = true);
+        let bytes_of = |(leaf, chunk): (usize, &ColumnChunkMetaData)| {
+            let root = leaves.get_column_root_idx(leaf);
+            wanted.get(root)?.then(|| decoded_bytes(schema.field(root).data_type(), chunk))
+        };
+        let groups = self.footer.metadata().row_groups().iter().map(|group| {
+            let sizes = group.columns().iter().enumerate().filter_map(bytes_of);
+            Group { rows: group.num_rows() as u64, bytes: sizes.fold(0, u64::saturating_add) }
+        });
+        groups.collect()
+    }
+
+    fn read(
+        &self,
+        columns: &[usize],
+        group: usize,
+        rows: Range<u64>,
+        cursor: &mut Cursor,
+    ) -> Result<RecordBatch> {
+        let left = cursor.take().and_then(|any| any.downcast::<Midway>().ok());
+        // Decoding through a short gap is cheaper than skipping from the group's start.
+        let left = left.filter(|left| {
+            (left.table, left.group) == (self.identity(), group)
+                && rows
+                    .start
+                    .checked_sub(left.next_row)
+                    .is_some_and(|gap| gap * 3 <= rows.start && gap.is_multiple_of(left.block_rows))
+        });
+        let mut midway = match left {
+            Some(left) => left,
+            None => Box::new(self.start(columns, group, &rows)?),
+        };
+        loop {
+            let next = midway.reader.next().ok_or_else(|| damaged("fewer rows than its footer says"));
+            let records = next?.map_err(damaged)?;
+            midway.next_row += midway.block_rows;
+            if midway.next_row > rows.start {
+                if rows.end < self.footer.metadata().row_group(group).num_rows() as u64 {
+                    *cursor = Some(midway);
+                }
+                return Ok(records);
+            }
+        }
+    }
+}
+
+/// What a column chunk takes in memory, from the footer alone.
+fn decoded_bytes(data_type: &DataType, chunk: &ColumnChunkMetaData) -> u64 {
+    let values = u64::try_from(chunk.num_values()).unwrap_or(0);
+    match data_type {
+        DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
+            decoded_bytes(item.data_type(), chunk)
+        }
+        DataType::Boolean => values,
+        other => match other.primitive_width() {
+            Some(width) => values.saturating_mul(width as u64),
+            None => {
+                let stored = chunk.unencoded_byte_array_data_bytes();
+                let stored = u64::try_from(stored.unwrap_or(chunk.uncompressed_size()));
+                stored.unwrap_or(0).saturating_add(values.saturating_mul(4))
+            }
+        },
+    }
+}

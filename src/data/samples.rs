@@ -1,0 +1,256 @@
+//! The item that flows through the dataflow: some rows in Arrow columns, with their ids.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch};
+use arrow::buffer::ScalarBuffer;
+use arrow::compute::{concat_batches, interleave_record_batch};
+use arrow::datatypes::{Field, Schema};
+use arrow::ipc::{reader::StreamReader, writer::StreamWriter};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+
+use super::columns;
+use crate::plan::{Key, Rng};
+use crate::{Error, Result};
+
+/// A run of samples: Arrow columns, and beside them an id for each row.
+///
+/// Before the shuffle it is a block, and after `batch` a micro-batch. Clones and slices share
+/// their memory. It can cross any Timely exchange.
+#[derive(Clone, Debug)]
+pub struct Samples {
+    records: RecordBatch,
+    ids: ScalarBuffer<u64>,
+    /// The source row behind each sample, once some are made from others.
+    origins: Option<ScalarBuffer<u64>>,
+    pub(crate) place: Place,
+    epoch: u64,
+    key: Key,
+}
+
+/// Orders the runs of one timestamp, so that the order in which they arrive never matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Place {
+    pub(crate) part: u64,
+    pub(crate) offset: u64,
+}
+
+impl Place {
+    pub(crate) fn new(part: u64) -> Self {
+        Self { part, offset: 0 }
+    }
+}
+
+impl Samples {
+    pub(crate) fn new(records: RecordBatch, first_id: u64, place: Place, epoch: u64, key: Key) -> Self {
+        let ids = (first_id..first_id + records.num_rows() as u64).collect();
+        Self { records, ids, origins: None, place, epoch, key }
+    }
+
+    /// The number of rows.
+    pub fn len(&self) -> usize {
+        self.ids.len()
+    }
+
+    /// Whether there are no rows.
+    pub fn is_empty(&self) -> bool {
+        self.ids.is_empty()
+    }
+
+    /// The columns.
+    pub fn records(&self) -> &RecordBatch {
+        &self.records
+    }
+
+    /// The column of this name, or an error that lists the columns there are.
+    pub fn column(&self, name: &str) -> Result<&ArrayRef> {
+        self.records.column_by_name(name).ok_or_else(|| columns::missing(self.records.schema_ref(), name))
+    }
+
+    /// Each row's id: its number across the manifest, or a hash if it was made from another row.
+    pub fn ids(&self) -> &[u64] {
+        &self.ids
+    }
+
+    /// The epoch that these samples are for, counted from 0.
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    /// A generator for each row, which depends only on the seed, `purpose`, the epoch and the id.
+    ///
+    /// Give each use its own `purpose`: the same one draws the same numbers again.
+    pub fn rngs(&self, purpose: &str) -> impl ExactSizeIterator<Item = Rng> + use<'_> {
+        let key = self.key.named("samples").named(purpose).with(self.epoch);
+        self.ids.iter().map(move |&id| key.with(id).rng())
+    }
+
+    /// An error about one row. The run's message will name the file and the row in it.
+    pub fn error(&self, row: usize, problem: impl Display) -> Error {
+        match self.origins().get(row) {
+            Some(&origin) => Error::data(problem).at_row(origin),
+            None => Error::data(problem),
+        }
+    }
+
+    /// The columns with `values` in place of the column `name`, or added under that name.
+    pub fn records_with(&self, name: &str, values: ArrayRef) -> Result<RecordBatch> {
+        let mut fields = self.records.schema_ref().fields().to_vec();
+        let mut arrays = self.records.columns().to_vec();
+        self.expect_rows(values.len(), "new column")?;
+        let field = Arc::new(Field::new(name, values.data_type().clone(), true));
+        match fields.iter().position(|field| field.name() == name) {
+            Some(at) => (fields[at], arrays[at]) = (field, values),
+            None => {
+                fields.push(field);
+                arrays.push(values);
+            }
+        }
+        Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), arrays)?)
+    }
+
+    /// The same samples with other columns, row for row.
+    pub fn with_records(&self, records: RecordBatch) -> Result<Self> {
+        self.expect_rows(records.num_rows(), "new batch")?;
+        Ok(Self { records, ids: self.ids.clone(), origins: self.origins.clone(), ..*self })
+    }
+
+    /// `len` rows from `offset` on, without a copy.
+    ///
+    /// # Panics
+    /// If they reach past the end.
+    pub fn slice(&self, offset: usize, len: usize) -> Self {
+        Self {
+            records: self.records.slice(offset, len),
+            ids: self.ids.slice(offset, len),
+            origins: self.origins.as_ref().map(|origins| origins.slice(offset, len)),
+            place: Place { offset: self.place.offset + offset as u64, ..self.place },
+            ..*self
+        }
+    }
+
+    /// The rows where `keep` is true, and the rest. A null counts as false.
+    pub fn split(&self, keep: &BooleanArray) -> Result<(Self, Self)> {
+        self.expect_rows(keep.len(), "mask")?;
+        let (kept, rest): (Vec<_>, Vec<_>) =
+            (0..self.len()).map(|row| (0, row)).partition(|&(_, row)| keep.is_valid(row) && keep.value(row));
+        Ok((Self::gather(&[self], &kept)?, Self::gather(&[self], &rest)?))
+    }
+
+    /// New samples made from these: row `i` of `records` comes from row `parents[i]`.
+    ///
+    /// A new id is a hash of the parent's id, `stage` and the count of earlier rows from that
+    /// parent. For a row packed from several, name any one of them.
+    pub fn derive(&self, stage: &str, records: RecordBatch, parents: &[usize]) -> Result<Self> {
+        if parents.len() != records.num_rows() || parents.iter().any(|&row| row >= self.len()) {
+            return Err(Error::user(format!(
+                "{} new rows have {} parents; give each one parent, a row below {}",
+                records.num_rows(),
+                parents.len(),
+                self.len()
+            )));
+        }
+        let key = Key::new(0).named(stage);
+        let mut ordinals = vec![0; self.len()];
+        let ids = parents.iter().map(|&parent| {
+            ordinals[parent] += 1;
+            key.with(self.ids[parent]).with(ordinals[parent] - 1).bits()
+        });
+        let origins = parents.iter().map(|&parent| self.origins()[parent]).collect();
+        Ok(Self { records, ids: ids.collect(), origins: Some(origins), ..*self })
+    }
+
+    /// A row's id, and the source row behind it.
+    pub(crate) fn identity(&self, row: usize) -> (u64, u64) {
+        (self.ids[row], self.origins()[row])
+    }
+
+    fn origins(&self) -> &[u64] {
+        self.origins.as_ref().unwrap_or(&self.ids)
+    }
+
+    /// Copies the rows that `picks` name, each as a run in `runs` and a row in that run.
+    pub(crate) fn gather(runs: &[&Self], picks: &[(usize, usize)]) -> Result<Self> {
+        let pick = |of: fn(&Self) -> &[u64]| picks.iter().map(|&(run, row)| of(runs[run])[row]).collect();
+        Ok(Self {
+            records: interleave_record_batch(&alike(runs)?, picks)?,
+            ids: pick(Self::ids),
+            origins: runs.iter().any(|run| run.origins.is_some()).then(|| pick(Self::origins)),
+            ..*runs[0]
+        })
+    }
+
+    /// One run after another. A single run is not copied.
+    pub(crate) fn concat(runs: &[&Self]) -> Result<Self> {
+        if let [only] = runs {
+            return Ok((*only).clone());
+        }
+        let chain = |of: fn(&Self) -> &[u64]| runs.iter().flat_map(|run| of(run)).copied().collect();
+        Ok(Self {
+            records: concat_batches(runs[0].records.schema_ref(), alike(runs)?)?,
+            ids: chain(Self::ids),
+            origins: runs.iter().any(|run| run.origins.is_some()).then(|| chain(Self::origins)),
+            ..*runs[0]
+        })
+    }
+
+    fn expect_rows(&self, found: usize, what: &str) -> Result<()> {
+        if found == self.len() {
+            return Ok(());
+        }
+        Err(Error::user(format!(
+            "the {what} has {found} rows for {} samples; only filter and flat_map change the count",
+            self.len()
+        )))
+    }
+}
+
+/// The runs' records, after checking that no stage gave some of them other columns.
+fn alike<'a>(runs: &[&'a Samples]) -> Result<Vec<&'a RecordBatch>> {
+    let first = runs[0].records.schema_ref();
+    for other in runs.iter().map(|run| run.records.schema_ref()) {
+        if !Arc::ptr_eq(first, other) && first.fields() != other.fields() {
+            return Err(Error::user(format!(
+                "some samples have the columns [{first}] and others [{other}]; \
+                 a stage must give the same names, types and nullability every time"
+            )));
+        }
+    }
+    Ok(runs.iter().map(|run| &run.records).collect())
+}
+
+/// What crosses between processes: the columns as an Arrow IPC stream.
+#[derive(Serialize, Deserialize)]
+struct Wire {
+    records: bytes::Bytes,
+    ids: Vec<u64>,
+    origins: Option<Vec<u64>>,
+    place: Place,
+    epoch: u64,
+    key: Key,
+}
+
+impl Serialize for Samples {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let encode = || {
+            let mut writer = StreamWriter::try_new(Vec::new(), self.records.schema_ref())?;
+            writer.write(&self.records)?;
+            writer.into_inner()
+        };
+        let Self { place, epoch, key, .. } = *self;
+        let records = encode().map_err(ser::Error::custom)?.into();
+        let origins = self.origins.as_ref().map(|origins| origins.to_vec());
+        Wire { records, ids: self.ids.to_vec(), origins, place, epoch, key }.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Samples {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let Wire { records, ids, origins, place, epoch, key } = Wire::deserialize(deserializer)?;
+        let mut reader = StreamReader::try_new(&records[..], None).map_err(de::Error::custom)?;
+        let records = reader.next().ok_or_else(|| de::Error::missing_field("records"))?;
+        let records = records.map_err(de::Error::custom)?;
+        Ok(Self { records, ids: ids.into(), origins: origins.map(Into::into), place, epoch, key })
+    }
+}

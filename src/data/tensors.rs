@@ -1,0 +1,186 @@
+//! Columns to tensors. A null or a row of another width is an error, never a silent zero.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, UInt8Array};
+use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::*;
+use tch::{Kind, Tensor};
+
+use super::{Samples, columns};
+use crate::device::{fill_floats, tensor_from_bytes, vectorised};
+use crate::{Error, Result};
+
+impl Samples {
+    /// One column in its stored type, with a dimension for the rows and one per level of lists.
+    ///
+    /// Unsigned integers wider than a byte become `Int64`, and binary values rows of bytes.
+    pub fn tensor(&self, column: &str) -> Result<Tensor> {
+        let Flattened { values, shape } = self.flatten(column, self.column(column)?, None)?;
+        let (kind, stored) = match values.data_type() {
+            DataType::Boolean => (Kind::Bool, DataType::UInt8),
+            DataType::UInt8 => (Kind::Uint8, DataType::UInt8),
+            DataType::Int8 => (Kind::Int8, DataType::Int8),
+            DataType::Int16 => (Kind::Int16, DataType::Int16),
+            DataType::Int32 => (Kind::Int, DataType::Int32),
+            DataType::Float16 => (Kind::Half, DataType::Float16),
+            DataType::Float32 => (Kind::Float, DataType::Float32),
+            other if other.is_integer() => (Kind::Int64, DataType::Int64),
+            _ => (Kind::Double, DataType::Float64),
+        };
+        let data = convert(column, &values, &stored)?.to_data();
+        let size = kind.elt_size_in_bytes();
+        tensor_from_bytes(&data.buffers()[0][data.offset() * size..][..data.len() * size], &shape, kind)
+    }
+
+    /// One or more columns as `f32`, side by side, with the shape `[rows, width]`.
+    ///
+    /// `columns` is a name, a pattern such as `pixel*`, or several separated by commas. Each may
+    /// hold numbers or lists of numbers.
+    pub fn floats(&self, columns: &str, width: usize) -> Result<Tensor> {
+        let (schema, rows) = (self.records().schema_ref(), self.len());
+        let chosen = columns::select(schema, columns)?;
+        let expected = (chosen.len() == 1).then_some(width);
+        let parts = chosen.iter().map(|&at| {
+            let name = schema.field(at).name();
+            Ok((name, self.flatten(name, self.records().column(at), expected)?))
+        });
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        let found: usize = parts.iter().map(|(_, part)| part.width()).sum();
+        if found != width && rows > 0 {
+            return Err(self.error(0, wrong_width(columns, found, width)));
+        }
+        fill_floats(&[rows as i64, width as i64], |floats| {
+            let mut at = 0;
+            for (name, part) in parts.iter().filter(|(_, part)| !part.values.is_empty()) {
+                spread(name, part, &mut floats[at..], width)?;
+                at += part.width();
+            }
+            Ok(())
+        })
+    }
+
+    /// A column of class numbers from 0 to `count - 1`, as `Int64` with the shape `[rows]`.
+    pub fn classes(&self, column: &str, count: usize) -> Result<Tensor> {
+        let flat = self.flatten(column, self.column(column)?, Some(1))?;
+        if flat.width() != 1 && !self.is_empty() {
+            return Err(self.error(0, wrong_width(column, flat.width(), 1)));
+        }
+        let values = convert(column, &flat.values, &DataType::Float64)?;
+        let values = values.as_primitive::<Float64Type>().values();
+        let is_class = |value: &f64| value.fract() == 0.0 && (0.0..count as f64).contains(value);
+        if let Some(row) = values.iter().position(|value| !is_class(value)) {
+            let (value, last) = (values[row], count.saturating_sub(1));
+            let problem = format!("column {column:?} is {value}; a class is a whole number from 0 to {last}");
+            return Err(self.error(row, problem));
+        }
+        Ok(Tensor::f_from_slice(&values.iter().map(|&value| value as i64).collect::<Vec<_>>())?)
+    }
+
+    /// Strips the lists off a column. `expected` is the width of a row, where the caller knows it.
+    fn flatten(&self, name: &str, column: &ArrayRef, expected: Option<usize>) -> Result<Flattened> {
+        let mut flat = Flattened { values: column.clone(), shape: vec![self.len() as i64] };
+        loop {
+            let (values, per_row) = (&flat.values, flat.width().max(1));
+            let nulls = values.logical_nulls().filter(|nulls| nulls.null_count() > 0);
+            if let Some(at) = nulls.and_then(|nulls| nulls.iter().position(|valid| !valid)) {
+                let problem = format!("column {name:?} holds a null; fill it or filter the row out");
+                return Err(self.error(at / per_row, problem));
+            }
+            let Some((items, lengths)) = unnest(values) else { return Ok(flat) };
+            // With nested lists only the product is known, so each level follows its first list.
+            let known = expected.filter(|_| flat.shape.len() == 1 && !items.data_type().is_nested());
+            let length = known.or(lengths.first().copied()).unwrap_or(0);
+            if let Some(at) = lengths.iter().position(|&other| other != length) {
+                let problem = match known {
+                    Some(_) => wrong_width(name, lengths[at], length),
+                    None => format!(
+                        "column {name:?} has a list of {} beside a list of {length}; pad them in a map after batch",
+                        lengths[at]
+                    ),
+                };
+                return Err(self.error(at / per_row, problem));
+            }
+            flat.values = items;
+            flat.shape.push(length as i64);
+        }
+    }
+}
+
+struct Flattened {
+    values: ArrayRef,
+    shape: Vec<i64>,
+}
+
+impl Flattened {
+    fn width(&self) -> usize {
+        self.shape[1..].iter().product::<i64>() as usize
+    }
+}
+
+fn wrong_width(columns: &str, found: usize, width: usize) -> String {
+    format!("{columns:?} has a width of {found}, but the model needs {width}; check the column or the row")
+}
+
+/// The items of a list or binary array, and each list's length.
+fn unnest(array: &ArrayRef) -> Option<(ArrayRef, Vec<usize>)> {
+    fn between<O: ArrowNativeType>(items: &dyn Array, offsets: &[O]) -> (ArrayRef, Vec<usize>) {
+        let lengths: Vec<_> =
+            offsets.windows(2).map(|pair| pair[1].as_usize() - pair[0].as_usize()).collect();
+        (items.slice(offsets[0].as_usize(), lengths.iter().sum()), lengths)
+    }
+    let bytes = |buffer: &arrow::buffer::Buffer| UInt8Array::new(buffer.clone().into(), None);
+    Some(match array.data_type() {
+        DataType::List(_) => between(array.as_list::<i32>().values(), array.as_list::<i32>().offsets()),
+        DataType::LargeList(_) => between(array.as_list::<i64>().values(), array.as_list::<i64>().offsets()),
+        DataType::Binary => {
+            between(&bytes(array.as_binary::<i32>().values()), array.as_binary::<i32>().offsets())
+        }
+        DataType::FixedSizeList(_, length) => {
+            (array.as_fixed_size_list().values().clone(), vec![*length as usize; array.len()])
+        }
+        DataType::FixedSizeBinary(length) => {
+            (Arc::new(bytes(array.as_fixed_size_binary().values())), vec![*length as usize; array.len()])
+        }
+        _ => return None,
+    })
+}
+
+fn convert(name: &str, values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
+    let from = values.data_type();
+    if !from.is_numeric() && *from != DataType::Boolean {
+        return Err(Error::data(format!(
+            "column {name:?} holds {from}, not numbers; choose another or convert it in a map"
+        )));
+    }
+    cast_with_options(values, to, &CastOptions { safe: false, ..CastOptions::default() })
+        .map_err(|cause| Error::data(format!("column {name:?} does not fit a tensor: {cause}")))
+}
+
+/// Writes each row of `part` as floats, `stride` apart.
+fn spread(name: &str, part: &Flattened, floats: &mut [f32], stride: usize) -> Result<()> {
+    macro_rules! spread {
+        ($values:expr, $arrow:ty) => {{
+            let values = $values.as_primitive::<$arrow>().values();
+            vectorised(
+                #[inline(always)]
+                || {
+                    for (row, out) in values.chunks(part.width()).zip(floats.chunks_mut(stride)) {
+                        out.iter_mut().zip(row).for_each(|(out, &value)| *out = value as f32);
+                    }
+                },
+            )
+        }};
+    }
+    match part.values.data_type() {
+        DataType::UInt8 => spread!(part.values, UInt8Type),
+        DataType::Int32 => spread!(part.values, Int32Type),
+        DataType::Int64 => spread!(part.values, Int64Type),
+        DataType::Float64 => spread!(part.values, Float64Type),
+        _ => {
+            let converted = convert(name, &part.values, &DataType::Float32)?;
+            spread!(converted, Float32Type)
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,100 @@
+//! Autograd functions whose backward is written in Rust.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Mutex;
+
+use tch::Tensor;
+use torch_sys::C_tensor;
+
+use crate::{Error, Result};
+
+type Backward = Box<dyn FnMut(&Tensor) -> Result<Vec<Option<Tensor>>> + Send>;
+
+struct Closure {
+    inputs: usize,
+    backward: Mutex<Backward>,
+}
+
+enum Failure {
+    Error(Error),
+    Panic(Box<dyn Any + Send>),
+}
+
+thread_local! {
+    /// Carries a failure past the C++ engine, which runs CPU nodes on the thread that called it.
+    static FAILURE: Cell<Option<Failure>> = const { Cell::new(None) };
+}
+
+unsafe extern "C" {
+    fn epochflow_attach_backward(
+        output: *const C_tensor,
+        inputs: *const *const C_tensor,
+        count: usize,
+        closure: *mut c_void,
+        backward: unsafe extern "C" fn(*mut c_void, *mut C_tensor, *mut *mut C_tensor) -> bool,
+        release: unsafe extern "C" fn(*mut c_void),
+    ) -> bool;
+}
+
+/// Makes `output`, which was computed outside autograd, a function of `inputs`.
+///
+/// `backward` maps the output's gradient to one gradient per input. It must not hold `output`
+/// itself, which would keep the graph alive for ever.
+pub(crate) fn attach_backward(
+    output: Tensor,
+    inputs: &[&Tensor],
+    backward: impl FnMut(&Tensor) -> Result<Vec<Option<Tensor>>> + Send + 'static,
+) -> Result<Tensor> {
+    let pointers: Vec<_> = inputs.iter().map(|input| input.as_ptr()).collect();
+    let closure = Closure { inputs: inputs.len(), backward: Mutex::new(Box::new(backward)) };
+    let closure = Box::into_raw(Box::new(closure)).cast();
+    // SAFETY: the tensors are live, and the node owns the closure until it calls `release`.
+    let attached = unsafe {
+        let count = pointers.len();
+        epochflow_attach_backward(output.as_ptr(), pointers.as_ptr(), count, closure, call, release)
+    };
+    if !attached {
+        return Err(Error::user(format!("a {:?} tensor cannot have a gradient", output.kind())));
+    }
+    Ok(output)
+}
+
+/// The gradient of the scalar `loss` for each of `inputs`; `None` where it does not depend on one.
+pub(crate) fn gradients(loss: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Option<Tensor>>> {
+    let result = Tensor::f_run_backward(&[loss], inputs, false, false);
+    match FAILURE.take() {
+        Some(Failure::Error(error)) => Err(error),
+        Some(Failure::Panic(payload)) => resume_unwind(payload),
+        None => Ok(result?.into_iter().map(|one| one.defined().then_some(one)).collect()),
+    }
+}
+
+unsafe extern "C" fn call(closure: *mut c_void, gradient: *mut C_tensor, slots: *mut *mut C_tensor) -> bool {
+    // SAFETY: the node passes the closure that it owns, and lends the gradient for this call.
+    let (closure, gradient) =
+        unsafe { (&*closure.cast::<Closure>(), ManuallyDrop::new(Tensor::from_ptr(gradient))) };
+    let failure = match catch_unwind(AssertUnwindSafe(|| closure.backward.lock().unwrap()(&gradient))) {
+        Ok(Ok(results)) => {
+            for (index, result) in results.into_iter().take(closure.inputs).enumerate() {
+                if let Some(result) = result {
+                    // SAFETY: there is a slot per input, and the node frees what is put there.
+                    unsafe { *slots.add(index) = ManuallyDrop::new(result).as_mut_ptr() };
+                }
+            }
+            return true;
+        }
+        Ok(Err(error)) => Failure::Error(error),
+        Err(payload) => Failure::Panic(payload),
+    };
+    FAILURE.set(Some(failure));
+    false
+}
+
+unsafe extern "C" fn release(closure: *mut c_void) {
+    // SAFETY: the pointer came from `Box::into_raw`, and the node releases it once.
+    drop(unsafe { Box::from_raw(closure.cast::<Closure>()) });
+}

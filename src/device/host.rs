@@ -1,0 +1,53 @@
+//! What depends on the operating system or the processor.
+
+use std::io::Write;
+
+/// Keeps freed tensors in the heap, so that the next step does not fault their pages in again.
+///
+/// This holds for the whole process. It does nothing outside glibc, or where the user has set
+/// glibc's own variables.
+pub(crate) fn keep_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    for (variable, parameter, bytes) in [
+        ("MALLOC_MMAP_THRESHOLD_", libc::M_MMAP_THRESHOLD, 32 << 20),
+        ("MALLOC_TRIM_THRESHOLD_", libc::M_TRIM_THRESHOLD, 1 << 30),
+        // A thread's heap comes in pieces of this size, and an empty piece is unmapped without it.
+        ("MALLOC_TOP_PAD_", libc::M_TOP_PAD, 64 << 20),
+    ] {
+        if std::env::var_os(variable).is_none() {
+            // SAFETY: `mallopt` takes two integers and locks the allocator itself.
+            unsafe { libc::mallopt(parameter, bytes) };
+        }
+    }
+}
+
+/// The process's resident memory, where the system tells it.
+pub(crate) fn resident_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
+    Some(line.trim().strip_suffix("kB")?.trim().parse::<u64>().ok()? * 1024)
+}
+
+/// Ends the process without running libtorch's destructors, which crash under a running kernel.
+pub(crate) fn exit_now(status: u8) -> ! {
+    let _ = std::io::stdout().flush();
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(status.into()) }
+}
+
+/// Runs an `#[inline(always)]` closure with the widest vector instructions that the processor has.
+///
+/// Rust never fuses a multiplication with an addition, so the results do not depend on the choice.
+#[inline(always)]
+pub(crate) fn vectorised<R>(work: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: the processor has AVX2.
+        return unsafe { with_avx2(work) };
+    }
+    work()
+}

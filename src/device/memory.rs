@@ -1,0 +1,86 @@
+//! CPU tensors as Rust slices, with the lengths checked that tch leaves unchecked.
+
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::slice;
+
+use tch::{Device, Kind, Tensor};
+
+use crate::{Error, Result};
+
+/// An immutable, contiguous `f32` tensor that any thread may read.
+pub(crate) struct Floats {
+    start: NonNull<f32>,
+    len: usize,
+    _owner: Tensor,
+}
+
+// SAFETY: the tensor is only kept alive, and nothing writes to its memory.
+unsafe impl Send for Floats {}
+// SAFETY: as above.
+unsafe impl Sync for Floats {}
+
+impl Floats {
+    /// Takes over a tensor that nothing will write to again. Copies only if its layout differs.
+    pub(crate) fn new(tensor: Tensor) -> Result<Self> {
+        let dense = if tensor.is_sparse() { tensor.f_to_dense(None, false)? } else { tensor };
+        let owner = dense.f_to_device_(Device::Cpu, Kind::Float, false, false)?.f_contiguous()?;
+        Ok(Self { start: start_of(&owner), len: owner.numel(), _owner: owner })
+    }
+}
+
+impl Deref for Floats {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        // SAFETY: the owner is a contiguous CPU tensor of `len` floats.
+        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+/// An empty tensor's pointer is null, which a slice's must not be.
+pub(super) fn start_of<T>(tensor: &Tensor) -> NonNull<T> {
+    NonNull::new(tensor.data_ptr().cast()).unwrap_or(NonNull::dangling())
+}
+
+/// A new `f32` tensor, every element of which `fill` must write.
+pub(crate) fn fill_floats(shape: &[i64], fill: impl FnOnce(&mut [f32]) -> Result<()>) -> Result<Tensor> {
+    let tensor = Tensor::f_empty(shape, (Kind::Float, Device::Cpu))?;
+    // SAFETY: the tensor is new, so nothing else sees its memory, and any bits are a valid float.
+    fill(unsafe { slice::from_raw_parts_mut(start_of(&tensor).as_ptr(), tensor.numel()) })?;
+    Ok(tensor)
+}
+
+/// A new tensor that holds a copy of `bytes`.
+pub(crate) fn tensor_from_bytes(bytes: &[u8], shape: &[i64], kind: Kind) -> Result<Tensor> {
+    let mut tensor = Tensor::f_empty(shape, (kind, Device::Cpu))?;
+    overwrite(&mut tensor, bytes)?;
+    Ok(tensor)
+}
+
+/// Replaces the contents of a contiguous CPU tensor, unseen by autograd.
+pub(crate) fn overwrite(tensor: &mut Tensor, bytes: &[u8]) -> Result<()> {
+    let expected = byte_len(tensor)?;
+    if !tensor.is_contiguous() || tensor.device() != Device::Cpu || bytes.len() != expected {
+        return Err(Error::user(format!(
+            "{} bytes do not fit a contiguous {:?} tensor of shape {:?}",
+            bytes.len(),
+            tensor.kind(),
+            tensor.size()
+        )));
+    }
+    // SAFETY: the tensor owns `expected` contiguous bytes on the CPU.
+    unsafe { start_of::<u8>(tensor).as_ptr().copy_from(bytes.as_ptr(), expected) };
+    Ok(())
+}
+
+/// A copy of a tensor's elements in row-major order.
+pub(crate) fn bytes_of(tensor: &Tensor) -> Result<Vec<u8>> {
+    let plain = tensor.f_to_device(Device::Cpu)?.f_contiguous()?;
+    // SAFETY: `plain` is contiguous on the CPU, and lives until the copy is made.
+    Ok(unsafe { slice::from_raw_parts(start_of::<u8>(&plain).as_ptr(), byte_len(&plain)?) }.to_vec())
+}
+
+fn byte_len(tensor: &Tensor) -> Result<usize> {
+    Ok(tensor.numel() * tensor.f_kind()?.elt_size_in_bytes())
+}

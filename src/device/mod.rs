@@ -1,0 +1,18 @@
+//! All unsafe code: raw tensor memory, the C++ shim and calls to the operating system.
+
+#![allow(unsafe_code)]
+
+mod autograd;
+mod flat;
+mod host;
+mod memory;
+mod shim;
+
+pub(crate) use autograd::{attach_backward, gradients};
+pub(crate) use flat::{ALIGNMENT, Flat};
+pub(crate) use host::{exit_now, keep_freed_memory, resident_bytes, vectorised};
+pub(crate) use memory::{Floats, bytes_of, fill_floats, overwrite, tensor_from_bytes};
+pub(crate) use shim::{batch_norm_backward, for_each_in_parallel, prepare_compute_thread, version};
+
+/// The only one that tch builds with.
+pub(crate) const LIBTORCH_VERSION: &str = "2.11.0";

@@ -1,0 +1,88 @@
+//! libtorch's threads, version counters and unbound kernels, through `shim.cpp`.
+
+use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Mutex;
+
+use tch::Tensor;
+use torch_sys::C_tensor;
+
+use crate::{Error, Result};
+
+unsafe extern "C" {
+    fn epochflow_parallel_for(
+        count: i64,
+        closure: *const c_void,
+        task: unsafe extern "C" fn(*const c_void, i64),
+    );
+    fn epochflow_batch_norm_backward(
+        gradient: *const C_tensor,
+        saved: *const *const C_tensor,
+        epsilon: f64,
+        results: *mut *mut C_tensor,
+    ) -> bool;
+    safe fn epochflow_flush_denormals();
+    fn epochflow_version(tensor: *const C_tensor) -> i64;
+}
+
+/// Gives the calling thread a team of `threads` for libtorch's kernels.
+///
+/// Denormal numbers become zero, since Adam's decaying moments would otherwise slow every step.
+/// The team is started later by this thread, and inherits that.
+pub(crate) fn prepare_compute_thread(threads: usize) {
+    epochflow_flush_denormals();
+    // The first query makes a thread adopt the process-wide value, which must not happen later.
+    tch::get_num_threads();
+    tch::set_num_threads(i32::try_from(threads).unwrap_or(i32::MAX));
+}
+
+/// Counts the in-place operations that autograd has seen on `tensor`.
+pub(crate) fn version(tensor: &Tensor) -> i64 {
+    // SAFETY: the pointer is that of a live tensor, which is only read.
+    unsafe { epochflow_version(tensor.as_ptr()) }
+}
+
+/// The gradients of input, weight and bias for a normalisation with fixed statistics.
+///
+/// `saved` holds the input, weight, mean and variance.
+pub(crate) fn batch_norm_backward(
+    gradient: &Tensor,
+    saved: [&Tensor; 4],
+    epsilon: f64,
+) -> Result<(Tensor, Tensor, Tensor)> {
+    let (saved, mut results) = (saved.map(Tensor::as_ptr), [std::ptr::null_mut(); 3]);
+    // SAFETY: the tensors are live, and on success each result is a new tensor that we own.
+    unsafe {
+        if !epochflow_batch_norm_backward(gradient.as_ptr(), saved.as_ptr(), epsilon, results.as_mut_ptr()) {
+            return Err(Error::user(format!("BatchNorm cannot take a gradient of {:?}", gradient.kind())));
+        }
+        Ok(results.map(|result| Tensor::from_ptr(result)).into())
+    }
+}
+
+/// Runs `work` on every item, on the calling thread's team.
+pub(crate) fn for_each_in_parallel<T: Send>(items: Vec<T>, work: impl Fn(T) + Sync) {
+    type Task<'a> = &'a (dyn Fn(usize) + Sync);
+
+    unsafe extern "C" fn call(task: *const c_void, index: i64) {
+        // SAFETY: `task` points to the `Task` below, which outlives the loop.
+        unsafe { (*task.cast::<Task>())(index as usize) }
+    }
+
+    if items.len() < 2 || tch::get_num_threads() == 1 {
+        return items.into_iter().for_each(work);
+    }
+    let slots: Vec<_> = items.into_iter().map(|item| Mutex::new(Some(item))).collect();
+    let panic = Mutex::new(None);
+    let task: Task = &|index| {
+        let item = slots[index].lock().unwrap().take().expect("each index comes once");
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(|| work(item))) {
+            *panic.lock().unwrap() = Some(payload);
+        }
+    };
+    // SAFETY: the call returns only when every task has ended, and no task unwinds.
+    unsafe { epochflow_parallel_for(slots.len() as i64, (&raw const task).cast(), call) };
+    if let Some(payload) = panic.into_inner().unwrap() {
+        resume_unwind(payload);
+    }
+}

@@ -1,0 +1,176 @@
+//! The one error type. It is plain text and a kind, so that it can reach every process.
+
+use std::fmt::{self, Display};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+/// A result whose error is epochflow's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, where, and what to do about it.
+///
+/// `Debug` prints the message too, so returning the error from `main` reads well.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    /// The source row at fault, until an operator replaces it by a file's name and row.
+    row: Option<u64>,
+}
+
+/// The broad cause of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A flag or setting is wrong, or differs between processes.
+    Settings,
+    /// An input is missing, damaged or not what the model needs.
+    Data,
+    /// A stage, operator, model or optimizer returned an error or panicked.
+    User,
+    /// A loss or a gradient is infinite or not a number.
+    NonFinite,
+    /// The rows that were trained are not the rows that were planned.
+    Audit,
+    /// A peer did not join, died or fell silent.
+    Cluster,
+    /// The system failed to read or write.
+    Io,
+}
+
+impl Error {
+    /// An error of your own, for a stage or a model to return.
+    pub fn user(message: impl Display) -> Self {
+        Self::new(ErrorKind::User, message)
+    }
+
+    /// The broad cause.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// 2 if a restart will not cure this, and 1 if it might.
+    pub fn exit_status(&self) -> u8 {
+        match self.kind {
+            ErrorKind::Cluster | ErrorKind::Io => 1,
+            _ => 2,
+        }
+    }
+
+    /// Prints the message and ends the process with [`exit_status`](Self::exit_status).
+    pub fn exit(&self) -> ! {
+        use std::io::Write;
+        let _ = writeln!(std::io::stderr(), "error: {self}");
+        crate::device::exit_now(self.exit_status())
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
+        let message = message.to_string();
+        // libtorch appends its C++ stack, which `unwrap` prints with the line breaks escaped.
+        let cause = message.split("Exception raised from ").next().unwrap_or_default();
+        let cause = cause.trim_end().trim_end_matches("\\n");
+        Self { kind, message: printable(cause), row: None }
+    }
+
+    pub(crate) fn settings(message: impl Display) -> Self {
+        Self::new(ErrorKind::Settings, message)
+    }
+
+    pub(crate) fn data(message: impl Display) -> Self {
+        Self::new(ErrorKind::Data, message)
+    }
+
+    pub(crate) fn cluster(message: impl Display) -> Self {
+        Self::new(ErrorKind::Cluster, message)
+    }
+
+    /// A failure to `action` ("read", "write") a path. A wrong path is no matter for a restart.
+    pub(crate) fn file(action: &str, path: &Path, cause: std::io::Error) -> Self {
+        use std::io::ErrorKind::*;
+        let (kind, advice) = match cause.kind() {
+            NotFound | NotADirectory | IsADirectory | AlreadyExists | InvalidFilename => {
+                (ErrorKind::Settings, "check the path")
+            }
+            PermissionDenied | ReadOnlyFilesystem => (ErrorKind::Settings, "check its permissions"),
+            _ => (ErrorKind::Io, "check the disk"),
+        };
+        Self::new(kind, format!("cannot {action} {path:?}: {cause}; {advice}"))
+    }
+
+    /// Puts where it happened in front of the message.
+    pub(crate) fn within(mut self, place: impl Display) -> Self {
+        self.message = format!("{}: {}", printable(&place.to_string()), self.message);
+        self
+    }
+
+    pub(crate) fn at_row(mut self, row: u64) -> Self {
+        self.row = Some(row);
+        self
+    }
+
+    /// Names the row at fault, if there is one.
+    pub(crate) fn name_row(mut self, name: impl FnOnce(u64) -> String) -> Self {
+        match self.row.take() {
+            Some(row) => self.within(name(row)),
+            None => self,
+        }
+    }
+}
+
+/// Escapes what a terminal would obey rather than show. Line breaks stay.
+pub(crate) fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() && character != '\n' {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
+
+impl Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(row) = self.row {
+            write!(formatter, "sample {row}: ")?;
+        }
+        formatter.write_str(&self.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Display::fmt(self, formatter)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<tch::TchError> for Error {
+    fn from(cause: tch::TchError) -> Self {
+        match cause {
+            tch::TchError::Torch(message) => Self::user(message),
+            other => Self::user(other),
+        }
+    }
+}
+
+impl From<arrow::error::ArrowError> for Error {
+    fn from(cause: arrow::error::ArrowError) -> Self {
+        Self::data(cause)
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(cause: std::io::Error) -> Self {
+        Self::new(ErrorKind::Io, cause)
+    }
+}
+
+impl From<Box<dyn std::error::Error + Send + Sync>> for Error {
+    fn from(cause: Box<dyn std::error::Error + Send + Sync>) -> Self {
+        Self::user(cause)
+    }
+}

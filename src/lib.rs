@@ -1,0 +1,45 @@
+//! Data-parallel training as a [Timely](timely) dataflow whose timestamps are epochs.
+//!
+//! Every sample is trained exactly once per epoch, each run checks that as it goes, and the
+//! number of workers does not change the model.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/quickstart.rs")]
+//! ```
+//!
+//! There are three levels, each built from the next:
+//!
+//! 1. A [`Pipeline`], with a model made of [`nn`] or `tch::nn` layers and an [`optim`]izer.
+//! 2. Your own stages in it: [`map`](Pipeline::map), [`filter`](Pipeline::filter),
+//!    [`flat_map`](Pipeline::flat_map), or any Timely [`operator`](Pipeline::operator).
+//! 3. The [`operators`] themselves, in your own dataflow.
+
+#![deny(missing_docs, unsafe_code)]
+
+mod cluster;
+mod data;
+mod device;
+mod error;
+pub mod nn;
+pub mod operators;
+pub mod optim;
+mod plan;
+mod run;
+
+pub use arrow;
+pub use cluster::Cluster;
+pub use data::{Samples, Source};
+pub use error::{Error, ErrorKind, Result};
+pub use plan::Rng;
+pub use run::{Flags, Pipeline, Report, Trainer};
+pub use tch;
+pub use timely;
+
+/// What most programs need. It has no Timely names, so Timely's can be imported beside it.
+pub mod prelude {
+    pub use tch::Tensor;
+
+    pub use crate::nn::{BatchNorm, Convention, Dense, Dropout, Init, Loss, MicroBatch, Model, Vars};
+    pub use crate::optim::{Adam, Sgd};
+    pub use crate::{Cluster, Error, Flags, Pipeline, Result, Samples, Source};
+}

@@ -1,0 +1,199 @@
+//! Batch normalisation over the whole batch, on whichever workers its rows are.
+//!
+//! The forward pass sums each channel's count, values and squares over the micro-batches. The
+//! backward pass sums `dy` and `dy · x̂`, and then
+//! `dx = (dy − mean(dy) − x̂ · mean(dy · x̂)) · weight / deviation`.
+
+use tch::{Device, Kind, Tensor};
+
+use super::model::{Round, doubles};
+use super::{Convention, Init, MicroBatch, Vars};
+use crate::device::{attach_backward, batch_norm_backward, version};
+use crate::{Error, Result};
+
+/// Normalises each channel of `[rows, channels, ...]` by its mean and variance over the batch.
+///
+/// Its tensors are named as in `torch.nn.BatchNorm1d`. A batch of one row gives the bias.
+#[derive(Debug)]
+pub struct BatchNorm {
+    name: String,
+    weight: Tensor,
+    bias: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    batches: Tensor,
+    convention: Convention,
+    momentum: f64,
+    epsilon: f64,
+    global: bool,
+}
+
+impl BatchNorm {
+    /// A layer with the constants of the [`Convention`] of `vars`.
+    pub fn new(vars: Vars, channels: i64) -> Self {
+        let (momentum, epsilon) = match vars.convention {
+            Convention::PyTorch => (0.1, 1e-5),
+            Convention::Keras => (0.01, 1e-3),
+        };
+        let floats = (Kind::Float, Device::Cpu);
+        Self {
+            name: vars.name(),
+            weight: vars.parameter("weight", &[channels], Init::Constant(1.0)),
+            bias: vars.parameter("bias", &[channels], Init::Constant(0.0)),
+            running_mean: vars.buffer("running_mean", Tensor::zeros([channels], floats)),
+            running_var: vars.buffer("running_var", Tensor::ones([channels], floats)),
+            batches: vars.buffer("num_batches_tracked", Tensor::from(0_i64)),
+            convention: vars.convention,
+            momentum,
+            epsilon,
+            global: true,
+        }
+    }
+
+    /// The weight of each batch in the running statistics: 1 minus Keras's momentum.
+    pub fn momentum(self, momentum: f64) -> Self {
+        Self { momentum, ..self }
+    }
+
+    /// What is added to the variance.
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// Normalises each micro-batch by itself, which saves two round trips a step.
+    ///
+    /// The model then depends on the number of micro-batches, so fix that number. The running
+    /// statistics follow each batch's first micro-batch.
+    pub fn per_micro_batch(self) -> Self {
+        Self { global: false, ..self }
+    }
+
+    /// Keeps the shape of `input`.
+    pub fn forward(&self, input: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
+        let (shape, channels) = (input.size(), self.weight.size()[0]);
+        if shape.get(1) != Some(&channels) {
+            return Err(Error::user(format!(
+                "layer {:?} takes [rows, {channels}, ...], and got {shape:?}",
+                self.name
+            )));
+        }
+        let round = self.global.then(|| batch.round());
+        let plain = input.f_detach()?;
+        let moments = Moments::of(&plain, round.as_ref())?;
+        self.track(&moments, shape.len())?;
+
+        let pass = Pass {
+            input_version: version(&plain),
+            input: plain,
+            weight: self.weight.f_detach()?,
+            mean: floats(moments.mean.iter().copied())?,
+            variance: floats(moments.variance.iter().copied())?,
+            epsilon: self.epsilon,
+            moments,
+            round,
+        };
+        let output = pass.normalise(&self.bias.f_detach()?)?;
+        attach_backward(output, &[input, &self.weight, &self.bias], move |dy| pass.backward(dy))
+    }
+
+    fn track(&self, moments: &Moments, dimensions: usize) -> Result<()> {
+        if moments.count == 0.0 {
+            return Ok(());
+        }
+        let unbiased = self.convention == Convention::PyTorch || dimensions >= 4;
+        let correction = if unbiased { moments.count / (moments.count - 1.0) } else { 1.0 };
+        let blend = |running: &Tensor, new: Tensor| running.shallow_clone().f_lerp_(&new, self.momentum);
+        let _ = blend(&self.running_mean, floats(moments.mean.iter().copied())?)?;
+        // One value says nothing about an unbiased variance.
+        if correction.is_finite() {
+            let _ = blend(&self.running_var, floats(moments.variance.iter().map(|v| v * correction))?)?;
+        }
+        let _ = self.batches.shallow_clone().f_add_scalar_(1)?;
+        Ok(())
+    }
+}
+
+/// Each channel's mean and biased variance over `count` values.
+struct Moments {
+    count: f64,
+    mean: Vec<f64>,
+    variance: Vec<f64>,
+}
+
+impl Moments {
+    fn of(input: &Tensor, round: Option<&Round>) -> Result<Self> {
+        let channels = input.size()[1] as usize;
+        let count = (input.numel() / channels.max(1)) as f64;
+        let mut sums = vec![0.0; 2 * channels + 1];
+        if count > 0.0 {
+            let (mean, variance) = input.f_batch_norm_update_stats::<Tensor>(None, None, 0.0)?;
+            for (channel, (mean, variance)) in
+                doubles(&mean)?.into_iter().zip(doubles(&variance)?).enumerate()
+            {
+                sums[channel] = count * mean;
+                sums[channels + channel] = count * (variance + mean * mean);
+            }
+            sums[2 * channels] = count;
+        }
+        if let Some(round) = round {
+            sums = round.forward(sums)?;
+        }
+        let count = sums[2 * channels];
+        let mean: Vec<_> = sums[..channels].iter().map(|sum| sum / count.max(1.0)).collect();
+        let variance = mean.iter().zip(&sums[channels..]);
+        let variance = variance.map(|(mean, squares)| (squares / count.max(1.0) - mean * mean).abs());
+        Ok(Self { count, variance: variance.collect(), mean })
+    }
+}
+
+/// What one forward pass leaves for its backward pass.
+struct Pass {
+    input: Tensor,
+    input_version: i64,
+    weight: Tensor,
+    moments: Moments,
+    mean: Tensor,
+    variance: Tensor,
+    epsilon: f64,
+    round: Option<Round>,
+}
+
+impl Pass {
+    fn normalise(&self, bias: &Tensor) -> Result<Tensor> {
+        let (weight, mean, variance) = (Some(&self.weight), Some(&self.mean), Some(&self.variance));
+        Ok(self.input.f_batch_norm(weight, Some(bias), mean, variance, false, 0.0, self.epsilon, false)?)
+    }
+
+    fn backward(&self, dy: &Tensor) -> Result<Vec<Option<Tensor>>> {
+        if version(&self.input) != self.input_version {
+            return Err(Error::user("a BatchNorm's input was changed in place afterwards; change a copy"));
+        }
+        let channels = self.moments.mean.len();
+        // With the statistics held fixed, this gives the first term of dx and the two local sums.
+        let (mut dx, dweight, dbias) = if self.input.numel() == 0 {
+            (dy.f_zeros_like()?, self.weight.f_zeros_like()?, self.weight.f_zeros_like()?)
+        } else {
+            batch_norm_backward(dy, [&self.input, &self.weight, &self.mean, &self.variance], self.epsilon)?
+        };
+        let mut sums = [doubles(&dweight)?, doubles(&dbias)?].concat();
+        if let Some(round) = &self.round {
+            sums = round.backward(sums)?;
+        }
+
+        // The other two terms are `slope · (x − mean) + shift` in each channel, which is what
+        // normalising with a variance of 1 computes.
+        let (count, weight) = (self.moments.count.max(1.0), doubles(&self.weight)?);
+        let precision = |channel: usize| (self.moments.variance[channel] + self.epsilon).recip();
+        let slope = floats((0..channels).map(|c| -weight[c] * precision(c) * sums[c] / count))?;
+        let shift =
+            floats((0..channels).map(|c| -weight[c] * precision(c).sqrt() * sums[channels + c] / count))?;
+        let (mean, ones) = (Some(&self.mean), self.mean.f_ones_like()?);
+        let rest =
+            self.input.f_batch_norm(Some(&slope), Some(&shift), mean, Some(&ones), false, 0.0, 0.0, false)?;
+        Ok(vec![Some(dx.f_add_(&rest)?), Some(dweight), Some(dbias)])
+    }
+}
+
+fn floats(values: impl Iterator<Item = f64>) -> Result<Tensor> {
+    Ok(Tensor::f_from_slice(&values.map(|value| value as f32).collect::<Vec<_>>())?)
+}

@@ -1,0 +1,137 @@
+//! Losses as sums and counts, so that the batch's loss is never a mean of means.
+
+use std::ops::Add;
+
+use tch::{Kind, Reduction, Tensor};
+
+use crate::{Error, Result};
+
+/// One micro-batch's part of the loss: one or more named and weighted heads, joined by `+`.
+///
+/// A head's value is its sum over the whole batch, divided by its count over the whole batch. The
+/// loss is the weighted sum of those values.
+///
+/// ```
+/// use epochflow::prelude::*;
+///
+/// fn two_heads(rebuilt: &Tensor, pixels: &Tensor, logits: &Tensor, labels: &Tensor) -> Result<Loss> {
+///     Ok(Loss::mse(rebuilt, pixels)?.named("decoder")
+///         + Loss::cross_entropy(logits, labels)?.named("classifier").weighted(0.5))
+/// }
+/// ```
+#[derive(Debug)]
+pub struct Loss {
+    pub(super) heads: Vec<Head>,
+}
+
+#[derive(Debug)]
+pub(super) struct Head {
+    pub(super) name: String,
+    pub(super) weight: f64,
+    pub(super) sum: Tensor,
+    pub(super) count: Count,
+}
+
+#[derive(Debug)]
+pub(super) enum Count {
+    /// `terms` for each of `rows`, which must be all of the micro-batch's.
+    PerRow { rows: i64, terms: i64 },
+    /// Depends on the data, so the micro-batches must add theirs up.
+    Given(f64),
+    /// The sum is the whole batch's value already.
+    Whole,
+}
+
+impl Loss {
+    /// The mean of `terms`, whose first dimension is the micro-batch's rows.
+    pub fn per_row(terms: &Tensor) -> Result<Self> {
+        Ok(Self::head("loss", terms.f_sum(None)?, per_row(terms)?))
+    }
+
+    /// The sum of `count` terms, for when the data decides how many there are: labelled rows,
+    /// tokens, observations. A head with no terms in the whole batch is left out of that step.
+    ///
+    /// This costs a round trip between the forward and the backward pass.
+    pub fn counted(sum: &Tensor, count: f64) -> Result<Self> {
+        if !(count >= 0.0 && count.is_finite()) {
+            return Err(Error::user(format!("a loss has a count of {count}; it must be 0 or more")));
+        }
+        Ok(Self::head("loss", scalar(sum)?, Count::Given(count)))
+    }
+
+    /// A value that is the same in every micro-batch: a penalty on the weights, or a function of
+    /// [global sums](super::MicroBatch::global_sum) such as a root mean square. It counts once.
+    pub fn global(value: &Tensor) -> Result<Self> {
+        Ok(Self::head("loss", scalar(value)?, Count::Whole))
+    }
+
+    /// The mean squared error over all elements. The shapes must be equal.
+    pub fn mse(prediction: &Tensor, target: &Tensor) -> Result<Self> {
+        same_shape(prediction, target)?;
+        Ok(Self::head("mse", prediction.f_mse_loss(target, Reduction::Sum)?, per_row(target)?))
+    }
+
+    /// The mean cross-entropy of `logits`, `[rows, classes]`, against class numbers, `[rows]`.
+    pub fn cross_entropy(logits: &Tensor, classes: &Tensor) -> Result<Self> {
+        // No class is ignored: its rows would still be counted.
+        let sum = logits.f_cross_entropy_loss::<Tensor>(classes, None, Reduction::Sum, i64::MIN, 0.0)?;
+        let terms = logits.f_select(1, 0)?;
+        Ok(Self::head("cross_entropy", sum, per_row(&terms)?))
+    }
+
+    /// The mean binary cross-entropy of `logits` against targets from 0 to 1, of the same shape.
+    pub fn binary_cross_entropy(logits: &Tensor, target: &Tensor) -> Result<Self> {
+        same_shape(logits, target)?;
+        let sum = logits.f_binary_cross_entropy_with_logits::<Tensor>(target, None, None, Reduction::Sum)?;
+        Ok(Self::head("binary_cross_entropy", sum, per_row(target)?))
+    }
+
+    /// The name in logs and reports. The heads of a loss must have different names.
+    pub fn named(mut self, name: &str) -> Self {
+        self.heads.iter_mut().for_each(|head| head.name = name.to_owned());
+        self
+    }
+
+    /// Multiplies the heads' weights. Their own values are reported without it.
+    pub fn weighted(mut self, weight: f64) -> Self {
+        self.heads.iter_mut().for_each(|head| head.weight *= weight);
+        self
+    }
+
+    fn head(name: &str, sum: Tensor, count: Count) -> Self {
+        Self { heads: vec![Head { name: name.to_owned(), weight: 1.0, sum, count }] }
+    }
+}
+
+impl Add for Loss {
+    type Output = Self;
+
+    fn add(mut self, other: Self) -> Self {
+        self.heads.extend(other.heads);
+        self
+    }
+}
+
+fn per_row(terms: &Tensor) -> Result<Count> {
+    match &terms.size()[..] {
+        [rows, rest @ ..] => Ok(Count::PerRow { rows: *rows, terms: rest.iter().product() }),
+        [] => Err(Error::user("a loss per row got one number; pass the terms before reducing them")),
+    }
+}
+
+fn scalar(value: &Tensor) -> Result<Tensor> {
+    if value.numel() != 1 {
+        return Err(Error::user(format!("a loss has the shape {:?}; sum it to one number", value.size())));
+    }
+    Ok(value.f_sum(Kind::Float)?)
+}
+
+/// `[rows, 1]` against `[rows]` would broadcast, and train on nonsense.
+fn same_shape(prediction: &Tensor, target: &Tensor) -> Result<()> {
+    match (prediction.size(), target.size()) {
+        (left, right) if left == right => Ok(()),
+        (left, right) => Err(Error::user(format!(
+            "a loss got a prediction of shape {left:?} and a target of {right:?}; make them equal"
+        ))),
+    }
+}

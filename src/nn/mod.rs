@@ -1,0 +1,26 @@
+//! Models, layers and losses.
+//!
+//! A model is ordinary tch code. The layers here add what `tch::nn` cannot: results that do not
+//! depend on the worker count.
+
+mod batch_norm;
+mod dense;
+mod dropout;
+mod init;
+mod loss;
+mod model;
+mod replica;
+mod vars;
+mod weights;
+mod weights_file;
+
+pub use batch_norm::BatchNorm;
+pub use dense::Dense;
+pub use dropout::Dropout;
+pub use init::Init;
+pub use loss::Loss;
+pub(crate) use model::{Counts, Peers, SumTag};
+pub use model::{MicroBatch, Model};
+pub(crate) use replica::{Factory, HeadShare, Replica};
+pub use vars::{Convention, Vars};
+pub use weights::Weights;

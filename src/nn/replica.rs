@@ -1,0 +1,147 @@
+//! One copy of the model, bound to its process's weights: the forward and the backward pass.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tch::{Device, Tensor, nn};
+
+use super::loss::{Count, Head};
+use super::{Counts, MicroBatch, Model, Vars, Weights};
+use crate::device::{self, Floats};
+use crate::{Error, ErrorKind, Result};
+
+/// Builds the user's model.
+pub(crate) type Factory = Arc<dyn Fn(&Vars) -> Result<Box<dyn Model>> + Send + Sync>;
+
+pub(crate) struct Replica {
+    model: Box<dyn Model>,
+    weights: Weights,
+    /// In the order of the weights' own lists.
+    parameters: Vec<Tensor>,
+    buffers: Vec<Tensor>,
+}
+
+/// What a micro-batch adds to its step.
+pub(crate) struct Outcome {
+    /// For each parameter; `None` if the loss does not depend on it.
+    pub(crate) gradients: Vec<Option<Floats>>,
+    pub(crate) heads: Vec<HeadShare>,
+}
+
+/// A micro-batch's sum for one head, divided by the whole batch's count.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct HeadShare {
+    pub(crate) name: String,
+    pub(crate) weight: f64,
+    pub(crate) value: f64,
+}
+
+impl Replica {
+    pub(crate) fn new(factory: &Factory, weights: &Weights) -> Result<Self> {
+        let store = nn::VarStore::new(Device::Cpu);
+        let model = Weights::building(|| factory(&Vars::new(&store, None)))?;
+        let (parameters, buffers) = weights.bind(&store)?;
+        Ok(Self { model, weights: weights.clone(), parameters, buffers })
+    }
+
+    pub(crate) fn train(&mut self, batch: &MicroBatch) -> Result<Outcome> {
+        self.weights.restore_buffers(&mut self.buffers)?;
+        let versions: Vec<_> = self.parameters.iter().map(device::version).collect();
+        let (loss, heads) = share_of_loss(self.model.loss(batch)?.heads, batch)?;
+        if let Some(at) =
+            self.parameters.iter().zip(versions).position(|(one, was)| device::version(one) != was)
+        {
+            return Err(Error::user(format!(
+                "it changed the parameter {:?} in place, which replicas share; change a copy, or use a buffer",
+                self.weights.parameters()[at].name
+            )));
+        }
+
+        let wanted: Vec<_> = self.parameters.iter().filter(|one| one.requires_grad()).collect();
+        let mut found = match loss.filter(Tensor::requires_grad) {
+            Some(loss) if !wanted.is_empty() => device::gradients(&loss, &wanted)?.into_iter(),
+            _ => Vec::new().into_iter(),
+        };
+        let mut gradients = Vec::with_capacity(self.parameters.len());
+        for (tensor, parameter) in self.parameters.iter().zip(self.weights.parameters()) {
+            let gradient = if tensor.requires_grad() { found.next().flatten() } else { None };
+            let gradient = gradient.map(Floats::new).transpose()?;
+            if gradient.as_ref().is_some_and(|gradient| !all_finite(gradient)) {
+                return Err(non_finite(format!("the gradient of {:?}", parameter.name)));
+            }
+            gradients.push(gradient);
+        }
+        Ok(Outcome { gradients, heads })
+    }
+
+    /// The buffers that the last micro-batch changed, by their place in the weights' list.
+    pub(crate) fn changed_buffers(&self) -> Result<Vec<(usize, bytes::Bytes)>> {
+        self.weights.changed_buffers(&self.buffers)
+    }
+}
+
+/// This micro-batch's term of the batch's loss, if it has one, and that of each head.
+fn share_of_loss(heads: Vec<Head>, batch: &MicroBatch) -> Result<(Option<Tensor>, Vec<HeadShare>)> {
+    let mut names = BTreeSet::new();
+    if let Some(head) = heads.iter().find(|head| !names.insert(&head.name)) {
+        return Err(Error::user(format!(
+            "two heads are called {:?}; give each a name with Loss::named",
+            head.name
+        )));
+    }
+    let given = heads.iter().filter_map(|head| match head.count {
+        Count::Given(count) => Some((head.name.clone(), count)),
+        _ => None,
+    });
+    let mut totals: Counts = given.collect();
+    if !totals.is_empty() {
+        totals = batch.count(totals)?;
+    }
+
+    let (mut loss, mut shares) = (None::<Tensor>, Vec::new());
+    for Head { name, weight, sum, count } in heads {
+        let divisor = match count {
+            Count::PerRow { rows, .. } if rows != batch.len() as i64 => {
+                return Err(Error::user(format!(
+                    "the head {name:?} has {rows} rows of terms for {} samples; \
+                     for another number of terms, use Loss::counted",
+                    batch.len()
+                )));
+            }
+            Count::PerRow { terms, .. } => batch.batch_rows() as f64 * terms as f64,
+            Count::Given(_) => totals[&name],
+            Count::Whole => batch.batch_rows() as f64 / batch.len() as f64,
+        };
+        if divisor == 0.0 {
+            continue;
+        }
+        let value = sum.f_double_value(&[])? / divisor;
+        if !(weight * value).is_finite() {
+            return Err(non_finite(format!("the loss {name:?}")));
+        }
+        let term = sum.f_mul_scalar(weight / divisor)?;
+        loss = Some(match loss {
+            Some(loss) => loss.f_add(&term)?,
+            None => term,
+        });
+        shares.push(HeadShare { name, weight, value });
+    }
+    Ok((loss, shares))
+}
+
+fn all_finite(values: &[f32]) -> bool {
+    const EXPONENT: u32 = 0x7F80_0000;
+    let highest = device::vectorised(
+        #[inline(always)]
+        || values.iter().fold(0, |highest, value| (value.to_bits() & EXPONENT).max(highest)),
+    );
+    highest != EXPONENT
+}
+
+fn non_finite(what: String) -> Error {
+    Error::new(
+        ErrorKind::NonFinite,
+        format!("{what} is not finite; check the data, or lower the learning rate"),
+    )
+}

@@ -1,0 +1,97 @@
+//! Where a model's parameters and buffers are declared.
+
+use std::borrow::Borrow;
+use std::fmt::Display;
+use std::ops::Div;
+
+use tch::{Device, Kind, Tensor, nn};
+
+use super::Init;
+use crate::plan::Key;
+
+/// Whose defaults the layers take.
+///
+/// | | `PyTorch` | `Keras` |
+/// |---|---|---|
+/// | [`Dense`](super::Dense) weight, bias | uniform in ±1/√inputs | Glorot uniform, zero |
+/// | [`BatchNorm`](super::BatchNorm) momentum, epsilon | 0.1, 1e-5 | 0.01, 1e-3 |
+/// | running variance | unbiased | biased; unbiased for images |
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Convention {
+    /// As in `torch.nn`.
+    #[default]
+    PyTorch,
+    /// As in `keras.layers`.
+    Keras,
+}
+
+/// A place in a model's tree of names. `vars / "encoder" / 0` is the place `encoder.0`.
+///
+/// It can stand wherever a `tch::nn` layer takes a path.
+#[derive(Clone, Debug)]
+pub struct Vars<'a> {
+    path: nn::Path<'a>,
+    /// `None` for a replica, whose parameters will be replaced by the shared ones.
+    key: Option<Key>,
+    pub(super) convention: Convention,
+}
+
+impl<'a> Vars<'a> {
+    pub(super) fn new(store: &'a nn::VarStore, key: Option<Key>) -> Self {
+        Self { path: store.root(), key, convention: Convention::default() }
+    }
+
+    /// The same place, with other defaults for the layers in and below it.
+    pub fn with_convention(&self, convention: Convention) -> Self {
+        Self { convention, ..self.clone() }
+    }
+
+    /// Declares a parameter. Its initial value depends only on the seed, its full name and shape.
+    pub fn parameter(&self, name: &str, shape: &[i64], init: Init) -> Tensor {
+        let tensor = match self.key {
+            Some(key) => init.draw(shape, key.named("weights").named(&self.path.path(name)).rng()),
+            None => Tensor::zeros(shape, (Kind::Float, Device::Cpu)),
+        };
+        self.path.add(name, tensor, true)
+    }
+
+    /// Declares a buffer: state that is saved with the model but has no gradient.
+    ///
+    /// A model may change it in place. After each step, every replica takes the value that the
+    /// batch's first micro-batch left.
+    pub fn buffer(&self, name: &str, initial: Tensor) -> Tensor {
+        self.path.add(name, initial, false)
+    }
+
+    /// The place as tch knows it.
+    pub fn path(&self) -> &nn::Path<'a> {
+        &self.path
+    }
+
+    pub(super) fn name(&self) -> String {
+        self.path.components().collect::<Vec<_>>().join(".")
+    }
+}
+
+impl<'a> Borrow<nn::Path<'a>> for Vars<'a> {
+    fn borrow(&self) -> &nn::Path<'a> {
+        &self.path
+    }
+}
+
+impl<'a, N: Display> Div<N> for &Vars<'a> {
+    type Output = Vars<'a>;
+
+    fn div(self, name: N) -> Vars<'a> {
+        Vars { path: self.path.sub(name), ..*self }
+    }
+}
+
+impl<'a, N: Display> Div<N> for Vars<'a> {
+    type Output = Vars<'a>;
+
+    fn div(self, name: N) -> Vars<'a> {
+        &self / name
+    }
+}

@@ -1,0 +1,196 @@
+//! A process's one copy of the model's state: parameters in a flat buffer, and buffers as bytes.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
+
+use bytes::Bytes;
+use tch::{Device, Kind, Tensor, nn};
+
+use super::{Factory, Vars};
+use crate::device::{ALIGNMENT, Flat, bytes_of, overwrite, tensor_from_bytes};
+use crate::plan::Key;
+use crate::{Error, Result};
+
+/// A handle to a model's parameters and buffers.
+///
+/// Training changes them in place, so read them once it has ended.
+#[derive(Clone)]
+pub struct Weights(Arc<Shared>);
+
+struct Shared {
+    parameters: Vec<Parameter>,
+    buffers: Vec<Buffer>,
+    flat: Flat,
+}
+
+pub(crate) struct Parameter {
+    pub(crate) name: String,
+    pub(crate) shape: Vec<i64>,
+    /// Its place in the flat buffer.
+    pub(crate) range: Range<usize>,
+}
+
+struct Buffer {
+    name: String,
+    shape: Vec<i64>,
+    kind: Kind,
+    value: RwLock<Bytes>,
+}
+
+impl Weights {
+    /// Builds the model once for its initial values, and lays them out in `shards`.
+    pub(crate) fn new(factory: &Factory, key: Key, process: usize, shards: usize) -> Result<Self> {
+        let store = nn::VarStore::new(Device::Cpu);
+        // Plain `tch::nn` layers draw from libtorch's generator: the same for initial values on
+        // every process, and then apart, lest all processes drop the same units.
+        Self::building(|| {
+            let seed = |key: Key| tch::manual_seed((key.bits() >> 1) as i64);
+            seed(key.named("libtorch weights"));
+            let built = factory(&Vars::new(&store, Some(key))).map(drop);
+            seed(key.named("libtorch").with(process as u64));
+            built
+        })?;
+
+        let (named_parameters, named_buffers) = variables(&store)?;
+        let (mut parameters, mut len) = (Vec::new(), 0_usize);
+        for (name, tensor) in &named_parameters {
+            let start = len.next_multiple_of(ALIGNMENT);
+            len = start + tensor.numel();
+            parameters.push(Parameter { name: name.clone(), shape: tensor.size(), range: start..len });
+        }
+        let buffers = named_buffers.iter().map(|(name, tensor)| {
+            let value = RwLock::new(bytes_of(tensor)?.into());
+            Ok(Buffer { name: name.clone(), shape: tensor.size(), kind: tensor.f_kind()?, value })
+        });
+        let buffers = buffers.collect::<Result<_>>()?;
+        let weights = Self(Arc::new(Shared { parameters, buffers, flat: Flat::new(len, shards)? }));
+        for (name, tensor) in &named_parameters {
+            weights.set(name, tensor)?;
+        }
+        Ok(weights)
+    }
+
+    /// Keeps other threads from building a model meanwhile, and so off libtorch's generator.
+    pub(super) fn building<R>(build: impl FnOnce() -> R) -> R {
+        static BUILDING: Mutex<()> = Mutex::new(());
+        let _alone = BUILDING.lock().unwrap_or_else(PoisonError::into_inner);
+        build()
+    }
+
+    /// A copy of every parameter and buffer, by name.
+    pub fn tensors(&self) -> Result<BTreeMap<String, Tensor>> {
+        let parameters = self.0.parameters.iter().map(|one| Ok((one.name.clone(), self.view(one)?.copy())));
+        let buffers = self.0.buffers.iter().map(|one| {
+            Ok((one.name.clone(), tensor_from_bytes(&one.value.read().unwrap(), &one.shape, one.kind)?))
+        });
+        parameters.chain(buffers).collect()
+    }
+
+    pub(crate) fn parameters(&self) -> &[Parameter] {
+        &self.0.parameters
+    }
+
+    pub(crate) fn flat(&self) -> &Flat {
+        &self.0.flat
+    }
+
+    /// The name and shape of every parameter, and then of every buffer.
+    pub(crate) fn shapes(&self) -> impl Iterator<Item = (&str, &[i64])> {
+        let parameters = self.0.parameters.iter().map(|one| (&one.name[..], &one.shape[..]));
+        parameters.chain(self.0.buffers.iter().map(|one| (&one.name[..], &one.shape[..])))
+    }
+
+    /// Gives the parameter or buffer `name` a value of its own shape.
+    pub(super) fn set(&self, name: &str, value: &Tensor) -> Result<()> {
+        let value = value.f_detach()?;
+        if let Some(parameter) = self.0.parameters.iter().find(|one| one.name == name) {
+            self.view(parameter)?.f_copy_(&value)?;
+        } else if let Some(buffer) = self.0.buffers.iter().find(|one| one.name == name) {
+            *buffer.value.write().unwrap() = bytes_of(&value.f_to_kind(buffer.kind)?)?.into();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn set_buffer(&self, index: usize, value: Bytes) {
+        *self.0.buffers[index].value.write().unwrap() = value;
+    }
+
+    /// Makes the parameters in `store` views of these. Returns them, and its buffers.
+    pub(super) fn bind(&self, store: &nn::VarStore) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
+        let (mut parameters, mut buffers) = variables(store)?;
+        let found = parameters.iter().chain(&buffers).map(|(name, tensor)| (&name[..], tensor.size()));
+        if !found.eq(self.shapes().map(|(name, shape)| (name, shape.to_vec()))) {
+            return Err(Error::user("two builds have different parameters; build the same model every time"));
+        }
+        for ((_, tensor), parameter) in parameters.iter_mut().zip(self.parameters()) {
+            tensor.f_set_data(&self.view(parameter)?)?;
+        }
+        for (_, tensor) in &mut buffers {
+            let own = tensor.f_detach()?.f_contiguous()?.copy();
+            tensor.f_set_data(&own)?;
+        }
+        let tensors = |named: Named| named.into_iter().map(|(_, tensor)| tensor).collect();
+        Ok((tensors(parameters), tensors(buffers)))
+    }
+
+    pub(super) fn restore_buffers(&self, tensors: &mut [Tensor]) -> Result<()> {
+        for (tensor, buffer) in tensors.iter_mut().zip(&self.0.buffers) {
+            overwrite(tensor, &buffer.value.read().unwrap())
+                .map_err(|error| error.within(format!("the buffer {:?} must keep its shape", buffer.name)))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn changed_buffers(&self, tensors: &[Tensor]) -> Result<Vec<(usize, Bytes)>> {
+        let mut changed = Vec::new();
+        for (index, (tensor, buffer)) in tensors.iter().zip(&self.0.buffers).enumerate() {
+            let value = bytes_of(tensor)?;
+            if value[..] != buffer.value.read().unwrap()[..] {
+                changed.push((index, value.into()));
+            }
+        }
+        Ok(changed)
+    }
+
+    fn view(&self, parameter: &Parameter) -> Result<Tensor> {
+        self.0.flat.view(parameter.range.start, &parameter.shape)
+    }
+}
+
+impl fmt::Debug for Weights {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_map().entries(self.shapes()).finish()
+    }
+}
+
+type Named = Vec<(String, Tensor)>;
+
+/// The parameters in the order they were declared, and the buffers by name.
+fn variables(store: &nn::VarStore) -> Result<(Named, Named)> {
+    let mut named: BTreeMap<_, _> = store.variables().into_iter().collect();
+    // tch renames a second `x` to `x__N` without a word.
+    let names: HashSet<_> = named.keys().map(String::as_str).collect();
+    let renamed = names.iter().filter_map(|name| name.rsplit_once("__"));
+    let mut renamed =
+        renamed.filter(|(stem, number)| names.contains(stem) && number.parse::<usize>().is_ok());
+    if let Some((name, _)) = renamed.next() {
+        return Err(Error::user(format!("two parameters are called {name:?}; give each layer its own name")));
+    }
+
+    let mut parameters = Vec::new();
+    for tensor in store.trainable_variables() {
+        let same = |other: &Tensor| other.data_ptr() == tensor.data_ptr() && other.size() == tensor.size();
+        let name = named.iter().find(|(_, other)| same(other)).map(|(name, _)| name.clone());
+        let Some((name, _)) = name.and_then(|name| named.remove_entry(&name)) else { continue };
+        if tensor.f_kind()? != Kind::Float {
+            return Err(Error::user(format!("the parameter {name:?} is {:?}; make it Float", tensor.kind())));
+        }
+        parameters.push((name, tensor));
+    }
+    if parameters.is_empty() {
+        return Err(Error::user("it has no parameters; declare its layers on the `Vars` that it is given"));
+    }
+    Ok((parameters, named.into_iter().collect()))
+}

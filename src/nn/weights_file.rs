@@ -1,0 +1,95 @@
+//! Weights as safetensors, under the names and shapes that PyTorch's `state_dict` has.
+
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use glob::Pattern;
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use tch::Kind;
+
+use super::Weights;
+use crate::device::{bytes_of, tensor_from_bytes};
+use crate::{Error, Result};
+
+const TYPES: [(Kind, Dtype); 10] = [
+    (Kind::Float, Dtype::F32),
+    (Kind::Double, Dtype::F64),
+    (Kind::Half, Dtype::F16),
+    (Kind::BFloat16, Dtype::BF16),
+    (Kind::Int64, Dtype::I64),
+    (Kind::Int, Dtype::I32),
+    (Kind::Int16, Dtype::I16),
+    (Kind::Int8, Dtype::I8),
+    (Kind::Uint8, Dtype::U8),
+    (Kind::Bool, Dtype::BOOL),
+];
+
+impl Weights {
+    /// Writes a safetensors file, whole or not at all. Equal weights give equal bytes.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let (path, bytes) = (path.as_ref(), self.to_safetensors()?);
+        let mut unfinished = path.as_os_str().to_owned();
+        unfinished.push(format!(".{}.tmp", std::process::id()));
+        let written = fs::File::create(&unfinished).and_then(|mut file| {
+            file.write_all(&bytes)?;
+            file.sync_all()?;
+            fs::rename(&unfinished, path)
+        });
+        written.map_err(|cause| {
+            let _ = fs::remove_file(&unfinished);
+            Error::file("write", path, cause)
+        })
+    }
+
+    pub(crate) fn to_safetensors(&self) -> Result<Vec<u8>> {
+        let mut stored = Vec::new();
+        for (name, tensor) in self.tensors()? {
+            let found = TYPES.iter().find(|(kind, _)| *kind == tensor.kind());
+            let (_, dtype) =
+                found.ok_or_else(|| Error::user(format!("cannot save {name:?}, a {:?}", tensor.kind())))?;
+            let shape: Vec<_> = tensor.size().into_iter().map(|len| len as usize).collect();
+            stored.push((name, *dtype, shape, bytes_of(&tensor)?));
+        }
+        let views = stored.iter().map(|(name, dtype, shape, bytes)| {
+            Ok((name, TensorView::new(*dtype, shape.clone(), bytes).map_err(Error::user)?))
+        });
+        safetensors::serialize(views.collect::<Result<Vec<_>>>()?, None).map_err(Error::user)
+    }
+
+    /// Takes every tensor from a safetensors file, but those whose names match one of `new`.
+    pub(crate) fn load(&self, path: &Path, new: &[String]) -> Result<()> {
+        let bytes = fs::read(path).map_err(|cause| Error::file("read", path, cause))?;
+        self.load_safetensors(&bytes, new).map_err(|error| error.within(format!("{path:?}")))
+    }
+
+    pub(crate) fn load_safetensors(&self, bytes: &[u8], new: &[String]) -> Result<()> {
+        let file = SafeTensors::deserialize(bytes).map_err(|cause| {
+            Error::data(format!(
+                "is not a whole safetensors file ({cause}); save it with safetensors.torch.save_file"
+            ))
+        })?;
+        let matches = |pattern: &str, name: &str| {
+            pattern == name || Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(name))
+        };
+        if let Some(unused) = new.iter().find(|one| !self.shapes().any(|(name, _)| matches(one, name))) {
+            return Err(Error::settings(format!(
+                "no tensor of the model matches {unused:?}; check --new-weights"
+            )));
+        }
+        for (name, shape) in self.shapes().filter(|(name, _)| !new.iter().any(|one| matches(one, name))) {
+            let refuse = |problem: String| {
+                Error::data(format!("{name:?} {problem}; to start it afresh, name it in --new-weights"))
+            };
+            let stored = file.tensor(name).map_err(|_| refuse("is missing".to_owned()))?;
+            if !stored.shape().iter().map(|&len| len as i64).eq(shape.iter().copied()) {
+                return Err(refuse(format!("has the shape {:?}, and the model {shape:?}", stored.shape())));
+            }
+            let found = TYPES.iter().find(|(_, dtype)| *dtype == stored.dtype());
+            let (kind, _) = found.ok_or_else(|| refuse(format!("is stored as {:?}", stored.dtype())))?;
+            self.set(name, &tensor_from_bytes(stored.data(), shape, *kind)?)?;
+        }
+        Ok(())
+    }
+}

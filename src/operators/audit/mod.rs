@@ -1,0 +1,181 @@
+//! Checks that every sample was trained once, as a differential collection over epochs.
+//!
+//! For each block: planned + added − dropped − untrained − trained must be empty. The differences
+//! are counts and sums of hashes, so the cost follows the blocks rather than the rows. A worker's
+//! ledger enters the collection when the frontier of the steps has passed its epoch.
+
+mod epoch;
+mod ledger;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use differential_dataflow::{AsCollection, VecCollection};
+use serde::{Deserialize, Serialize};
+use timely::dataflow::StreamVec;
+use timely::dataflow::channels::pact::Pipeline;
+use timely::dataflow::operators::vec::Broadcast;
+use timely::dataflow::operators::{Capability, Operator};
+use timely::progress::frontier::MutableAntichain;
+
+use self::epoch::Totals;
+pub use self::epoch::{Audit, Epoch};
+pub use self::ledger::Ledger;
+use self::ledger::{Account, Tally, hash};
+use super::credit::Gates;
+use super::{Plan, Step};
+use crate::cluster::Process;
+use crate::data::Manifest;
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+enum Finding {
+    /// What is left of a block. There should be none.
+    Remainder(u32),
+    Total(Account),
+}
+
+/// Epochs that have been entered and await their verdict.
+type Entered = Rc<RefCell<VecDeque<Epoch>>>;
+
+pub(super) fn audit<'scope>(
+    steps: StreamVec<'scope, u64, Step>,
+    plan: &Plan,
+    process: &Arc<Process>,
+    ledger: Ledger,
+    gates: Rc<Gates>,
+    started: Instant,
+) -> StreamVec<'scope, u64, Epoch> {
+    let entered = Entered::default();
+    let entries = enter(steps, plan, ledger, gates, started, entered.clone());
+
+    let is_due = |(account, _): &(Account, u32)| matches!(account, Account::Planned | Account::Added);
+    let due = entries.clone().filter(is_due);
+    let settled = entries.clone().filter(move |entry| !is_due(entry));
+    let remainders = due.concat(settled.negate()).map(|(_, block)| Finding::Remainder(block));
+    let totals = entries.map(|(account, _)| Finding::Total(account));
+    let findings = remainders.concat(totals).consolidate();
+
+    verdicts(findings.inner.broadcast(), plan.manifest.clone(), process.clone(), entered)
+}
+
+fn enter<'scope>(
+    steps: StreamVec<'scope, u64, Step>,
+    plan: &Plan,
+    ledger: Ledger,
+    gates: Rc<Gates>,
+    mut clock: Instant,
+    entered: Entered,
+) -> VecCollection<'scope, u64, (Account, u32), Tally> {
+    let (index, peers) = (steps.scope().index() as u32, steps.scope().peers());
+    let (epochs, blocks) = (plan.settings.epochs, plan.manifest.block_rows().len() as u32);
+    let entries: StreamVec<u64, _> = steps.unary_frontier(Pipeline, "Ledger", |capability, _| {
+        let (mut next, mut totals) = (Some(capability), BTreeMap::<u64, Totals>::new());
+        move |(input, frontier), output| {
+            input.for_each(|_, steps| {
+                steps.drain(..).for_each(|step| totals.entry(step.epoch).or_default().add(step))
+            });
+            let epochs = gates.stopped_after().unwrap_or(epochs);
+            while let Some(time) = next.as_mut().filter(|time| ***time < epochs && !frontier.less_equal(time))
+            {
+                let epoch = **time;
+                let page = ledger.close(epoch, (index..blocks).step_by(peers));
+                output
+                    .session(&*time)
+                    .give_iterator(page.into_iter().map(|(entry, tally)| (entry, epoch, tally)));
+                entered
+                    .borrow_mut()
+                    .push_back(totals.remove(&epoch).unwrap_or_default().finish(epoch, &mut clock));
+                time.downgrade(&(epoch + 1));
+            }
+            next.take_if(|_| frontier.is_empty());
+        }
+    });
+    entries.as_collection()
+}
+
+/// Lives as long as the dataflow, so it is also what unwinds the worker when the run has failed.
+fn verdicts<'scope>(
+    findings: StreamVec<'scope, u64, (Finding, u64, Tally)>,
+    manifest: Arc<Manifest>,
+    process: Arc<Process>,
+    entered: Entered,
+) -> StreamVec<'scope, u64, Epoch> {
+    let worker = findings.scope().worker();
+    findings.unary_frontier(Pipeline, "Audit", |capability, info| {
+        let waker = worker.sync_activator_for(info.address.to_vec());
+        process.on_failure(move || _ = waker.activate());
+        let (mut next, mut found) = (Some(capability), BTreeMap::<u64, BTreeMap<_, _>>::new());
+        move |(input, frontier), output| {
+            process.or_abort(process.check());
+            input.for_each(|_, findings| {
+                for (finding, epoch, tally) in findings.drain(..) {
+                    found.entry(epoch).or_default().insert(finding, tally);
+                }
+            });
+            while let Some((time, mut epoch)) = decided(&mut next, frontier, &entered) {
+                let findings = found.remove(&epoch.epoch).unwrap_or_default();
+                epoch.audit = process.or_abort(judge(epoch.epoch, &findings, &manifest));
+                output.session(&time).give_container(&mut vec![epoch]);
+            }
+            next.take_if(|_| frontier.is_empty());
+        }
+    })
+}
+
+/// The next epoch whose findings are all in, and the right to send at it.
+fn decided(
+    next: &mut Option<Capability<u64>>,
+    frontier: &MutableAntichain<u64>,
+    entered: &Entered,
+) -> Option<(Capability<u64>, Epoch)> {
+    let next = next.as_mut().filter(|time| !frontier.less_equal(time))?;
+    let epoch = entered.borrow_mut().pop_front()?;
+    let time = next.clone();
+    next.downgrade(&(epoch.epoch + 1));
+    Some((time, epoch))
+}
+
+fn judge(epoch: u64, findings: &BTreeMap<Finding, Tally>, manifest: &Manifest) -> Result<Audit> {
+    let mut remainders = findings.iter().filter_map(|(finding, tally)| match finding {
+        Finding::Remainder(block) => Some((*block, *tally)),
+        Finding::Total(_) => None,
+    });
+    if let Some((block, tally)) = remainders.next() {
+        let others = match remainders.count() {
+            0 => String::new(),
+            count => format!(", and {count} more of the blocks are wrong"),
+        };
+        return Err(Error::new(
+            ErrorKind::Audit,
+            format!(
+                "the audit of epoch {epoch} failed: {}{others}; an operator that drops or adds rows \
+                 must declare them to the flow's ledger",
+                describe(block, tally, manifest)
+            ),
+        ));
+    }
+    let total = |account| findings.get(&Finding::Total(account)).map_or(0, |(rows, _)| *rows as u64);
+    Ok(Audit {
+        planned: total(Account::Planned),
+        added: total(Account::Added),
+        dropped: total(Account::Dropped),
+        untrained: total(Account::Untrained),
+    })
+}
+
+fn describe(block: u32, (rows, hashes): Tally, manifest: &Manifest) -> String {
+    let ids = manifest.ids(block);
+    // If one source row is at fault, the sum of hashes tells which.
+    let culprit = ids.clone().find(|&id| rows != 0 && hash(id) * std::num::Wrapping(rows) == hashes);
+    match (culprit.map(|id| manifest.name_rows(id..id + 1)), manifest.name_rows(ids)) {
+        (Some(row), _) if rows > 0 => format!("{row} was lost"),
+        (Some(row), _) => format!("{row} was repeated"),
+        (None, block) if rows > 0 => format!("{rows} of {block} were lost"),
+        (None, block) if rows < 0 => format!("{} of {block} were repeated or added", -rows),
+        (None, block) => format!("of {block}, some were lost and as many repeated or added"),
+    }
+}

@@ -1,0 +1,87 @@
+//! Backpressure, which Timely lacks.
+//!
+//! `partition`, `shuffle_buffer` and `batch` are gates: each sends only a few timestamps more than
+//! the next has taken up. All workers see the same timestamps and take each step together, so
+//! credit never has to leave the worker.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use timely::scheduling::Activator;
+
+use super::Time;
+
+/// A worker's gates, and whether a step limit has closed them.
+#[derive(Default)]
+pub(super) struct Gates {
+    gates: RefCell<Vec<Rc<Credit>>>,
+    stopped_after: Cell<Option<u64>>,
+    stopped: Arc<AtomicBool>,
+}
+
+/// How far one gate's output has been taken up.
+pub(super) struct Credit {
+    taken_before: Cell<Time>,
+    gate: Activator,
+}
+
+/// What a gate has sent and not yet had credit for, with the size of each timestamp.
+pub(super) struct Outstanding<S> {
+    credit: Rc<Credit>,
+    sent: VecDeque<(Time, S)>,
+}
+
+impl Gates {
+    /// Adds a gate after those there are.
+    pub(super) fn open<S>(&self, gate: Activator) -> Outstanding<S> {
+        let credit = Rc::new(Credit { taken_before: Cell::new((0, 0)), gate });
+        self.gates.borrow_mut().push(credit.clone());
+        Outstanding { credit, sent: VecDeque::new() }
+    }
+
+    /// The newest gate's credit, for the operator that takes up its output.
+    pub(super) fn upstream(&self) -> Rc<Credit> {
+        self.gates.borrow().last().expect("partition comes first").clone()
+    }
+
+    /// Has every gate give up what it holds. Only the first `epochs` will be audited.
+    pub(super) fn stop(&self, epochs: u64) {
+        self.stopped_after.set(Some(epochs));
+        self.stopped.store(true, Relaxed);
+        self.gates.borrow().iter().for_each(|credit| credit.gate.activate());
+    }
+
+    /// The epochs that the run had begun when it was stopped.
+    pub(super) fn stopped_after(&self) -> Option<u64> {
+        self.stopped_after.get()
+    }
+
+    /// Set on a stop, for other threads.
+    pub(super) fn stop_flag(&self) -> Arc<AtomicBool> {
+        self.stopped.clone()
+    }
+}
+
+impl Credit {
+    /// Everything before `time` has been taken up.
+    pub(super) fn grant(&self, time: Time) {
+        if self.taken_before.replace(time) != time {
+            self.gate.activate();
+        }
+    }
+}
+
+impl<S> Outstanding<S> {
+    pub(super) fn push(&mut self, time: Time, size: S) {
+        self.sent.push_back((time, size));
+    }
+
+    pub(super) fn sizes(&mut self) -> impl ExactSizeIterator<Item = &S> + Clone {
+        let taken_before = self.credit.taken_before.get();
+        self.sent.retain(|(time, _)| *time >= taken_before);
+        self.sent.iter().map(|(_, size)| size)
+    }
+}

@@ -1,0 +1,172 @@
+//! Compute threads. Each has its own replica of the model, and runs one micro-batch at a time.
+//!
+//! A worker needs a second lane only while a micro-batch waits for a global sum.
+
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
+use timely::scheduling::SyncActivator;
+
+use super::rounds::Call;
+use crate::cluster::{Process, catch};
+use crate::data::Manifest;
+use crate::device::prepare_compute_thread;
+use crate::nn::{Counts, Factory, HeadShare, MicroBatch, Peers, Replica, SumTag, Weights};
+use crate::operators::allreduce::Subtrees;
+use crate::operators::offload::Helper;
+use crate::operators::{Flow, Ledger};
+use crate::{Error, Result, Samples};
+
+/// What the running lane tells the operator before it stops running.
+pub(super) enum Event {
+    Called { call: Call, reply: Sender<Call> },
+    Finished { heads: Vec<HeadShare>, buffers: Vec<(usize, Bytes)> },
+}
+
+/// One micro-batch to run.
+pub(super) struct Task {
+    pub(super) samples: Samples,
+    pub(super) rank: usize,
+    pub(super) micro_batches: usize,
+    pub(super) epoch: u64,
+    pub(super) step: u64,
+    pub(super) batch_rows: u64,
+    /// Where its gradient goes.
+    pub(super) subtrees: Arc<Mutex<Subtrees>>,
+}
+
+pub(super) struct Lane {
+    thread: Helper,
+    replica: Arc<Mutex<Option<Replica>>>,
+}
+
+pub(super) struct Lanes {
+    idle: Vec<Lane>,
+    first: Helper,
+    events: Receiver<Event>,
+    common: Arc<Common>,
+}
+
+struct Common {
+    process: Arc<Process>,
+    factory: Factory,
+    weights: Weights,
+    threads: usize,
+    worker: usize,
+    manifest: Arc<Manifest>,
+    ledger: Ledger,
+    /// One lane runs at a time, so this holds at most one event.
+    events: Sender<Event>,
+    waker: SyncActivator,
+}
+
+impl Lanes {
+    pub(super) fn new(flow: &Flow, factory: Factory, weights: Weights, waker: SyncActivator) -> Self {
+        let (sender, events) = unbounded();
+        let common = Arc::new(Common {
+            process: flow.process.clone(),
+            factory,
+            weights,
+            threads: flow.plan.threads(flow.process.layout.workers_on_host),
+            worker: flow.scope.index(),
+            manifest: flow.plan.manifest.clone(),
+            ledger: flow.ledger(),
+            events: sender,
+            waker,
+        });
+        let lane = Lane::spawn(&common);
+        Self { first: lane.thread.clone(), idle: vec![lane], events, common }
+    }
+
+    pub(super) fn first(&self) -> Helper {
+        self.first.clone()
+    }
+
+    /// Starts a micro-batch on a lane, which comes back through [`release`](Self::release).
+    pub(super) fn start(&mut self, task: Task) -> Lane {
+        let lane = self.idle.pop().unwrap_or_else(|| Lane::spawn(&self.common));
+        let (common, replica) = (self.common.clone(), lane.replica.clone());
+        lane.thread.run(move || {
+            let place =
+                format!("the model, step {} (epoch {}), worker {}", task.step, task.epoch, common.worker);
+            let mut replica = replica.lock().unwrap();
+            catch(|| common.run(replica.as_mut().expect("the lane's first job built it"), task))
+                .map_err(|error| common.manifest.locate(error).within(place))
+        });
+        lane
+    }
+
+    pub(super) fn release(&mut self, lane: Lane) {
+        self.idle.push(lane);
+    }
+
+    pub(super) fn event(&self) -> Option<Event> {
+        self.events.try_recv().ok()
+    }
+}
+
+impl Lane {
+    fn spawn(common: &Arc<Common>) -> Self {
+        let lane = Self { thread: Helper::spawn(&common.process, "compute"), replica: Arc::default() };
+        let (common, replica) = (common.clone(), lane.replica.clone());
+        lane.thread.run(move || {
+            prepare_compute_thread(common.threads);
+            let built = catch(|| Replica::new(&common.factory, &common.weights));
+            *replica.lock().unwrap() = Some(built.map_err(|error| error.within("building the model"))?);
+            Ok(())
+        });
+        lane
+    }
+}
+
+impl Common {
+    fn run(self: &Arc<Self>, replica: &mut Replica, task: Task) -> Result<()> {
+        let peers = Arc::new(Others { common: self.clone(), alone: task.micro_batches == 1 });
+        let batch = MicroBatch::new(task.samples, task.step, task.batch_rows, peers);
+        let outcome = replica.train(&batch)?;
+        self.ledger.trained(task.epoch, &batch);
+        let buffers = if task.rank == 0 { replica.changed_buffers()? } else { Vec::new() };
+        task.subtrees.lock().unwrap().add(task.rank, outcome.gradients)?;
+        self.tell(Event::Finished { heads: outcome.heads, buffers });
+        Ok(())
+    }
+
+    fn tell(&self, event: Event) {
+        // Either fails only if the worker has ended.
+        let _ = self.events.send(event);
+        let _ = self.waker.activate();
+    }
+}
+
+struct Others {
+    common: Arc<Common>,
+    alone: bool,
+}
+
+impl Others {
+    fn call(&self, call: Call) -> Result<Call> {
+        if self.alone {
+            return Ok(call);
+        }
+        let (reply, answer) = bounded(1);
+        self.common.tell(Event::Called { call, reply });
+        answer.recv().map_err(|_| Error::cluster("the run was abandoned"))
+    }
+}
+
+impl Peers for Others {
+    fn sum(&self, tag: SumTag, values: Vec<f64>) -> Result<Vec<f64>> {
+        let Call::Sum(_, total) = self.call(Call::Sum(tag, values))? else {
+            unreachable!("a sum answers a sum")
+        };
+        Ok(total)
+    }
+
+    fn count(&self, counts: Counts) -> Result<Counts> {
+        let Call::Counts(totals) = self.call(Call::Counts(counts))? else {
+            unreachable!("counts answer counts")
+        };
+        Ok(totals)
+    }
+}

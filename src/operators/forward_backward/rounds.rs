@@ -1,0 +1,93 @@
+//! Matches up the global sums of one step's micro-batches.
+//!
+//! Every worker with a micro-batch hears every call, and works out the same answer. Sums go in
+//! the order of the ranks, in double precision.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::nn::{Counts, SumTag};
+use crate::{Error, Result};
+
+/// What a micro-batch tells the others. The answer to a sum or to counts has the same form.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) enum Call {
+    Sum(SumTag, Vec<f64>),
+    Counts(Counts),
+    /// It will call no more.
+    Done,
+}
+
+/// Each micro-batch's calls that have not been answered yet.
+#[derive(Default)]
+pub(super) struct Rounds(BTreeMap<usize, VecDeque<Call>>);
+
+impl Rounds {
+    pub(super) fn push(&mut self, rank: usize, call: Call) {
+        self.0.entry(rank).or_default().push_back(call);
+    }
+
+    /// The next answer and the ranks that asked for it, once all `micro_batches` have spoken.
+    pub(super) fn answer(&mut self, micro_batches: usize) -> Result<Option<(Call, Vec<usize>)>> {
+        let calls: Vec<_> = self.0.values().filter_map(VecDeque::front).collect();
+        if calls.len() < micro_batches {
+            return Ok(None);
+        }
+        let answer = match count(&calls) {
+            Some(answer) => Some(answer),
+            None => sum(&calls)?,
+        };
+        if let Some((_, ranks)) = &answer {
+            ranks.iter().for_each(|rank| drop(self.0.get_mut(rank).and_then(VecDeque::pop_front)));
+        }
+        Ok(answer)
+    }
+}
+
+/// A micro-batch that has gone on without counts has none.
+fn count(calls: &[&Call]) -> Option<(Call, Vec<usize>)> {
+    let (mut totals, mut ranks) = (Counts::new(), Vec::new());
+    for (rank, call) in calls.iter().enumerate() {
+        if let Call::Counts(counts) = call {
+            counts.iter().for_each(|(name, count)| *totals.entry(name.clone()).or_default() += count);
+            ranks.push(rank);
+        }
+    }
+    (!ranks.is_empty()).then_some((Call::Counts(totals), ranks))
+}
+
+fn sum(calls: &[&Call]) -> Result<Option<(Call, Vec<usize>)>> {
+    let mut total = calls[0].clone();
+    for (rank, call) in calls.iter().enumerate().skip(1) {
+        match (&mut total, call) {
+            (Call::Done, Call::Done) => {}
+            (Call::Sum(tag, total), Call::Sum(other, values))
+                if tag == other && total.len() == values.len() =>
+            {
+                total.iter_mut().zip(values).for_each(|(total, value)| *total += value);
+            }
+            _ => {
+                return Err(Error::user(format!(
+                    "micro-batch 0 {total}, but micro-batch {rank} {call}; all must run the same \
+                     global sums and BatchNorm layers in the same order, whatever their rows"
+                )));
+            }
+        }
+    }
+    Ok((!matches!(total, Call::Done)).then(|| (total, (0..calls.len()).collect())))
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Sum(SumTag { ordinal, backward }, values) => {
+                let pass = if *backward { "backward" } else { "forward" };
+                write!(formatter, "is at global sum {ordinal} ({pass}, {} values)", values.len())
+            }
+            Self::Counts(_) => formatter.write_str("is at the end of its forward pass"),
+            Self::Done => formatter.write_str("has finished"),
+        }
+    }
+}

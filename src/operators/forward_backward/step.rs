@@ -1,0 +1,123 @@
+//! One step on one worker: which of its micro-batches runs next.
+//!
+//! One runs at a time, until it finishes or waits for a global sum. So a worker keeps to its
+//! threads, and without global sums to the activations of one micro-batch.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use crossbeam_channel::Sender;
+use serde::{Deserialize, Serialize};
+
+use super::lane::{Event, Lane, Lanes, Task};
+use super::rounds::{Call, Rounds};
+use crate::Result;
+use crate::nn::HeadShare;
+use crate::operators::allreduce::Subtrees;
+use crate::operators::census::{Census, Run};
+
+/// One worker's part of a step.
+pub(crate) struct Gradient {
+    pub(crate) summary: Summary,
+    pub(crate) subtrees: Subtrees,
+}
+
+/// What travels with a worker's gradient. Lists are by the rank of the micro-batch.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Summary {
+    pub(crate) epoch: u64,
+    pub(crate) step: u64,
+    pub(crate) position: u64,
+    pub(crate) rows: u64,
+    pub(crate) heads: Vec<(usize, Vec<HeadShare>)>,
+    pub(crate) sample_ids: Vec<(usize, Vec<u64>)>,
+    /// The buffers that micro-batch 0 changed.
+    pub(crate) buffers: Vec<(usize, Bytes)>,
+}
+
+/// A call for the worker in the first field, from the micro-batch in the second.
+pub(super) type Addressed = (usize, usize, Call);
+
+pub(super) struct Running {
+    /// `None` once the gradient has been sent.
+    summary: Option<Summary>,
+    subtrees: Arc<Mutex<Subtrees>>,
+    micro_batches: usize,
+    /// The workers that have micro-batches.
+    holders: BTreeSet<usize>,
+    unstarted: VecDeque<Run>,
+    active: Option<(usize, Lane)>,
+    asking: BTreeMap<usize, (Lane, Sender<Call>)>,
+    answered: VecDeque<(usize, Call)>,
+}
+
+impl Running {
+    pub(super) fn new(census: Census, step: u64, position: u64, log_samples: bool) -> Self {
+        let logged = census.own.iter().filter(|_| log_samples);
+        let sample_ids = logged.map(|run| (run.rank, run.samples.ids().to_vec())).collect();
+        let (epoch, rows) = (census.time.0, census.rows);
+        Self {
+            summary: Some(Summary { epoch, step, position, rows, sample_ids, ..Summary::default() }),
+            subtrees: Arc::default(),
+            micro_batches: census.holders.len(),
+            holders: census.holders.into_iter().collect(),
+            unstarted: census.own.into(),
+            active: None,
+            asking: BTreeMap::new(),
+            answered: VecDeque::new(),
+        }
+    }
+
+    /// Does what has become possible. Returns the calls to send, and in the end the gradient.
+    pub(super) fn advance(
+        &mut self,
+        lanes: &mut Lanes,
+        rounds: &mut Rounds,
+    ) -> Result<(Vec<Addressed>, Option<Gradient>)> {
+        let mut calls = Vec::new();
+        let Some(summary) = &mut self.summary else { return Ok((calls, None)) };
+
+        if let Some(event) = lanes.event() {
+            let (rank, lane) = self.active.take().expect("an event comes from the active lane");
+            let call = match event {
+                Event::Called { call, reply } => {
+                    self.asking.insert(rank, (lane, reply));
+                    call
+                }
+                Event::Finished { heads, buffers } => {
+                    lanes.release(lane);
+                    summary.heads.push((rank, heads));
+                    summary.buffers.extend(buffers);
+                    Call::Done
+                }
+            };
+            calls.extend(self.holders.iter().map(|&holder| (holder, rank, call.clone())));
+        }
+
+        let place = |error: crate::Error| error.within(format!("the model, step {}", summary.step));
+        while let Some((answer, ranks)) = rounds.answer(self.micro_batches).map_err(place)? {
+            let own = ranks.into_iter().filter(|rank| self.asking.contains_key(rank));
+            self.answered.extend(own.map(|rank| (rank, answer.clone())));
+        }
+
+        if self.active.is_some() {
+            return Ok((calls, None));
+        }
+        if let Some((rank, answer)) = self.answered.pop_front() {
+            let (lane, reply) = self.asking.remove(&rank).expect("an answer has a question");
+            // The lane is gone only if the run has failed.
+            let _ = reply.send(answer);
+            self.active = Some((rank, lane));
+        } else if let Some(Run { rank, samples, .. }) = self.unstarted.pop_front() {
+            let Summary { epoch, step, rows: batch_rows, .. } = *summary;
+            let (micro_batches, subtrees) = (self.micro_batches, self.subtrees.clone());
+            let task = Task { samples, rank, micro_batches, epoch, step, batch_rows, subtrees };
+            self.active = Some((rank, lanes.start(task)));
+        } else if self.asking.is_empty() {
+            let subtrees = std::mem::take(&mut *self.subtrees.lock().unwrap());
+            return Ok((calls, self.summary.take().map(|summary| Gradient { summary, subtrees })));
+        }
+        Ok((calls, None))
+    }
+}

@@ -1,0 +1,47 @@
+//! The training dataflow as Timely operators, for wiring by hand and for operators of your own.
+//!
+//! ```text
+//! partition → stages → shuffle_buffer → stages → batch → stages → forward_backward → allreduce
+//!     │  ▲                 │  ▲                   │  ▲                │   │  ▲          │
+//!     │  └───── credit ────┘  └───── credit ──────┘  └──── credit ────┘   │  └─ weights ┘
+//!     └──── planned ────────────────► audit ◄──────────── trained ────────┘
+//! ```
+//!
+//! Start with [`Flow::build`]. `examples/by_hand.rs` is a whole program.
+
+mod allreduce;
+mod audit;
+mod batch;
+mod census;
+mod credit;
+mod flow;
+mod forward_backward;
+mod offload;
+mod partition;
+mod plan;
+mod regroup;
+mod shuffle_buffer;
+mod stages;
+mod stash;
+
+pub use allreduce::{Allreduce, Step};
+pub use audit::{Audit, Epoch, Ledger};
+pub use batch::Batch;
+pub use flow::{Flow, Outputs};
+pub use forward_backward::{ForwardBackward, Gradients};
+pub use plan::Plan;
+pub(crate) use plan::Settings;
+pub use shuffle_buffer::ShuffleBuffer;
+pub use stages::Stages;
+use timely::dataflow::StreamVec;
+
+use crate::Samples;
+
+/// The epoch, and within it the window, the round or the step.
+///
+/// The second part counts windows up to `shuffle_buffer`, rounds (a few batches' worth of the
+/// shuffled window) up to `batch`, and the epoch's steps from there on.
+pub type Time = (u64, u64);
+
+/// The stream that stages and your own operators take and return.
+pub type SampleStream<'scope> = StreamVec<'scope, Time, Samples>;

@@ -1,0 +1,113 @@
+//! The source: deals each window's blocks to the workers, and reads this worker's.
+//!
+//! Emits a block at the time (epoch, window). Reads one window ahead of the one in use, or a few
+//! if they are too small to keep every reader busy. The next epoch is read ahead like any window.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+
+use timely::dataflow::StreamVec;
+use timely::dataflow::operators::generic::operator::source;
+
+use super::flow::Link;
+use super::offload::{Helper, offload};
+use super::{Flow, SampleStream, Time};
+use crate::Samples;
+use crate::data::{Place, Reader};
+use crate::plan::{Order, deal};
+
+const MOST_WINDOWS_AHEAD: usize = 64;
+
+pub(super) fn partition<'scope>(flow: &Flow<'scope>) -> SampleStream<'scope> {
+    flow.link(Link::Partition, &[Link::Nothing]);
+    let (ledger, key, stopped) = (flow.ledger(), flow.plan.key(), flow.gates.stop_flag());
+    let manifest = flow.plan.manifest.clone();
+    let mut reader = Reader::new(manifest.clone());
+    let helper = Helper::spawn(&flow.process, "reader");
+    offload(deal_blocks(flow), "Read", helper, move |(epoch, block)| {
+        if stopped.load(Relaxed) {
+            ledger.unread(epoch, block);
+            return Ok(Vec::new());
+        }
+        ledger.reading(epoch, block);
+        let first_id = manifest.ids(block).start;
+        Ok(vec![Samples::new(reader.read(block)?, first_id, Place::new(block.into()), epoch, key)])
+    })
+}
+
+/// This worker's (epoch, block) pairs, on credit.
+fn deal_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, (u64, u32)> {
+    let (workers, ledger, gates) = (flow.scope.peers(), flow.ledger(), flow.gates.clone());
+    let (epochs, batch_rows) = (flow.plan.settings.epochs, flow.plan.settings.batch_size);
+    let dealer = Dealer {
+        order: flow.plan.order(),
+        block_rows: flow.plan.manifest.block_rows(),
+        index: flow.scope.index(),
+        workers,
+    };
+    source(flow.scope, "Partition", |capability, info| {
+        let mut outstanding = gates.open::<(usize, u64)>(flow.scope.activator_for(info.address));
+        let mut windows = dealer.windows(0);
+        let mut next = (epochs > 0 && !windows.is_empty()).then_some(capability);
+        move |output| {
+            while let Some(time) = &mut next {
+                let (epoch, index) = **time;
+                if gates.stopped_after().is_some() {
+                    windows
+                        .drain(..)
+                        .flat_map(|window| window.own)
+                        .for_each(|block| ledger.unread(epoch, block));
+                    next = None;
+                    break;
+                }
+                let ahead = outstanding.sizes();
+                let (blocks, rows) = ahead.clone().fold((0, 0), |sum, size| (sum.0 + size.0, sum.1 + size.1));
+                if ahead.len() >= MOST_WINDOWS_AHEAD || (blocks >= 2 * workers && rows >= 2 * batch_rows) {
+                    break;
+                }
+                drop(ahead);
+
+                let window = windows.pop_front().expect("an epoch's last window moves on to the next");
+                let mut own: Vec<_> = window.own.iter().map(|&block| (epoch, block)).collect();
+                output.session(&*time).give_container(&mut own);
+                outstanding.push((epoch, index), (window.blocks, window.rows));
+                if !windows.is_empty() {
+                    time.downgrade(&(epoch, index + 1));
+                } else if epoch + 1 < epochs {
+                    windows = dealer.windows(epoch + 1);
+                    time.downgrade(&(epoch + 1, 0));
+                } else {
+                    next = None;
+                }
+            }
+        }
+    })
+}
+
+struct Dealer {
+    order: Order,
+    block_rows: Vec<u64>,
+    index: usize,
+    workers: usize,
+}
+
+struct Window {
+    blocks: usize,
+    rows: u64,
+    /// The blocks that this worker reads.
+    own: Vec<u32>,
+}
+
+impl Dealer {
+    fn windows(&self, epoch: u64) -> VecDeque<Window> {
+        let mut before = 0;
+        let window = |blocks: Vec<u32>| {
+            let ours = |(at, _): &(usize, &u32)| deal(before, *at, blocks.len(), self.workers) == self.index;
+            let own = blocks.iter().enumerate().filter(ours).map(|(_, &block)| block).collect();
+            before += blocks.len();
+            let rows = blocks.iter().map(|&block| self.block_rows[block as usize]).sum();
+            Window { blocks: blocks.len(), rows, own }
+        };
+        self.order.windows(&self.block_rows, epoch).into_iter().map(window).collect()
+    }
+}

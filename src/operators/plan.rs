@@ -1,0 +1,220 @@
+//! The data and the settings of a run.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::data::Manifest;
+use crate::plan::{Cut, Key, Order};
+use crate::{Error, Result, Source};
+
+/// The default shuffle buffer holds this much.
+const BUFFER_BYTES: u64 = 256 << 20;
+/// A row's id and its place in the shuffle, which count against that budget.
+const ROW_OVERHEAD_BYTES: u64 = 32;
+/// The shuffle hands on about this much at a time, in whole batches.
+const ROUND_BYTES: u64 = 1 << 20;
+const MOST_BATCHES_IN_ROUND: u64 = 16;
+const MOST_MICRO_BATCHES: u64 = 1 << 16;
+const MOST_THREADS: u64 = 4096;
+
+/// Opened data, and the settings that every worker's operators follow.
+///
+/// Make one before starting the workers, and give each a clone. The settings are those of
+/// [`Pipeline`](crate::Pipeline) and [`Trainer`](crate::Trainer), which describe them.
+#[derive(Clone)]
+pub struct Plan {
+    pub(crate) manifest: Arc<Manifest>,
+    pub(crate) settings: Settings,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Settings {
+    pub(crate) seed: u64,
+    pub(crate) epochs: u64,
+    pub(crate) max_steps: Option<u64>,
+    pub(crate) batch_size: u64,
+    pub(crate) shuffle_buffer: Option<u64>,
+    pub(crate) micro_batches: Option<u64>,
+    pub(crate) lr: Option<f64>,
+    pub(crate) log_samples: bool,
+    #[serde(skip)]
+    pub(crate) threads_per_worker: Option<usize>,
+    #[serde(skip)]
+    pub(crate) init_weights: Option<PathBuf>,
+    #[serde(skip)]
+    pub(crate) new_weights: Vec<String>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            seed: 0,
+            epochs: 1,
+            max_steps: None,
+            batch_size: 32,
+            shuffle_buffer: None,
+            micro_batches: None,
+            lr: None,
+            log_samples: false,
+            threads_per_worker: None,
+            init_weights: None,
+            new_weights: Vec::new(),
+        }
+    }
+}
+
+impl Settings {
+    pub(crate) fn start_from(&mut self, file: PathBuf, new: &[&str]) {
+        self.init_weights = Some(file);
+        self.new_weights = new.iter().map(|&name| name.to_owned()).collect();
+    }
+}
+
+impl Plan {
+    /// Lists the files and checks their columns. No rows are read yet.
+    pub fn new(source: impl Into<Source>) -> Result<Self> {
+        Ok(Self { manifest: Arc::new(Manifest::open(&source.into())?), settings: Settings::default() })
+    }
+
+    /// See [`Pipeline::shuffle_buffer`](crate::Pipeline::shuffle_buffer).
+    pub fn shuffle_buffer(mut self, rows: u64) -> Self {
+        self.settings.shuffle_buffer = Some(rows);
+        self
+    }
+
+    /// See [`Pipeline::batch`](crate::Pipeline::batch).
+    pub fn batch(mut self, rows: u64) -> Self {
+        self.settings.batch_size = rows;
+        self
+    }
+
+    /// See [`Trainer::seed`](crate::Trainer::seed).
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.settings.seed = seed;
+        self
+    }
+
+    /// See [`Trainer::epochs`](crate::Trainer::epochs).
+    pub fn epochs(mut self, epochs: u64) -> Self {
+        self.settings.epochs = epochs;
+        self
+    }
+
+    /// See [`Trainer::max_steps`](crate::Trainer::max_steps).
+    pub fn max_steps(mut self, steps: u64) -> Self {
+        self.settings.max_steps = Some(steps);
+        self
+    }
+
+    /// See [`Trainer::micro_batches`](crate::Trainer::micro_batches).
+    pub fn micro_batches(mut self, count: u64) -> Self {
+        self.settings.micro_batches = Some(count);
+        self
+    }
+
+    /// See [`Trainer::threads_per_worker`](crate::Trainer::threads_per_worker).
+    pub fn threads_per_worker(mut self, threads: usize) -> Self {
+        self.settings.threads_per_worker = Some(threads);
+        self
+    }
+
+    /// Has worker 0's steps carry their [`sample_ids`](super::Step::sample_ids).
+    pub fn log_samples(mut self) -> Self {
+        self.settings.log_samples = true;
+        self
+    }
+
+    /// See [`Trainer::init_weights`](crate::Trainer::init_weights).
+    pub fn init_weights(mut self, file: impl Into<PathBuf>, new: &[&str]) -> Self {
+        self.settings.start_from(file.into(), new);
+        self
+    }
+
+    /// The rows in the data, before any stage.
+    pub fn rows(&self) -> u64 {
+        self.manifest.rows()
+    }
+
+    /// What the user should be told: a file left out, or a buffer too small to mix the data.
+    pub fn warnings(&self) -> Vec<String> {
+        let order = self.order();
+        let mixing = order.buffer_that_mixes(&self.manifest.block_rows()).map(|needed| {
+            format!(
+                "a shuffle buffer of {} rows holds so few of the data's blocks that rows sorted on disk \
+                 will stay together; --shuffle-buffer {needed} would mix them",
+                order.buffer_rows
+            )
+        });
+        self.manifest.warnings.iter().cloned().chain(mixing).collect()
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let Settings { batch_size, micro_batches, threads_per_worker, lr, .. } = self.settings;
+        let within = |flag: &str, value: u64, least: u64, most: u64| {
+            if (least..=most).contains(&value) {
+                return Ok(());
+            }
+            Err(Error::settings(format!("{flag} is {value}; choose from {least} to {most}")))
+        };
+        within("--batch-size", batch_size, 1, u32::MAX.into())?;
+        within("--shuffle-buffer", self.order().buffer_rows, 0, u32::MAX.into())?;
+        within("--micro-batches", micro_batches.unwrap_or(1), 1, MOST_MICRO_BATCHES)?;
+        within("--threads-per-worker", threads_per_worker.unwrap_or(1) as u64, 1, MOST_THREADS)?;
+        lr.map_or(Ok(()), check_learning_rate)
+    }
+
+    pub(crate) fn key(&self) -> Key {
+        Key::new(self.settings.seed)
+    }
+
+    pub(crate) fn order(&self) -> Order {
+        let fitting = || (BUFFER_BYTES / (self.manifest.row_bytes() + ROW_OVERHEAD_BYTES)).max(1);
+        let asked = self.settings.shuffle_buffer.unwrap_or_else(fitting);
+        Order { key: self.key(), buffer_rows: asked.min(self.rows()) }
+    }
+
+    pub(crate) fn cut(&self, workers: usize) -> Cut {
+        let (workers, Settings { batch_size, micro_batches, .. }) = (workers as u64, &self.settings);
+        Cut { batch_rows: *batch_size, micro_batches: micro_batches.unwrap_or(workers), workers }
+    }
+
+    pub(crate) fn round_rows(&self) -> u64 {
+        let batches = ROUND_BYTES / self.manifest.row_bytes() / self.settings.batch_size;
+        batches.clamp(1, MOST_BATCHES_IN_ROUND) * self.settings.batch_size
+    }
+
+    /// The threads that libtorch gets on each worker.
+    pub(crate) fn threads(&self, workers_on_host: usize) -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let shared = if self.settings.micro_batches.is_some() { 1 } else { cores / workers_on_host };
+        self.settings.threads_per_worker.unwrap_or(shared.max(1))
+    }
+
+    /// The settings with the buffer that is in force.
+    pub(crate) fn resolved(&self) -> serde_json::Value {
+        let settings = Settings { shuffle_buffer: Some(self.order().buffer_rows), ..self.settings.clone() };
+        serde_json::to_value(settings).expect("settings are plain values")
+    }
+
+    /// What all processes must have in common.
+    pub(super) fn terms(&self) -> Vec<(String, String)> {
+        let settings = self.resolved();
+        let settings = settings.as_object().into_iter().flatten().map(|(name, value)| {
+            let value = if value.is_null() { "not set".to_owned() } else { value.to_string() };
+            (format!("--{}", name.replace('_', "-")), value)
+        });
+        let data = format!("{} rows with the fingerprint {:016x}", self.rows(), self.manifest.fingerprint());
+        // The data comes before the settings, since other data changes the default buffer too.
+        let facts = [("epochflow", env!("CARGO_PKG_VERSION").to_owned()), ("the data", data)];
+        facts.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(settings).collect()
+    }
+}
+
+pub(super) fn check_learning_rate(rate: f64) -> Result<()> {
+    if rate >= 0.0 && rate.is_finite() {
+        return Ok(());
+    }
+    Err(Error::settings(format!("the learning rate is {rate}; choose a number from 0 up")))
+}

@@ -1,0 +1,202 @@
+//! Permutes each window's rows, and sends each row to the worker that will train it.
+//!
+//! Takes blocks at (epoch, window) and emits pieces of the permuted window at (epoch, round). A
+//! piece is a future micro-batch unless a later stage changes the row count, and then `batch`
+//! moves rows again. Pieces are copied out on credit, so a stage that decodes or enlarges rows
+//! sees a few batches at a time. Holds the window in use and the next.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use timely::dataflow::channels::pact::Exchange;
+
+use super::census::{Census, census};
+use super::flow::Link;
+use super::offload::{Helper, offload};
+use super::regroup::{Regroup, regroup};
+use super::{Flow, Ledger, SampleStream};
+use crate::data::Place;
+use crate::plan::{Cut, Order};
+use crate::{Error, Result, Samples};
+
+/// The shuffle, on a stream from [`Flow::partition`].
+pub trait ShuffleBuffer<'scope> {
+    /// Shuffles within windows of the plan's [`shuffle_buffer`](super::Plan::shuffle_buffer) rows.
+    fn shuffle_buffer(self, flow: &Flow<'scope>) -> Self;
+}
+
+impl<'scope> ShuffleBuffer<'scope> for SampleStream<'scope> {
+    fn shuffle_buffer(self, flow: &Flow<'scope>) -> Self {
+        flow.link(Link::ShuffleBuffer, &[Link::Partition]);
+        let (index, cut) = (flow.scope.index(), flow.plan.cut(flow.scope.peers()));
+        let first_local = flow.process.layout.process * flow.process.layout.workers;
+        let local = first_local..first_local + flow.process.layout.workers;
+        let mut scatter = Scatter { order: flow.plan.order(), cut, index, local, next: (0, 0) };
+        let helper = |name| Helper::spawn(&flow.process, name);
+
+        let parts = offload(census(self), "Scatter", helper("scatter"), move |window| scatter.run(window));
+        let buffer = Buffer { cut, index, round_rows: flow.plan.round_rows(), window: Window::default() };
+        let to_trainer = Exchange::new(|(worker, _): &(usize, Part)| *worker as u64);
+        let rounds = regroup(parts, to_trainer, flow, "ShuffleBuffer", buffer);
+        offload(rounds, "Gather", helper("gather"), |round: Round| round.gather())
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+enum Part {
+    /// The window's positions in the epoch, which each worker sends to itself.
+    Positions(Range<u64>),
+    /// For some rows of `samples`: (row, rank among the receiver's rows of the window).
+    Rows { samples: Samples, ranks: Vec<(u32, u32)> },
+}
+
+struct Scatter {
+    order: Order,
+    cut: Cut,
+    index: usize,
+    /// The workers of this process.
+    local: Range<usize>,
+    /// The epoch of the last window, and the position after it.
+    next: (u64, u64),
+}
+
+impl Scatter {
+    fn run(&mut self, window: Census) -> Result<Vec<(usize, Part)>> {
+        let (epoch, number) = window.time;
+        let rows = u32::try_from(window.rows).map_err(|_| {
+            Error::settings(format!("stages grew a window to {} rows; lower --shuffle-buffer", window.rows))
+        })?;
+        let start = if self.next.0 == epoch { self.next.1 } else { 0 };
+        self.next = (epoch, start + window.rows);
+
+        let (cut, positions) = (self.cut, self.order.positions(epoch, number, rows));
+        let shares: Vec<_> = (0..cut.workers as usize).map(|worker| cut.share(worker)).collect();
+        let first_ranks: Vec<_> = shares.iter().map(|share| cut.rank_in(share, start)).collect();
+        let mut parts = vec![(self.index, Part::Positions(start..self.next.1))];
+        for run in window.own {
+            let mut ranks = vec![Vec::new(); shares.len()];
+            for (row, &offset) in positions[run.start as usize..][..run.samples.len()].iter().enumerate() {
+                let position = start + u64::from(offset);
+                let worker = cut.worker_of(cut.micro_batch_of(cut.batch_rows, position % cut.batch_rows));
+                let rank = cut.rank_in(&shares[worker], position) - first_ranks[worker];
+                ranks[worker].push((row as u32, rank as u32));
+            }
+            for (worker, ranks) in ranks.into_iter().enumerate().filter(|(_, ranks)| !ranks.is_empty()) {
+                parts.push((worker, self.part(worker, &run.samples, ranks)?));
+            }
+        }
+        Ok(parts)
+    }
+
+    /// Workers of one process share the whole block. Others get a copy of their own rows.
+    fn part(&self, worker: usize, samples: &Samples, mut ranks: Vec<(u32, u32)>) -> Result<Part> {
+        if self.local.contains(&worker) {
+            return Ok(Part::Rows { samples: samples.clone(), ranks });
+        }
+        let picks =
+            ranks.iter_mut().zip(0..).map(|((row, _), new)| (0, std::mem::replace(row, new) as usize));
+        Ok(Part::Rows { samples: Samples::gather(&[samples], &picks.collect::<Vec<_>>())?, ranks })
+    }
+}
+
+struct Buffer {
+    cut: Cut,
+    index: usize,
+    round_rows: u64,
+    window: Window,
+}
+
+#[derive(Default)]
+struct Window {
+    /// The positions not yet sent, over all workers.
+    positions: Range<u64>,
+    runs: Arc<[Samples]>,
+    /// This worker's rows in shuffled order, as (run, row), and how many of them are sent.
+    rows: Vec<(u32, u32)>,
+    sent: usize,
+}
+
+struct Round {
+    runs: Arc<[Samples]>,
+    /// Each with its first position.
+    pieces: Vec<(u64, Vec<(u32, u32)>)>,
+}
+
+impl Regroup for Buffer {
+    type In = (usize, Part);
+    type Out = Round;
+    const AHEAD: usize = 3;
+
+    fn take(&mut self, parts: Vec<Self::In>) {
+        let len = |(_, part): &Self::In| if let Part::Rows { ranks, .. } = part { ranks.len() } else { 0 };
+        let mut window = Window { rows: vec![(0, 0); parts.iter().map(len).sum()], ..Window::default() };
+        let mut runs = Vec::new();
+        for (_, part) in parts {
+            match part {
+                Part::Positions(positions) => window.positions = positions,
+                Part::Rows { samples, ranks } => {
+                    for (row, rank) in ranks {
+                        window.rows[rank as usize] = (runs.len() as u32, row);
+                    }
+                    runs.push(samples);
+                }
+            }
+        }
+        self.window = Window { runs: runs.into(), ..window };
+    }
+
+    fn ready(&self, _closing: bool) -> bool {
+        !self.window.positions.is_empty()
+    }
+
+    fn emit(&mut self) -> Vec<Round> {
+        let (cut, Window { positions, runs, rows, sent }) = (self.cut, &mut self.window);
+        let round_end = (positions.start + 1).next_multiple_of(self.round_rows).min(positions.end);
+        let mut round = Round { runs: runs.clone(), pieces: Vec::new() };
+        while positions.start < round_end {
+            let row = positions.start % cut.batch_rows;
+            let micro_batch = cut.micro_batch_of(cut.batch_rows, row);
+            let len =
+                (cut.micro_batch(cut.batch_rows, micro_batch).end - row).min(round_end - positions.start);
+            if cut.worker_of(micro_batch) == self.index {
+                round.pieces.push((positions.start, rows[*sent..][..len as usize].to_vec()));
+                *sent += len as usize;
+            }
+            positions.start += len;
+        }
+        if positions.is_empty() {
+            self.window = Window::default();
+        }
+        if round.pieces.is_empty() { Vec::new() } else { vec![round] }
+    }
+
+    fn reset(&mut self, ledger: &Ledger) {
+        let Window { runs, rows, sent, .. } = std::mem::take(&mut self.window);
+        if let Some(first) = runs.first() {
+            let left = rows[sent..].iter().map(|&(run, row)| runs[run as usize].identity(row as usize));
+            ledger.untrained_rows(first.epoch(), left);
+        }
+    }
+}
+
+impl Round {
+    fn gather(self) -> Result<Vec<Samples>> {
+        let piece = |(position, rows): (u64, Vec<(u32, u32)>)| {
+            // Arrow does work for every run that it is shown, and a window may have thousands.
+            let (mut runs, mut numbers) = (Vec::new(), BTreeMap::new());
+            let mut renumber = |run: u32| {
+                *numbers.entry(run).or_insert_with(|| {
+                    runs.push(&self.runs[run as usize]);
+                    runs.len() - 1
+                })
+            };
+            let picks: Vec<_> = rows.into_iter().map(|(run, row)| (renumber(run), row as usize)).collect();
+            let mut samples = Samples::gather(&runs, &picks)?;
+            samples.place = Place::new(position);
+            Ok(samples)
+        };
+        self.pieces.into_iter().map(piece).collect()
+    }
+}

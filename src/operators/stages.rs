@@ -1,0 +1,92 @@
+//! The user's functions over Arrow batches, each on a thread of its own.
+
+use arrow::array::{BooleanArray, RecordBatch};
+
+use super::offload::{Helper, offload};
+use super::{Flow, SampleStream};
+use crate::cluster::catch;
+use crate::{Result, Samples};
+
+/// Stages on a stream of samples. They declare what they drop and add to the audit themselves.
+///
+/// The functions are those of [`Pipeline`](crate::Pipeline), which describes them.
+pub trait Stages<'scope> {
+    /// See [`Pipeline::map`](crate::Pipeline::map).
+    fn map_samples(
+        self,
+        flow: &Flow<'scope>,
+        map: impl Fn(&Samples) -> Result<RecordBatch> + Send + 'static,
+    ) -> Self;
+
+    /// See [`Pipeline::filter`](crate::Pipeline::filter).
+    fn filter_samples(
+        self,
+        flow: &Flow<'scope>,
+        keep: impl Fn(&Samples) -> Result<BooleanArray> + Send + 'static,
+    ) -> Self;
+
+    /// See [`Pipeline::flat_map`](crate::Pipeline::flat_map).
+    fn flat_map_samples(
+        self,
+        flow: &Flow<'scope>,
+        expand: impl Fn(&Samples) -> Result<(RecordBatch, Vec<usize>)> + Send + 'static,
+    ) -> Self;
+}
+
+impl<'scope> Stages<'scope> for SampleStream<'scope> {
+    fn map_samples(
+        self,
+        flow: &Flow<'scope>,
+        map: impl Fn(&Samples) -> Result<RecordBatch> + Send + 'static,
+    ) -> Self {
+        stage(self, flow, "map", move |samples, _| samples.with_records(map(&samples)?))
+    }
+
+    fn filter_samples(
+        self,
+        flow: &Flow<'scope>,
+        keep: impl Fn(&Samples) -> Result<BooleanArray> + Send + 'static,
+    ) -> Self {
+        let ledger = flow.ledger();
+        stage(self, flow, "filter", move |samples, _| {
+            let (kept, dropped) = samples.split(&keep(&samples)?)?;
+            ledger.dropped(&dropped);
+            Ok(kept)
+        })
+    }
+
+    fn flat_map_samples(
+        self,
+        flow: &Flow<'scope>,
+        expand: impl Fn(&Samples) -> Result<(RecordBatch, Vec<usize>)> + Send + 'static,
+    ) -> Self {
+        let ledger = flow.ledger();
+        stage(self, flow, "flat_map", move |samples, name| {
+            let (records, parents) = expand(&samples)?;
+            let derived = samples.derive(name, records, &parents)?;
+            ledger.dropped(&samples);
+            ledger.added(&derived);
+            Ok(derived)
+        })
+    }
+}
+
+fn stage<'scope>(
+    stream: SampleStream<'scope>,
+    flow: &Flow<'scope>,
+    kind: &str,
+    apply: impl Fn(Samples, &str) -> Result<Samples> + Send + 'static,
+) -> SampleStream<'scope> {
+    let name = format!("stage {} ({kind})", flow.next_stage());
+    let (worker, manifest) = (flow.scope.index(), flow.plan.manifest.clone());
+    offload(stream, &name.clone(), Helper::spawn(&flow.process, kind), move |samples: Samples| {
+        if samples.is_empty() {
+            return Ok(Vec::new());
+        }
+        let epoch = samples.epoch();
+        let result = catch(|| apply(samples, &name)).map_err(|error| {
+            manifest.locate(error).within(format!("{name}, epoch {epoch}, worker {worker}"))
+        })?;
+        Ok(if result.is_empty() { Vec::new() } else { vec![result] })
+    })
+}

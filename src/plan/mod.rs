@@ -1,0 +1,10 @@
+//! Pure functions that decide which sample goes where. Nothing here knows Timely or tch.
+
+mod batches;
+mod random;
+mod windows;
+
+pub(crate) use batches::Cut;
+pub(crate) use random::Key;
+pub use random::Rng;
+pub(crate) use windows::{Order, deal};

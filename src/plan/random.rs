@@ -1,0 +1,120 @@
+//! Randomness as a function of named coordinates.
+//!
+//! Every sample order and initial weight follows from these functions, so they must never change.
+
+use serde::{Deserialize, Serialize};
+use twox_hash::XxHash3_64;
+
+const GOLDEN_RATIO: u64 = 0x9E37_79B9_7F4A_7C15;
+
+/// SplitMix64's finaliser, a bijection in which every input bit affects every output bit.
+#[inline]
+fn mix(mut bits: u64) -> u64 {
+    bits = (bits ^ (bits >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    bits = (bits ^ (bits >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
+    bits ^ (bits >> 31)
+}
+
+/// A hash of a sequence of coordinates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Key(u64);
+
+impl Key {
+    pub(crate) fn new(seed: u64) -> Self {
+        Self(0).with(seed)
+    }
+
+    #[inline]
+    pub(crate) fn with(self, coordinate: u64) -> Self {
+        Self(mix(self.0 ^ mix(coordinate.wrapping_add(GOLDEN_RATIO))))
+    }
+
+    pub(crate) fn named(self, name: &str) -> Self {
+        self.with(XxHash3_64::oneshot(name.as_bytes()))
+    }
+
+    pub(crate) fn bits(self) -> u64 {
+        self.0
+    }
+
+    pub(crate) fn rng(self) -> Rng {
+        Rng { state: self.0 }
+    }
+}
+
+/// A random number generator (SplitMix64) that belongs to one sample, epoch and purpose.
+///
+/// It comes from [`Samples::rngs`](crate::Samples::rngs), and draws the same numbers on whichever
+/// worker the sample lands.
+#[derive(Clone, Debug)]
+pub struct Rng {
+    state: u64,
+}
+
+impl Rng {
+    /// 64 random bits.
+    #[inline]
+    pub fn bits(&mut self) -> u64 {
+        self.state = self.state.wrapping_add(GOLDEN_RATIO);
+        mix(self.state)
+    }
+
+    /// A whole number from 0 to `bound - 1`, or 0 if `bound` is 0.
+    #[inline]
+    pub fn below(&mut self, bound: u64) -> u64 {
+        ((u128::from(self.bits()) * u128::from(bound)) >> 64) as u64
+    }
+
+    /// A number from 0 up to, but not including, 1.
+    #[inline]
+    pub fn uniform(&mut self) -> f64 {
+        (self.bits() >> 11) as f64 / (1_u64 << 53) as f64
+    }
+
+    /// A number from the standard normal distribution.
+    pub fn normal(&mut self) -> f64 {
+        let radius = (-2.0 * (1.0 - self.uniform()).ln()).sqrt();
+        radius * (std::f64::consts::TAU * self.uniform()).cos()
+    }
+
+    /// A uniform permutation of `0..len`, by Fisher and Yates.
+    pub(crate) fn permutation(&mut self, len: u32) -> Vec<u32> {
+        let mut items: Vec<u32> = (0..len).collect();
+        for last in (1..items.len()).rev() {
+            items.swap(last, self.below(last as u64 + 1) as usize);
+        }
+        items
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{BTreeMap, BTreeSet};
+
+    use super::*;
+
+    #[test]
+    fn the_generator_is_splitmix64() {
+        // The published outputs for the seed 1234567.
+        let mut rng = Rng { state: 1_234_567 };
+        assert_eq!([rng.bits(), rng.bits()], [6457827717110365317, 3203168211198807973]);
+    }
+
+    #[test]
+    fn coordinates_do_not_commute_or_add() {
+        let keys: BTreeSet<_> =
+            (0..100).flat_map(|a| (0..100).map(move |b| Key::new(a).with(b).bits())).collect();
+        assert_eq!(keys.len(), 10_000);
+    }
+
+    #[test]
+    fn every_permutation_is_equally_likely() {
+        let mut counts = BTreeMap::new();
+        for epoch in 0..24_000 {
+            *counts.entry(Key::new(0).with(epoch).rng().permutation(4)).or_insert(0.0) += 1.0;
+        }
+        let chi_square: f64 = counts.values().map(|n: &f64| (n - 1000.0).powi(2) / 1000.0).sum();
+        assert_eq!(counts.len(), 24);
+        assert!(chi_square < 49.7, "{chi_square} is past the 99.9th percentile");
+    }
+}

@@ -1,0 +1,139 @@
+//! Progress on standard error: a bar on a terminal, and plain lines anywhere else.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+
+use crate::error::printable;
+use crate::operators::{Epoch, Plan, Step};
+
+const BETWEEN_DRAWS: Duration = Duration::from_millis(100);
+const BETWEEN_LINES: Duration = Duration::from_secs(10);
+
+pub(super) struct Display {
+    /// Hidden unless standard error is a terminal.
+    bar: ProgressBar,
+    out: Option<PathBuf>,
+    epochs: u64,
+    max_steps: Option<u64>,
+    /// The rows that an epoch is expected to have: the data's, and later the last epoch's.
+    epoch_rows: u64,
+    /// When the first step ended, and the rows since.
+    measured: Option<(Instant, u64)>,
+    shown: Instant,
+}
+
+impl Display {
+    pub(super) fn new(plan: &Plan, out: Option<PathBuf>) -> Self {
+        let style = ProgressStyle::with_template("{prefix} {bar:20} {wide_msg}").expect("a valid template");
+        let bar = ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr());
+        let display = Self {
+            bar: bar.with_style(style).with_finish(ProgressFinish::AndClear),
+            out,
+            epochs: plan.settings.epochs,
+            max_steps: plan.settings.max_steps,
+            epoch_rows: plan.rows(),
+            measured: None,
+            shown: Instant::now(),
+        };
+        plan.warnings().iter().for_each(|warning| display.line(&format!("warning: {warning}")));
+        display
+    }
+
+    pub(super) fn step(&mut self, step: &Step) {
+        let Some((since, rows)) = &mut self.measured else {
+            self.measured = Some((Instant::now(), 0));
+            return;
+        };
+        *rows += step.rows;
+        if self.shown.elapsed() < if self.bar.is_hidden() { BETWEEN_LINES } else { BETWEEN_DRAWS } {
+            return;
+        }
+        self.shown = Instant::now();
+
+        let rate = *rows as f64 / since.elapsed().as_secs_f64();
+        let done = step.position + step.rows;
+        let later_rows = (self.epochs - step.epoch - 1).saturating_mul(self.epoch_rows);
+        let allowed_rows =
+            self.max_steps.map_or(u64::MAX, |most| (most - step.step - 1).saturating_mul(step.rows));
+        let left = self.epoch_rows.saturating_sub(done).saturating_add(later_rows).min(allowed_rows);
+        let status = format!(
+            "{rate:.0} rows/s, {} left, {}",
+            clock(left as f64 / rate),
+            losses(step.loss, &step.heads)
+        );
+        if self.bar.is_hidden() {
+            self.line(&format!(
+                "{}: step {}, {done} rows so far, {status}",
+                self.title(step.epoch),
+                step.step
+            ));
+        } else {
+            self.bar.update(|state| {
+                state.set_len(self.epoch_rows.max(done));
+                state.set_pos(done);
+            });
+            self.bar.set_prefix(self.title(step.epoch));
+            self.bar.set_message(one_line(&status));
+        }
+    }
+
+    pub(super) fn epoch(&mut self, epoch: &Epoch) {
+        let Epoch { rows, steps, seconds, .. } = *epoch;
+        let title = self.title(epoch.epoch);
+        if rows == 0 {
+            return self
+                .line(&format!("warning: {title} trained nothing, since the stages dropped every row"));
+        }
+        let ending = if epoch.audit.untrained > 0 { " (stopped by the step limit)" } else { "" };
+        let (rate, losses) = (rows as f64 / seconds, losses(epoch.loss, &epoch.heads));
+        self.line(&format!(
+            "{title}{ending}: {rows} rows, {steps} steps, {seconds:.1} s, {rate:.0} rows/s, {losses}"
+        ));
+        self.epoch_rows = rows;
+        if self.bar.is_hidden() {
+            self.shown = Instant::now();
+        }
+    }
+
+    pub(super) fn finish(self, epochs: &[Epoch]) {
+        self.bar.finish_and_clear();
+        let steps: u64 = epochs.iter().map(|epoch| epoch.steps).sum();
+        let saved = match &self.out {
+            Some(out) => format!("the model and the logs are in {out:?}"),
+            None => "no run directory was given (--out)".to_owned(),
+        };
+        self.line(&format!("done after {steps} steps, with no row lost or repeated; {saved}"));
+    }
+
+    /// People count epochs from 1, as Keras's display does.
+    fn title(&self, epoch: u64) -> String {
+        format!("epoch {}/{}", epoch + 1, self.epochs)
+    }
+
+    /// A closed pipe is no reason to stop training.
+    fn line(&self, text: &str) {
+        let _ = self.bar.suspend(|| writeln!(std::io::stderr(), "{}", one_line(text)));
+    }
+}
+
+fn one_line(text: &str) -> String {
+    printable(text).replace('\n', "\\n")
+}
+
+fn losses(loss: f64, heads: &[(String, f64)]) -> String {
+    let each: Vec<_> = heads.iter().map(|(name, value)| format!("{name} {value:.4}")).collect();
+    match heads.len() {
+        0 | 1 => format!("loss {loss:.4}"),
+        _ => format!("loss {loss:.4} ({})", each.join(", ")),
+    }
+}
+
+fn clock(seconds: f64) -> String {
+    match seconds.ceil() as u64 {
+        all @ ..3600 => format!("{}:{:02}", all / 60, all % 60),
+        all => format!("{}:{:02}:{:02}", all / 3600, all / 60 % 60, all % 60),
+    }
+}

@@ -1,0 +1,115 @@
+//! The flags that all pipelines share.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use crate::cluster::parse_arguments;
+use crate::{Cluster, Result};
+
+/// The command line that every pipeline shares. A flag that is given overrides the program's setting.
+///
+/// Use [`from_args`](Self::from_args), or flatten it into your own arguments:
+///
+/// ```
+/// use epochflow::Flags;
+///
+/// #[derive(clap::Parser)]
+/// struct Arguments {
+///     #[arg(long, default_value_t = 128)]
+///     hidden: i64,
+///     #[command(flatten)]
+///     flags: Flags,
+/// }
+///
+/// let arguments: Arguments = clap::Parser::parse_from(["train", "--hidden", "64", "-w", "2", "--lr", "0.1"]);
+/// assert_eq!((arguments.hidden, arguments.flags.lr), (64, Some(0.1)));
+/// ```
+#[derive(Args, Clone, Debug)]
+#[command(about = None, long_about = None, next_help_heading = "Training", allow_negative_numbers = true)]
+#[non_exhaustive]
+pub struct Flags {
+    /// Files, directories or globs to train on
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    pub train: Vec<PathBuf>,
+
+    /// Passes over the data
+    #[arg(long, value_name = "N")]
+    pub epochs: Option<u64>,
+
+    /// Stop once the run has taken this many steps; 0 saves the initial model
+    #[arg(long, value_name = "N")]
+    pub max_steps: Option<u64>,
+
+    /// Decides the order of the samples, the initial weights and all other draws
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+
+    /// The learning rate
+    #[arg(long, value_name = "X")]
+    pub lr: Option<f64>,
+
+    /// Rows in a step, over all workers
+    #[arg(long, value_name = "N")]
+    pub batch_size: Option<u64>,
+
+    /// Rows that are shuffled together, over all workers; 0 keeps file order
+    #[arg(long, value_name = "ROWS")]
+    pub shuffle_buffer: Option<u64>,
+
+    /// Parts of a batch; fixes the arithmetic at any worker count
+    #[arg(long, value_name = "N")]
+    pub micro_batches: Option<u64>,
+
+    /// Threads for each worker's kernels; by default its share of the cores, or 1 with --micro-batches
+    #[arg(long, value_name = "N")]
+    pub threads_per_worker: Option<usize>,
+
+    /// A safetensors file to start from, matched by name
+    #[arg(long, value_name = "FILE")]
+    pub init_weights: Option<PathBuf>,
+
+    /// Tensors to start afresh instead of taking them from that file
+    #[arg(long, value_name = "PATTERN", num_args = 1..)]
+    pub new_weights: Vec<String>,
+
+    /// The run directory, for the logs and the model
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+
+    /// Record which sample was in which step
+    #[arg(long)]
+    pub log_samples: bool,
+
+    /// Where the workers are
+    #[command(flatten)]
+    pub cluster: Cluster,
+}
+
+impl Flags {
+    /// From the program's command line, which must hold nothing else. `--help` prints and exits.
+    pub fn from_args() -> Result<Self> {
+        parse_arguments()
+    }
+}
+
+impl From<Cluster> for Flags {
+    fn from(cluster: Cluster) -> Self {
+        Self {
+            train: Vec::new(),
+            epochs: None,
+            max_steps: None,
+            seed: None,
+            lr: None,
+            batch_size: None,
+            shuffle_buffer: None,
+            micro_batches: None,
+            threads_per_worker: None,
+            init_weights: None,
+            new_weights: Vec::new(),
+            out: None,
+            log_samples: false,
+            cluster,
+        }
+    }
+}

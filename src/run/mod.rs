@@ -1,0 +1,13 @@
+//! Pipelines: the wiring of the operators, the shared flags, the display and the run directory.
+
+mod directory;
+mod display;
+mod flags;
+mod pipeline;
+mod sample_log;
+mod trainer;
+mod wiring;
+
+pub use flags::Flags;
+pub use pipeline::Pipeline;
+pub use trainer::{Report, Trainer};

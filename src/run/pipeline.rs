@@ -1,0 +1,127 @@
+//! The data's way to the model, as the user writes it.
+
+use std::sync::Arc;
+
+use arrow::array::{BooleanArray, RecordBatch};
+
+use super::Trainer;
+use crate::nn::{Model, Vars};
+use crate::operators::{Batch, Flow, SampleStream, Settings, ShuffleBuffer, Stages};
+use crate::optim::Optimizer;
+use crate::{Result, Samples, Source};
+
+type Operator = dyn for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> SampleStream<'scope> + Send + Sync;
+
+/// The stages from the files to the model, in the order that the data goes through them.
+///
+/// A stage before [`shuffle_buffer`](Self::shuffle_buffer) sees blocks of up to a few megabytes.
+/// After it, a stage sees about a micro-batch at a time, so that is the place for one that makes
+/// rows larger. After [`batch`](Self::batch) it sees exactly the micro-batches.
+#[must_use = "a pipeline does nothing until it is trained and run"]
+pub struct Pipeline {
+    pub(super) source: Source,
+    pub(super) settings: Settings,
+    stages: Vec<Stage>,
+}
+
+enum Stage {
+    ShuffleBuffer,
+    Batch,
+    Operator(Box<Operator>),
+}
+
+impl Pipeline {
+    /// Starts from a file, a directory, a glob pattern or a [`Source`].
+    pub fn read(source: impl Into<Source>) -> Self {
+        Self { source: source.into(), settings: Settings::default(), stages: Vec::new() }
+    }
+
+    /// Replaces the columns, row for row. Draw random numbers from [`Samples::rngs`].
+    pub fn map(self, map: impl Fn(&Samples) -> Result<RecordBatch> + Send + Sync + 'static) -> Self {
+        let map = Arc::new(map);
+        self.operator(move |stream, flow| stream.map_samples(flow, shared(&map)))
+    }
+
+    /// Keeps the rows for which `keep` gives true. Batches stay full unless it comes after `batch`.
+    pub fn filter(self, keep: impl Fn(&Samples) -> Result<BooleanArray> + Send + Sync + 'static) -> Self {
+        let keep = Arc::new(keep);
+        self.operator(move |stream, flow| stream.filter_samples(flow, shared(&keep)))
+    }
+
+    /// Replaces the rows by any number of new ones. `expand` gives their columns, and for each the
+    /// row that it was made from; see [`Samples::derive`].
+    pub fn flat_map(
+        self,
+        expand: impl Fn(&Samples) -> Result<(RecordBatch, Vec<usize>)> + Send + Sync + 'static,
+    ) -> Self {
+        let expand = Arc::new(expand);
+        self.operator(move |stream, flow| stream.flat_map_samples(flow, shared(&expand)))
+    }
+
+    /// Adds Timely operators of your own. `wire` is called once on each worker.
+    ///
+    /// They must emit at their input's time, let go of a time once the frontier has passed it, and
+    /// declare dropped and added rows to [`Flow::ledger`].
+    pub fn operator(
+        mut self,
+        wire: impl for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> SampleStream<'scope>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        self.stages.push(Stage::Operator(Box::new(wire)));
+        self
+    }
+
+    /// Shuffles here, `rows` at a time over all workers, differently in each epoch. A buffer as
+    /// large as the data is a uniform shuffle, and 0 keeps file order.
+    ///
+    /// Without this call the shuffle comes just before `batch`, with a buffer of the whole data or
+    /// of 256 MiB, whichever is less. Up to two buffers are in memory at once.
+    pub fn shuffle_buffer(mut self, rows: u64) -> Self {
+        self.settings.shuffle_buffer = Some(rows);
+        self.stages.push(Stage::ShuffleBuffer);
+        self
+    }
+
+    /// Cuts batches of `rows` here, over all workers. Only an epoch's last batch is short.
+    ///
+    /// Without this call, batches of 32 are cut after the last stage.
+    pub fn batch(mut self, rows: u64) -> Self {
+        self.settings.batch_size = rows;
+        if !self.stages.iter().any(|stage| matches!(stage, Stage::ShuffleBuffer)) {
+            self.stages.push(Stage::ShuffleBuffer);
+        }
+        self.stages.push(Stage::Batch);
+        self
+    }
+
+    /// Trains the model that `build` makes with `optimizer`.
+    ///
+    /// `build` is called several times, and must declare the same parameters each time.
+    pub fn train<M: Model>(
+        self,
+        build: impl Fn(&Vars) -> Result<M> + Send + Sync + 'static,
+        optimizer: impl Optimizer,
+    ) -> Trainer {
+        let (rows, batched) =
+            (self.settings.batch_size, self.stages.iter().any(|stage| matches!(stage, Stage::Batch)));
+        Trainer::new(if batched { self } else { self.batch(rows) }, build, optimizer)
+    }
+
+    pub(super) fn wire<'scope>(&self, flow: &Flow<'scope>) -> SampleStream<'scope> {
+        self.stages.iter().fold(flow.partition(), |stream, stage| match stage {
+            Stage::ShuffleBuffer => stream.shuffle_buffer(flow),
+            Stage::Batch => stream.batch(flow),
+            Stage::Operator(wire) => wire(stream, flow),
+        })
+    }
+}
+
+/// One worker's handle to a function that all workers call.
+fn shared<R, F: Fn(&Samples) -> R + Send + Sync>(
+    function: &Arc<F>,
+) -> impl Fn(&Samples) -> R + Send + use<R, F> {
+    let function = function.clone();
+    move |samples| function(samples)
+}

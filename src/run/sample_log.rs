@@ -1,0 +1,68 @@
+//! Which sample was in which step, as Parquet files that are named after their first step.
+
+use std::fs;
+use std::iter::repeat_n;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, UInt64Array};
+use parquet::arrow::ArrowWriter;
+use parquet::basic::Encoding;
+use parquet::file::properties::WriterProperties;
+
+use crate::operators::Step;
+use crate::{Error, Result};
+
+/// A file is written when it has this many rows, and when an epoch or the run ends.
+const FILE_ROWS: usize = 1 << 18;
+
+pub(super) struct SampleLog {
+    directory: PathBuf,
+    /// Epoch, step, position and id.
+    columns: [Vec<u64>; 4],
+}
+
+impl SampleLog {
+    pub(super) fn new(directory: PathBuf) -> Self {
+        Self { directory, columns: Default::default() }
+    }
+
+    pub(super) fn add(&mut self, step: &Step) -> Result<()> {
+        let [epochs, steps, positions, ids] = &mut self.columns;
+        epochs.extend(repeat_n(step.epoch, step.sample_ids.len()));
+        steps.extend(repeat_n(step.step, step.sample_ids.len()));
+        positions.extend((step.position..).take(step.sample_ids.len()));
+        ids.extend(&step.sample_ids);
+        if ids.len() >= FILE_ROWS { self.flush() } else { Ok(()) }
+    }
+
+    pub(super) fn flush(&mut self) -> Result<()> {
+        let Some(first_step) = self.columns[1].first() else { return Ok(()) };
+        let path = self.directory.join(format!("step-{first_step:012}.parquet"));
+        // Readers of a directory pass over a name that starts with a dot.
+        let unfinished = self.directory.join(".unfinished");
+        let bytes = encode(std::mem::take(&mut self.columns)).map_err(std::io::Error::other)?;
+        fs::create_dir_all(&self.directory)
+            .and_then(|()| fs::write(&unfinished, bytes))
+            .and_then(|()| fs::rename(&unfinished, &path))
+            .map_err(|cause| Error::file("write", &path, cause))
+    }
+}
+
+/// The steps before a failure are those that one wants to look at.
+impl Drop for SampleLog {
+    fn drop(&mut self) {
+        let _ = self.flush();
+    }
+}
+
+fn encode(columns: [Vec<u64>; 4]) -> parquet::errors::Result<Vec<u8>> {
+    let arrays = columns.map(|values| Arc::new(UInt64Array::from(values)) as ArrayRef);
+    let records =
+        RecordBatch::try_from_iter(["epoch", "step", "position", "sample_id"].into_iter().zip(arrays))?;
+    let properties = WriterProperties::builder().set_dictionary_enabled(false);
+    let properties = properties.set_encoding(Encoding::DELTA_BINARY_PACKED).build();
+    let mut writer = ArrowWriter::try_new(Vec::new(), records.schema(), Some(properties))?;
+    writer.write(&records)?;
+    writer.into_inner()
+}
