@@ -18,7 +18,6 @@ demo: build
 
 test:
 	@$(SETUP) --tools test
-	cargo build $(CARGO_FLAGS) --examples
 	cargo test $(CARGO_FLAGS)
 
 test-data:

@@ -88,7 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mnist", type=Path, required=True, help="the directory of MNIST's gzipped IDX files")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1024, 128])
-    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     if not (args.mnist / "train-images-idx3-ubyte.gz").is_file():

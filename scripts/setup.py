@@ -17,7 +17,7 @@ from pathlib import Path
 TORCH_VERSION = "2.11.0"
 TOOLS = {
     "test": ["numpy", "pyarrow", "safetensors"],
-    "lint": ["ruff", "mypy"],
+    "lint": ["ruff==0.17.8", "mypy==2.5.0"],
 }
 CHECKOUT = Path(__file__).resolve().parent.parent
 LOCATE = "import importlib.metadata as m, sys; d = m.distribution(sys.argv[1]); print(d.version, d.locate_file(''))"
@@ -25,7 +25,7 @@ LOCATE = "import importlib.metadata as m, sys; d = m.distribution(sys.argv[1]); 
 
 def installed(python: Path, package: str) -> tuple[str, Path] | None:
     """The version of a package that `python` can import, and the directory that holds it."""
-    found = subprocess.run([python, "-c", LOCATE, package], capture_output=True, text=True, cwd="/")
+    found = subprocess.run([python, "-c", LOCATE, package], check=False, capture_output=True, text=True, cwd="/")
     if found.returncode != 0:
         return None
     version, directory = found.stdout.rstrip("\n").split(" ", 1)
@@ -40,13 +40,15 @@ def matching_torch(python: Path) -> Path | None:
 
 def install(python: Path, arguments: list[str]) -> None:
     # Debian's Python comes without ensurepip, but may have a pip of its own.
-    if installed(python, "pip") or subprocess.run([python, "-m", "ensurepip"], capture_output=True).returncode == 0:
+    if not installed(python, "pip"):
+        subprocess.run([python, "-m", "ensurepip"], check=False, capture_output=True)
+    if installed(python, "pip"):
         pip = [str(python), "-m", "pip"]
     elif installed(Path(sys.executable), "pip"):
         pip = [sys.executable, "-m", "pip", "--python", str(python)]
     else:
         sys.exit("error: this Python has no pip; install it (python3-venv on Debian and Ubuntu) and run make again")
-    if subprocess.run([*pip, "install", *arguments]).returncode != 0:
+    if subprocess.call([*pip, "install", *arguments]) != 0:
         sys.exit(f"error: pip could not install {' '.join(arguments)}; see its message above")
 
 
@@ -91,7 +93,7 @@ def main() -> None:
         link(".libtorch", provide_torch(environment))
         link(".venv", environment)
         python = environment / "bin/python"
-        if missing := [package for package in tools if not installed(python, package)]:
+        if missing := [package for package in tools if not installed(python, package.split("==")[0])]:
             install(python, missing)
 
 

@@ -85,6 +85,13 @@ impl Error {
         Self::new(ErrorKind::Cluster, message)
     }
 
+    pub(crate) fn non_finite(what: impl Display) -> Self {
+        Self::new(
+            ErrorKind::NonFinite,
+            format!("{what} is not finite; check the data, or lower the learning rate"),
+        )
+    }
+
     /// A failure to `action` ("read", "write") a path. A wrong path is no matter for a restart.
     pub(crate) fn file(action: &str, path: &Path, cause: std::io::Error) -> Self {
         use std::io::ErrorKind::*;

@@ -123,6 +123,7 @@ impl Joining<'_> {
             socket.set_nonblocking(false)?;
             socket.set_read_timeout(None)?;
             socket.set_nodelay(true)?;
+            crate::device::stop_pacing(socket);
         }
         if self.cluster.report {
             eprintln!("process {}: connected to process {peer}", self.cluster.process);

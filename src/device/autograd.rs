@@ -10,6 +10,7 @@ use std::sync::Mutex;
 use tch::Tensor;
 use torch_sys::C_tensor;
 
+use super::version;
 use crate::{Error, Result};
 
 type Backward = Box<dyn FnMut(&Tensor) -> Result<Vec<Option<Tensor>>> + Send>;
@@ -38,6 +39,26 @@ unsafe extern "C" {
         backward: unsafe extern "C" fn(*mut c_void, *mut C_tensor, *mut *mut C_tensor) -> bool,
         release: unsafe extern "C" fn(*mut c_void),
     ) -> bool;
+}
+
+/// A tensor that is kept for a backward function, outside autograd.
+pub(crate) struct Saved {
+    tensor: Tensor,
+    version: i64,
+}
+
+impl Saved {
+    pub(crate) fn new(tensor: &Tensor) -> Result<Self> {
+        let tensor = tensor.f_detach()?;
+        Ok(Self { version: version(&tensor), tensor })
+    }
+
+    pub(crate) fn get(&self) -> Result<&Tensor> {
+        if version(&self.tensor) != self.version {
+            return Err(Error::user("a layer's input was changed in place after its use; change a copy"));
+        }
+        Ok(&self.tensor)
+    }
 }
 
 /// Makes `output`, which was computed outside autograd, a function of `inputs`.

@@ -21,6 +21,17 @@ pub(crate) fn keep_freed_memory() {
     }
 }
 
+/// Has a loopback connection send as fast as it can. BBR, the default on many hosts, paces even there.
+pub(crate) fn stop_pacing(socket: &std::net::TcpStream) {
+    #[cfg(target_os = "linux")]
+    if socket.peer_addr().is_ok_and(|peer| peer.ip().is_loopback()) {
+        use std::os::fd::AsRawFd;
+        let (level, option, name) = (libc::IPPROTO_TCP, libc::TCP_CONGESTION, b"reno");
+        // SAFETY: the descriptor is open, and the name is as long as we say.
+        unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, name.as_ptr().cast(), name.len() as _) };
+    }
+}
+
 /// The process's resident memory, where the system tells it.
 pub(crate) fn resident_bytes() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;

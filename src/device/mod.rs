@@ -6,12 +6,14 @@ mod autograd;
 mod flat;
 mod host;
 mod memory;
+mod product;
 mod shim;
 
-pub(crate) use autograd::{attach_backward, gradients};
+pub(crate) use autograd::{Saved, attach_backward, gradients};
 pub(crate) use flat::{ALIGNMENT, Flat};
-pub(crate) use host::{exit_now, keep_freed_memory, resident_bytes, vectorised};
+pub(crate) use host::{exit_now, keep_freed_memory, resident_bytes, stop_pacing, vectorised};
 pub(crate) use memory::{Floats, bytes_of, fill_floats, overwrite, tensor_from_bytes};
+pub(crate) use product::product;
 pub(crate) use shim::{batch_norm_backward, for_each_in_parallel, prepare_compute_thread, version};
 
 /// The only one that tch builds with.

@@ -20,6 +20,8 @@ struct RustBackward final : torch::autograd::Node {
       : closure(closure, release), backward(backward) {}
 
   variable_list apply(variable_list&& gradients) override {
+    TORCH_CHECK(!at::GradMode::is_enabled(),
+                "epochflow's layers have no second derivative; use those of tch::nn for that");
     variable_list results(num_outputs());
     if (!gradients[0].defined()) {
       gradients[0] = input_metadata(0).zeros_like();

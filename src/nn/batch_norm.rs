@@ -8,7 +8,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::model::{Round, doubles};
 use super::{Convention, Init, MicroBatch, Vars};
-use crate::device::{attach_backward, batch_norm_backward, version};
+use crate::device::{Saved, attach_backward, batch_norm_backward};
 use crate::{Error, Result};
 
 /// Normalises each channel of `[rows, channels, ...]` by its mean and variance over the batch.
@@ -78,13 +78,12 @@ impl BatchNorm {
             )));
         }
         let round = self.global.then(|| batch.round());
-        let plain = input.f_detach()?;
-        let moments = Moments::of(&plain, round.as_ref())?;
+        let saved = Saved::new(input)?;
+        let moments = Moments::of(saved.get()?, round.as_ref())?;
         self.track(&moments, shape.len())?;
 
         let pass = Pass {
-            input_version: version(&plain),
-            input: plain,
+            input: saved,
             weight: self.weight.f_detach()?,
             mean: floats(moments.mean.iter().copied())?,
             variance: floats(moments.variance.iter().copied())?,
@@ -148,8 +147,7 @@ impl Moments {
 
 /// What one forward pass leaves for its backward pass.
 struct Pass {
-    input: Tensor,
-    input_version: i64,
+    input: Saved,
     weight: Tensor,
     moments: Moments,
     mean: Tensor,
@@ -161,19 +159,26 @@ struct Pass {
 impl Pass {
     fn normalise(&self, bias: &Tensor) -> Result<Tensor> {
         let (weight, mean, variance) = (Some(&self.weight), Some(&self.mean), Some(&self.variance));
-        Ok(self.input.f_batch_norm(weight, Some(bias), mean, variance, false, 0.0, self.epsilon, false)?)
+        Ok(self.input.get()?.f_batch_norm(
+            weight,
+            Some(bias),
+            mean,
+            variance,
+            false,
+            0.0,
+            self.epsilon,
+            false,
+        )?)
     }
 
     fn backward(&self, dy: &Tensor) -> Result<Vec<Option<Tensor>>> {
-        if version(&self.input) != self.input_version {
-            return Err(Error::user("a BatchNorm's input was changed in place afterwards; change a copy"));
-        }
+        let input = self.input.get()?;
         let channels = self.moments.mean.len();
         // With the statistics held fixed, this gives the first term of dx and the two local sums.
-        let (mut dx, dweight, dbias) = if self.input.numel() == 0 {
+        let (mut dx, dweight, dbias) = if input.numel() == 0 {
             (dy.f_zeros_like()?, self.weight.f_zeros_like()?, self.weight.f_zeros_like()?)
         } else {
-            batch_norm_backward(dy, [&self.input, &self.weight, &self.mean, &self.variance], self.epsilon)?
+            batch_norm_backward(dy, [input, &self.weight, &self.mean, &self.variance], self.epsilon)?
         };
         let mut sums = [doubles(&dweight)?, doubles(&dbias)?].concat();
         if let Some(round) = &self.round {
@@ -189,7 +194,7 @@ impl Pass {
             floats((0..channels).map(|c| -weight[c] * precision(c).sqrt() * sums[channels + c] / count))?;
         let (mean, ones) = (Some(&self.mean), self.mean.f_ones_like()?);
         let rest =
-            self.input.f_batch_norm(Some(&slope), Some(&shift), mean, Some(&ones), false, 0.0, 0.0, false)?;
+            input.f_batch_norm(Some(&slope), Some(&shift), mean, Some(&ones), false, 0.0, 0.0, false)?;
         Ok(vec![Some(dx.f_add_(&rest)?), Some(dweight), Some(dbias)])
     }
 }

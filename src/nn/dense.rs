@@ -1,11 +1,14 @@
 //! The fully connected layer.
 
-use tch::{Tensor, nn};
+use tch::{Kind, Tensor, nn};
 
 use super::{Convention, Init, Vars};
+use crate::device::{Saved, attach_backward, product};
 use crate::{Error, Result};
 
 /// `input · weightᵀ + bias`, with `weight` of shape `[outputs, inputs]` as in `torch.nn.Linear`.
+///
+/// It skips the zeros that a ReLU leaves in its input and in its output's gradient.
 #[derive(Debug)]
 pub struct Dense {
     name: String,
@@ -35,10 +38,37 @@ impl Dense {
 
     /// Maps `[..., inputs]` to `[..., outputs]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        input.f_linear(&self.weight, self.bias.as_ref()).map_err(|cause| {
-            let (name, inputs, shape) = (&self.name, self.weight.size()[1], input.size());
-            Error::from(cause)
-                .within(format!("layer {name:?} takes {inputs} floats a row, and got {shape:?}"))
+        let (mut shape, (outputs, inputs)) = (input.size(), self.weight.size2()?);
+        if shape.last() != Some(&inputs) || input.f_kind()? != Kind::Float {
+            return Err(Error::user(format!(
+                "layer {:?} takes Float of shape [..., {inputs}], and got {:?} of shape {shape:?}",
+                self.name,
+                input.kind()
+            )));
+        }
+        if shape.len() == 2 {
+            return self.forward_rows(input);
+        }
+        shape.pop();
+        let rows = self.forward_rows(&input.f_reshape([shape.iter().product(), inputs])?)?;
+        shape.push(outputs);
+        Ok(rows.f_view(&shape[..])?)
+    }
+
+    fn forward_rows(&self, input: &Tensor) -> Result<Tensor> {
+        let (saved, weight) = (Saved::new(input)?, self.weight.f_detach()?);
+        let bias = self.bias.as_ref().map(Tensor::f_detach).transpose()?;
+        let output = product(saved.get()?, &weight.f_tr()?, bias.as_ref())?;
+
+        let inputs: Vec<_> = [input, &self.weight].into_iter().chain(&self.bias).collect();
+        let wanted = [0, 1, 2].map(|at| inputs.get(at).is_some_and(|input| input.requires_grad()));
+        attach_backward(output, &inputs, move |dy| {
+            let dy = dy.f_contiguous()?;
+            Ok(vec![
+                wanted[0].then(|| product(&dy, &weight, None)).transpose()?,
+                wanted[1].then(|| product(&dy.f_tr()?, saved.get()?, None)).transpose()?,
+                wanted[2].then(|| dy.f_sum_dim_intlist(0, false, None)).transpose()?,
+            ])
         })
     }
 }

@@ -9,7 +9,7 @@ use tch::{Device, Tensor, nn};
 use super::loss::{Count, Head};
 use super::{Counts, MicroBatch, Model, Vars, Weights};
 use crate::device::{self, Floats};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// Builds the user's model.
 pub(crate) type Factory = Arc<dyn Fn(&Vars) -> Result<Box<dyn Model>> + Send + Sync>;
@@ -63,16 +63,11 @@ impl Replica {
             Some(loss) if !wanted.is_empty() => device::gradients(&loss, &wanted)?.into_iter(),
             _ => Vec::new().into_iter(),
         };
-        let mut gradients = Vec::with_capacity(self.parameters.len());
-        for (tensor, parameter) in self.parameters.iter().zip(self.weights.parameters()) {
-            let gradient = if tensor.requires_grad() { found.next().flatten() } else { None };
-            let gradient = gradient.map(Floats::new).transpose()?;
-            if gradient.as_ref().is_some_and(|gradient| !all_finite(gradient)) {
-                return Err(non_finite(format!("the gradient of {:?}", parameter.name)));
-            }
-            gradients.push(gradient);
-        }
-        Ok(Outcome { gradients, heads })
+        let gradients = self.parameters.iter().map(|parameter| {
+            let gradient = if parameter.requires_grad() { found.next().flatten() } else { None };
+            gradient.map(Floats::new).transpose()
+        });
+        Ok(Outcome { gradients: gradients.collect::<Result<_>>()?, heads })
     }
 
     /// The buffers that the last micro-batch changed, by their place in the weights' list.
@@ -118,7 +113,7 @@ fn share_of_loss(heads: Vec<Head>, batch: &MicroBatch) -> Result<(Option<Tensor>
         }
         let value = sum.f_double_value(&[])? / divisor;
         if !(weight * value).is_finite() {
-            return Err(non_finite(format!("the loss {name:?}")));
+            return Err(Error::non_finite(format!("the loss {name:?}")));
         }
         let term = sum.f_mul_scalar(weight / divisor)?;
         loss = Some(match loss {
@@ -128,20 +123,4 @@ fn share_of_loss(heads: Vec<Head>, batch: &MicroBatch) -> Result<(Option<Tensor>
         shares.push(HeadShare { name, weight, value });
     }
     Ok((loss, shares))
-}
-
-fn all_finite(values: &[f32]) -> bool {
-    const EXPONENT: u32 = 0x7F80_0000;
-    let highest = device::vectorised(
-        #[inline(always)]
-        || values.iter().fold(0, |highest, value| (value.to_bits() & EXPONENT).max(highest)),
-    );
-    highest != EXPONENT
-}
-
-fn non_finite(what: String) -> Error {
-    Error::new(
-        ErrorKind::NonFinite,
-        format!("{what} is not finite; check the data, or lower the learning rate"),
-    )
 }

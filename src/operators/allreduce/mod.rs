@@ -28,7 +28,7 @@ use super::offload::offload;
 use super::plan::check_learning_rate;
 use super::stash::Stash;
 use super::{Flow, Gradients, Time};
-use crate::cluster::catch;
+use crate::Result;
 use crate::nn::Weights;
 use crate::optim::Optimizer;
 
@@ -72,8 +72,9 @@ impl<'scope> Allreduce<'scope> for Gradients<'scope> {
 
         let (weights, mut shard) = (self.weights.clone(), Shard::new(&self.weights, index, optimizer));
         let shards = offload(complete, "Update", self.compute, move |slices| {
-            let step = catch(|| Ok(update(&weights, &mut shard, slices, learning_rate)))
-                .map_err(|error| error.within(format!("the optimizer, worker {index}")))?;
+            let number = slices[0].header.summary.step;
+            let step = update(&weights, &mut shard, slices, learning_rate)
+                .map_err(|error| error.within(format!("the optimizer, step {number}, worker {index}")))?;
             let others = (index % local..peers).step_by(local).filter(|&to| to != index);
             let run = || vec![FloatRun::Shard(weights.clone(), index)];
             let copies = others.map(|to| Parcel { to, header: Updated::Shard(index), runs: run() });
@@ -195,7 +196,7 @@ fn update(
     shard: &mut Shard<impl Optimizer>,
     slices: Vec<Parcel<Slice>>,
     learning_rate: f64,
-) -> Step {
+) -> Result<Step> {
     let mut addends = vec![Addends::new(); shard.segments.len()];
     for slice in &slices {
         let mut runs = slice.runs.iter();
@@ -205,7 +206,7 @@ fn update(
         }
     }
     addends.iter_mut().for_each(|addends| addends.sort_by_key(|(first, _)| *first));
-    shard.update(&addends, learning_rate);
+    shard.update(&addends, learning_rate)?;
 
     let Summary { step, epoch, position, rows, .. } = slices[0].header.summary;
     let (mut shares, mut ids) = (Vec::new(), Vec::new());
@@ -225,5 +226,5 @@ fn update(
         }
     }
     let sample_ids = ids.into_iter().flat_map(|(_, ids)| ids).collect();
-    Step { step, epoch, position, rows, loss, heads, learning_rate, sample_ids }
+    Ok(Step { step, epoch, position, rows, loss, heads, learning_rate, sample_ids })
 }

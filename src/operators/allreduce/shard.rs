@@ -1,11 +1,14 @@
 //! One worker's slice of the parameters: its optimizer state, and the sum and update in one pass.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use super::tree;
-use crate::device::for_each_in_parallel;
+use crate::cluster::catch;
+use crate::device::{for_each_in_parallel, vectorised};
 use crate::nn::Weights;
 use crate::optim::{Optimizer, Update};
+use crate::{Error, Result};
 
 /// The floats that one thread takes at a time.
 const TASK: usize = 1 << 16;
@@ -44,6 +47,7 @@ pub(super) struct Shard<O> {
 }
 
 struct Task<'a> {
+    name: &'a str,
     addends: &'a Addends<'a>,
     /// Where in the segment it starts.
     offset: usize,
@@ -60,7 +64,11 @@ impl<O: Optimizer> Shard<O> {
     }
 
     /// Takes one step. A segment with no addends keeps its weights and its state.
-    pub(super) fn update(&mut self, addends: &[Addends], learning_rate: f64) {
+    ///
+    /// A gradient that is not finite is an error, and never reaches a weight. Other weights may
+    /// have changed by then: looking first would cost a pass over the whole gradient.
+    pub(super) fn update(&mut self, addends: &[Addends], learning_rate: f64) -> Result<()> {
+        let failure = OnceLock::new();
         self.weights.flat().write(self.index, |mut weights| {
             let mut state: Vec<_> = self.state.iter_mut().map(Vec::as_mut_slice).collect();
             let (mut tasks, mut passed) = (Vec::new(), 0);
@@ -69,17 +77,23 @@ impl<O: Optimizer> Shard<O> {
                     continue;
                 }
                 *count += 1;
+                let name = &self.weights.parameters()[segment.parameter].name;
                 for offset in (0..segment.in_parameter.len()).step_by(TASK) {
                     let (start, len) =
                         (segment.in_shard + offset, TASK.min(segment.in_parameter.len() - offset));
                     let state = state.iter_mut().map(|rest| carve(rest, start - passed, len)).collect();
                     let weights = carve(&mut weights, start - passed, len);
-                    tasks.push(Task { addends, offset, count: *count, weights, state });
+                    tasks.push(Task { name, addends, offset, count: *count, weights, state });
                     passed = start + len;
                 }
             }
-            for_each_in_parallel(tasks, |task| task.run(&self.optimizer, learning_rate));
+            for_each_in_parallel(tasks, |task| {
+                if let Err(error) = catch(|| task.run(&self.optimizer, learning_rate)) {
+                    let _ = failure.set(error);
+                }
+            });
         });
+        failure.into_inner().map_or(Ok(()), Err)
     }
 }
 
@@ -89,13 +103,26 @@ fn carve<'a>(rest: &mut &'a mut [f32], gap: usize, len: usize) -> &'a mut [f32] 
 }
 
 impl Task<'_> {
-    fn run(mut self, optimizer: &impl Optimizer, learning_rate: f64) {
+    fn run(mut self, optimizer: &impl Optimizer, learning_rate: f64) -> Result<()> {
         let highest = self.addends.last().map_or(0, |(rank, _)| *rank);
         let mut scratch = vec![0.0; tree::scratch_per_element(highest) * STRIP.min(self.weights.len())];
         for (weights, start) in self.weights.chunks_mut(STRIP).zip((self.offset..).step_by(STRIP)) {
             let gradient = tree::sum(self.addends, start..start + weights.len(), &mut scratch);
+            if !all_finite(gradient) {
+                return Err(Error::non_finite(format!("the gradient of {:?}", self.name)));
+            }
             let state = self.state.iter_mut().map(|rest| carve(rest, 0, weights.len())).collect();
             optimizer.update(Update { weights, gradient, state, count: self.count, learning_rate });
         }
+        Ok(())
     }
+}
+
+fn all_finite(values: &[f32]) -> bool {
+    const EXPONENT: u32 = 0x7F80_0000;
+    let highest = vectorised(
+        #[inline(always)]
+        || values.iter().fold(0, |highest, value| (value.to_bits() & EXPONENT).max(highest)),
+    );
+    highest != EXPONENT
 }

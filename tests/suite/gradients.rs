@@ -1,0 +1,172 @@
+//! The update is one worker's update on the whole batch.
+
+use epochflow::prelude::*;
+use epochflow::tch::{Kind, nn};
+use epochflow::{Report, Trainer};
+
+use crate::support::*;
+
+/// Twelve features and a target, from each sample's value.
+pub fn features(batch: &MicroBatch) -> Result<(Tensor, Tensor)> {
+    let value = batch.floats("value", 1)?;
+    Ok(((&value * Tensor::arange_start(1, 13, (Kind::Float, value.device()))).sin(), value.cos()))
+}
+
+fn network(vars: &Vars, normalised: bool) -> Result<impl Model + use<>> {
+    let layers =
+        [(0, 12, 200), (1, 200, 130), (2, 130, 1)].map(|(at, from, to)| Dense::new(vars / at, from, to));
+    let (norm, dropout) = (BatchNorm::new(vars / "norm", 200), Dropout::new(vars / "dropout", 0.3)?);
+    Ok(move |batch: &MicroBatch| {
+        let (input, target) = features(batch)?;
+        let hidden = layers[0].forward(&input)?;
+        let hidden = if normalised { norm.forward(&hidden, batch)? } else { hidden };
+        let hidden = layers[1].forward(&dropout.forward(&hidden.relu(), batch)?)?;
+        Loss::mse(&layers[2].forward(&hidden.relu())?, &target)
+    })
+}
+
+fn scalar(report: &Report, name: &str) -> f64 {
+    report.weights.tensors().unwrap()[name].double_value(&[0])
+}
+
+#[test]
+fn three_workers_on_an_uneven_batch_take_the_step_of_one() {
+    for normalised in [false, true] {
+        let trainer = |steps| {
+            counting(71)
+                .batch(71)
+                .train(move |vars| network(vars, normalised), Sgd::new(1.0))
+                .max_steps(steps)
+        };
+        let [start, one, three] =
+            [(0, 1), (1, 1), (1, 3)].map(|(steps, workers)| run(trainer(steps), workers).unwrap());
+        assert!((three.epochs[0].loss / one.epochs[0].loss - 1.0).abs() < 1e-6);
+        let [start, one, three] = [start, one, three].map(|report| report.weights.tensors().unwrap());
+        assert!((&one["1.weight"] - &start["1.weight"]).abs().max().double_value(&[]) > 1e-3);
+        one.iter().for_each(|(name, expected)| assert_close(&three[name], expected, 1e-6, name));
+    }
+}
+
+#[test]
+fn fixed_micro_batches_give_the_same_bytes_on_any_workers_and_processes() {
+    // The last batch of each epoch has fewer rows than micro-batches.
+    let trainer = |_| {
+        counting(203).batch(100).train(|vars| network(vars, true), Adam::new(0.01)).epochs(3).micro_batches(5)
+    };
+    let mut reports: Vec<_> = [1, 2, 3, 7].map(|workers| run(trainer(0), workers)).into();
+    reports.extend(run_over_tcp(2, 2, trainer).into_iter().chain(run_over_tcp(3, 1, trainer)));
+    let reports: Vec<_> = reports.into_iter().map(Result::unwrap).collect();
+    assert!(reports[0].epochs[2].loss < reports[0].epochs[0].loss);
+    for report in &reports[1..] {
+        assert!(bytes(&report.weights) == bytes(&reports[0].weights));
+        assert_eq!(report.epochs[2].loss, reports[0].epochs[2].loss);
+    }
+}
+
+/// Fits one number to the values that are `labelled`, in one step of 20 rows in file order.
+fn partly_labelled(labelled: fn(i64) -> bool) -> Trainer {
+    let model = move |vars: &Vars| {
+        let guess = vars.parameter("guess", &[1], Init::Constant(1.0));
+        Ok(move |batch: &MicroBatch| {
+            let targets: Vec<_> =
+                values(batch).iter().filter(|&&value| labelled(value)).map(|&value| value as f32).collect();
+            Loss::counted(&(Tensor::from_slice(&targets) - &guess).square().sum(None), targets.len() as f64)
+        })
+    };
+    counting(20).shuffle_buffer(0).batch(20).train(model, Sgd::new(0.25).momentum(0.9))
+}
+
+#[test]
+fn one_label_here_and_nine_there_count_as_ten() {
+    let labelled = |value| value == 0 || value > 10;
+    let mut reports = vec![run(partly_labelled(labelled), 1), run(partly_labelled(labelled), 2)];
+    reports.extend(run_over_tcp(2, 1, |_| partly_labelled(labelled)));
+    for report in reports.into_iter().map(Result::unwrap) {
+        // The targets' mean is 13.5, so the gradient is −25. A mean of means would give −13.
+        assert!((scalar(&report, "guess") - 7.25).abs() < 1e-5);
+        assert!((report.epochs[0].loss - 182.5).abs() < 1e-4);
+    }
+}
+
+#[test]
+fn a_batch_with_no_labels_changes_nothing() {
+    let report = run(partly_labelled(|_| false).epochs(2), 2).unwrap();
+    assert_eq!((scalar(&report, "guess"), report.epochs[1].rows), (1.0, 20));
+}
+
+#[test]
+fn a_head_may_be_used_by_one_worker_or_by_none() {
+    let model = |vars: &Vars| {
+        let [common, rare, _never] =
+            ["common", "rare", "never"].map(|name| vars.parameter(name, &[1], Init::Constant(1.0)));
+        Ok(move |batch: &MicroBatch| {
+            let loss = Loss::global(&common.square())?.named("common").weighted(0.5);
+            Ok(if values(batch).contains(&7) {
+                loss + Loss::counted(&(&rare * 3.0), 2.0)?.named("rare")
+            } else {
+                loss
+            })
+        })
+    };
+    for workers in [1, 2] {
+        let report =
+            run(counting(16).shuffle_buffer(0).batch(8).train(model, Sgd::new(0.1).momentum(0.5)), workers)
+                .unwrap();
+        // Momentum would move `rare` again in the second step, if that counted as a use.
+        for (name, expected) in [("common", 0.76), ("rare", 0.85), ("never", 1.0)] {
+            assert!((scalar(&report, name) - expected).abs() < 1e-6, "{name}");
+        }
+        let (epoch, names) = (&report.epochs[0], ["common", "rare"].map(str::to_owned));
+        assert!(epoch.heads.iter().map(|(name, _)| name).eq(&names));
+        assert!(
+            (epoch.heads[0].1 - 0.905).abs() < 1e-6 && (epoch.loss - (0.4525 + 0.75)).abs() < 1e-6,
+            "{epoch:?}"
+        );
+    }
+}
+
+#[test]
+fn a_global_sum_gives_the_gradient_of_the_whole_batch() {
+    let model = |vars: &Vars| {
+        let guess = vars.parameter("guess", &[1], Init::Constant(1.0));
+        Ok(move |batch: &MicroBatch| {
+            let squares = batch.global_sum(&(batch.floats("value", 1)? - &guess).square().sum(None))?;
+            Loss::global(&(squares / batch.batch_rows() as f64).sqrt())
+        })
+    };
+    for (workers, micro_batches) in [(1, 1), (1, 3), (3, 3), (4, 7)] {
+        let report =
+            run(counting(5).train(model, Sgd::new(1.0)).micro_batches(micro_batches), workers).unwrap();
+        // The errors are −1 to 3: their mean is 1, and their mean square 3.
+        assert!((report.epochs[0].loss - 3_f64.sqrt()).abs() < 1e-6);
+        assert!((scalar(&report, "guess") - (1.0 + 3_f64.sqrt().recip())).abs() < 1e-6);
+    }
+}
+
+#[test]
+fn plain_tch_layers_start_equal_and_stay_equal_with_their_buffers() {
+    let trainer = |process: usize| {
+        let model = move |vars: &Vars| {
+            let layers = nn::seq_t()
+                .add(nn::linear(vars / "first", 12, 8, Default::default()))
+                .add(nn::batch_norm1d(vars / "norm", 8, Default::default()))
+                .add_fn_t(|hidden, train| hidden.dropout(0.1, train))
+                .add(nn::linear(vars / "last", 8, 1, Default::default()));
+            let offset = vars.path().var_copy("offset", &Tensor::from_slice(&[process as f32]));
+            Ok(move |batch: &MicroBatch| {
+                let (input, target) = features(batch)?;
+                Loss::mse(&(input.apply_t(&layers, true) + &offset), &target)
+            })
+        };
+        counting(96).batch(24).train(model, Adam::new(0.02)).epochs(10)
+    };
+    for steps in [0, 40] {
+        let reports: Vec<_> = run_over_tcp(2, 2, |process| trainer(process).max_steps(steps))
+            .into_iter()
+            .map(Result::unwrap)
+            .collect();
+        assert!(bytes(&reports[0].weights) == bytes(&reports[1].weights));
+        assert_eq!(scalar(&reports[1], "offset") == 0.0, steps == 0);
+        assert_eq!(scalar(&reports[1], "norm.running_var") == 1.0, steps == 0);
+    }
+}

@@ -1,0 +1,15 @@
+//! All integration tests, in one binary because each takes long to link.
+
+mod audit;
+mod command_line;
+mod failures;
+mod gradients;
+mod inputs;
+mod layers;
+mod once;
+mod optimizers;
+mod oracle;
+mod processes;
+mod pytorch;
+mod real_data;
+mod support;

@@ -1,0 +1,171 @@
+//! Real processes for tests: the built programs, and copies of the test binary itself.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use epochflow::arrow::array::AsArray;
+use epochflow::arrow::datatypes::UInt64Type;
+use epochflow::prelude::*;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::support::{DEADLINE, free_addresses};
+
+pub const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
+
+/// A child that is killed when the test lets go of it.
+pub struct Running {
+    pub child: Child,
+    output: TempDir,
+}
+
+#[derive(Debug)]
+pub struct Ended {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        let output = tempfile::tempdir().unwrap();
+        let file = |name| File::create(output.path().join(name)).unwrap();
+        let child = command.stdout(file("out")).stderr(file("err")).spawn();
+        Self { child: child.unwrap_or_else(|error| panic!("{command:?}: {error}; run `make test`")), output }
+    }
+
+    pub fn wait(mut self) -> Ended {
+        wait_until(|| self.child.try_wait().unwrap().is_some());
+        let read = |name| fs::read_to_string(self.output.path().join(name)).unwrap();
+        Ended { status: self.child.wait().unwrap().code(), stdout: read("out"), stderr: read("err") }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Ended {
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        assert_eq!(self.status, Some(0), "{self:?}");
+        self
+    }
+
+    /// The output is one message, which holds all of `parts`.
+    #[track_caller]
+    pub fn failed(self, status: i32, parts: &[&str]) {
+        let message = self.stderr.lines().skip_while(|line| line.starts_with("epoch ")).collect::<Vec<_>>();
+        assert_eq!((self.status, message.len()), (Some(status), 1), "{self:?}");
+        crate::support::assert_says(message[0], parts);
+    }
+}
+
+pub fn wait_until(mut done: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !done() {
+        assert!(started.elapsed() < DEADLINE, "the deadline passed");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// A directory to run the programs in, whose `run` is their run directory.
+pub struct Scratch(TempDir);
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// With no variable set.
+    pub fn start(&self, arguments: &str) -> Running {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_autoencoder"));
+        Running::start(command.env_clear().current_dir(self.0.path()).args(arguments.split_whitespace()))
+    }
+
+    pub fn autoencoder(&self, arguments: &str) -> Ended {
+        self.start(arguments).wait()
+    }
+
+    /// Writes a hostfile, and gives the arguments that name it.
+    pub fn hosts(&self, processes: usize) -> String {
+        fs::write(self.path("hosts"), free_addresses(processes).join("\n")).unwrap();
+        format!("-n {processes} -h hosts")
+    }
+
+    pub fn start_cluster(&self, processes: usize, arguments: &str) -> Vec<Running> {
+        let hosts = self.hosts(processes);
+        (0..processes).map(|index| self.start(&format!("{arguments} {hosts} -p {index}"))).collect()
+    }
+
+    pub fn train(&self, processes: usize, arguments: &str) {
+        self.start_cluster(processes, arguments)
+            .into_iter()
+            .for_each(|process| drop(process.wait().succeeded()));
+    }
+
+    pub fn lines(&self, name: &str) -> Vec<Value> {
+        let text = fs::read_to_string(self.path(name)).unwrap();
+        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// A run's sample log, as (epoch, step, position, sample id).
+    pub fn samples(&self, run: &str) -> Vec<[u64; 4]> {
+        let mut rows = Vec::new();
+        for file in fs::read_dir(self.path(run).join("samples")).unwrap() {
+            for records in
+                ParquetRecordBatchReader::try_new(File::open(file.unwrap().path()).unwrap(), 4096).unwrap()
+            {
+                let records = records.unwrap();
+                let columns = ["epoch", "step", "position", "sample_id"]
+                    .map(|name| records[name].as_primitive::<UInt64Type>());
+                rows.extend((0..records.num_rows()).map(|row| columns.map(|column| column.value(row))));
+            }
+        }
+        rows.sort_unstable();
+        rows
+    }
+}
+
+/// Runs `work` in real processes, each a copy of this binary that runs the calling test again.
+/// In such a copy the call does not return.
+pub fn in_processes(
+    processes: usize,
+    workers: usize,
+    work: impl FnOnce(Cluster) -> Result<()>,
+) -> Vec<Ended> {
+    const ROLE: &str = "EPOCHFLOW_TEST_PROCESS";
+    if let Ok(role) = std::env::var(ROLE) {
+        let mut words = role.split(' ');
+        let index = words.next().unwrap().parse().unwrap();
+        work(Cluster::workers(workers).process(index, words)).unwrap_or_else(|error| error.exit());
+        std::process::exit(0);
+    }
+    let (test, addresses) =
+        (thread::current().name().unwrap().to_owned(), free_addresses(processes).join(" "));
+    let start = |index| {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        Running::start(
+            command.args([&test, "--exact", "--nocapture"]).env(ROLE, format!("{index} {addresses}")),
+        )
+    };
+    (0..processes).map(start).collect::<Vec<_>>().into_iter().map(Running::wait).collect()
+}
+
+pub fn python(script: &str, arguments: &[&Path]) -> Value {
+    let mut command = Command::new(Path::new(CHECKOUT).join(".venv/bin/python"));
+    command.arg(Path::new(CHECKOUT).join("tests").join(script)).args(arguments);
+    command.env("PYTHONPATH", Path::new(CHECKOUT).join("benches/peers"));
+    serde_json::from_str(&Running::start(&mut command).wait().succeeded().stdout).unwrap()
+}

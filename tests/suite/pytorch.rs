@@ -1,0 +1,34 @@
+//! The autoencoder against the same model in PyTorch.
+
+use std::path::Path;
+
+use crate::processes::{CHECKOUT, Scratch, python};
+
+/// `train` is how the autoencoder finds `data`, which PyTorch reads by itself.
+pub fn check_two_steps(scratch: &Scratch, train: &str, data: &Path) {
+    scratch.train(1, &format!("{train} --max-steps 0 --out start"));
+    let start = scratch.path("start/model.safetensors");
+    for workers in [1, 3] {
+        let run = format!("run-{workers}");
+        scratch
+            .train(1, &format!("{train} -w {workers} --dropout 0 --max-steps 2 --log-samples --out {run}"));
+        let theirs = python("pytorch_steps.py", &[&start, &scratch.path(&run), data]);
+
+        let ours = scratch.lines(&format!("{run}/steps.jsonl"));
+        assert_eq!(ours.len(), 2);
+        for (step, line) in ours.iter().enumerate() {
+            let (ours, theirs) = (line["loss"].as_f64().unwrap(), theirs["losses"][step].as_f64().unwrap());
+            println!("-w {workers}, step {step}: {ours} against PyTorch's {theirs}");
+            assert!((ours / theirs - 1.0).abs() < 1e-4);
+        }
+        // Two steps move a weight by about 2e-3.
+        for (name, distance) in theirs["distances"].as_object().unwrap() {
+            assert!(distance.as_f64().unwrap() < 2e-5, "{name} is off by {distance}");
+        }
+    }
+}
+
+#[test]
+fn pytorch_gets_the_same_losses_and_weights_from_the_same_samples() {
+    check_two_steps(&Scratch::new(), "", &Path::new(CHECKOUT).join("pipelines/data/fashion-mnist.parquet"));
+}

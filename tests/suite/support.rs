@@ -1,0 +1,169 @@
+//! Data, models and clusters for tests that run inside the test process.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::net::TcpListener;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use epochflow::arrow::array::{ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch};
+use epochflow::arrow::datatypes::Int64Type;
+use epochflow::nn::Weights;
+use epochflow::prelude::*;
+use epochflow::{Report, Trainer};
+use parquet::arrow::ArrowWriter;
+use parquet::file::properties::WriterProperties;
+
+pub const DEADLINE: Duration = Duration::from_secs(180);
+
+/// Fails the test, rather than hang it, if `work` does not end.
+pub fn in_time<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || sender.send(work()));
+    receiver.recv_timeout(DEADLINE).expect("the run hung or panicked")
+}
+
+pub fn run(trainer: Trainer, workers: usize) -> Result<Report> {
+    in_time(move || trainer.quiet().run(Cluster::workers(workers)))
+}
+
+/// Runs a cluster over loopback TCP, with a thread of this process standing for each process.
+pub fn run_over_tcp(
+    processes: usize,
+    workers: usize,
+    trainer: impl Fn(usize) -> Trainer,
+) -> Vec<Result<Report>> {
+    let addresses = free_addresses(processes);
+    let start = |index| {
+        let (trainer, cluster) =
+            (trainer(index).quiet(), Cluster::workers(workers).process(index, &addresses));
+        thread::spawn(move || trainer.run(cluster))
+    };
+    let threads: Vec<_> = (0..processes).map(start).collect();
+    in_time(move || threads.into_iter().map(|thread| thread.join().unwrap()).collect())
+}
+
+/// Ports below the range that the system hands out, so that no other test's connection takes one.
+pub fn free_addresses(count: usize) -> Vec<String> {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    let candidates = (0..10_000).map(|_| {
+        let offset = (std::process::id() * 211 + NEXT.fetch_add(1, Ordering::Relaxed)) % 10_000;
+        format!("127.0.0.1:{}", 20_000 + offset)
+    });
+    candidates.filter(|address| TcpListener::bind(address).is_ok()).take(count).collect()
+}
+
+pub fn table(columns: impl IntoIterator<Item = (impl AsRef<str>, ArrayRef)>) -> RecordBatch {
+    RecordBatch::try_from_iter(columns).unwrap()
+}
+
+/// One column, `value`.
+pub fn numbers(values: impl IntoIterator<Item = i64>) -> RecordBatch {
+    table([("value", Arc::new(Int64Array::from_iter_values(values)) as ArrayRef)])
+}
+
+pub fn counting(rows: i64) -> Pipeline {
+    Pipeline::read(Source::batches([numbers(0..rows)]))
+}
+
+pub fn write_parquet(path: &Path, records: &RecordBatch, group_rows: usize) {
+    let properties = WriterProperties::builder().set_max_row_group_row_count(Some(group_rows)).build();
+    let mut writer =
+        ArrowWriter::try_new(File::create(path).unwrap(), records.schema(), Some(properties)).unwrap();
+    writer.write(records).unwrap();
+    writer.close().unwrap();
+}
+
+/// Files of these sizes whose `value` counts up through all of them, and so equals the sample id.
+pub fn counting_files(sizes: &[i64], group_rows: usize) -> tempfile::TempDir {
+    let (directory, mut first) = (tempfile::tempdir().unwrap(), 0);
+    for (index, size) in sizes.iter().enumerate() {
+        write_parquet(
+            &directory.path().join(format!("{index:03}.parquet")),
+            &numbers(first..first + size),
+            group_rows,
+        );
+        first += size;
+    }
+    directory
+}
+
+pub fn values(samples: &Samples) -> &[i64] {
+    samples.column("value").unwrap().as_primitive::<Int64Type>().values()
+}
+
+pub fn mask(samples: &Samples, keep: impl Fn(i64) -> bool) -> BooleanArray {
+    values(samples).iter().map(|&value| Some(keep(value))).collect()
+}
+
+/// What a model was given: the `value`s of every micro-batch, by epoch and step.
+#[derive(Clone, Default)]
+pub struct Witness(Arc<Mutex<BTreeMap<(u64, u64), MicroBatches>>>);
+
+type MicroBatches = Vec<Vec<i64>>;
+
+impl Witness {
+    pub fn model(&self) -> impl Fn(&Vars) -> Result<Box<Closure>> + Send + Sync + use<> {
+        let witness = self.clone();
+        move |vars| {
+            let (witness, guess) = (witness.clone(), vars.parameter("guess", &[1], Init::Normal(1.0)));
+            Ok(Box::new(move |batch: &MicroBatch| {
+                let mut seen = witness.0.lock().unwrap();
+                seen.entry((batch.epoch(), batch.step())).or_default().push(values(batch).to_vec());
+                Loss::per_row(&(batch.floats("value", 1)?.sin() - &guess).square())
+            }))
+        }
+    }
+
+    pub fn train(&self, pipeline: Pipeline) -> Trainer {
+        pipeline.train(self.model(), Sgd::new(0.1))
+    }
+
+    pub fn micro_batches(&self) -> Vec<MicroBatches> {
+        self.0.lock().unwrap().values().cloned().collect()
+    }
+
+    /// Each step's epoch and its sorted values.
+    pub fn steps(&self) -> Vec<(u64, Vec<i64>)> {
+        self.0.lock().unwrap().iter().map(|((epoch, _), parts)| (*epoch, sorted(parts.concat()))).collect()
+    }
+
+    /// An epoch's values, step by step.
+    pub fn epoch(&self, epoch: u64) -> Vec<i64> {
+        self.steps().into_iter().filter(|step| step.0 == epoch).flat_map(|step| step.1).collect()
+    }
+}
+
+pub type Closure = dyn Fn(&MicroBatch) -> Result<Loss> + Send;
+
+pub fn sorted(mut values: Vec<i64>) -> Vec<i64> {
+    values.sort_unstable();
+    values
+}
+
+pub fn all(range: Range<i64>) -> Vec<i64> {
+    range.collect()
+}
+
+pub fn bytes(weights: &Weights) -> Vec<u8> {
+    let directory = tempfile::tempdir().unwrap();
+    weights.save(directory.path().join("model")).unwrap();
+    std::fs::read(directory.path().join("model")).unwrap()
+}
+
+#[track_caller]
+pub fn assert_close(found: &Tensor, expected: &Tensor, tolerance: f64, what: &str) {
+    assert_eq!(found.size(), expected.size(), "{what}");
+    let error = (found - expected).abs().max().double_value(&[]);
+    assert!(error <= tolerance, "{what} is off by {error}");
+}
+
+#[track_caller]
+pub fn assert_says(message: impl ToString, parts: &[&str]) {
+    let message = message.to_string();
+    assert!(parts.iter().all(|part| message.contains(part)), "{message:?} lacks one of {parts:?}");
+}
