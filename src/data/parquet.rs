@@ -12,7 +12,7 @@ use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
 };
-use parquet::file::metadata::{ColumnChunkMetaData, PageIndexPolicy};
+use parquet::file::metadata::{ColumnChunkMetaData, FileMetaData, PageIndexPolicy, ParquetMetaData};
 use twox_hash::XxHash3_64;
 
 use super::table::{Cursor, Group, Pinned, Table};
@@ -45,10 +45,7 @@ impl Parquet {
     pub(super) fn open(path: &Path) -> Result<Self> {
         let (pinned, file) = Pinned::new(path)?;
         let options = ArrowReaderOptions::new().with_offset_index_policy(PageIndexPolicy::Optional);
-        let footer = ArrowReaderMetadata::load(&file, options).map_err(damaged)?;
-        if footer.metadata().row_groups().iter().any(|group| group.num_rows() < 0) {
-            return Err(damaged("a negative row count"));
-        }
+        let footer = with_true_total(ArrowReaderMetadata::load(&file, options).map_err(damaged)?)?;
 
         let mut tail = vec![0; pinned.len().min(FINGERPRINTED_BYTES) as usize];
         let from = pinned.len() - tail.len() as u64;
@@ -132,6 +129,23 @@ impl Table for Parquet {
             }
         }
     }
+}
+
+/// Some writers leave the file's row count at 0, and the reader would then read nothing.
+fn with_true_total(footer: ArrowReaderMetadata) -> Result<ArrowReaderMetadata> {
+    let (file, groups) = (footer.metadata().file_metadata(), footer.metadata().row_groups());
+    let add = |total: i64, rows: i64| total.checked_add(rows).filter(|_| rows >= 0);
+    let total = groups.iter().map(|group| group.num_rows()).try_fold(0, add);
+    let total = total.ok_or_else(|| damaged("an impossible row count"))?;
+    if total == file.num_rows() {
+        return Ok(footer);
+    }
+    let (keys, schema) = (file.key_value_metadata().cloned(), file.schema_descr_ptr());
+    let mended = ParquetMetaData::new(
+        FileMetaData::new(file.version(), total, None, keys, schema, None),
+        groups.to_vec(),
+    );
+    ArrowReaderMetadata::try_new(mended.into(), ArrowReaderOptions::new()).map_err(damaged)
 }
 
 /// What a column chunk takes in memory, from the footer alone.
