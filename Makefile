@@ -22,7 +22,7 @@ test:
 
 test-data:
 	@$(SETUP) --tools test
-	EPOCHFLOW_DATA="$(abspath $(DATA))" cargo test $(CARGO_FLAGS) --tests -- --ignored --test-threads 1
+	EPOCHFLOW_DATA="$(abspath $(DATA))" cargo test $(CARGO_FLAGS) --tests -- --ignored --test-threads 1 --nocapture
 
 lint:
 	@$(SETUP) --tools test lint
@@ -36,3 +36,4 @@ lint:
 bench: build
 	@$(SETUP) --tools test
 	.venv/bin/python benches/run.py --mnist "$(DATA)/mnist"
+	.venv/bin/python benches/flat.py --mnist "$(DATA)/mnist"

@@ -6,18 +6,16 @@ The peers have their data in memory and are timed after a warm-up. Run nothing e
 
 import argparse
 import json
-import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-CHECKOUT = Path(__file__).resolve().parent.parent
-DEADLINE_SECONDS = 600
+from programs import CHECKOUT, DEADLINE_SECONDS, rate, train
+
 MNIST_ROWS = 60_000
 DDP = "PyTorch DDP, 2 processes, tuned"
 ALONE = "PyTorch, 1 process on 2 threads"
@@ -31,34 +29,11 @@ def peer(mnist: Path, batch: int, *flags: str) -> float:
     return float(json.loads(done.stdout)["rows_per_s"])
 
 
-def write_hostfile(path: Path, processes: int) -> None:
-    with ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(processes)]
-        path.write_text("".join(f"127.0.0.1:{listener.getsockname()[1]}\n" for listener in listeners))
-
-
 def epochflow(mnist: Path, batch: int, epochs: int, workers: int, processes: int) -> float:
-    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
-        out, hostfile = Path(name) / "run", Path(name) / "hosts"
-        write_hostfile(hostfile, processes)
-        command: list[object] = [
-            CHECKOUT / "target/release/autoencoder",
-            "--train",
-            mnist / "train-images-idx3-ubyte.gz",
-        ]
-        command += ["--batch-size", batch, "--epochs", epochs, "--out", out]
-        command += ["-w", workers, "-n", processes, "-h", hostfile]
-        children = []
-        for index in range(processes):
-            children.append(subprocess.Popen([*map(str, command), "-p", str(index)], stderr=subprocess.PIPE, text=True))
-            stack.callback(children[-1].kill)
-        for child in children:
-            _, messages = child.communicate(timeout=DEADLINE_SECONDS)
-            if child.returncode != 0:
-                sys.exit(messages)
-        lines = [json.loads(line) for line in (out / "epochs.jsonl").read_text().splitlines()]
-        seconds = json.loads((out / "run.json").read_text())["open_seconds"] + sum(line["seconds"] for line in lines)
-        return float(sum(line["rows"] for line in lines) / seconds)
+    data = mnist / "train-images-idx3-ubyte.gz"
+    with tempfile.TemporaryDirectory() as name:
+        train(Path(name), processes, "--train", data, "--batch-size", batch, "--epochs", epochs, "-w", workers)
+        return rate(Path(name))
 
 
 def compare(mnist: Path, batch: int, epochs: int, rounds: int) -> None:

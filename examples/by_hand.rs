@@ -16,7 +16,7 @@ fn bottleneck(vars: &Vars) -> Result<impl Model + use<>> {
     })
 }
 
-fn main() -> Result<()> {
+fn train() -> Result<()> {
     let images = Source::files(["pipelines/data/fashion-mnist.parquet"]).columns(["image"]);
     let plan = Plan::new(images)?.batch(200).epochs(3).seed(7);
 
@@ -47,4 +47,8 @@ fn main() -> Result<()> {
     })?;
     println!("{:?}", weights[0]);
     Ok(())
+}
+
+fn main() {
+    train().unwrap_or_else(|error| error.exit());
 }

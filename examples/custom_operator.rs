@@ -14,7 +14,8 @@ use epochflow::timely::dataflow::operators::Operator;
 const QUOTA: u32 = 200;
 
 /// One worker sees all of an epoch, and takes each window's blocks in the order of their ids.
-/// Since it never goes by arrival, it keeps the same rows on any number of workers.
+/// Since it never goes by arrival, it keeps the same rows on any number of workers. Its counts are
+/// in no checkpoint, so to resume it, keep the whole data in one window.
 fn quota<'scope>(blocks: SampleStream<'scope>, flow: &Flow<'scope>) -> SampleStream<'scope> {
     let ledger = flow.ledger();
     blocks.unary_frontier(Exchange::new(Samples::epoch), "Quota", |_, _| {
@@ -60,7 +61,7 @@ fn linear(vars: &Vars) -> Result<impl Model + use<>> {
     })
 }
 
-fn main() -> Result<()> {
+fn train() -> Result<()> {
     let report = Pipeline::read("pipelines/data/*.parquet")
         .operator(quota)
         .batch(100)
@@ -71,4 +72,8 @@ fn main() -> Result<()> {
         println!("epoch {}: {} of {} rows", epoch.epoch, epoch.rows, epoch.audit.planned);
     }
     Ok(())
+}
+
+fn main() {
+    train().unwrap_or_else(|error| error.exit());
 }

@@ -43,7 +43,7 @@ fn convolutional(vars: &Vars) -> Result<impl Model + use<>> {
     })
 }
 
-fn main() -> Result<()> {
+fn train() -> Result<()> {
     let report = Pipeline::read("pipelines/data/*.parquet")
         .filter(is_worn)
         .shuffle_buffer(100_000)
@@ -56,4 +56,8 @@ fn main() -> Result<()> {
         println!("trained on {} rows and dropped {}", epoch.rows, epoch.audit.dropped);
     }
     Ok(())
+}
+
+fn main() {
+    train().unwrap_or_else(|error| error.exit());
 }

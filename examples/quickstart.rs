@@ -11,9 +11,8 @@ fn classifier(vars: &Vars) -> Result<impl Model + use<>> {
     })
 }
 
-fn main() -> Result<()> {
+fn main() {
     let data = Pipeline::read("pipelines/data/*.parquet").shuffle_buffer(100_000).batch(128);
-    let report = data.train(classifier, Adam::new(1e-3)).epochs(5).run(Flags::from_args()?)?;
-    println!("{:?}", report.weights);
-    Ok(())
+    let trainer = data.train(classifier, Adam::new(1e-3)).epochs(5);
+    Flags::from_args().and_then(|flags| trainer.run(flags)).unwrap_or_else(|error| error.exit());
 }

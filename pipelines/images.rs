@@ -1,5 +1,7 @@
 //! Labelled images of 28 × 28 grey pixels: their columns, and the built-in ones.
 
+use std::fmt;
+
 use bytes::Bytes;
 use clap::Args;
 use epochflow::prelude::*;
@@ -40,5 +42,11 @@ impl Images {
 
     pub fn labels(&self, samples: &Samples) -> Result<Tensor> {
         samples.classes(&self.label, CLASSES as usize)
+    }
+}
+
+impl fmt::Display for Images {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:?} and {:?}", self.image, self.label)
     }
 }

@@ -35,6 +35,8 @@ pub enum ErrorKind {
     Audit,
     /// A peer did not join, died or fell silent.
     Cluster,
+    /// SIGINT or SIGTERM ended the run after a step.
+    Interrupted,
     /// The system failed to read or write.
     Io,
 }
@@ -53,7 +55,7 @@ impl Error {
     /// 2 if a restart will not cure this, and 1 if it might.
     pub fn exit_status(&self) -> u8 {
         match self.kind {
-            ErrorKind::Cluster | ErrorKind::Io => 1,
+            ErrorKind::Cluster | ErrorKind::Interrupted | ErrorKind::Io => 1,
             _ => 2,
         }
     }
@@ -94,15 +96,20 @@ impl Error {
 
     /// A failure to `action` ("read", "write") a path. A wrong path is no matter for a restart.
     pub(crate) fn file(action: &str, path: &Path, cause: std::io::Error) -> Self {
+        let (kind, advice) = Self::diagnose(&cause);
+        Self::new(kind, format!("cannot {action} {path:?}: {cause}; {advice}"))
+    }
+
+    fn diagnose(cause: &std::io::Error) -> (ErrorKind, &'static str) {
         use std::io::ErrorKind::*;
-        let (kind, advice) = match cause.kind() {
+        match cause.kind() {
             NotFound | NotADirectory | IsADirectory | AlreadyExists | InvalidFilename => {
                 (ErrorKind::Settings, "check the path")
             }
             PermissionDenied | ReadOnlyFilesystem => (ErrorKind::Settings, "check its permissions"),
+            InvalidData | InvalidInput => (ErrorKind::Data, "check its content"),
             _ => (ErrorKind::Io, "check the disk"),
-        };
-        Self::new(kind, format!("cannot {action} {path:?}: {cause}; {advice}"))
+        }
     }
 
     /// Puts where it happened in front of the message.
@@ -172,7 +179,7 @@ impl From<arrow::error::ArrowError> for Error {
 
 impl From<std::io::Error> for Error {
     fn from(cause: std::io::Error) -> Self {
-        Self::new(ErrorKind::Io, cause)
+        Self::new(Self::diagnose(&cause).0, cause)
     }
 }
 

@@ -40,6 +40,6 @@ pub mod prelude {
     pub use tch::Tensor;
 
     pub use crate::nn::{BatchNorm, Convention, Dense, Dropout, Init, Loss, MicroBatch, Model, Vars};
-    pub use crate::optim::{Adam, Sgd};
+    pub use crate::optim::{Adam, Recipe, Sgd};
     pub use crate::{Cluster, Error, Flags, Pipeline, Result, Samples, Source};
 }

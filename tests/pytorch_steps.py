@@ -7,10 +7,11 @@ import json
 import sys
 from pathlib import Path
 
-import autoencoder
 import pyarrow.parquet as pq
 import torch
 from safetensors.torch import load_file
+
+import autoencoder
 
 start, run, data = map(Path, sys.argv[1:])
 if data.is_dir():

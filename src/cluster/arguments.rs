@@ -75,6 +75,8 @@ pub(crate) struct Layout {
     pub(crate) workers: usize,
     /// In all processes on this host.
     pub(crate) workers_on_host: usize,
+    /// Timely ignores the hostfile of a lone process, but one that is not about it hints at a forgotten `-n`.
+    pub(crate) unused_hostfile: bool,
 }
 
 impl Cluster {
@@ -125,7 +127,9 @@ impl Cluster {
         let hosts: Vec<_> = self.addresses()?.iter().map(host).collect();
         let here = hosts.iter().filter(|&host| *host == hosts[self.process]).count().max(1);
         let Self { process, processes, workers, .. } = *self;
-        Ok(Layout { process, processes, workers, workers_on_host: workers * here })
+        let names_others = |path| fs::read(path).map_or(true, |bytes| parse_hostfile(&bytes, 2).is_ok());
+        let unused_hostfile = processes == 1 && self.hostfile.as_ref().is_some_and(names_others);
+        Ok(Layout { process, processes, workers, workers_on_host: workers * here, unused_hostfile })
     }
 
     pub(super) fn patience(&self) -> Duration {

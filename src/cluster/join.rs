@@ -67,6 +67,16 @@ pub(super) fn join(cluster: &Cluster, addresses: &[String]) -> Result<Vec<Option
             cluster.process
         ))
     })?;
+    let is_remote = |address: &&String| {
+        address.to_socket_addrs().is_ok_and(|mut all| all.all(|one| !one.ip().is_loopback()))
+    };
+    if let (true, Some(remote)) =
+        (listener.local_addr()?.ip().is_loopback(), addresses[cluster.process + 1..].iter().find(is_remote))
+    {
+        return Err(Error::settings(format!(
+            "{address:?} is a loopback address on its own host, which {remote:?} cannot reach; put this host's IP address in the hostfile"
+        )));
+    }
     let deadline = Instant::now() + cluster.patience();
     let joining = &Joining { cluster, addresses, deadline, abandoned: AtomicBool::new(false) };
     let (lower, higher) = thread::scope(|scope| {

@@ -31,14 +31,25 @@ impl Listing {
                 listing.files.push(file);
             }
         }
+        let named = |start| {
+            listing
+                .files
+                .iter()
+                .find(|file| file.file_name().is_some_and(|name| name.to_string_lossy().starts_with(start)))
+        };
+        if let (Some(_), Some(test)) = (named("train-images"), named("t10k-images")) {
+            listing.warnings.push(format!("{test:?} looks like the test set, and will be trained on"));
+        }
         Ok(listing)
     }
 
     fn add_path_or_pattern(&mut self, path: &Path) -> Result<()> {
         let text = path.to_str().unwrap_or_default();
         if path.exists() || !text.contains(['*', '?', '[']) {
+            let before = self.files.len();
+            self.visited.clear();
             self.add(path)?;
-            if path.is_dir() && self.files.is_empty() {
+            if self.files.len() == before {
                 return Err(Error::data(format!("{path:?} holds no data files; check the path")));
             }
             return Ok(());

@@ -74,7 +74,7 @@ impl Manifest {
         tables.retain(|(_, table)| table.groups(&[]).iter().any(|group| group.rows > 0));
         let schema = match tables.first() {
             Some((name, table)) => wanted_schema(&table.schema(), source.columns.as_deref())
-                .map_err(|error| error.within(format!("{name:?}")))?,
+                .map_err(|error| error.within(format!("{name:?}{}", lacking(name, &table.schema()))))?,
             None => Schema::empty(),
         };
         let mut manifest =
@@ -172,6 +172,11 @@ impl Manifest {
         contents.chain(self.blocks.iter().map(|block| block.ids.end)).fold(key, Key::with).bits()
     }
 
+    /// Each file's path and fingerprint.
+    pub(crate) fn files(&self) -> impl Iterator<Item = (&str, u64)> {
+        self.files.iter().map(|file| (&file.name[..], file.table.fingerprint()))
+    }
+
     pub(crate) fn to_json(&self) -> Value {
         let files = self.files.iter().map(|file| {
             json!({
@@ -202,6 +207,17 @@ fn open_file(path: &Path) -> Result<Box<dyn Table>> {
             Ok(Box::new(idx::Idx::open(path)?))
         }
         _ => Err(Error::data("is neither Parquet nor IDX; convert it to one of those or leave it out")),
+    }
+}
+
+/// Why a file may lack a column that the user expects.
+fn lacking(path: &str, schema: &Schema) -> &'static str {
+    if Path::new(path).parent().is_some_and(|directory| directory.to_string_lossy().contains('=')) {
+        " (a directory's name=value gives no column)"
+    } else if path.contains("idx3") && schema.fields().len() == 1 {
+        " (no file named with labels-idx1 is beside it)"
+    } else {
+        ""
     }
 }
 

@@ -15,3 +15,4 @@ pub(crate) use manifest::{Manifest, Reader};
 pub(crate) use samples::Place;
 pub use samples::Samples;
 pub use source::Source;
+pub(crate) use tensors::Suspect;

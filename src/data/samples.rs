@@ -25,6 +25,8 @@ pub struct Samples {
     /// The source row behind each sample, once some are made from others.
     origins: Option<ScalarBuffer<u64>>,
     pub(crate) place: Place,
+    /// Its batch within the epoch, once it is in one.
+    pub(crate) batch: Option<u64>,
     epoch: u64,
     key: Key,
 }
@@ -45,7 +47,7 @@ impl Place {
 impl Samples {
     pub(crate) fn new(records: RecordBatch, first_id: u64, place: Place, epoch: u64, key: Key) -> Self {
         let ids = (first_id..first_id + records.num_rows() as u64).collect();
-        Self { records, ids, origins: None, place, epoch, key }
+        Self { records, ids, origins: None, place, batch: None, epoch, key }
     }
 
     /// The number of rows.
@@ -141,7 +143,8 @@ impl Samples {
     /// New samples made from these: row `i` of `records` comes from row `parents[i]`.
     ///
     /// A new id is a hash of the parent's id, `stage` and the count of earlier rows from that
-    /// parent. For a row packed from several, name any one of them.
+    /// parent. For a row packed from several, name any one of them. The rows come back in the order of
+    /// their parents, which makes it the same however the samples were cut into runs.
     pub fn derive(&self, stage: &str, records: RecordBatch, parents: &[usize]) -> Result<Self> {
         if parents.len() != records.num_rows() || parents.iter().any(|&row| row >= self.len()) {
             return Err(Error::user(format!(
@@ -158,7 +161,13 @@ impl Samples {
             key.with(self.ids[parent]).with(ordinals[parent] - 1).bits()
         });
         let origins = parents.iter().map(|&parent| self.origins()[parent]).collect();
-        Ok(Self { records, ids: ids.collect(), origins: Some(origins), ..*self })
+        let derived = Self { records, ids: ids.collect(), origins: Some(origins), ..*self };
+        if parents.is_sorted() {
+            return Ok(derived);
+        }
+        let mut picks: Vec<_> = (0..parents.len()).map(|row| (0, row)).collect();
+        picks.sort_by_key(|&(_, row)| parents[row]);
+        Self::gather(&[&derived], &picks)
     }
 
     /// A row's id, and the source row behind it.
@@ -227,6 +236,7 @@ struct Wire {
     ids: Vec<u64>,
     origins: Option<Vec<u64>>,
     place: Place,
+    batch: Option<u64>,
     epoch: u64,
     key: Key,
 }
@@ -238,19 +248,19 @@ impl Serialize for Samples {
             writer.write(&self.records)?;
             writer.into_inner()
         };
-        let Self { place, epoch, key, .. } = *self;
+        let Self { place, batch, epoch, key, .. } = *self;
         let records = encode().map_err(ser::Error::custom)?.into();
         let origins = self.origins.as_ref().map(|origins| origins.to_vec());
-        Wire { records, ids: self.ids.to_vec(), origins, place, epoch, key }.serialize(serializer)
+        Wire { records, ids: self.ids.to_vec(), origins, place, batch, epoch, key }.serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Samples {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Wire { records, ids, origins, place, epoch, key } = Wire::deserialize(deserializer)?;
+        let Wire { records, ids, origins, place, batch, epoch, key } = Wire::deserialize(deserializer)?;
         let mut reader = StreamReader::try_new(&records[..], None).map_err(de::Error::custom)?;
         let records = reader.next().ok_or_else(|| de::Error::missing_field("records"))?;
         let records = records.map_err(de::Error::custom)?;
-        Ok(Self { records, ids: ids.into(), origins: origins.map(Into::into), place, epoch, key })
+        Ok(Self { records, ids: ids.into(), origins: origins.map(Into::into), place, batch, epoch, key })
     }
 }

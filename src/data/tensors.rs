@@ -5,10 +5,11 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, UInt8Array};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::*;
+use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
 use super::{Samples, columns};
-use crate::device::{fill_floats, tensor_from_bytes, vectorised};
+use crate::device::{all_finite, fill_floats, tensor_from_bytes, vectorised};
 use crate::{Error, Result};
 
 impl Samples {
@@ -48,7 +49,7 @@ impl Samples {
         let parts = parts.collect::<Result<Vec<_>>>()?;
         let found: usize = parts.iter().map(|(_, part)| part.width()).sum();
         if found != width && rows > 0 {
-            return Err(self.error(0, wrong_width(columns, found, width)));
+            return Err(Error::data(wrong_width(columns, found, width)));
         }
         fill_floats(&[rows as i64, width as i64], |floats| {
             let mut at = 0;
@@ -64,7 +65,7 @@ impl Samples {
     pub fn classes(&self, column: &str, count: usize) -> Result<Tensor> {
         let flat = self.flatten(column, self.column(column)?, Some(1))?;
         if flat.width() != 1 && !self.is_empty() {
-            return Err(self.error(0, wrong_width(column, flat.width(), 1)));
+            return Err(Error::data(wrong_width(column, flat.width(), 1)));
         }
         let values = convert(column, &flat.values, &DataType::Float64)?;
         let values = values.as_primitive::<Float64Type>().values();
@@ -75,6 +76,16 @@ impl Samples {
             return Err(self.error(row, problem));
         }
         Ok(Tensor::f_from_slice(&values.iter().map(|&value| value as i64).collect::<Vec<_>>())?)
+    }
+
+    /// A value that could explain a loss that is not finite: an infinite one, or else a NaN.
+    pub(crate) fn suspect(&self) -> Option<Suspect> {
+        let columns = self.records().schema_ref().fields().iter().zip(self.records().columns());
+        let suspects = columns.filter_map(|(field, column)| {
+            let (row, value) = not_finite(column)?;
+            Some(Suspect { row: self.identity(row).1, column: field.name().clone(), value })
+        });
+        suspects.min_by_key(|suspect| suspect.value.is_nan())
     }
 
     /// Strips the lists off a column. `expected` is the width of a row, where the caller knows it.
@@ -104,6 +115,44 @@ impl Samples {
             flat.values = items;
             flat.shape.push(length as i64);
         }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Suspect {
+    /// In the manifest.
+    pub(crate) row: u64,
+    pub(crate) column: String,
+    pub(crate) value: f64,
+}
+
+/// The first infinite value and its row, or else the first NaN.
+fn not_finite(array: &ArrayRef) -> Option<(usize, f64)> {
+    fn worst(values: impl Iterator<Item = Option<f64>>) -> Option<(usize, f64)> {
+        let bad = values
+            .enumerate()
+            .filter_map(|(at, value)| Some((at, value.filter(|value| !value.is_finite())?)));
+        bad.min_by_key(|(_, value)| value.is_nan())
+    }
+    match array.data_type() {
+        DataType::Float32 if all_finite(array.as_primitive::<Float32Type>().values()) => None,
+        DataType::Float32 => {
+            worst(array.as_primitive::<Float32Type>().iter().map(|value| value.map(f64::from)))
+        }
+        DataType::Float64 => worst(array.as_primitive::<Float64Type>().iter()),
+        DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _)
+            if !item.data_type().is_integer() =>
+        {
+            let (items, lengths) = unnest(array)?;
+            let (at, value) = not_finite(&items)?;
+            let mut end = 0;
+            let row = lengths.iter().position(|length| {
+                end += length;
+                at < end
+            });
+            Some((row?, value))
+        }
+        _ => None,
     }
 }
 

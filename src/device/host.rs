@@ -62,3 +62,13 @@ pub(crate) fn vectorised<R>(work: impl FnOnce() -> R) -> R {
     }
     work()
 }
+
+/// Without a branch for each value, so that it runs at the speed of memory.
+pub(crate) fn all_finite(values: &[f32]) -> bool {
+    const EXPONENT: u32 = 0x7F80_0000;
+    let highest = vectorised(
+        #[inline(always)]
+        || values.iter().fold(0, |highest, value| (value.to_bits() & EXPONENT).max(highest)),
+    );
+    highest != EXPONENT
+}

@@ -23,8 +23,7 @@ unsafe impl Sync for Floats {}
 impl Floats {
     /// Takes over a tensor that nothing will write to again. Copies only if its layout differs.
     pub(crate) fn new(tensor: Tensor) -> Result<Self> {
-        let dense = if tensor.is_sparse() { tensor.f_to_dense(None, false)? } else { tensor };
-        let owner = dense.f_to_device_(Device::Cpu, Kind::Float, false, false)?.f_contiguous()?;
+        let owner = plain(&tensor)?.f_to_kind(Kind::Float)?;
         Ok(Self { start: start_of(&owner), len: owner.numel(), _owner: owner })
     }
 }
@@ -38,15 +37,30 @@ impl Deref for Floats {
     }
 }
 
+/// The same values, contiguous in the CPU's memory.
+fn plain(tensor: &Tensor) -> Result<Tensor> {
+    let dense = if tensor.is_sparse() { tensor.f_to_dense(None, false)? } else { tensor.shallow_clone() };
+    let plain = dense.f_to_device(Device::Cpu)?.f_resolve_neg()?.f_contiguous()?;
+    // Autograd has zeros that take no memory, such as the gradient of `sgn`.
+    if plain.data_ptr().is_null() {
+        return Ok(Tensor::f_zeros(plain.size(), (plain.f_kind()?, Device::Cpu))?);
+    }
+    Ok(plain)
+}
+
 /// An empty tensor's pointer is null, which a slice's must not be.
 pub(super) fn start_of<T>(tensor: &Tensor) -> NonNull<T> {
-    NonNull::new(tensor.data_ptr().cast()).unwrap_or(NonNull::dangling())
+    NonNull::new(tensor.data_ptr().cast()).unwrap_or_else(|| {
+        assert_eq!(tensor.numel(), 0, "a tensor with elements has no memory");
+        NonNull::dangling()
+    })
 }
 
 /// A new `f32` tensor, every element of which `fill` must write.
 pub(crate) fn fill_floats(shape: &[i64], fill: impl FnOnce(&mut [f32]) -> Result<()>) -> Result<Tensor> {
     let tensor = Tensor::f_empty(shape, (Kind::Float, Device::Cpu))?;
-    // SAFETY: the tensor is new, so nothing else sees its memory, and any bits are a valid float.
+    // SAFETY: the tensor is new, so nothing else sees its memory. That comes from libtorch, so to
+    // the compiler it holds arbitrary bits, and any bits are a valid float.
     fill(unsafe { slice::from_raw_parts_mut(start_of(&tensor).as_ptr(), tensor.numel()) })?;
     Ok(tensor)
 }
@@ -76,7 +90,7 @@ pub(crate) fn overwrite(tensor: &mut Tensor, bytes: &[u8]) -> Result<()> {
 
 /// A copy of a tensor's elements in row-major order.
 pub(crate) fn bytes_of(tensor: &Tensor) -> Result<Vec<u8>> {
-    let plain = tensor.f_to_device(Device::Cpu)?.f_contiguous()?;
+    let plain = plain(tensor)?;
     // SAFETY: `plain` is contiguous on the CPU, and lives until the copy is made.
     Ok(unsafe { slice::from_raw_parts(start_of::<u8>(&plain).as_ptr(), byte_len(&plain)?) }.to_vec())
 }

@@ -8,13 +8,17 @@ mod host;
 mod memory;
 mod product;
 mod shim;
+mod signals;
 
 pub(crate) use autograd::{Saved, attach_backward, gradients};
 pub(crate) use flat::{ALIGNMENT, Flat};
-pub(crate) use host::{exit_now, keep_freed_memory, resident_bytes, stop_pacing, vectorised};
+pub(crate) use host::{all_finite, exit_now, keep_freed_memory, resident_bytes, stop_pacing, vectorised};
 pub(crate) use memory::{Floats, bytes_of, fill_floats, overwrite, tensor_from_bytes};
 pub(crate) use product::product;
-pub(crate) use shim::{batch_norm_backward, for_each_in_parallel, prepare_compute_thread, version};
+pub(crate) use shim::{
+    batch_norm_backward, for_each_in_parallel, prepare_compute_thread, share_memory, version,
+};
+pub(crate) use signals::{CatchSignals, interrupted};
 
 /// The only one that tch builds with.
 pub(crate) const LIBTORCH_VERSION: &str = "2.11.0";

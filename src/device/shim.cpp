@@ -94,6 +94,18 @@ bool epochflow_batch_norm_backward(const at::Tensor* gradient, const at::Tensor*
   }
 }
 
+// Points the storage of `tensor`, and so every view of it, at the memory of `target`.
+bool epochflow_move_storage(const at::Tensor* tensor, const at::Tensor* target) noexcept {
+  if (!tensor->is_cpu() || !tensor->is_contiguous() || tensor->storage().nbytes() != target->nbytes()) {
+    return false;
+  }
+  const auto release = [](void* owner) { delete static_cast<at::Tensor*>(owner); };
+  auto* storage = tensor->storage().unsafeGetStorageImpl();
+  storage->set_data_ptr_noswap({target->data_ptr(), new at::Tensor(*target), release, at::kCPU});
+  storage->set_resizable(false);
+  return true;
+}
+
 void epochflow_flush_denormals() noexcept { at::Context::setFlushDenormal(true); }
 
 int64_t epochflow_version(const at::Tensor* tensor) noexcept {

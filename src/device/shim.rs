@@ -21,6 +21,7 @@ unsafe extern "C" {
         epsilon: f64,
         results: *mut *mut C_tensor,
     ) -> bool;
+    fn epochflow_move_storage(tensor: *const C_tensor, target: *const C_tensor) -> bool;
     safe fn epochflow_flush_denormals();
     fn epochflow_version(tensor: *const C_tensor) -> i64;
 }
@@ -34,6 +35,17 @@ pub(crate) fn prepare_compute_thread(threads: usize) {
     // The first query makes a thread adopt the process-wide value, which must not happen later.
     tch::get_num_threads();
     tch::set_num_threads(i32::try_from(threads).unwrap_or(i32::MAX));
+}
+
+/// Has `tensor` use the memory of `target`, a contiguous tensor of the same shape and type.
+///
+/// Views of it follow, if it covers its whole storage as a newly made tensor does.
+pub(crate) fn share_memory(tensor: &mut Tensor, target: &Tensor) -> Result<()> {
+    // SAFETY: both are live. The storage keeps its size, and keeps `target` alive.
+    if !unsafe { epochflow_move_storage(tensor.as_ptr(), target.as_ptr()) } {
+        tensor.f_set_data(target)?;
+    }
+    Ok(())
 }
 
 /// Counts the in-place operations that autograd has seen on `tensor`.

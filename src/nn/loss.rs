@@ -38,6 +38,8 @@ pub(super) enum Count {
     PerRow { rows: i64, terms: i64 },
     /// Depends on the data, so the micro-batches must add theirs up.
     Given(f64),
+    /// The whole batch's, which the model has added up itself.
+    Total(f64),
     /// The sum is the whole batch's value already.
     Whole,
 }
@@ -51,12 +53,33 @@ impl Loss {
     /// The sum of `count` terms, for when the data decides how many there are: labelled rows,
     /// tokens, observations. A head with no terms in the whole batch is left out of that step.
     ///
-    /// This costs a round trip between the forward and the backward pass.
+    /// This costs a round trip between the forward and the backward pass, during which all of a
+    /// worker's micro-batches hold their activations. [`out_of`](Self::out_of) avoids that.
     pub fn counted(sum: &Tensor, count: f64) -> Result<Self> {
-        if !(count >= 0.0 && count.is_finite()) {
-            return Err(Error::user(format!("a loss has a count of {count}; it must be 0 or more")));
-        }
-        Ok(Self::head("loss", scalar(sum)?, Count::Given(count)))
+        Ok(Self::head("loss", scalar(sum)?, Count::Given(checked(count)?)))
+    }
+
+    /// Like [`counted`](Self::counted), given the whole batch's count.
+    ///
+    /// Take that from a [global sum](super::MicroBatch::global_sum) before running the model. A
+    /// worker's micro-batches then go forward and backward one at a time, which bounds memory.
+    pub fn out_of(sum: &Tensor, total_count: f64) -> Result<Self> {
+        Ok(Self::head("loss", scalar(sum)?, Count::Total(checked(total_count)?)))
+    }
+
+    /// The mean of `terms`, each counting as much as its entry in `weights`, which has their shape.
+    ///
+    /// This divides by the whole batch's sum of weights, as PyTorch does with class weights. Keras
+    /// divides by the rows, which is [`per_row`](Self::per_row) of `terms * weights`.
+    pub fn weighted_mean(terms: &Tensor, weights: &Tensor) -> Result<Self> {
+        same_shape(terms, weights)?;
+        Self::counted(&terms.f_mul(weights)?.f_sum(None)?, weights.f_sum(Kind::Double)?.f_double_value(&[])?)
+    }
+
+    /// As PyTorch's `cross_entropy` with `weight`, which has an entry for each class.
+    pub fn weighted_cross_entropy(logits: &Tensor, classes: &Tensor, class_weights: &Tensor) -> Result<Self> {
+        let terms = logits.f_cross_entropy_loss::<Tensor>(classes, None, Reduction::None, i64::MIN, 0.0)?;
+        Ok(Self::weighted_mean(&terms, &class_weights.f_take(classes)?)?.named("cross_entropy"))
     }
 
     /// A value that is the same in every micro-batch: a penalty on the weights, or a function of
@@ -117,6 +140,13 @@ fn per_row(terms: &Tensor) -> Result<Count> {
         [rows, rest @ ..] => Ok(Count::PerRow { rows: *rows, terms: rest.iter().product() }),
         [] => Err(Error::user("a loss per row got one number; pass the terms before reducing them")),
     }
+}
+
+fn checked(count: f64) -> Result<f64> {
+    if count >= 0.0 && count.is_finite() {
+        return Ok(count);
+    }
+    Err(Error::user(format!("a loss has a count of {count}; it must be 0 or more")))
 }
 
 fn scalar(value: &Tensor) -> Result<Tensor> {

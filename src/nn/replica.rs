@@ -1,18 +1,14 @@
 //! One copy of the model, bound to its process's weights: the forward and the backward pass.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tch::{Device, Tensor, nn};
+use tch::Tensor;
 
 use super::loss::{Count, Head};
-use super::{Counts, MicroBatch, Model, Vars, Weights};
+use super::{Counts, Factory, MicroBatch, Model, Weights};
 use crate::device::{self, Floats};
 use crate::{Error, Result};
-
-/// Builds the user's model.
-pub(crate) type Factory = Arc<dyn Fn(&Vars) -> Result<Box<dyn Model>> + Send + Sync>;
 
 pub(crate) struct Replica {
     model: Box<dyn Model>,
@@ -35,18 +31,23 @@ pub(crate) struct HeadShare {
     pub(crate) name: String,
     pub(crate) weight: f64,
     pub(crate) value: f64,
+    /// For a mean over rows. Micro-batches that differ in this have not divided by the same count.
+    pub(crate) terms_per_row: Option<i64>,
 }
 
 impl Replica {
     pub(crate) fn new(factory: &Factory, weights: &Weights) -> Result<Self> {
-        let store = nn::VarStore::new(Device::Cpu);
-        let model = Weights::building(|| factory(&Vars::new(&store, None)))?;
+        let (model, store) = factory.build()?;
         let (parameters, buffers) = weights.bind(&store)?;
         Ok(Self { model, weights: weights.clone(), parameters, buffers })
     }
 
     pub(crate) fn train(&mut self, batch: &MicroBatch) -> Result<Outcome> {
         self.weights.restore_buffers(&mut self.buffers)?;
+        for (parameter, _) in self.parameters.iter().zip(self.weights.frozen()).filter(|(_, frozen)| **frozen)
+        {
+            let _ = parameter.f_set_requires_grad(false)?;
+        }
         let versions: Vec<_> = self.parameters.iter().map(device::version).collect();
         let (loss, heads) = share_of_loss(self.model.loss(batch)?.heads, batch)?;
         if let Some(at) =
@@ -106,21 +107,20 @@ fn share_of_loss(heads: Vec<Head>, batch: &MicroBatch) -> Result<(Option<Tensor>
             }
             Count::PerRow { terms, .. } => batch.batch_rows() as f64 * terms as f64,
             Count::Given(_) => totals[&name],
+            Count::Total(total) => total,
             Count::Whole => batch.batch_rows() as f64 / batch.len() as f64,
         };
         if divisor == 0.0 {
             continue;
         }
         let value = sum.f_double_value(&[])? / divisor;
-        if !(weight * value).is_finite() {
-            return Err(Error::non_finite(format!("the loss {name:?}")));
-        }
         let term = sum.f_mul_scalar(weight / divisor)?;
         loss = Some(match loss {
             Some(loss) => loss.f_add(&term)?,
             None => term,
         });
-        shares.push(HeadShare { name, weight, value });
+        let terms_per_row = if let Count::PerRow { terms, .. } = count { Some(terms) } else { None };
+        shares.push(HeadShare { name, weight, value, terms_per_row });
     }
     Ok((loss, shares))
 }

@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 use std::fmt::Display;
 use std::ops::Div;
 
-use tch::{Device, Kind, Tensor, nn};
+use tch::{Tensor, nn};
 
 use super::Init;
 use crate::plan::Key;
@@ -32,13 +32,13 @@ pub enum Convention {
 #[derive(Clone, Debug)]
 pub struct Vars<'a> {
     path: nn::Path<'a>,
-    /// `None` for a replica, whose parameters will be replaced by the shared ones.
-    key: Option<Key>,
+
+    key: Key,
     pub(super) convention: Convention,
 }
 
 impl<'a> Vars<'a> {
-    pub(super) fn new(store: &'a nn::VarStore, key: Option<Key>) -> Self {
+    pub(super) fn new(store: &'a nn::VarStore, key: Key) -> Self {
         Self { path: store.root(), key, convention: Convention::default() }
     }
 
@@ -49,10 +49,7 @@ impl<'a> Vars<'a> {
 
     /// Declares a parameter. Its initial value depends only on the seed, its full name and shape.
     pub fn parameter(&self, name: &str, shape: &[i64], init: Init) -> Tensor {
-        let tensor = match self.key {
-            Some(key) => init.draw(shape, key.named("weights").named(&self.path.path(name)).rng()),
-            None => Tensor::zeros(shape, (Kind::Float, Device::Cpu)),
-        };
+        let tensor = init.draw(shape, self.key.named("weights").named(&self.path.path(name)).rng());
         self.path.add(name, tensor, true)
     }
 

@@ -3,19 +3,22 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, RwLock};
 
 use bytes::Bytes;
-use tch::{Device, Kind, Tensor, nn};
+use tch::{Kind, Tensor, nn};
 
-use super::{Factory, Vars};
-use crate::device::{ALIGNMENT, Flat, bytes_of, overwrite, tensor_from_bytes};
-use crate::plan::Key;
+use super::Factory;
+use crate::device::{
+    ALIGNMENT, Flat, Floats, all_finite, bytes_of, overwrite, share_memory, tensor_from_bytes,
+};
+
 use crate::{Error, Result};
 
 /// A handle to a model's parameters and buffers.
 ///
-/// Training changes them in place, so read them once it has ended.
+/// Training changes them in place, so reading them is an error until its dataflow has finished.
 #[derive(Clone)]
 pub struct Weights(Arc<Shared>);
 
@@ -23,6 +26,9 @@ struct Shared {
     parameters: Vec<Parameter>,
     buffers: Vec<Buffer>,
     flat: Flat,
+    /// For each parameter.
+    frozen: OnceLock<Vec<bool>>,
+    finished: AtomicBool,
 }
 
 pub(crate) struct Parameter {
@@ -41,18 +47,8 @@ struct Buffer {
 
 impl Weights {
     /// Builds the model once for its initial values, and lays them out in `shards`.
-    pub(crate) fn new(factory: &Factory, key: Key, process: usize, shards: usize) -> Result<Self> {
-        let store = nn::VarStore::new(Device::Cpu);
-        // Plain `tch::nn` layers draw from libtorch's generator: the same for initial values on
-        // every process, and then apart, lest all processes drop the same units.
-        Self::building(|| {
-            let seed = |key: Key| tch::manual_seed((key.bits() >> 1) as i64);
-            seed(key.named("libtorch weights"));
-            let built = factory(&Vars::new(&store, Some(key))).map(drop);
-            seed(key.named("libtorch").with(process as u64));
-            built
-        })?;
-
+    pub(crate) fn new(factory: &Factory, shards: usize) -> Result<Self> {
+        let (_, store) = factory.build()?;
         let (named_parameters, named_buffers) = variables(&store)?;
         let (mut parameters, mut len) = (Vec::new(), 0_usize);
         for (name, tensor) in &named_parameters {
@@ -65,22 +61,45 @@ impl Weights {
             Ok(Buffer { name: name.clone(), shape: tensor.size(), kind: tensor.f_kind()?, value })
         });
         let buffers = buffers.collect::<Result<_>>()?;
-        let weights = Self(Arc::new(Shared { parameters, buffers, flat: Flat::new(len, shards)? }));
+        let weights = Self(Arc::new(Shared {
+            parameters,
+            buffers,
+            flat: Flat::new(len, shards)?,
+            frozen: OnceLock::new(),
+            finished: AtomicBool::new(false),
+        }));
         for (name, tensor) in &named_parameters {
             weights.set(name, tensor)?;
         }
         Ok(weights)
     }
 
-    /// Keeps other threads from building a model meanwhile, and so off libtorch's generator.
-    pub(super) fn building<R>(build: impl FnOnce() -> R) -> R {
-        static BUILDING: Mutex<()> = Mutex::new(());
-        let _alone = BUILDING.lock().unwrap_or_else(PoisonError::into_inner);
-        build()
-    }
-
     /// A copy of every parameter and buffer, by name.
     pub fn tensors(&self) -> Result<BTreeMap<String, Tensor>> {
+        if !self.0.finished.load(Ordering::Acquire) {
+            return Err(Error::user(
+                "the weights are still being trained; read them when the dataflow has finished",
+            ));
+        }
+        self.tensors_between_steps()
+    }
+
+    /// No step is left, on any worker.
+    pub(crate) fn finish(&self) {
+        self.0.finished.store(true, Ordering::Release);
+    }
+
+    /// A product that skips zeros can hide such a weight from the loss.
+    pub(crate) fn check_finite(&self) -> Result<()> {
+        for parameter in self.parameters() {
+            if !all_finite(&Floats::new(self.view(parameter)?)?) {
+                return Err(Error::non_finite(format!("the parameter {:?}", parameter.name)));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn tensors_between_steps(&self) -> Result<BTreeMap<String, Tensor>> {
         let parameters = self.0.parameters.iter().map(|one| Ok((one.name.clone(), self.view(one)?.copy())));
         let buffers = self.0.buffers.iter().map(|one| {
             Ok((one.name.clone(), tensor_from_bytes(&one.value.read().unwrap(), &one.shape, one.kind)?))
@@ -90,6 +109,15 @@ impl Weights {
 
     pub(crate) fn parameters(&self) -> &[Parameter] {
         &self.0.parameters
+    }
+
+    /// Every worker of the process says the same, before its first step.
+    pub(crate) fn freeze(&self, frozen: Vec<bool>) {
+        let _ = self.0.frozen.set(frozen);
+    }
+
+    pub(super) fn frozen(&self) -> &[bool] {
+        self.0.frozen.get().map_or(&[], Vec::as_slice)
     }
 
     pub(crate) fn flat(&self) -> &Flat {
@@ -125,10 +153,10 @@ impl Weights {
             return Err(Error::user("two builds have different parameters; build the same model every time"));
         }
         for ((_, tensor), parameter) in parameters.iter_mut().zip(self.parameters()) {
-            tensor.f_set_data(&self.view(parameter)?)?;
+            share_memory(tensor, &self.view(parameter)?)?;
         }
         for (_, tensor) in &mut buffers {
-            let own = tensor.f_detach()?.f_contiguous()?.copy();
+            let own = tensor.f_detach()?.f_contiguous()?;
             tensor.f_set_data(&own)?;
         }
         let tensors = |named: Named| named.into_iter().map(|(_, tensor)| tensor).collect();

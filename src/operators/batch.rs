@@ -2,7 +2,7 @@
 //!
 //! Order follows the runs' places, never arrival. Leftover rows carry over to the next timestamp,
 //! and only the epoch's last batch is short. Emits each micro-batch that has rows at (epoch, step),
-//! on the worker that trains it. Holds less than a batch besides the timestamp last taken up.
+//! on the worker that trains it. Holds at most a batch besides the timestamp last taken up.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -11,6 +11,8 @@ use timely::dataflow::channels::pact::{Exchange, Pipeline};
 use timely::dataflow::operators::Operator;
 
 use super::census::{Census, census};
+use super::checkpoint::Cursor;
+use super::credit::Mark;
 use super::flow::Link;
 use super::regroup::{Regroup, regroup};
 use super::stash::{Stash, earliest};
@@ -28,8 +30,11 @@ pub trait Batch<'scope> {
 impl<'scope> Batch<'scope> for SampleStream<'scope> {
     fn batch(self, flow: &Flow<'scope>) -> Self {
         flow.link(Link::Batch, &[Link::Partition, Link::ShuffleBuffer]);
-        let cutter = Cutter { cut: flow.plan.cut(flow.scope.peers()), positions: 0..0, own: VecDeque::new() };
-        let slices = regroup(census(self), Pipeline, flow, "Batch", cutter);
+        let (cut, from) = (flow.plan.cut(flow.scope.peers()), flow.plan.start().cursor);
+        let (sent, taken) = (from.batched, from.batched_before);
+        let cutter = Cutter { cut, sent, taken, own: VecDeque::new(), marks: VecDeque::new(), window: None };
+        let first = (from.epoch, sent.div_ceil(cut.batch_rows));
+        let slices = regroup(census(self), Pipeline, flow, "Batch", first, cutter);
 
         let process = flow.process.clone();
         let to_trainer = Exchange::new(|(worker, _): &(usize, Samples)| *worker as u64);
@@ -55,10 +60,27 @@ fn assemble(mut slices: Vec<Samples>) -> Result<Vec<Samples>> {
 
 struct Cutter {
     cut: Cut,
-    /// The positions taken up and not yet sent, over all workers.
-    positions: Range<u64>,
-    /// Those of them that are here, each run with its first position.
+    /// The epoch's rows that are sent and that are taken up, over all workers. A resume starts with
+    /// more sent than taken up, and throws the difference away.
+    sent: u64,
+    taken: u64,
+    /// The rows between them that are here, each run with its first position.
     own: VecDeque<(u64, Samples)>,
+    /// The positions of each timestamp that has rows among them.
+    marks: VecDeque<(Range<u64>, Mark)>,
+    /// The last window seen, and its first position.
+    window: Option<(u64, u64)>,
+}
+
+impl Cutter {
+    /// The source rows used up at a position not yet sent, and its window.
+    fn locate(&mut self, position: u64) -> (f64, Cursor) {
+        while self.marks.len() > 1 && self.marks[0].0.end <= position {
+            self.marks.pop_front();
+        }
+        let (positions, mark) = &self.marks[0];
+        (mark.source_at(positions, position), mark.cursor)
+    }
 }
 
 impl Regroup for Cutter {
@@ -66,22 +88,34 @@ impl Regroup for Cutter {
     type Out = (usize, Samples);
     const AHEAD: usize = 4;
 
-    fn take(&mut self, censuses: Vec<Census>) {
+    fn take(&mut self, censuses: Vec<Census>, mut mark: Mark) {
+        let window = self.window.filter(|(window, _)| *window == mark.cursor.window);
+        (_, mark.cursor.batched_before) =
+            *self.window.insert(window.unwrap_or((mark.cursor.window, self.taken)));
         for census in censuses {
-            let start = self.positions.end;
-            self.own.extend(census.own.into_iter().map(|run| (start + run.start, run.samples)));
-            self.positions.end += census.rows;
+            for run in census.own {
+                let (position, len) = (self.taken + run.start, run.samples.len());
+                let trained = self.sent.saturating_sub(position) as usize;
+                if trained < len {
+                    self.own
+                        .push_back((position + trained as u64, run.samples.slice(trained, len - trained)));
+                }
+            }
+            self.marks.push_back((self.taken..self.taken + census.rows, mark));
+            self.taken += census.rows;
         }
     }
 
+    /// A full batch waits for one more row, so that it is known whether it ends the epoch.
     fn ready(&self, closing: bool) -> bool {
-        self.positions.end - self.positions.start >= if closing { 1 } else { self.cut.batch_rows }
+        self.taken > self.sent + if closing { 0 } else { self.cut.batch_rows }
     }
 
-    fn emit(&mut self) -> Vec<Self::Out> {
-        let start = self.positions.start;
-        let rows = self.cut.batch_rows.min(self.positions.end - start);
-        self.positions.start += rows;
+    fn emit(&mut self) -> (Vec<Self::Out>, Mark) {
+        let (start, rows) = (self.sent, self.cut.batch_rows.min(self.taken - self.sent));
+        self.sent += rows;
+        let ((before, _), (after, cursor)) = (self.locate(start), self.locate(self.sent));
+        let cursor = Cursor { batched: self.sent, ends_epoch: self.sent == self.taken, ..cursor };
 
         let mut slices = Vec::new();
         while self.own.front().is_some_and(|(position, _)| *position < start + rows) {
@@ -94,13 +128,15 @@ impl Regroup for Cutter {
                 slice = slice.slice(0, fitting);
             }
             slice.place = Place { part: micro_batch, offset: row };
+            slice.batch = Some(start / self.cut.batch_rows);
             slices.push((self.cut.worker_of(micro_batch), slice));
         }
-        slices
+        (slices, Mark { source: (before, after), cursor })
     }
 
     fn reset(&mut self, ledger: &Ledger) {
         self.own.drain(..).for_each(|(_, samples)| ledger.untrained(&samples));
-        self.positions = 0..0;
+        self.marks.clear();
+        (self.sent, self.taken, self.window) = (0, 0, None);
     }
 }

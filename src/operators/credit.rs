@@ -2,10 +2,12 @@
 //!
 //! `partition`, `shuffle_buffer` and `batch` are gates: each sends only a few timestamps more than
 //! the next has taken up. All workers see the same timestamps and take each step together, so
-//! credit never has to leave the worker.
+//! credit never has to leave the worker. For the same reason, what a timestamp stands for can be
+//! handed from gate to gate beside the dataflow, as a [`Mark`].
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -13,6 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use timely::scheduling::Activator;
 
 use super::Time;
+use super::checkpoint::Cursor;
 
 /// A worker's gates, and whether a step limit has closed them.
 #[derive(Default)]
@@ -20,12 +23,30 @@ pub(super) struct Gates {
     gates: RefCell<Vec<Rc<Credit>>>,
     stopped_after: Cell<Option<u64>>,
     stopped: Arc<AtomicBool>,
+    rows_may_change: Cell<bool>,
+}
+
+/// What a timestamp stands for. Each gate fills in more of the cursor.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Mark {
+    /// How many of the epoch's source rows are used up before it, and after it.
+    pub(super) source: (f64, f64),
+    pub(super) cursor: Cursor,
+}
+
+impl Mark {
+    /// The source rows used up at `position`, if the timestamp's rows have `positions`.
+    pub(super) fn source_at(&self, positions: &Range<u64>, position: u64) -> f64 {
+        let fraction = (position - positions.start) as f64 / (positions.end - positions.start) as f64;
+        self.source.0 + (self.source.1 - self.source.0) * fraction
+    }
 }
 
 /// How far one gate's output has been taken up.
 pub(super) struct Credit {
     taken_before: Cell<Time>,
     gate: Activator,
+    marks: RefCell<BTreeMap<Time, Mark>>,
 }
 
 /// What a gate has sent and not yet had credit for, with the size of each timestamp.
@@ -37,7 +58,7 @@ pub(super) struct Outstanding<S> {
 impl Gates {
     /// Adds a gate after those there are.
     pub(super) fn open<S>(&self, gate: Activator) -> Outstanding<S> {
-        let credit = Rc::new(Credit { taken_before: Cell::new((0, 0)), gate });
+        let credit = Rc::new(Credit { taken_before: Cell::new((0, 0)), gate, marks: RefCell::default() });
         self.gates.borrow_mut().push(credit.clone());
         Outstanding { credit, sent: VecDeque::new() }
     }
@@ -59,6 +80,15 @@ impl Gates {
         self.stopped_after.get()
     }
 
+    /// Notes that some operator may drop or add rows.
+    pub(super) fn expect_changes(&self) {
+        self.rows_may_change.set(true);
+    }
+
+    pub(super) fn rows_may_change(&self) -> bool {
+        self.rows_may_change.get()
+    }
+
     /// Set on a stop, for other threads.
     pub(super) fn stop_flag(&self) -> Arc<AtomicBool> {
         self.stopped.clone()
@@ -69,13 +99,23 @@ impl Credit {
     /// Everything before `time` has been taken up.
     pub(super) fn grant(&self, time: Time) {
         if self.taken_before.replace(time) != time {
+            let mut marks = self.marks.borrow_mut();
+            while marks.range(..=time).nth(1).is_some() {
+                marks.pop_first();
+            }
             self.gate.activate();
         }
+    }
+
+    /// That of `time`, or of the last before it if an operator has made the time up.
+    pub(super) fn mark(&self, time: Time) -> Mark {
+        self.marks.borrow().range(..=time).next_back().map(|(_, mark)| *mark).unwrap_or_default()
     }
 }
 
 impl<S> Outstanding<S> {
-    pub(super) fn push(&mut self, time: Time, size: S) {
+    pub(super) fn push(&mut self, time: Time, size: S, mark: Mark) {
+        self.credit.marks.borrow_mut().insert(time, mark);
         self.sent.push_back((time, size));
     }
 

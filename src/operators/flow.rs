@@ -3,11 +3,11 @@
 use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
 
-use timely::dataflow::operators::Leave;
+use timely::dataflow::operators::{Inspect, Leave};
 use timely::dataflow::{Scope, StreamVec};
 
+use super::audit::Tracker;
 use super::credit::Gates;
 use super::{Epoch, Ledger, Plan, SampleStream, Step, Time, audit, partition};
 use crate::cluster::Process;
@@ -21,6 +21,7 @@ pub struct Flow<'scope> {
     pub(super) process: Arc<Process>,
     pub(super) ledger: Ledger,
     pub(super) gates: Rc<Gates>,
+    pub(super) tracker: Rc<Tracker>,
     pub(super) weights: OnceCell<Weights>,
     reached: Cell<Link>,
     stages: Cell<usize>,
@@ -62,9 +63,13 @@ impl<'scope> Flow<'scope> {
         plan: &Plan,
         wire: impl for<'inner> FnOnce(&Flow<'inner>) -> StreamVec<'inner, Time, Step>,
     ) -> Outputs<'scope> {
-        let started = Instant::now();
         let process = Process::of(scope.worker()).expect("start the workers with Cluster::execute");
         let (ledger, gates) = (Ledger::new(plan.manifest.clone()), Rc::new(Gates::default()));
+        let start = plan.start();
+        let tracker = Rc::new(Tracker::new(start.cursor.epoch, start.totals));
+        if scope.index() == 0 {
+            ledger.restore(start.cursor.epoch, start.ledger);
+        }
         let (steps, weights) = scope.scoped::<Time, _, _>("Training", |inner| {
             let flow = Flow {
                 scope: inner,
@@ -72,6 +77,7 @@ impl<'scope> Flow<'scope> {
                 process: process.clone(),
                 ledger: ledger.clone(),
                 gates: gates.clone(),
+                tracker: tracker.clone(),
                 weights: OnceCell::new(),
                 reached: Cell::new(Link::Nothing),
                 stages: Cell::new(0),
@@ -81,7 +87,13 @@ impl<'scope> Flow<'scope> {
             let steps = wire(&flow).leave(scope);
             (steps, flow.or_abort(flow.weights.get().cloned().ok_or_else(miswired)))
         });
-        Outputs { epochs: audit::audit(steps, plan, &process, ledger, gates, started), weights }
+        let trained = weights.clone();
+        let steps = steps.inspect_core(move |event| {
+            if event.is_err_and(<[u64]>::is_empty) {
+                trained.finish();
+            }
+        });
+        Outputs { epochs: audit::audit(steps, plan, &process, ledger, gates, tracker), weights }
     }
 
     /// Reads each epoch's blocks in that epoch's order, as fast as they are trained.
@@ -91,6 +103,7 @@ impl<'scope> Flow<'scope> {
 
     /// Where your own operator declares the rows that it drops or adds.
     pub fn ledger(&self) -> Ledger {
+        self.gates.expect_changes();
         self.ledger.clone()
     }
 

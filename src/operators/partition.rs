@@ -9,6 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use timely::dataflow::StreamVec;
 use timely::dataflow::operators::generic::operator::source;
 
+use super::checkpoint::Cursor;
+use super::credit::Mark;
 use super::flow::Link;
 use super::offload::{Helper, offload};
 use super::{Flow, SampleStream, Time};
@@ -20,7 +22,7 @@ const MOST_WINDOWS_AHEAD: usize = 64;
 
 pub(super) fn partition<'scope>(flow: &Flow<'scope>) -> SampleStream<'scope> {
     flow.link(Link::Partition, &[Link::Nothing]);
-    let (ledger, key, stopped) = (flow.ledger(), flow.plan.key(), flow.gates.stop_flag());
+    let (ledger, key, stopped) = (flow.ledger.clone(), flow.plan.key(), flow.gates.stop_flag());
     let manifest = flow.plan.manifest.clone();
     let mut reader = Reader::new(manifest.clone());
     let helper = Helper::spawn(&flow.process, "reader");
@@ -37,7 +39,7 @@ pub(super) fn partition<'scope>(flow: &Flow<'scope>) -> SampleStream<'scope> {
 
 /// This worker's (epoch, block) pairs, on credit.
 fn deal_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, (u64, u32)> {
-    let (workers, ledger, gates) = (flow.scope.peers(), flow.ledger(), flow.gates.clone());
+    let (workers, ledger, gates) = (flow.scope.peers(), flow.ledger.clone(), flow.gates.clone());
     let (epochs, batch_rows) = (flow.plan.settings.epochs, flow.plan.settings.batch_size);
     let dealer = Dealer {
         order: flow.plan.order(),
@@ -47,8 +49,9 @@ fn deal_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, (u64, u32
     };
     source(flow.scope, "Partition", |capability, info| {
         let mut outstanding = gates.open::<(usize, u64)>(flow.scope.activator_for(info.address));
-        let mut windows = dealer.windows(0);
-        let mut next = (epochs > 0 && !windows.is_empty()).then_some(capability);
+        let Cursor { epoch, window, .. } = flow.plan.start().cursor;
+        let mut windows = dealer.windows(epoch).split_off(window as usize);
+        let mut next = (epoch < epochs && !windows.is_empty()).then(|| capability.delayed(&(epoch, window)));
         move |output| {
             while let Some(time) = &mut next {
                 let (epoch, index) = **time;
@@ -70,7 +73,9 @@ fn deal_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, (u64, u32
                 let window = windows.pop_front().expect("an epoch's last window moves on to the next");
                 let mut own: Vec<_> = window.own.iter().map(|&block| (epoch, block)).collect();
                 output.session(&*time).give_container(&mut own);
-                outstanding.push((epoch, index), (window.blocks, window.rows));
+                let source = (window.rows_before as f64, (window.rows_before + window.rows) as f64);
+                let mark = Mark { source, cursor: Cursor { epoch, window: index, ..Cursor::default() } };
+                outstanding.push((epoch, index), (window.blocks, window.rows), mark);
                 if !windows.is_empty() {
                     time.downgrade(&(epoch, index + 1));
                 } else if epoch + 1 < epochs {
@@ -94,19 +99,21 @@ struct Dealer {
 struct Window {
     blocks: usize,
     rows: u64,
+    rows_before: u64,
     /// The blocks that this worker reads.
     own: Vec<u32>,
 }
 
 impl Dealer {
     fn windows(&self, epoch: u64) -> VecDeque<Window> {
-        let mut before = 0;
+        let (mut before, mut rows_so_far) = (0, 0);
         let window = |blocks: Vec<u32>| {
             let ours = |(at, _): &(usize, &u32)| deal(before, *at, blocks.len(), self.workers) == self.index;
             let own = blocks.iter().enumerate().filter(ours).map(|(_, &block)| block).collect();
             before += blocks.len();
             let rows = blocks.iter().map(|&block| self.block_rows[block as usize]).sum();
-            Window { blocks: blocks.len(), rows, own }
+            rows_so_far += rows;
+            Window { blocks: blocks.len(), rows, rows_before: rows_so_far - rows, own }
         };
         self.order.windows(&self.block_rows, epoch).into_iter().map(window).collect()
     }

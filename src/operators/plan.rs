@@ -1,11 +1,14 @@
 //! The data and the settings of a run.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::{Checkpoint, Saving, State};
 use crate::data::Manifest;
+use crate::optim::check_learning_rate;
 use crate::plan::{Cut, Key, Order};
 use crate::{Error, Result, Source};
 
@@ -27,6 +30,8 @@ const MOST_THREADS: u64 = 4096;
 pub struct Plan {
     pub(crate) manifest: Arc<Manifest>,
     pub(crate) settings: Settings,
+    pub(crate) resume: Option<Arc<Checkpoint>>,
+    pub(crate) saving: Option<Saving>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -39,6 +44,9 @@ pub(crate) struct Settings {
     pub(crate) micro_batches: Option<u64>,
     pub(crate) lr: Option<f64>,
     pub(crate) log_samples: bool,
+    /// The program's own.
+    #[serde(skip)]
+    pub(crate) own: BTreeMap<String, String>,
     #[serde(skip)]
     pub(crate) threads_per_worker: Option<usize>,
     #[serde(skip)]
@@ -58,6 +66,7 @@ impl Default for Settings {
             micro_batches: None,
             lr: None,
             log_samples: false,
+            own: BTreeMap::new(),
             threads_per_worker: None,
             init_weights: None,
             new_weights: Vec::new(),
@@ -75,7 +84,12 @@ impl Settings {
 impl Plan {
     /// Lists the files and checks their columns. No rows are read yet.
     pub fn new(source: impl Into<Source>) -> Result<Self> {
-        Ok(Self { manifest: Arc::new(Manifest::open(&source.into())?), settings: Settings::default() })
+        Ok(Self {
+            manifest: Arc::new(Manifest::open(&source.into())?),
+            settings: Settings::default(),
+            resume: None,
+            saving: None,
+        })
     }
 
     /// See [`Pipeline::shuffle_buffer`](crate::Pipeline::shuffle_buffer).
@@ -165,6 +179,11 @@ impl Plan {
         lr.map_or(Ok(()), check_learning_rate)
     }
 
+    /// Where the run begins.
+    pub(crate) fn start(&self) -> State {
+        self.resume.as_ref().map(|checkpoint| checkpoint.state.clone()).unwrap_or_default()
+    }
+
     pub(crate) fn key(&self) -> Key {
         Key::new(self.settings.seed)
     }
@@ -208,13 +227,11 @@ impl Plan {
         let data = format!("{} rows with the fingerprint {:016x}", self.rows(), self.manifest.fingerprint());
         // The data comes before the settings, since other data changes the default buffer too.
         let facts = [("epochflow", env!("CARGO_PKG_VERSION").to_owned()), ("the data", data)];
-        facts.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(settings).collect()
+        facts
+            .into_iter()
+            .map(|(name, value)| (name.to_owned(), value))
+            .chain(settings)
+            .chain(self.settings.own.clone())
+            .collect()
     }
-}
-
-pub(super) fn check_learning_rate(rate: f64) -> Result<()> {
-    if rate >= 0.0 && rate.is_finite() {
-        return Ok(());
-    }
-    Err(Error::settings(format!("the learning rate is {rate}; choose a number from 0 up")))
 }

@@ -12,7 +12,7 @@ use timely::dataflow::channels::pact::ParallelizationContract;
 use timely::dataflow::operators::Capability;
 use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
 
-use super::credit::{Credit, Gates, Outstanding};
+use super::credit::{Credit, Gates, Mark, Outstanding};
 use super::stash::{END, earliest, time_of};
 use super::{Flow, Ledger, Time};
 
@@ -24,14 +24,14 @@ pub(super) trait Regroup: 'static {
     const AHEAD: usize;
 
     /// Takes up all input of one timestamp.
-    fn take(&mut self, items: Vec<Self::In>);
+    fn take(&mut self, items: Vec<Self::In>, mark: Mark);
 
     /// Whether there is a timestamp to send. `closing` says that the epoch has no more input.
     /// The answer must be the same on all workers.
     fn ready(&self, closing: bool) -> bool;
 
     /// This worker's part of the next timestamp.
-    fn emit(&mut self) -> Vec<Self::Out>;
+    fn emit(&mut self) -> (Vec<Self::Out>, Mark);
 
     /// Forgets the epoch, and declares the rows still held as untrained.
     fn reset(&mut self, ledger: &Ledger);
@@ -42,6 +42,7 @@ pub(super) fn regroup<'scope, R: Regroup>(
     pact: impl ParallelizationContract<Time, Vec<R::In>>,
     flow: &Flow<'scope>,
     name: &str,
+    first: Time,
     logic: R,
 ) -> StreamVec<'scope, Time, R::Out> {
     let mut builder = OperatorBuilder::new(name.to_owned(), flow.scope);
@@ -50,10 +51,10 @@ pub(super) fn regroup<'scope, R: Regroup>(
     let (mut output, regrouped) = builder.new_output_connection([]);
     let upstream = flow.gates.upstream();
     let outstanding = flow.gates.open(flow.scope.activator_for(builder.operator_info().address));
-    let (gates, ledger) = (flow.gates.clone(), flow.ledger());
+    let (gates, ledger) = (flow.gates.clone(), flow.ledger.clone());
 
     builder.build(move |mut capabilities| {
-        let next = capabilities.pop();
+        let next = capabilities.pop().map(|capability| capability.delayed(&first));
         let mut gate = Gate { logic, waiting: BTreeMap::new(), next, outstanding, upstream, gates, ledger };
         move |frontiers| {
             input.for_each(|message, items| gate.waiting.entry(time_of(&message)).or_default().append(items));
@@ -88,8 +89,9 @@ impl<R: Regroup> Gate<R> {
                 if self.outstanding.sizes().len() >= R::AHEAD {
                     break;
                 }
-                send(next, self.logic.emit());
-                self.outstanding.push((epoch, index), ());
+                let (items, mark) = self.logic.emit();
+                send(next, items);
+                self.outstanding.push((epoch, index), (), mark);
                 next.downgrade(&(epoch, index + 1));
             } else if pending == END {
                 self.next = None;
@@ -97,7 +99,10 @@ impl<R: Regroup> Gate<R> {
                 self.logic.reset(&self.ledger);
                 next.downgrade(&(pending.0, 0));
             } else if pending < open {
-                self.logic.take(self.waiting.remove(&pending).expect("it was the first key"));
+                self.logic.take(
+                    self.waiting.remove(&pending).expect("it was the first key"),
+                    self.upstream.mark(pending),
+                );
             } else {
                 break;
             }
@@ -108,7 +113,7 @@ impl<R: Regroup> Gate<R> {
     fn give_up(&mut self, open: Time) {
         self.logic.reset(&self.ledger);
         while let Some(first) = self.waiting.first_entry().filter(|first| *first.key() < open) {
-            self.logic.take(first.remove());
+            self.logic.take(first.remove(), Mark::default());
             self.logic.reset(&self.ledger);
         }
         if open == END {

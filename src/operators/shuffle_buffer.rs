@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 use timely::dataflow::channels::pact::Exchange;
 
 use super::census::{Census, census};
+use super::checkpoint::Cursor;
+use super::credit::Mark;
 use super::flow::Link;
 use super::offload::{Helper, offload};
 use super::regroup::{Regroup, regroup};
@@ -33,13 +35,15 @@ impl<'scope> ShuffleBuffer<'scope> for SampleStream<'scope> {
         let (index, cut) = (flow.scope.index(), flow.plan.cut(flow.scope.peers()));
         let first_local = flow.process.layout.process * flow.process.layout.workers;
         let local = first_local..first_local + flow.process.layout.workers;
-        let mut scatter = Scatter { order: flow.plan.order(), cut, index, local, next: (0, 0) };
+        let Cursor { epoch, shuffled_before, .. } = flow.plan.start().cursor;
+        let mut scatter =
+            Scatter { order: flow.plan.order(), cut, index, local, next: (epoch, shuffled_before) };
         let helper = |name| Helper::spawn(&flow.process, name);
 
         let parts = offload(census(self), "Scatter", helper("scatter"), move |window| scatter.run(window));
         let buffer = Buffer { cut, index, round_rows: flow.plan.round_rows(), window: Window::default() };
         let to_trainer = Exchange::new(|(worker, _): &(usize, Part)| *worker as u64);
-        let rounds = regroup(parts, to_trainer, flow, "ShuffleBuffer", buffer);
+        let rounds = regroup(parts, to_trainer, flow, "ShuffleBuffer", (epoch, 0), buffer);
         offload(rounds, "Gather", helper("gather"), |round: Round| round.gather())
     }
 }
@@ -110,6 +114,8 @@ struct Buffer {
 
 #[derive(Default)]
 struct Window {
+    mark: Mark,
+    all: Range<u64>,
     /// The positions not yet sent, over all workers.
     positions: Range<u64>,
     runs: Arc<[Samples]>,
@@ -129,7 +135,7 @@ impl Regroup for Buffer {
     type Out = Round;
     const AHEAD: usize = 3;
 
-    fn take(&mut self, parts: Vec<Self::In>) {
+    fn take(&mut self, parts: Vec<Self::In>, mark: Mark) {
         let len = |(_, part): &Self::In| if let Part::Rows { ranks, .. } = part { ranks.len() } else { 0 };
         let mut window = Window { rows: vec![(0, 0); parts.iter().map(len).sum()], ..Window::default() };
         let mut runs = Vec::new();
@@ -144,16 +150,19 @@ impl Regroup for Buffer {
                 }
             }
         }
-        self.window = Window { runs: runs.into(), ..window };
+        let mark = Mark { cursor: Cursor { shuffled_before: window.positions.start, ..mark.cursor }, ..mark };
+        self.window = Window { mark, all: window.positions.clone(), runs: runs.into(), ..window };
     }
 
     fn ready(&self, _closing: bool) -> bool {
         !self.window.positions.is_empty()
     }
 
-    fn emit(&mut self) -> Vec<Round> {
-        let (cut, Window { positions, runs, rows, sent }) = (self.cut, &mut self.window);
+    fn emit(&mut self) -> (Vec<Round>, Mark) {
+        let (cut, Window { mark, all, positions, runs, rows, sent }) = (self.cut, &mut self.window);
         let round_end = (positions.start + 1).next_multiple_of(self.round_rows).min(positions.end);
+        let mark =
+            Mark { source: (mark.source_at(all, positions.start), mark.source_at(all, round_end)), ..*mark };
         let mut round = Round { runs: runs.clone(), pieces: Vec::new() };
         while positions.start < round_end {
             let row = positions.start % cut.batch_rows;
@@ -169,7 +178,7 @@ impl Regroup for Buffer {
         if positions.is_empty() {
             self.window = Window::default();
         }
-        if round.pieces.is_empty() { Vec::new() } else { vec![round] }
+        (if round.pieces.is_empty() { Vec::new() } else { vec![round] }, mark)
     }
 
     fn reset(&mut self, ledger: &Ledger) {

@@ -1,9 +1,9 @@
 //! Adam.
 
-use super::{Optimizer, Update, check_fraction};
+use super::{Optimizer, Update, check_fraction, check_positive, check_weight_decay};
+use crate::Result;
 use crate::device::vectorised;
 use crate::nn::Convention;
-use crate::{Error, Result};
 
 /// Adam, as PyTorch or as Keras computes it.
 ///
@@ -15,17 +15,36 @@ pub struct Adam {
     betas: (f64, f64),
     epsilon: f64,
     convention: Convention,
+    weight_decay: f64,
+    decoupled_decay: f64,
 }
 
 impl Adam {
     /// As `torch.optim.Adam`: betas of 0.9 and 0.999, and an epsilon of 1e-8.
     pub fn new(learning_rate: f64) -> Self {
-        Self { learning_rate, betas: (0.9, 0.999), epsilon: 1e-8, convention: Convention::PyTorch }
+        Self {
+            learning_rate,
+            betas: (0.9, 0.999),
+            epsilon: 1e-8,
+            convention: Convention::PyTorch,
+            weight_decay: 0.0,
+            decoupled_decay: 0.0,
+        }
     }
 
     /// As `keras.optimizers.Adam`: the same betas, and an epsilon of 1e-7 in Keras's place.
     pub fn keras(learning_rate: f64) -> Self {
         Self { epsilon: 1e-7, convention: Convention::Keras, ..Self::new(learning_rate) }
+    }
+
+    /// As `torch.optim.AdamW`: each step first shrinks the weights by `rate · weight_decay` of themselves.
+    pub fn adamw(learning_rate: f64, weight_decay: f64) -> Self {
+        Self { decoupled_decay: weight_decay, ..Self::new(learning_rate) }
+    }
+
+    /// Adds this much of each weight to its gradient, as `torch.optim.Adam` does and AdamW does not.
+    pub fn weight_decay(self, weight_decay: f64) -> Self {
+        Self { weight_decay, ..self }
     }
 
     /// How much of the first and of the second moment is kept from step to step.
@@ -49,9 +68,8 @@ impl Optimizer for Adam {
     }
 
     fn check(&self) -> Result<()> {
-        if !(self.epsilon > 0.0 && self.epsilon.is_finite()) {
-            return Err(Error::settings(format!("Adam's epsilon is {}; choose one above 0", self.epsilon)));
-        }
+        check_positive("Adam's epsilon", self.epsilon)?;
+        check_weight_decay(self.weight_decay).and(check_weight_decay(self.decoupled_decay))?;
         check_fraction("Adam's first beta", self.betas.0)?;
         check_fraction("Adam's second beta", self.betas.1)
     }
@@ -66,14 +84,16 @@ impl Optimizer for Adam {
             Convention::Keras => self.epsilon,
         } as f32;
         let (gain1, gain2) = ((1.0 - beta1) as f32, (1.0 - beta2) as f32);
+        let (decay, shrink) = (self.weight_decay as f32, (1.0 - learning_rate * self.decoupled_decay) as f32);
         vectorised(
             #[inline(always)]
             move || {
                 let moments = first.iter_mut().zip(second);
                 for ((weight, &gradient), (first, second)) in weights.iter_mut().zip(gradient).zip(moments) {
+                    let gradient = gradient + decay * *weight;
                     *first += (gradient - *first) * gain1;
                     *second += (gradient * gradient - *second) * gain2;
-                    *weight -= rate * *first / (second.sqrt() + epsilon);
+                    *weight = *weight * shrink - rate * *first / (second.sqrt() + epsilon);
                 }
             },
         );

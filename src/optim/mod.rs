@@ -1,14 +1,18 @@
-//! Optimizers.
+//! Optimizers, and the [`schedule`]s of their learning rates.
 //!
 //! Each worker keeps the state of one slice of the parameters, and updates that slice.
 
 mod adam;
+mod recipe;
+mod rmsprop;
+pub mod schedule;
 mod sgd;
 
 use std::fmt::Debug;
-use std::sync::Arc;
 
 pub use adam::Adam;
+pub use recipe::Recipe;
+pub use rmsprop::RmsProp;
 pub use sgd::Sgd;
 
 use crate::{Error, Result};
@@ -68,27 +72,26 @@ pub struct Update<'a> {
     pub learning_rate: f64,
 }
 
-impl<O: Optimizer + ?Sized> Optimizer for Arc<O> {
-    fn learning_rate(&self) -> f64 {
-        O::learning_rate(self)
-    }
+pub(crate) fn check_learning_rate(rate: f64) -> Result<()> {
+    check_not_negative("the learning rate", rate)
+}
 
-    fn state(&self) -> Vec<(&'static str, f32)> {
-        O::state(self)
-    }
+fn check_weight_decay(decay: f64) -> Result<()> {
+    check_not_negative("the weight decay", decay)
+}
 
-    fn check(&self) -> Result<()> {
-        O::check(self)
-    }
+fn check_not_negative(name: &str, value: f64) -> Result<()> {
+    check(name, value, value >= 0.0 && value.is_finite(), "from 0 up")
+}
 
-    fn update(&self, update: Update<'_>) {
-        O::update(self, update);
-    }
+fn check_positive(name: &str, value: f64) -> Result<()> {
+    check(name, value, value > 0.0 && value.is_finite(), "above 0")
 }
 
 fn check_fraction(name: &str, value: f64) -> Result<()> {
-    if (0.0..1.0).contains(&value) {
-        return Ok(());
-    }
-    Err(Error::settings(format!("{name} is {value}; choose a number from 0 to below 1")))
+    check(name, value, (0.0..1.0).contains(&value), "from 0 to below 1")
+}
+
+fn check(name: &str, value: f64, fits: bool, range: &str) -> Result<()> {
+    if fits { Ok(()) } else { Err(Error::settings(format!("{name} is {value}; choose a number {range}"))) }
 }

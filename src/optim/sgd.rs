@@ -1,6 +1,6 @@
 //! Stochastic gradient descent.
 
-use super::{Optimizer, Update, check_fraction};
+use super::{Optimizer, Update, check_fraction, check_weight_decay};
 use crate::Result;
 use crate::device::vectorised;
 
@@ -11,17 +11,29 @@ use crate::device::vectorised;
 pub struct Sgd {
     learning_rate: f64,
     momentum: f64,
+    nesterov: bool,
+    weight_decay: f64,
 }
 
 impl Sgd {
     /// Plain descent, with no momentum.
     pub fn new(learning_rate: f64) -> Self {
-        Self { learning_rate, momentum: 0.0 }
+        Self { learning_rate, momentum: 0.0, nesterov: false, weight_decay: 0.0 }
     }
 
     /// How much of the velocity is kept from step to step.
     pub fn momentum(self, momentum: f64) -> Self {
         Self { momentum, ..self }
+    }
+
+    /// Momentum as Nesterov's: the step is `rate · (g + momentum · u)`.
+    pub fn nesterov(self, momentum: f64) -> Self {
+        Self { momentum, nesterov: true, ..self }
+    }
+
+    /// Adds this much of each weight to its gradient.
+    pub fn weight_decay(self, weight_decay: f64) -> Self {
+        Self { weight_decay, ..self }
     }
 }
 
@@ -35,20 +47,22 @@ impl Optimizer for Sgd {
     }
 
     fn check(&self) -> Result<()> {
-        check_fraction("SGD's momentum", self.momentum)
+        check_fraction("SGD's momentum", self.momentum).and(check_weight_decay(self.weight_decay))
     }
 
     fn update(&self, Update { weights, gradient, mut state, learning_rate, .. }: Update) {
-        let (rate, momentum) = (learning_rate as f32, self.momentum as f32);
+        let (rate, momentum, decay) = (learning_rate as f32, self.momentum as f32, self.weight_decay as f32);
         let pairs = weights.iter_mut().zip(gradient);
         vectorised(
             #[inline(always)]
             move || match state.pop() {
-                None => pairs.for_each(|(weight, gradient)| *weight -= rate * gradient),
+                None => pairs.for_each(|(weight, gradient)| *weight -= rate * (gradient + decay * *weight)),
                 Some(velocity) => {
                     for ((weight, gradient), velocity) in pairs.zip(velocity) {
+                        let gradient = gradient + decay * *weight;
                         *velocity = momentum * *velocity + gradient;
-                        *weight -= rate * *velocity;
+                        *weight -=
+                            rate * if self.nesterov { gradient + momentum * *velocity } else { *velocity };
                     }
                 }
             },

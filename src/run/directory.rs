@@ -1,72 +1,121 @@
-//! The run directory: its lock, its logs and the model.
+//! The run directory: its lock, its logs, its checkpoints and the model.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
-use std::io::Write;
+use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::sample_log::SampleLog;
+use super::store::{Saved, Store};
 use crate::nn::Weights;
-use crate::operators::{Epoch, Step};
+use crate::operators::{Epoch, State, Step};
 use crate::{Error, Result};
 
-/// The version of the directory's layout, in `run.json`.
-const FORMAT: u64 = 1;
 const MODEL: &str = "model.safetensors";
+const STEPS: &str = "steps.jsonl";
+const EPOCHS: &str = "epochs.jsonl";
+const SAMPLES: &str = "samples";
+const CHECKPOINTS: &str = "checkpoints";
 
-pub(super) struct Directory {
+/// A directory that is locked, and as yet unchanged.
+pub(super) struct Claim {
     path: PathBuf,
-    steps: Log,
-    epochs: Log,
-    samples: Option<SampleLog>,
+    pub(super) store: Store,
     /// The system lets go of it when the process ends, however it ends.
     _lock: File,
 }
 
-impl Directory {
-    /// Claims `path`, and records the object `about` in it.
-    pub(super) fn create(path: &Path, about: Value, log_samples: bool) -> Result<Self> {
+impl Claim {
+    /// Also gives the checkpoint to go on from, if there is to be one.
+    pub(super) fn new(
+        path: &Path,
+        resume: bool,
+        warnings: &mut Vec<String>,
+    ) -> Result<(Self, Option<Saved>)> {
         fs::create_dir_all(path).map_err(|cause| Error::file("create", path, cause))?;
-        let lock = lock(path)?;
-        // A run that failed before its first step has left nothing worth keeping.
-        let has_content = |name: &&str| fs::metadata(path.join(name)).is_ok_and(|about| about.len() > 0);
-        if let Some(name) = [MODEL, "steps.jsonl", "epochs.jsonl", "samples"].into_iter().find(has_content) {
-            return Err(Error::settings(format!(
-                "{path:?} holds a run already ({name}); choose another --out"
-            )));
-        }
+        let claim = Self { path: path.to_owned(), store: Store(path.join(CHECKPOINTS)), _lock: lock(path)? };
+        let saved = if resume { claim.store.newest(warnings)? } else { None };
 
-        let mut record = Map::from_iter([("format".to_owned(), json!(FORMAT))]);
-        record.extend(about.as_object().cloned().unwrap_or_default());
-        let file = path.join("run.json");
-        fs::write(&file, format!("{:#}\n", Value::Object(record)))
-            .map_err(|cause| Error::file("write", &file, cause))?;
-        Ok(Self {
-            path: path.to_owned(),
-            steps: Log::create(path.join("steps.jsonl"))?,
-            epochs: Log::create(path.join("epochs.jsonl"))?,
-            samples: log_samples.then(|| SampleLog::new(path.join("samples"))),
-            _lock: lock,
-        })
+        // A run that failed before its first step has left nothing worth keeping.
+        let has =
+            |name: &str| fs::metadata(path.join(name)).is_ok_and(|about| about.is_dir() || about.len() > 0);
+        let found = [MODEL, STEPS, EPOCHS, SAMPLES, CHECKPOINTS].into_iter().find(|name| has(name));
+        match found {
+            Some(name) if !resume => Err(Error::settings(format!(
+                "{path:?} holds a run already ({name}); give --resume to go on with it, or choose another --out"
+            ))),
+            Some(MODEL) if saved.is_none() && (has(STEPS) || !has("run.json")) => {
+                Err(Error::settings(format!(
+                    "{path:?} holds a model but no checkpoint; start a run in another --out with --init-weights"
+                )))
+            }
+            _ => Ok((claim, saved)),
+        }
     }
 
+    /// Records `about`, and takes the logs back to `start`.
+    pub(super) fn begin(self, about: &Value, start: &State) -> Result<Directory> {
+        let (file, unfinished) = (self.path.join("run.json"), self.path.join(".run.json"));
+        let written =
+            fs::write(&unfinished, format!("{about:#}\n")).and_then(|()| fs::rename(&unfinished, &file));
+        written.map_err(|cause| Error::file("write", &file, cause))?;
+        self.store.discard_after(start.steps)?;
+        Ok(Directory {
+            steps: Log::open(self.path.join(STEPS), "step", start.steps)?,
+            epochs: Log::open(
+                self.path.join(EPOCHS),
+                "epoch",
+                start.cursor.epoch + u64::from(start.cursor.ends_epoch),
+            )?,
+            samples: SampleLog::new(self.path.join(SAMPLES), start.steps)?,
+            claim: self,
+        })
+    }
+}
+
+pub(super) struct Directory {
+    claim: Claim,
+    steps: Log,
+    epochs: Log,
+    samples: SampleLog,
+}
+
+impl Directory {
     pub(super) fn step(&mut self, step: &Step) -> Result<()> {
-        self.samples.as_mut().map_or(Ok(()), |samples| samples.add(step))?;
-        self.steps.append(&json!({
+        self.samples.add(step)?;
+        let mut line = json!({
             "step": step.step,
             "epoch": step.epoch,
             "rows": step.rows,
             "loss": step.loss,
             "heads": by_name(&step.heads),
             "lr": step.learning_rate,
-        }))
+        });
+        if let Some(norm) = step.gradient_norm {
+            line["gradient_norm"] = json!(norm);
+        }
+        if step.skipped {
+            line["skipped"] = json!(true);
+        }
+        self.steps.append(&line)
     }
 
-    /// An epoch that a step limit cut short gets no line.
+    /// A resume from an epoch's last step closes that epoch once more.
+    pub(super) fn has_epoch(&self, epoch: u64) -> bool {
+        epoch < self.epochs.kept
+    }
+
+    /// The files that must be on the disk before a checkpoint of this moment is.
+    pub(super) fn unsynced(&mut self) -> Vec<PathBuf> {
+        self.samples.unsynced.drain(..).chain([self.steps.path.clone(), self.epochs.path.clone()]).collect()
+    }
+
+    /// An epoch that was cut short gets no line.
     pub(super) fn epoch(&mut self, epoch: &Epoch) -> Result<()> {
-        self.samples.as_mut().map_or(Ok(()), SampleLog::flush)?;
-        if epoch.audit.untrained > 0 {
+        self.samples.flush()?;
+        if epoch.audit.untrained > 0 || self.has_epoch(epoch.epoch) {
             return Ok(());
         }
         self.epochs.append(&json!({
@@ -83,8 +132,8 @@ impl Directory {
     }
 
     pub(super) fn finish(&mut self, weights: &Weights) -> Result<()> {
-        self.samples.as_mut().map_or(Ok(()), SampleLog::flush)?;
-        weights.save(self.path.join(MODEL))
+        self.samples.flush()?;
+        weights.save(self.claim.path.join(MODEL))
     }
 }
 
@@ -100,6 +149,18 @@ fn lock(directory: &Path) -> Result<File> {
     }
 }
 
+/// The entries of `directory` that are named `step-N` and `suffix`, by that number.
+pub(super) fn numbered(directory: &Path, suffix: &str) -> Result<BTreeMap<u64, PathBuf>> {
+    let paths = match fs::read_dir(directory) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries.and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect()),
+    };
+    let number =
+        |path: &Path| path.file_name()?.to_str()?.strip_prefix("step-")?.strip_suffix(suffix)?.parse().ok();
+    let paths = paths.map_err(|cause| Error::file("list", directory, cause))?;
+    Ok(paths.into_iter().filter_map(|path| Some((number(&path)?, path))).collect())
+}
+
 fn by_name(heads: &[(String, f64)]) -> Value {
     heads.iter().cloned().collect()
 }
@@ -108,11 +169,26 @@ fn by_name(heads: &[(String, f64)]) -> Value {
 struct Log {
     path: PathBuf,
     file: File,
+    /// The number after that of the last line from an earlier start.
+    kept: u64,
 }
 
 impl Log {
-    fn create(path: PathBuf) -> Result<Self> {
-        Ok(Self { file: File::create(&path).map_err(|cause| Error::file("write", &path, cause))?, path })
+    /// Keeps the whole lines whose `field` is below `end`.
+    fn open(path: PathBuf, field: &str, end: u64) -> Result<Self> {
+        let open = || {
+            let file = File::options().read(true).append(true).create(true).open(&path)?;
+            let (mut reader, mut line, mut len, mut kept) = (BufReader::new(&file), Vec::new(), 0, 0);
+            while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+                let number = serde_json::from_slice(&line).ok().and_then(|line: Value| line[field].as_u64());
+                let Some(number) = number.filter(|&number| number < end) else { break };
+                (len, kept) = (len + line.len() as u64, number + 1);
+                line.clear();
+            }
+            file.set_len(len).map(|()| (file, kept))
+        };
+        let (file, kept) = open().map_err(|cause| Error::file("write", &path, cause))?;
+        Ok(Self { path, file, kept })
     }
 
     fn append(&mut self, line: &Value) -> Result<()> {

@@ -10,6 +10,7 @@ use crate::error::printable;
 use crate::operators::{Epoch, Plan, Step};
 
 const BETWEEN_DRAWS: Duration = Duration::from_millis(100);
+const BETWEEN_WARNINGS: Duration = Duration::from_secs(30);
 const BETWEEN_LINES: Duration = Duration::from_secs(10);
 
 pub(super) struct Display {
@@ -20,14 +21,18 @@ pub(super) struct Display {
     max_steps: Option<u64>,
     /// The rows that an epoch is expected to have: the data's, and later the last epoch's.
     epoch_rows: u64,
-    /// When the first step ended, and the rows since.
-    measured: Option<(Instant, u64)>,
+    started: Instant,
+    rows: u64,
+    /// When the last step ended, and the warnings about that since.
+    stalled: (Instant, u32),
     shown: Instant,
+    /// Steps since the last epoch's line.
+    skipped: u64,
 }
 
 impl Display {
-    pub(super) fn new(plan: &Plan, out: Option<PathBuf>) -> Self {
-        let style = ProgressStyle::with_template("{prefix} {bar:20} {wide_msg}").expect("a valid template");
+    pub(super) fn new(plan: &Plan, out: Option<PathBuf>, warnings: &[String]) -> Self {
+        let style = ProgressStyle::with_template("{prefix} {wide_bar}\n{msg}").expect("a valid template");
         let bar = ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr());
         let display = Self {
             bar: bar.with_style(style).with_finish(ProgressFinish::AndClear),
@@ -35,38 +40,44 @@ impl Display {
             epochs: plan.settings.epochs,
             max_steps: plan.settings.max_steps,
             epoch_rows: plan.rows(),
-            measured: None,
+            started: Instant::now(),
+            rows: 0,
+            stalled: (Instant::now(), 0),
             shown: Instant::now(),
+            skipped: 0,
         };
-        plan.warnings().iter().for_each(|warning| display.line(&format!("warning: {warning}")));
+        warnings.iter().for_each(|warning| display.line(&format!("warning: {warning}")));
+        if plan.resume.is_some() {
+            let start = plan.start();
+            display.line(&format!(
+                "resuming after {} steps, in {}",
+                start.steps,
+                display.title(start.cursor.epoch)
+            ));
+        }
         display
     }
 
     pub(super) fn step(&mut self, step: &Step) {
-        let Some((since, rows)) = &mut self.measured else {
-            self.measured = Some((Instant::now(), 0));
-            return;
-        };
-        *rows += step.rows;
+        self.skipped += u64::from(step.skipped);
+        self.rows += step.rows;
+        self.stalled = (Instant::now(), 0);
         if self.shown.elapsed() < if self.bar.is_hidden() { BETWEEN_LINES } else { BETWEEN_DRAWS } {
             return;
         }
         self.shown = Instant::now();
 
-        let rate = *rows as f64 / since.elapsed().as_secs_f64();
+        let rate = self.rows as f64 / self.started.elapsed().as_secs_f64();
         let done = step.position + step.rows;
         let later_rows = (self.epochs - step.epoch - 1).saturating_mul(self.epoch_rows);
         let allowed_rows =
             self.max_steps.map_or(u64::MAX, |most| (most - step.step - 1).saturating_mul(step.rows));
         let left = self.epoch_rows.saturating_sub(done).saturating_add(later_rows).min(allowed_rows);
-        let status = format!(
-            "{rate:.0} rows/s, {} left, {}",
-            clock(left as f64 / rate),
-            losses(step.loss, &step.heads)
-        );
+        let (pace, losses) =
+            (format!("{rate:.0} rows/s, {} left", clock(left as f64 / rate)), losses(step.loss, &step.heads));
         if self.bar.is_hidden() {
             self.line(&format!(
-                "{}: step {}, {done} rows so far, {status}",
+                "{}: step {}, {done} rows so far, {pace}, {losses}",
                 self.title(step.epoch),
                 step.step
             ));
@@ -75,19 +86,36 @@ impl Display {
                 state.set_len(self.epoch_rows.max(done));
                 state.set_pos(done);
             });
-            self.bar.set_prefix(self.title(step.epoch));
-            self.bar.set_message(one_line(&status));
+            self.bar.set_prefix(format!("{}: {pace}", self.title(step.epoch)));
+            self.bar.set_message(one_line(&losses));
+        }
+    }
+
+    /// Warns when no step has ended for long, at doubling intervals.
+    pub(super) fn tick(&mut self) {
+        let (since, warnings) = &mut self.stalled;
+        if since.elapsed() >= BETWEEN_WARNINGS * (1 << *warnings) {
+            *warnings += 1;
+            let waited = clock(since.elapsed().as_secs_f64());
+            self.line(&format!(
+                "warning: no step has ended for {waited}; unless a stage or the model is that slow, an operator \
+                 is holding rows back for a later timestamp, which will not be read until it lets go"
+            ));
         }
     }
 
     pub(super) fn epoch(&mut self, epoch: &Epoch) {
         let Epoch { rows, steps, seconds, .. } = *epoch;
         let title = self.title(epoch.epoch);
-        if rows == 0 {
-            return self
-                .line(&format!("warning: {title} trained nothing, since the stages dropped every row"));
+        if let skipped @ 1.. = std::mem::take(&mut self.skipped) {
+            self.line(&format!(
+                "warning: {skipped} of the steps in {title} were not finite, and were skipped"
+            ));
         }
-        let ending = if epoch.audit.untrained > 0 { " (stopped by the step limit)" } else { "" };
+        if rows == 0 {
+            return self.line(&format!("warning: {title} trained nothing, since every row was dropped"));
+        }
+        let ending = if epoch.audit.untrained > 0 { " (stopped early)" } else { "" };
         let (rate, losses) = (rows as f64 / seconds, losses(epoch.loss, &epoch.heads));
         self.line(&format!(
             "{title}{ending}: {rows} rows, {steps} steps, {seconds:.1} s, {rate:.0} rows/s, {losses}"
@@ -98,14 +126,15 @@ impl Display {
         }
     }
 
-    pub(super) fn finish(self, epochs: &[Epoch]) {
+    pub(super) fn finish(self, steps: u64, already: bool) {
         self.bar.finish_and_clear();
-        let steps: u64 = epochs.iter().map(|epoch| epoch.steps).sum();
+
         let saved = match &self.out {
             Some(out) => format!("the model and the logs are in {out:?}"),
             None => "no run directory was given (--out)".to_owned(),
         };
-        self.line(&format!("done after {steps} steps, with no row lost or repeated; {saved}"));
+        let done = if already { "the run had already finished" } else { "done" };
+        self.line(&format!("{done} after {steps} steps, with no row lost or repeated; {saved}"));
     }
 
     /// People count epochs from 1, as Keras's display does.

@@ -73,9 +73,25 @@ pub struct Flags {
     #[arg(long, value_name = "PATTERN", num_args = 1..)]
     pub new_weights: Vec<String>,
 
-    /// The run directory, for the logs and the model
+    /// The run directory, for the logs, the checkpoints and the model
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
+
+    /// Go on from the run directory's newest checkpoint, or start afresh if it has none
+    #[arg(long)]
+    pub resume: bool,
+
+    /// Save a checkpoint every so many steps, besides at each epoch's end
+    #[arg(long, value_name = "STEPS")]
+    pub checkpoint_every: Option<u64>,
+
+    /// Save a checkpoint when the last is this old
+    #[arg(long, value_name = "MINUTES")]
+    pub checkpoint_minutes: Option<f64>,
+
+    /// How many of the newest checkpoints to keep
+    #[arg(long, value_name = "N")]
+    pub keep_checkpoints: Option<usize>,
 
     /// Record which sample was in which step
     #[arg(long)]
@@ -108,6 +124,10 @@ impl From<Cluster> for Flags {
             init_weights: None,
             new_weights: Vec::new(),
             out: None,
+            resume: false,
+            checkpoint_every: None,
+            checkpoint_minutes: None,
+            keep_checkpoints: None,
             log_samples: false,
             cluster,
         }

@@ -4,7 +4,11 @@ mod directory;
 mod display;
 mod flags;
 mod pipeline;
+mod recorder;
 mod sample_log;
+mod saver;
+mod store;
+mod terms;
 mod trainer;
 mod wiring;
 

@@ -7,7 +7,7 @@ use arrow::array::{BooleanArray, RecordBatch};
 use super::Trainer;
 use crate::nn::{Model, Vars};
 use crate::operators::{Batch, Flow, SampleStream, Settings, ShuffleBuffer, Stages};
-use crate::optim::Optimizer;
+use crate::optim::Recipe;
 use crate::{Result, Samples, Source};
 
 type Operator = dyn for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> SampleStream<'scope> + Send + Sync;
@@ -96,17 +96,17 @@ impl Pipeline {
         self
     }
 
-    /// Trains the model that `build` makes with `optimizer`.
+    /// Trains the model that `build` makes with an optimizer, or with a whole [`Recipe`].
     ///
     /// `build` is called several times, and must declare the same parameters each time.
     pub fn train<M: Model>(
         self,
         build: impl Fn(&Vars) -> Result<M> + Send + Sync + 'static,
-        optimizer: impl Optimizer,
+        recipe: impl Into<Recipe>,
     ) -> Trainer {
         let (rows, batched) =
             (self.settings.batch_size, self.stages.iter().any(|stage| matches!(stage, Stage::Batch)));
-        Trainer::new(if batched { self } else { self.batch(rows) }, build, optimizer)
+        Trainer::new(if batched { self } else { self.batch(rows) }, build, recipe.into())
     }
 
     pub(super) fn wire<'scope>(&self, flow: &Flow<'scope>) -> SampleStream<'scope> {

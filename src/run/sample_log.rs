@@ -13,18 +13,25 @@ use parquet::file::properties::WriterProperties;
 use crate::operators::Step;
 use crate::{Error, Result};
 
-/// A file is written when it has this many rows, and when an epoch or the run ends.
+/// A file is written when it has this many rows, at a checkpoint, and when an epoch or the run ends.
 const FILE_ROWS: usize = 1 << 18;
 
 pub(super) struct SampleLog {
     directory: PathBuf,
     /// Epoch, step, position and id.
     columns: [Vec<u64>; 4],
+    /// The files that may not be on the disk yet.
+    pub(super) unsynced: Vec<PathBuf>,
 }
 
 impl SampleLog {
-    pub(super) fn new(directory: PathBuf) -> Self {
-        Self { directory, columns: Default::default() }
+    /// Removes what an earlier start logged from `first_step` on.
+    pub(super) fn new(directory: PathBuf, first_step: u64) -> Result<Self> {
+        for later in super::directory::numbered(&directory, ".parquet")?.split_off(&first_step).into_values()
+        {
+            fs::remove_file(&later).map_err(|cause| Error::file("remove", &later, cause))?;
+        }
+        Ok(Self { directory, columns: Default::default(), unsynced: Vec::new() })
     }
 
     pub(super) fn add(&mut self, step: &Step) -> Result<()> {
@@ -33,7 +40,7 @@ impl SampleLog {
         steps.extend(repeat_n(step.step, step.sample_ids.len()));
         positions.extend((step.position..).take(step.sample_ids.len()));
         ids.extend(&step.sample_ids);
-        if ids.len() >= FILE_ROWS { self.flush() } else { Ok(()) }
+        if ids.len() >= FILE_ROWS || step.control.checkpoints() { self.flush() } else { Ok(()) }
     }
 
     pub(super) fn flush(&mut self) -> Result<()> {
@@ -45,7 +52,9 @@ impl SampleLog {
         fs::create_dir_all(&self.directory)
             .and_then(|()| fs::write(&unfinished, bytes))
             .and_then(|()| fs::rename(&unfinished, &path))
-            .map_err(|cause| Error::file("write", &path, cause))
+            .map_err(|cause| Error::file("write", &path, cause))?;
+        self.unsynced.extend([path, self.directory.clone()]);
+        Ok(())
     }
 }
 

@@ -1,5 +1,6 @@
 //! A pipeline with its model: the settings of the run, and its result.
 
+use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use super::{Flags, Pipeline, wiring};
 use crate::Result;
 use crate::nn::{Model, Vars, Weights};
 use crate::operators::{Allreduce, Epoch, Flow, ForwardBackward, SampleStream, Step, Time};
-use crate::optim::Optimizer;
+use crate::optim::Recipe;
 
 type Learner =
     dyn for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> StreamVec<'scope, Time, Step> + Send + Sync;
@@ -19,16 +20,25 @@ type Learner =
 pub struct Trainer {
     pub(super) pipeline: Pipeline,
     pub(super) learner: Box<Learner>,
-    pub(super) optimizer: Arc<dyn Optimizer>,
+    pub(super) recipe: Recipe,
+    pub(super) checkpoints: Checkpoints,
     pub(super) out: Option<PathBuf>,
     pub(super) quiet: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Checkpoints {
+    pub(super) resume: bool,
+    pub(super) every_steps: Option<u64>,
+    pub(super) every_minutes: Option<f64>,
+    pub(super) keep: usize,
 }
 
 /// The result of a run. It is the same on every process, but for the times.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Report {
-    /// Every epoch, with one that a step limit cut short.
+    /// Every epoch since the start or the resume, with one that a step limit cut short.
     pub epochs: Vec<Epoch>,
     /// The trained model.
     pub weights: Weights,
@@ -40,15 +50,15 @@ impl Trainer {
     pub(super) fn new<M: Model>(
         pipeline: Pipeline,
         build: impl Fn(&Vars) -> Result<M> + Send + Sync + 'static,
-        optimizer: impl Optimizer,
+        recipe: Recipe,
     ) -> Self {
-        let (build, optimizer) = (Arc::new(build), Arc::new(optimizer));
-        let shared = optimizer.clone();
+        let (build, shared) = (Arc::new(build), recipe.clone());
         let learner: Box<Learner> = Box::new(move |stream, flow| {
             let build = build.clone();
             stream.forward_backward(flow, move |vars| build(vars)).allreduce(flow, shared.clone())
         });
-        Self { pipeline, learner, optimizer, out: None, quiet: false }
+        let checkpoints = Checkpoints { resume: false, every_steps: None, every_minutes: None, keep: 2 };
+        Self { pipeline, learner, recipe, checkpoints, out: None, quiet: false }
     }
 
     /// Passes over the data. The default is 1.
@@ -71,8 +81,9 @@ impl Trainer {
 
     /// Cuts each batch into this many parts, instead of one for each worker.
     ///
-    /// The weights are then equal bit for bit on any number of workers. A worker runs its parts one
-    /// after another, so this is also gradient accumulation. Workers beyond the count get no rows.
+    /// The weights are then equal bit for bit on any number of workers. Workers beyond the count get
+    /// no rows. A worker runs its parts one after another, so this is also gradient accumulation; but
+    /// parts that wait for a global sum, as in `BatchNorm` or `Loss::counted`, all hold their activations.
     pub fn micro_batches(mut self, count: u64) -> Self {
         self.pipeline.settings.micro_batches = Some(count);
         self
@@ -94,14 +105,49 @@ impl Trainer {
         self
     }
 
-    /// The run directory, where process 0 writes the logs and the model. It must not hold a run.
+    /// The run directory, where process 0 writes the logs, the checkpoints and the model.
+    ///
+    /// It must not hold a run, unless that is to be [resumed](Self::resume). A checkpoint is saved
+    /// at each epoch's end, at the step limit, and on SIGINT or SIGTERM.
     pub fn out(self, directory: impl Into<PathBuf>) -> Self {
         Self { out: Some(directory.into()), ..self }
+    }
+
+    /// Goes on from the run directory's newest whole checkpoint, on any number of workers. If it
+    /// has none, the run starts afresh, so one program serves the first start and every restart.
+    pub fn resume(mut self) -> Self {
+        self.checkpoints.resume = true;
+        self
+    }
+
+    /// Also saves a checkpoint after every so many steps.
+    pub fn checkpoint_every(mut self, steps: u64) -> Self {
+        self.checkpoints.every_steps = Some(steps);
+        self
+    }
+
+    /// Also saves a checkpoint whenever the last is this old.
+    pub fn checkpoint_minutes(mut self, minutes: f64) -> Self {
+        self.checkpoints.every_minutes = Some(minutes);
+        self
+    }
+
+    /// How many of the newest checkpoints to keep. The default is 2.
+    pub fn keep_checkpoints(mut self, count: usize) -> Self {
+        self.checkpoints.keep = count;
+        self
     }
 
     /// Records in the run directory which sample was in which step.
     pub fn log_samples(mut self) -> Self {
         self.pipeline.settings.log_samples = true;
+        self
+    }
+
+    /// Declares a setting of your own that shapes the model or a stage. It is recorded in
+    /// `run.json`, processes that differ in it are refused, and a resume warns if it has changed.
+    pub fn setting(mut self, name: &str, value: impl Display) -> Self {
+        self.pipeline.settings.own.insert(name.to_owned(), value.to_string());
         self
     }
 
@@ -125,6 +171,11 @@ impl Trainer {
         settings.init_weights = flags.init_weights.or(settings.init_weights.take());
         settings.new_weights.extend(flags.new_weights);
         settings.log_samples |= flags.log_samples;
+        let checkpoints = &mut self.checkpoints;
+        checkpoints.resume |= flags.resume;
+        checkpoints.every_steps = flags.checkpoint_every.or(checkpoints.every_steps);
+        checkpoints.every_minutes = flags.checkpoint_minutes.or(checkpoints.every_minutes);
+        checkpoints.keep = flags.keep_checkpoints.unwrap_or(checkpoints.keep);
         self.out = flags.out.or(self.out);
         if !flags.train.is_empty() {
             self.pipeline.source = self.pipeline.source.relocated(&flags.train);

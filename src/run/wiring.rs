@@ -1,133 +1,253 @@
 //! Runs a trainer: opens the data and the run directory, and builds the dataflow on each worker.
 
-use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
-use serde_json::json;
+use serde_json::{Value, json};
 use timely::dataflow::operators::Inspect;
 use timely::worker::Worker;
 
-use super::directory::Directory;
+use super::directory::Claim;
 use super::display::Display;
+use super::recorder::Recorder;
+use super::saver::Saver;
+use super::store::Saved;
+use super::terms::Terms;
+use super::trainer::Checkpoints;
 use super::{Report, Trainer};
 use crate::cluster::{Layout, Process};
+use crate::device::{CatchSignals, LIBTORCH_VERSION};
 use crate::nn::Weights;
-use crate::operators::{Epoch, Flow, Plan, Step};
-use crate::{Cluster, Error, Result};
+use crate::operators::{Checkpoint, Flow, Plan, Saving};
+use crate::{Cluster, Error, ErrorKind, Result};
 
-/// What the first worker of a process keeps of the run.
-struct Recorder {
-    directory: Option<Directory>,
-    display: Option<Display>,
-    epochs: Vec<Epoch>,
+/// The version of the run directory's layout, in `run.json`.
+const FORMAT: u64 = 1;
+
+/// What a process's workers share.
+struct Run {
+    trainer: Trainer,
+    plan: Plan,
+    warnings: Vec<String>,
+    open_seconds: f64,
+    /// Both are process 0's, until its workers take them.
+    claim: Mutex<Option<Claim>>,
+    saved: Mutex<Option<Saved>>,
+    recorder: Mutex<Recorder>,
 }
 
 pub(super) fn run(trainer: Trainer, cluster: &Cluster) -> Result<Report> {
-    let (plan, recorder) = prepare(&trainer, cluster.layout()?).map_err(|error| cluster.abandon(error))?;
-    let (warnings, recorder) = (plan.warnings(), Arc::new(Mutex::new(recorder)));
-    let shared = recorder.clone();
-    let outcome = cluster.execute(move |worker| work(worker, &trainer, &plan, &shared));
+    let run = Arc::new(Run::prepare(trainer, cluster.layout()?).map_err(|error| cluster.abandon(error))?);
+    let shared = run.clone();
+    let outcome = cluster.execute(move |worker| shared.work(worker));
 
-    let mut recorder = recorder.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
     // Lets go of the directory's lock and of the terminal, whatever threads are left.
-    let (_directory, display) = (recorder.directory.take(), recorder.display.take());
+    drop(run.claim.lock().unwrap_or_else(PoisonError::into_inner).take());
+    let recorder = std::mem::take(&mut *run.recorder.lock().unwrap_or_else(PoisonError::into_inner));
     let weights = outcome?.swap_remove(0);
-    if let Some(display) = display {
-        display.finish(&recorder.epochs);
+    if recorder.interrupted {
+        let advice = if recorder.saved {
+            "a checkpoint is saved, so --resume will go on"
+        } else {
+            "nothing is saved without --out"
+        };
+        return Err(Error::new(
+            ErrorKind::Interrupted,
+            format!("stopped by a signal after {} steps; {advice}", recorder.steps),
+        ));
     }
-    Ok(Report { epochs: std::mem::take(&mut recorder.epochs), weights, warnings })
+    if let Some(display) = recorder.display {
+        display.finish(recorder.steps, recorder.steps > 0 && !recorder.stepped);
+    }
+    Ok(Report { epochs: recorder.epochs, weights, warnings: run.warnings.clone() })
 }
 
-fn prepare(trainer: &Trainer, layout: Layout) -> Result<(Plan, Recorder)> {
-    let (started, settings) = (Instant::now(), &trainer.pipeline.settings);
-    let leads = layout.process == 0;
-    if leads && settings.log_samples && trainer.out.is_none() {
-        return Err(Error::settings("--log-samples has nowhere to write; give --out too"));
-    }
-    if leads && !settings.new_weights.is_empty() && settings.init_weights.is_none() {
-        return Err(Error::settings("--new-weights names exceptions to a file; give --init-weights too"));
-    }
-    let plan = Plan { settings: settings.clone(), ..Plan::new(trainer.pipeline.source.clone())? };
-    plan.check()?;
-    if plan.rows() == 0 {
-        return Err(Error::data("the training data has no rows; check the path"));
+impl Run {
+    fn prepare(trainer: Trainer, layout: Layout) -> Result<Self> {
+        let (started, leads) = (Instant::now(), layout.process == 0);
+        if leads {
+            check_flags(&trainer)?;
+        }
+        let settings = trainer.pipeline.settings.clone();
+        let mut plan = Plan { settings, ..Plan::new(trainer.pipeline.source.clone())? };
+        plan.check()?;
+        if plan.rows() == 0 {
+            return Err(Error::data("the training data has no rows; check the path"));
+        }
+        let mut warnings = Vec::from_iter(
+            layout
+                .unused_hostfile
+                .then(|| "-n is 1, so the hostfile is not used and this process trains alone".to_owned()),
+        );
+        let out = trainer.out.as_ref().filter(|_| leads);
+        let claimed =
+            out.map(|path| Claim::new(path, trainer.checkpoints.resume, &mut warnings)).transpose()?;
+        let (claim, saved) = claimed.map_or((None, None), |(claim, saved)| (Some(claim), saved));
+        if let Some(Saved { terms, .. }) = &saved {
+            terms.adopt(&mut plan.settings);
+            warnings.extend(terms.check(&Terms::of(&plan, trainer.recipe.describe()))?);
+        }
+        warnings.extend(plan.warnings());
+        let (claim, saved, open_seconds) =
+            (Mutex::new(claim), Mutex::new(saved), started.elapsed().as_secs_f64());
+        Ok(Self { trainer, plan, warnings, open_seconds, claim, saved, recorder: Mutex::default() })
     }
 
-    let mut recorder = Recorder { directory: None, display: None, epochs: Vec::new() };
-    if let Some(path) = trainer.out.as_ref().filter(|_| leads) {
-        let mut recorded = plan.resolved();
-        recorded["lr"] = json!(settings.lr.unwrap_or(trainer.optimizer.learning_rate()));
-        recorded["optimizer"] = json!(format!("{:?}", trainer.optimizer));
-        recorded["init_weights"] = json!(settings.init_weights.as_ref().map(|file| file.to_string_lossy()));
-        let about = json!({
-            "versions": {"epochflow": env!("CARGO_PKG_VERSION"), "libtorch": crate::device::LIBTORCH_VERSION},
+    fn work(self: &Arc<Self>, worker: &mut Worker) -> Result<Weights> {
+        let process = Process::of(worker).expect("the cluster started this worker");
+        let records = worker.index().is_multiple_of(process.layout.workers);
+        let plan = self.plan_to_follow(&process)?;
+        let weights = worker.dataflow::<u64, _, _>(|scope| {
+            let on_step = self.recording(records, &process, Recorder::step);
+            let outputs = Flow::build(scope, &plan, |flow| {
+                (self.trainer.learner)(self.trainer.pipeline.wire(flow), flow).inspect(on_step)
+            });
+            outputs.epochs.inspect(self.recording(records, &process, Recorder::epoch));
+            outputs.weights
+        });
+        if !records {
+            return Ok(weights);
+        }
+
+        // Only now is it certain that the checkpoint fits, and that the directory may be changed.
+        self.begin(plan, &process)?;
+        let _signals = CatchSignals::new();
+        let _saver = StopSaver(self);
+        while worker.has_dataflows() {
+            worker.step_or_park(Some(Duration::from_secs(1)));
+            self.recorder.lock().unwrap().display.iter_mut().for_each(Display::tick);
+        }
+        weights.check_finite()?;
+        let mut recorder = self.recorder.lock().unwrap();
+        if let (false, Some(directory)) = (recorder.interrupted, &mut recorder.directory) {
+            directory.finish(&weights)?;
+        }
+        Ok(weights)
+    }
+
+    /// The plan with process 0's checkpoint, and with the settings that this fills in.
+    fn plan_to_follow(self: &Arc<Self>, process: &Process) -> Result<Plan> {
+        let resumed: Option<(Terms, Arc<Checkpoint>)> = process.share("checkpoint", || {
+            let mut saved = self.saved.lock().unwrap().take();
+            if process.layout.processes > 1 {
+                self.check_leader_has_the_paths(process)?;
+                let own = bincode::serialize(&saved).map_err(Error::cluster)?;
+                saved = bincode::deserialize(&process.all_gather("checkpoint", own.into())?[0])
+                    .map_err(Error::cluster)?;
+            }
+            Ok(saved.map(|Saved { terms, checkpoint }| (terms, Arc::new(checkpoint))))
+        })?;
+        let mut plan = self.plan.clone();
+        if let Some((terms, checkpoint)) = resumed {
+            terms.adopt(&mut plan.settings);
+            plan.resume = Some(checkpoint);
+        }
+        let (Checkpoints { every_steps, every_minutes, .. }, run) = (self.trainer.checkpoints, self.clone());
+        plan.saving = self.trainer.out.as_ref().map(|_| Saving {
+            every_steps,
+            every: every_minutes.and_then(|minutes| Duration::try_from_secs_f64(60.0 * minutes).ok()),
+            sink: Arc::new(move |snapshot| run.recorder.lock().unwrap().snapshot(snapshot)),
+        });
+        Ok(plan)
+    }
+
+    /// Only process 0 uses these, so having them elsewhere alone is a mistake.
+    fn check_leader_has_the_paths(&self, process: &Process) -> Result<()> {
+        let given = [self.trainer.out.is_some(), self.plan.settings.init_weights.is_some()];
+        let all = process.all_gather("paths", given.map(u8::from).to_vec().into())?;
+        for (at, flag) in ["--out", "--init-weights"].into_iter().enumerate() {
+            if let Some(peer @ 1..) = all.iter().position(|given| given.get(at) == Some(&1)) {
+                return Err(Error::settings(format!(
+                    "process {peer} has {flag}, but only process 0 uses it; give it there"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    fn begin(&self, plan: Plan, process: &Arc<Process>) -> Result<()> {
+        let (mut recorder, start) = (self.recorder.lock().unwrap(), plan.start());
+        (recorder.steps, recorder.audited_epochs) = (start.steps, start.cursor.epoch);
+        if let Some(claim) = self.claim.lock().unwrap().take() {
+            let (store, terms) = (claim.store.clone(), Terms::of(&plan, self.trainer.recipe.describe()));
+            recorder.directory = Some(claim.begin(&self.about(&plan, process.layout), &start)?);
+            recorder.saver = Some(Saver::start(process, store, terms, self.trainer.checkpoints.keep));
+        }
+        if process.layout.process == 0 && !self.trainer.quiet {
+            recorder.display = Some(Display::new(&plan, self.trainer.out.clone(), &self.warnings));
+        }
+        Ok(())
+    }
+
+    fn about(&self, plan: &Plan, layout: Layout) -> Value {
+        let (mut settings, recipe) = (plan.resolved(), &self.trainer.recipe);
+        settings["lr"] = json!(plan.settings.lr.unwrap_or(recipe.main().learning_rate()));
+        settings["program"] = json!(plan.settings.own);
+        settings["optimizer"] = json!(recipe.describe());
+        settings["init_weights"] =
+            json!(plan.settings.init_weights.as_ref().map(|file| file.to_string_lossy()));
+        json!({
+            "format": FORMAT,
+            "versions": {"epochflow": env!("CARGO_PKG_VERSION"), "libtorch": LIBTORCH_VERSION},
             "command": std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect::<Vec<_>>(),
-            "settings": recorded,
+            "settings": settings,
             "cluster": {
                 "processes": layout.processes,
                 "workers_per_process": layout.workers,
                 "threads_per_worker": plan.threads(layout.workers_on_host),
             },
-            "open_seconds": started.elapsed().as_secs_f64(),
+            "open_seconds": self.open_seconds,
             "manifest": plan.manifest.to_json(),
-        });
-        recorder.directory = Some(Directory::create(path, about, settings.log_samples)?);
+        })
     }
-    if leads && !trainer.quiet {
-        recorder.display = Some(Display::new(&plan, trainer.out.clone()));
-    }
-    Ok((plan, recorder))
-}
 
-fn work(
-    worker: &mut Worker,
-    trainer: &Trainer,
-    plan: &Plan,
-    recorder: &Arc<Mutex<Recorder>>,
-) -> Result<Weights> {
-    let process = Process::of(worker).expect("the cluster started this worker");
-    let records = worker.index().is_multiple_of(process.layout.workers);
-    let weights = worker.dataflow::<u64, _, _>(|scope| {
-        let on_step = recording(records, recorder, &process, Recorder::step);
-        let outputs = Flow::build(scope, plan, |flow| {
-            (trainer.learner)(trainer.pipeline.wire(flow), flow).inspect(on_step)
-        });
-        outputs.epochs.inspect(recording(records, recorder, &process, Recorder::epoch));
-        outputs.weights
-    });
-    while worker.has_dataflows() {
-        worker.step_or_park(None);
-    }
-    if records && let Some(directory) = &mut recorder.lock().unwrap().directory {
-        directory.finish(&weights)?;
-    }
-    Ok(weights)
-}
-
-fn recording<T>(
-    records: bool,
-    recorder: &Arc<Mutex<Recorder>>,
-    process: &Arc<Process>,
-    record: fn(&mut Recorder, &T) -> Result<()>,
-) -> impl Fn(&T) + use<T> {
-    let (recorder, process) = (recorder.clone(), process.clone());
-    move |item| {
-        if records {
-            let result = record(&mut recorder.lock().unwrap(), item);
-            process.or_abort(result);
+    fn recording<T>(
+        self: &Arc<Self>,
+        records: bool,
+        process: &Arc<Process>,
+        record: fn(&mut Recorder, &T) -> Result<()>,
+    ) -> impl Fn(&T) + use<T> {
+        let (run, process) = (self.clone(), process.clone());
+        move |item| {
+            if records {
+                let result = record(&mut run.recorder.lock().unwrap(), item);
+                process.or_abort(result);
+            }
         }
     }
 }
 
-impl Recorder {
-    fn step(&mut self, step: &Step) -> Result<()> {
-        self.display.iter_mut().for_each(|display| display.step(step));
-        self.directory.as_mut().map_or(Ok(()), |directory| directory.step(step))
-    }
+/// Lets the saver's thread end when the worker does, however that is.
+struct StopSaver<'a>(&'a Run);
 
-    fn epoch(&mut self, epoch: &Epoch) -> Result<()> {
-        self.epochs.push(epoch.clone());
-        self.display.iter_mut().for_each(|display| display.epoch(epoch));
-        self.directory.as_mut().map_or(Ok(()), |directory| directory.epoch(epoch))
+impl Drop for StopSaver<'_> {
+    fn drop(&mut self) {
+        self.0.recorder.lock().unwrap_or_else(PoisonError::into_inner).saver = None;
     }
+}
+
+fn check_flags(trainer: &Trainer) -> Result<()> {
+    let (settings, Checkpoints { resume, every_steps, every_minutes, keep }) =
+        (&trainer.pipeline.settings, trainer.checkpoints);
+    let writing = [
+        ("--log-samples", settings.log_samples),
+        ("--resume", resume),
+        ("--checkpoint-every", every_steps.is_some()),
+        ("--checkpoint-minutes", every_minutes.is_some()),
+    ];
+    if let Some((flag, _)) = writing.iter().find(|(_, given)| *given && trainer.out.is_none()) {
+        return Err(Error::settings(format!("{flag} needs a run directory; give --out too")));
+    }
+    let amounts = [
+        ("--checkpoint-every", every_steps.unwrap_or(1) as f64),
+        ("--checkpoint-minutes", every_minutes.unwrap_or(1.0)),
+        ("--keep-checkpoints", keep as f64),
+    ];
+    if let Some((flag, amount)) = amounts.iter().find(|(_, amount)| amount.is_nan() || *amount <= 0.0) {
+        return Err(Error::settings(format!("{flag} is {amount}; choose a number above 0")));
+    }
+    if !settings.new_weights.is_empty() && settings.init_weights.is_none() {
+        return Err(Error::settings("--new-weights names exceptions to a file; give --init-weights too"));
+    }
+    Ok(())
 }

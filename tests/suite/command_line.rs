@@ -90,6 +90,7 @@ fn the_built_in_data_trains_with_no_flags_but_the_epochs_and_prints_plain_lines(
 #[test]
 fn a_bad_path_column_shape_or_flag_gets_one_message_and_leaves_the_directory_usable() {
     let scratch = with_images();
+    fs::create_dir(scratch.path("empty")).unwrap();
     fs::write(scratch.path("hosts"), "127.0.0.1:1\n").unwrap();
     for (arguments, message) in [
         ("--train absent.parquet", "cannot read \"absent.parquet\""),
@@ -97,6 +98,8 @@ fn a_bad_path_column_shape_or_flag_gets_one_message_and_leaves_the_directory_usa
         ("--train lists.parquet --label class", "no column \"class\"; the columns are \"image\", \"label\""),
         ("--train wide.parquet --image pixel1*", "has a width of 111, but the model needs 784"),
         ("--train wide.parquet --image pixel* --label pixel1", "a class is a whole number from 0 to 9"),
+        ("--train lists.parquet empty", "\"empty\" holds no data files"),
+        ("--checkpoint-every 0", "--checkpoint-every is 0"),
         ("--batch-size 0", "--batch-size is 0"),
         ("--micro-batches 0", "--micro-batches is 0"),
         ("--lr -1", "the learning rate is -1"),
@@ -115,6 +118,10 @@ fn a_bad_path_column_shape_or_flag_gets_one_message_and_leaves_the_directory_usa
         &["two-headed", "-h, --hostfile", "--dropout"],
     );
     scratch.train(1, "--max-steps 1 --out run");
+    scratch
+        .autoencoder("--lr 1e39 --max-steps 1 --out huge")
+        .failed(2, &["the parameter \"encoder.0.weight\" is not finite"]);
+    assert!(!scratch.path("huge/model.safetensors").exists());
 }
 
 #[test]
@@ -163,13 +170,14 @@ fn initial_weights_are_matched_by_name() {
 #[test]
 fn the_examples_run() {
     for (name, output) in [
-        ("quickstart", "\"output.weight\": [10, 128]"),
+        ("quickstart", "done after 235 steps"),
         ("custom_stage", "trained on 5410 rows and dropped 590"),
         ("custom_operator", "epoch 2: 2000 of 6000 rows"),
         ("by_hand", "epoch 2: 6000 rows"),
     ] {
         let program = Path::new(env!("CARGO_BIN_EXE_autoencoder")).with_file_name("examples").join(name);
         let ended = Running::start(Command::new(program).args(["-w", "2"]).current_dir(CHECKOUT)).wait();
-        assert_says(ended.succeeded().stdout, &[output]);
+        let ended = ended.succeeded();
+        assert_says(ended.stdout + &ended.stderr, &[output]);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
-use std::process::Command;
+
 use std::thread;
 use std::time::Duration;
 
@@ -94,7 +94,7 @@ fn a_panic_in_one_real_process_is_the_one_message_of_all() {
 #[test]
 fn mistakes_in_a_model_are_named() {
     type Mistake = fn(&MicroBatch, &Dense, &Tensor) -> Result<Loss>;
-    let mistakes: [(Mistake, ErrorKind, &str); 9] = [
+    let mistakes: [(Mistake, ErrorKind, &str); 10] = [
         (
             |batch, layer, _| Loss::per_row(&layer.forward(&batch.floats("value", 1)?)?),
             ErrorKind::User,
@@ -109,6 +109,11 @@ fn mistakes_in_a_model_are_named() {
             |batch, _, _| Loss::mse(&batch.floats("value", 1)?, &batch.tensor("value")?),
             ErrorKind::User,
             "shape [4, 1] and a target of [4]",
+        ),
+        (
+            |batch, _, weight| Loss::per_row(&weight.get(0).expand([4, 1 + values(batch)[0]], false)),
+            ErrorKind::User,
+            "more terms in each row of one micro-batch",
         ),
         (|_, _, weight| Loss::per_row(weight), ErrorKind::User, "2 rows of terms for 4 samples"),
         (
@@ -158,6 +163,41 @@ fn mistakes_in_a_model_are_named() {
 }
 
 #[test]
+fn a_loss_that_reaches_no_parameter_is_an_error() {
+    let model = |vars: &Vars| {
+        let weight = vars.parameter("weight", &[], Init::Constant(1.0));
+        Ok(move |_: &MicroBatch| Loss::global(&weight.detach()))
+    };
+    assert_says(
+        run(counting(8).train(model, Sgd::new(0.1)), 2).unwrap_err(),
+        &["no loss in epoch 0 depended on a parameter"],
+    );
+}
+
+#[test]
+fn weights_cannot_be_read_while_they_are_trained() {
+    use epochflow::operators::*;
+    let plan = Plan::new(Source::batches([numbers(0..9)])).unwrap();
+    let outcome = in_time(move || {
+        Cluster::workers(1).execute(move |worker| {
+            let outputs = worker.dataflow(|scope| {
+                let wired = Flow::build(scope, &plan, |flow| {
+                    flow.partition()
+                        .batch(flow)
+                        .forward_backward(flow, Witness::default().model())
+                        .allreduce(flow, Sgd::new(0.1))
+                });
+                wired.weights
+            });
+            Ok((outputs.tensors().map(drop), outputs))
+        })
+    });
+    let (early, weights) = outcome.unwrap().remove(0);
+    assert_says(early.unwrap_err(), &["still being trained"]);
+    assert!(weights.tensors().unwrap().contains_key("guess"));
+}
+
+#[test]
 fn operators_out_of_order_are_refused() {
     let error = run(Witness::default().train(counting(8).batch(4).shuffle_buffer(8)), 2).unwrap_err();
     assert_says(error, &["in that order, once each"]);
@@ -188,9 +228,17 @@ fn processes_that_differ_say_in_what() {
             .for_each(|outcome| assert_says(outcome.unwrap_err(), &[message]));
     }
     let scratch = Scratch::new();
-    let hosts = scratch.hosts(2);
-    for process in [scratch.start(&format!("{hosts} -p 0")), scratch.start(&format!("{hosts} -p 1 -w 2"))] {
-        process.wait().failed(2, &["has -n 2 -w 1", "has -n 2 -w 2"]);
+    for (extra, message) in [
+        ("-w 2", "has -n 2 -w 2"),
+        ("--dropout 0.9", "--dropout is 0.2 on process 0 but 0.9 on process 1"),
+        ("--out run", "process 1 has --out, but only process 0 uses it"),
+    ] {
+        let hosts = scratch.hosts(2);
+        for process in
+            [scratch.start(&format!("{hosts} -p 0")), scratch.start(&format!("{hosts} -p 1 {extra}"))]
+        {
+            process.wait().failed(2, &[message]);
+        }
     }
 }
 
@@ -222,12 +270,11 @@ fn a_peer_that_never_starts_or_a_port_in_use_is_named() {
 
 #[test]
 fn a_killed_or_frozen_peer_is_named() {
-    for (signal, message) in [("-KILL", "died or closed"), ("-STOP", "showed no life for 4s")] {
+    for (signal, message) in [("KILL", "died or closed"), ("STOP", "showed no life for 4s")] {
         let scratch = Scratch::new();
         let mut processes = scratch.start_cluster(2, "--epochs 1000 --timeout 4 --out run");
         wait_until(|| std::fs::metadata(scratch.path("run/steps.jsonl")).is_ok_and(|steps| steps.len() > 0));
-        let command = format!("kill {signal} {}", processes[1].child.id());
-        assert!(Command::new("sh").args(["-c", &command]).status().unwrap().success());
+        processes[1].signal(signal);
         processes.remove(0).wait().failed(1, &["process 1 (\"127.", message]);
     }
 }

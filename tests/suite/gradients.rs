@@ -12,7 +12,7 @@ pub fn features(batch: &MicroBatch) -> Result<(Tensor, Tensor)> {
     Ok(((&value * Tensor::arange_start(1, 13, (Kind::Float, value.device()))).sin(), value.cos()))
 }
 
-fn network(vars: &Vars, normalised: bool) -> Result<impl Model + use<>> {
+pub fn network(vars: &Vars, normalised: bool) -> Result<impl Model + use<>> {
     let layers =
         [(0, 12, 200), (1, 200, 130), (2, 130, 1)].map(|(at, from, to)| Dense::new(vars / at, from, to));
     let (norm, dropout) = (BatchNorm::new(vars / "norm", 200), Dropout::new(vars / "dropout", 0.3)?);
@@ -25,7 +25,7 @@ fn network(vars: &Vars, normalised: bool) -> Result<impl Model + use<>> {
     })
 }
 
-fn scalar(report: &Report, name: &str) -> f64 {
+pub fn scalar(report: &Report, name: &str) -> f64 {
     report.weights.tensors().unwrap()[name].double_value(&[0])
 }
 
@@ -51,7 +51,11 @@ fn three_workers_on_an_uneven_batch_take_the_step_of_one() {
 fn fixed_micro_batches_give_the_same_bytes_on_any_workers_and_processes() {
     // The last batch of each epoch has fewer rows than micro-batches.
     let trainer = |_| {
-        counting(203).batch(100).train(|vars| network(vars, true), Adam::new(0.01)).epochs(3).micro_batches(5)
+        counting(203)
+            .batch(100)
+            .train(|vars| network(vars, true), Recipe::new(Adam::new(0.01)).clip_norm(0.1))
+            .epochs(3)
+            .micro_batches(5)
     };
     let mut reports: Vec<_> = [1, 2, 3, 7].map(|workers| run(trainer(0), workers)).into();
     reports.extend(run_over_tcp(2, 2, trainer).into_iter().chain(run_over_tcp(3, 1, trainer)));
@@ -169,4 +173,50 @@ fn plain_tch_layers_start_equal_and_stay_equal_with_their_buffers() {
         assert_eq!(scalar(&reports[1], "offset") == 0.0, steps == 0);
         assert_eq!(scalar(&reports[1], "norm.running_var") == 1.0, steps == 0);
     }
+}
+
+#[test]
+fn views_and_constants_made_while_building_are_those_of_the_shared_model() {
+    let model = |vars: &Vars| {
+        let ours = vars.parameter("ours", &[2, 2], Init::Constant(1.0));
+        let theirs = vars.path().ones("theirs", &[2, 2]);
+        let (tied, anchor) = ([ours.tr(), theirs.get(0)], ours.detach().copy());
+        Ok(move |_: &MicroBatch| {
+            Loss::global(&((&tied[0] + &anchor).square().sum(None) + tied[1].square().sum(None)))
+        })
+    };
+    // Each step halves `ours + 1`, and the first row of `theirs`.
+    let report = run(counting(8).batch(4).train(model, Sgd::new(0.25)), 2).unwrap();
+    let tensors = report.weights.tensors().unwrap();
+    assert_eq!(tensors["ours"], Tensor::from_slice2(&[[-0.5_f32; 2]; 2]));
+    assert_eq!(tensors["theirs"], Tensor::from_slice2(&[[0.25_f32; 2], [1.0; 2]]));
+}
+
+#[test]
+fn a_gradient_of_zeros_that_takes_no_memory_is_one_of_zeros() {
+    let model = |vars: &Vars| {
+        let (weight, layer) =
+            (vars.parameter("weight", &[1], Init::Constant(2.0)), Dense::new(vars / "layer", 200, 200));
+        Ok(move |batch: &MicroBatch| {
+            Loss::per_row(
+                &(layer.forward(&batch.floats("value", 1)?.expand([-1, 200], false))?.sgn() + weight.sgn()),
+            )
+        })
+    };
+    assert_eq!(scalar(&run(counting(64).batch(64).train(model, Sgd::new(1.0)), 2).unwrap(), "weight"), 2.0);
+}
+
+#[test]
+fn a_count_that_is_summed_first_lets_micro_batches_run_one_at_a_time() {
+    let model = |vars: &Vars| {
+        let guess = vars.parameter("guess", &[1], Init::Constant(1.0));
+        Ok(move |batch: &MicroBatch| {
+            let labelled = batch.floats("value", 1)?.gt(10.0);
+            let total = batch.global_sum(&labelled.sum(Kind::Double))?.double_value(&[]);
+            Loss::out_of(&((batch.floats("value", 1)? - &guess).square() * labelled).sum(None), total)
+        })
+    };
+    // The targets' mean is 15.
+    let report = run(counting(20).train(model, Sgd::new(0.25)).micro_batches(5), 2).unwrap();
+    assert!((scalar(&report, "guess") - 8.0).abs() < 1e-5);
 }

@@ -169,7 +169,7 @@ fn a_bad_value_is_named_with_its_file_row_and_column() {
         ),
         (Arc::new(Int8Array::from(vec![0, 1, 2, -100])), class, "row 3: column \"x\" is -100"),
         (Arc::new(Float32Array::from(vec![0.0, 1.5, 2.0, 1.0])), class, "row 1: column \"x\" is 1.5"),
-        (Arc::new(Int8Array::from(vec![0])), pairs, "row 0: \"x\" has a width of 1"),
+        (Arc::new(Int8Array::from(vec![0])), pairs, "worker 0: \"x\" has a width of 1"),
         (Arc::new(StringArray::from(vec!["1"])), class, "column \"x\" holds Utf8, not numbers"),
     ];
     for (column, convert, message) in cases {

@@ -12,4 +12,7 @@ mod oracle;
 mod processes;
 mod pytorch;
 mod real_data;
+mod recipes;
+mod resume;
+mod schedules;
 mod support;

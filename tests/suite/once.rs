@@ -187,8 +187,9 @@ fn filters_that_empty_whole_windows_and_stages_that_split_rows_keep_batches_full
     let files = counting_files(&[1000], 10);
     let pipeline = |buffer| {
         let thirds = |samples: &Samples| {
-            let parts = values(samples).iter().flat_map(|&value| value..value + 3);
-            Ok((numbers(parts), (0..3 * samples.len()).map(|part| part / 3).collect()))
+            // All first parts and then all second ones, as concatenating whole batches gives them.
+            let parts = (0..3).flat_map(|part| values(samples).iter().map(move |value| value + part));
+            Ok((numbers(parts), (0..3).flat_map(|_| 0..samples.len()).collect()))
         };
         let kept = Pipeline::read(files.path()).filter(move |samples| Ok(mask(samples, keeps)));
         kept.shuffle_buffer(buffer).flat_map(thirds).batch(32)

@@ -1,6 +1,6 @@
 //! The sharded optimizers against libtorch's, and against values that TensorFlow computed.
 
-use epochflow::optim::Optimizer;
+use epochflow::optim::{Optimizer, RmsProp};
 use epochflow::prelude::*;
 use epochflow::tch::nn::{self, OptimizerConfig};
 use epochflow::tch::{Device, Kind};
@@ -49,6 +49,20 @@ fn sgd_and_adam_take_the_steps_of_libtorch() {
         Adam::new(0.1).betas(0.5, 0.9).epsilon(1e-3),
         nn::Adam::default().beta1(0.5).beta2(0.9).eps(1e-3),
     );
+}
+
+#[test]
+fn so_do_their_variants_and_rmsprop() {
+    let nesterov = nn::Sgd { momentum: 0.9, nesterov: true, wd: 0.1, ..Default::default() };
+    check_against_libtorch(Sgd::new(0.1).nesterov(0.9).weight_decay(0.1), nesterov);
+    check_against_libtorch(
+        Adam::new(0.1).epsilon(0.1).weight_decay(0.1),
+        nn::Adam::default().eps(0.1).wd(0.1),
+    );
+    check_against_libtorch(Adam::adamw(0.1, 0.3), nn::AdamW::default().wd(0.3));
+    check_against_libtorch(RmsProp::new(0.01), nn::RmsProp::default());
+    let tuned = nn::RmsProp { alpha: 0.9, eps: 0.1, wd: 0.1, momentum: 0.5, centered: false };
+    check_against_libtorch(RmsProp::new(0.01).alpha(0.9).epsilon(0.1).weight_decay(0.1).momentum(0.5), tuned);
 }
 
 #[test]

@@ -38,6 +38,11 @@ impl Running {
         Self { child: child.unwrap_or_else(|error| panic!("{command:?}: {error}; run `make test`")), output }
     }
 
+    pub fn signal(&self, name: &str) {
+        let command = format!("kill -{name} {}", self.child.id());
+        assert!(Command::new("sh").args(["-c", &command]).status().unwrap().success());
+    }
+
     pub fn wait(mut self) -> Ended {
         wait_until(|| self.child.try_wait().unwrap().is_some());
         let read = |name| fs::read_to_string(self.output.path().join(name)).unwrap();
@@ -62,7 +67,11 @@ impl Ended {
     /// The output is one message, which holds all of `parts`.
     #[track_caller]
     pub fn failed(self, status: i32, parts: &[&str]) {
-        let message = self.stderr.lines().skip_while(|line| line.starts_with("epoch ")).collect::<Vec<_>>();
+        let message = self
+            .stderr
+            .lines()
+            .skip_while(|line| line.starts_with("epoch ") || line.starts_with("resuming "))
+            .collect::<Vec<_>>();
         assert_eq!((self.status, message.len()), (Some(status), 1), "{self:?}");
         crate::support::assert_says(message[0], parts);
     }

@@ -12,15 +12,20 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use timely::Accountable;
 use timely::bytes::arc::Bytes;
 use timely::communication::Push;
+use timely::container::CapacityContainerBuilder;
+use timely::dataflow::Stream;
 use timely::dataflow::channels::pact::DistributorPact;
 use timely::dataflow::channels::pushers::exchange::Distributor;
 use timely::dataflow::channels::{ContainerBytes, Message, Stamp};
+use timely::dataflow::operators::Operator;
+use timely::{Accountable, Container};
 
 use crate::device::Floats;
 use crate::nn::Weights;
+use crate::operators::Time;
+use crate::operators::stash::Stash;
 
 pub(super) struct Parcel<H> {
     /// The receiving worker. It does not cross the wire.
@@ -56,6 +61,13 @@ impl FloatRun {
 }
 
 pub(super) struct Parcels<H>(pub(super) Vec<Parcel<H>>);
+
+impl<H> Parcel<H> {
+    /// One with no floats.
+    pub(super) fn note(to: usize, header: H) -> Self {
+        Self { to, header, runs: Vec::new() }
+    }
+}
 
 impl<H> Default for Parcels<H> {
     fn default() -> Self {
@@ -117,10 +129,10 @@ impl<H: Serialize + DeserializeOwned> ContainerBytes for Parcels<H> {
 }
 
 /// Sends each parcel to its worker at once, as a message of its own.
-pub(super) struct Post;
+struct Post;
 
 impl Post {
-    pub(super) fn pact() -> DistributorPact<fn(usize) -> Self> {
+    fn pact() -> DistributorPact<fn(usize) -> Self> {
         DistributorPact(|_| Self)
     }
 }
@@ -139,4 +151,25 @@ impl<H> Distributor<Parcels<H>> for Post {
     }
 
     fn flush<T: Clone, P: Push<Message<T, Parcels<H>>>>(&mut self, _: &Stamp<T>, _: &mut [P]) {}
+}
+
+/// Exchanges parcels, and hands each timestamp's to `logic` once there are `expected` of them.
+pub(super) fn collect<'scope, H, C: Container>(
+    parcels: Stream<'scope, Time, Parcels<H>>,
+    name: &str,
+    expected: usize,
+    mut logic: impl FnMut(Vec<Parcel<H>>) -> C + 'static,
+) -> Stream<'scope, Time, C>
+where
+    H: Serialize + DeserializeOwned + Send + 'static,
+{
+    parcels.unary::<CapacityContainerBuilder<C>, _, _, _>(Post::pact(), name, |_, _| {
+        let mut stash = Stash::<Vec<Parcel<H>>>::new();
+        move |input, output| {
+            input.for_each(|message, parcels| stash.at(&message).append(&mut parcels.0));
+            while let Some((time, parcels)) = stash.pop_if(|_, parcels| parcels.len() == expected) {
+                output.session(&time).give_container(&mut logic(parcels));
+            }
+        }
+    })
 }

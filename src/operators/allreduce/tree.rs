@@ -18,6 +18,10 @@ pub(crate) type PerParameter = Vec<Option<Arc<Floats>>>;
 pub(crate) struct Subtrees(pub(super) BTreeMap<usize, (usize, PerParameter)>);
 
 impl Subtrees {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.values().all(|(_, sums)| sums.iter().all(Option::is_none))
+    }
+
     pub(crate) fn add(&mut self, rank: usize, gradients: Vec<Option<Floats>>) -> Result<()> {
         let mut sum: PerParameter = gradients.into_iter().map(|one| one.map(Arc::new)).collect();
         let (mut first, mut ranks) = (rank, 1);

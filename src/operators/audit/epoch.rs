@@ -1,10 +1,13 @@
 //! The record of an epoch.
 
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::time::Instant;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::operators::Step;
+use crate::{Error, Result};
 
 /// An epoch whose audit has passed.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -14,7 +17,7 @@ pub struct Epoch {
     pub epoch: u64,
     /// The rows that were trained, over all workers.
     pub rows: u64,
-    /// The steps in this epoch.
+    /// The steps in this epoch, skipped ones included.
     pub steps: u64,
     /// The mean of the steps' losses, weighted by their rows. Not a number if no step had a loss.
     pub loss: f64,
@@ -34,23 +37,24 @@ pub struct Audit {
     pub planned: u64,
     /// Declared by stages and operators. A `flat_map` adds all that it gives.
     pub added: u64,
-    /// Declared by stages and operators. A `flat_map` drops all that it takes.
+    /// Declared by stages and operators. A `flat_map` drops all that it takes, and a skipped step its batch.
     pub dropped: u64,
-    /// Left when a step limit ended the run. An epoch that has none is complete.
+    /// Left when a step limit or a signal ended the run. An epoch that has none is complete.
     pub untrained: u64,
 }
 
 /// Adds up an epoch's steps.
-#[derive(Default)]
-pub(super) struct Totals {
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Totals {
     rows: u64,
     steps: u64,
     loss: Mean,
     heads: Vec<(String, Mean)>,
-    last_step: Option<Instant>,
+    seconds: f64,
+    had_gradient: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Mean {
     sum: f64,
     rows: f64,
@@ -68,33 +72,56 @@ impl Mean {
 }
 
 impl Totals {
-    pub(super) fn add(&mut self, step: Step) {
-        self.rows += step.rows;
+    fn add(&mut self, step: &Step, seconds: f64) {
         self.steps += 1;
-        self.last_step = Some(Instant::now());
+        self.seconds += seconds;
+        self.had_gradient |= step.control.has_gradient;
+        if step.skipped {
+            return;
+        }
+        self.rows += step.rows;
         if !step.heads.is_empty() {
             self.loss.add(step.loss, step.rows);
         }
-        for (name, value) in step.heads {
-            let at = self.heads.iter().position(|(known, _)| *known == name).unwrap_or_else(|| {
-                self.heads.push((name, Mean::default()));
+        for (name, value) in &step.heads {
+            let at = self.heads.iter().position(|(known, _)| known == name).unwrap_or_else(|| {
+                self.heads.push((name.clone(), Mean::default()));
                 self.heads.len() - 1
             });
-            self.heads[at].1.add(value, step.rows);
+            self.heads[at].1.add(*value, step.rows);
         }
     }
+}
 
-    /// `clock` holds the end of the epoch before, and is moved to the end of this one.
-    pub(super) fn finish(self, epoch: u64, clock: &mut Instant) -> Epoch {
-        let started = std::mem::replace(clock, self.last_step.unwrap_or_else(Instant::now));
-        Epoch {
-            epoch,
-            rows: self.rows,
-            steps: self.steps,
-            loss: self.loss.value(),
-            heads: self.heads.into_iter().map(|(name, mean)| (name, mean.value())).collect(),
-            seconds: clock.saturating_duration_since(started).as_secs_f64(),
-            audit: Audit::default(),
+/// The totals of the epochs that have not closed.
+pub(crate) struct Tracker {
+    open: RefCell<BTreeMap<u64, Totals>>,
+    last_step: Cell<Instant>,
+}
+
+impl Tracker {
+    pub(crate) fn new(epoch: u64, so_far: Totals) -> Self {
+        Self { open: RefCell::new([(epoch, so_far)].into()), last_step: Cell::new(Instant::now()) }
+    }
+
+    /// Returns its epoch's totals so far.
+    pub(crate) fn add(&self, step: &Step) -> Totals {
+        let (mut open, now) = (self.open.borrow_mut(), Instant::now());
+        let totals = open.entry(step.epoch).or_default();
+        totals.add(step, (now - self.last_step.replace(now)).as_secs_f64());
+        totals.clone()
+    }
+
+    pub(super) fn finish(&self, epoch: u64) -> Result<Epoch> {
+        let Totals { rows, steps, loss, heads, seconds, had_gradient } =
+            self.open.borrow_mut().remove(&epoch).unwrap_or_default();
+        if !heads.is_empty() && !had_gradient {
+            return Err(Error::user(format!(
+                "no loss in epoch {epoch} depended on a parameter, so nothing was learnt; look for a detach, \
+                 a no_grad or a pattern that freezes everything"
+            )));
         }
+        let heads = heads.into_iter().map(|(name, mean)| (name, mean.value())).collect();
+        Ok(Epoch { epoch, rows, steps, loss: loss.value(), heads, seconds, audit: Audit::default() })
     }
 }

@@ -1,6 +1,6 @@
 //! One worker's record of what became of each block's rows, as counts and sums of hashes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::Wrapping;
 use std::sync::{Arc, Mutex};
 
@@ -18,12 +18,50 @@ pub(super) enum Account {
     Planned,
     Added,
     Dropped,
-    /// Left over when a step limit ended the run.
+    /// Left over when a step limit or a signal ended the run.
     Untrained,
     Trained,
 }
 
 type Page = BTreeMap<(Account, u32), Tally>;
+
+/// A line of a page, as a checkpoint holds it: account, block, rows and hashes.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Entry(Account, u32, i64, i64);
+
+impl Entry {
+    /// One for each account and block, in order.
+    pub(crate) fn consolidate(entries: Vec<Self>) -> Vec<Self> {
+        let mut page = Page::new();
+        add(&mut page, entries.into_iter().map(Self::line));
+        page.iter().map(Self::of).collect()
+    }
+
+    fn of((&(account, block), &(rows, hashes)): (&(Account, u32), &Tally)) -> Self {
+        Self(account, block, rows, hashes.0)
+    }
+
+    fn line(self) -> ((Account, u32), Tally) {
+        ((self.0, self.1), (self.2, Wrapping(self.3)))
+    }
+}
+
+/// An epoch's entries, kept apart by whether a resume would make them again.
+#[derive(Default)]
+struct Book {
+    /// From before `batch`. A resume makes them again from the cursor's window on.
+    unbatched: Page,
+    /// By batch, until its step is over.
+    batched: BTreeMap<u64, Page>,
+    settled: Page,
+}
+
+fn add(page: &mut Page, lines: impl IntoIterator<Item = ((Account, u32), Tally)>) {
+    for (key, (rows, hashes)) in lines {
+        let total = page.entry(key).or_default();
+        *total = (total.0 + rows, total.1 + hashes);
+    }
+}
 
 /// Where an operator declares the rows that it drops or adds. The audit fails on any other change.
 ///
@@ -31,8 +69,8 @@ type Page = BTreeMap<(Account, u32), Tally>;
 #[derive(Clone)]
 pub struct Ledger {
     manifest: Arc<Manifest>,
-    /// A page for each epoch in flight.
-    pages: Arc<Mutex<BTreeMap<u64, Page>>>,
+    /// One for each epoch in flight.
+    books: Arc<Mutex<BTreeMap<u64, Book>>>,
 }
 
 pub(super) fn hash(id: u64) -> Wrapping<i64> {
@@ -41,22 +79,22 @@ pub(super) fn hash(id: u64) -> Wrapping<i64> {
 
 impl Ledger {
     pub(in crate::operators) fn new(manifest: Arc<Manifest>) -> Self {
-        Self { manifest, pages: Arc::default() }
+        Self { manifest, books: Arc::default() }
     }
 
     /// These samples will not be trained in their epoch.
     pub fn dropped(&self, samples: &Samples) {
-        self.enter(samples.epoch(), Account::Dropped, identities(samples));
+        self.enter(samples.epoch(), samples.batch, Account::Dropped, identities(samples));
     }
 
     /// These samples will be trained besides those that were planned.
     pub fn added(&self, samples: &Samples) {
-        self.enter(samples.epoch(), Account::Added, identities(samples));
+        self.enter(samples.epoch(), samples.batch, Account::Added, identities(samples));
     }
 
     /// `epoch` is the step's, which an operator that delays rows may have made another than theirs.
     pub(in crate::operators) fn trained(&self, epoch: u64, samples: &Samples) {
-        self.enter(epoch, Account::Trained, identities(samples));
+        self.enter(epoch, samples.batch, Account::Trained, identities(samples));
     }
 
     pub(in crate::operators) fn untrained(&self, samples: &Samples) {
@@ -64,25 +102,52 @@ impl Ledger {
     }
 
     pub(in crate::operators) fn untrained_rows(&self, epoch: u64, rows: impl Iterator<Item = (u64, u64)>) {
-        self.enter(epoch, Account::Untrained, rows);
+        self.enter(epoch, None, Account::Untrained, rows);
     }
 
     /// Enters a block's planned hashes. The audit enters the planned counts itself, from the
     /// manifest, so a block that is never read, or is read twice, still shows.
     pub(in crate::operators) fn reading(&self, epoch: u64, block: u32) {
         let hashes = self.manifest.ids(block).map(hash).sum();
-        self.post(epoch, Account::Planned, [(block, (0, hashes))]);
+        self.post(epoch, None, Account::Planned, [(block, (0, hashes))]);
     }
 
-    /// A step limit came before the block was read.
+    /// The run was stopped before the block was read.
     pub(in crate::operators) fn unread(&self, epoch: u64, block: u32) {
-        self.post(epoch, Account::Untrained, [(block, self.count(block))]);
+        self.post(epoch, None, Account::Untrained, [(block, self.count(block))]);
+    }
+
+    /// The step of `batch` is over. If it was skipped, its rows count as dropped.
+    pub(in crate::operators) fn settle(&self, epoch: u64, batch: u64, skipped: bool) {
+        let mut books = self.books.lock().unwrap();
+        let book = books.entry(epoch).or_default();
+        let later = book.batched.split_off(&(batch + 1));
+        let lines = std::mem::replace(&mut book.batched, later).into_values().flatten();
+        let account =
+            |account| if skipped && account == Account::Trained { Account::Dropped } else { account };
+        add(&mut book.settled, lines.map(|((from, block), tally)| ((account(from), block), tally)));
+    }
+
+    /// The entries that a resume would not make again, given the blocks that it would not read.
+    pub(in crate::operators) fn save(&self, epoch: u64, passed: &BTreeSet<u32>) -> Vec<Entry> {
+        let book = &self.books.lock().unwrap()[&epoch];
+        let unbatched = book.unbatched.iter().filter(|((_, block), _)| passed.contains(block));
+        unbatched.chain(&book.settled).map(Entry::of).collect()
+    }
+
+    pub(in crate::operators) fn restore(&self, epoch: u64, entries: Vec<Entry>) {
+        add(
+            &mut self.books.lock().unwrap().entry(epoch).or_default().settled,
+            entries.into_iter().map(Entry::line),
+        );
     }
 
     /// Takes out an epoch's page, with the planned counts of `blocks` entered.
     pub(super) fn close(&self, epoch: u64, blocks: impl Iterator<Item = u32>) -> Page {
-        self.post(epoch, Account::Planned, blocks.map(|block| (block, self.count(block))));
-        self.pages.lock().unwrap().remove(&epoch).unwrap_or_default()
+        self.post(epoch, None, Account::Planned, blocks.map(|block| (block, self.count(block))));
+        let mut book = self.books.lock().unwrap().remove(&epoch).unwrap_or_default();
+        add(&mut book.settled, book.batched.into_values().flatten().chain(book.unbatched));
+        book.settled
     }
 
     fn count(&self, block: u32) -> Tally {
@@ -90,18 +155,28 @@ impl Ledger {
         ((ids.end - ids.start) as i64, Wrapping(0))
     }
 
-    fn enter(&self, epoch: u64, account: Account, rows: impl Iterator<Item = (u64, u64)>) {
+    fn enter(
+        &self,
+        epoch: u64,
+        batch: Option<u64>,
+        account: Account,
+        rows: impl Iterator<Item = (u64, u64)>,
+    ) {
         let tallies = rows.map(|(id, origin)| (self.manifest.block_of(origin), (1, hash(id))));
-        self.post(epoch, account, tallies);
+        self.post(epoch, batch, account, tallies);
     }
 
-    fn post(&self, epoch: u64, account: Account, tallies: impl IntoIterator<Item = (u32, Tally)>) {
-        let mut pages = self.pages.lock().unwrap();
-        let page = pages.entry(epoch).or_default();
-        for (block, (rows, hashes)) in tallies {
-            let total = page.entry((account, block)).or_default();
-            *total = (total.0 + rows, total.1 + hashes);
-        }
+    fn post(
+        &self,
+        epoch: u64,
+        batch: Option<u64>,
+        account: Account,
+        tallies: impl IntoIterator<Item = (u32, Tally)>,
+    ) {
+        let mut books = self.books.lock().unwrap();
+        let Book { unbatched, batched, .. } = books.entry(epoch).or_default();
+        let page = batch.map_or(unbatched, |batch| batched.entry(batch).or_default());
+        add(page, tallies.into_iter().map(|(block, tally)| ((account, block), tally)));
     }
 }
 

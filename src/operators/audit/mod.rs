@@ -11,7 +11,6 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
 
 use differential_dataflow::{AsCollection, VecCollection};
 use serde::{Deserialize, Serialize};
@@ -21,8 +20,9 @@ use timely::dataflow::operators::vec::Broadcast;
 use timely::dataflow::operators::{Capability, Operator};
 use timely::progress::frontier::MutableAntichain;
 
-use self::epoch::Totals;
 pub use self::epoch::{Audit, Epoch};
+pub(super) use self::epoch::{Totals, Tracker};
+pub(super) use self::ledger::Entry;
 pub use self::ledger::Ledger;
 use self::ledger::{Account, Tally, hash};
 use super::credit::Gates;
@@ -47,10 +47,10 @@ pub(super) fn audit<'scope>(
     process: &Arc<Process>,
     ledger: Ledger,
     gates: Rc<Gates>,
-    started: Instant,
+    tracker: Rc<Tracker>,
 ) -> StreamVec<'scope, u64, Epoch> {
     let entered = Entered::default();
-    let entries = enter(steps, plan, ledger, gates, started, entered.clone());
+    let entries = enter(steps, plan, ledger, gates, tracker, process.clone(), entered.clone());
 
     let is_due = |(account, _): &(Account, u32)| matches!(account, Account::Planned | Account::Added);
     let due = entries.clone().filter(is_due);
@@ -67,17 +67,16 @@ fn enter<'scope>(
     plan: &Plan,
     ledger: Ledger,
     gates: Rc<Gates>,
-    mut clock: Instant,
+    tracker: Rc<Tracker>,
+    process: Arc<Process>,
     entered: Entered,
 ) -> VecCollection<'scope, u64, (Account, u32), Tally> {
     let (index, peers) = (steps.scope().index() as u32, steps.scope().peers());
     let (epochs, blocks) = (plan.settings.epochs, plan.manifest.block_rows().len() as u32);
     let entries: StreamVec<u64, _> = steps.unary_frontier(Pipeline, "Ledger", |capability, _| {
-        let (mut next, mut totals) = (Some(capability), BTreeMap::<u64, Totals>::new());
+        let mut next = Some(capability.delayed(&plan.start().cursor.epoch));
         move |(input, frontier), output| {
-            input.for_each(|_, steps| {
-                steps.drain(..).for_each(|step| totals.entry(step.epoch).or_default().add(step))
-            });
+            input.for_each(|_, steps| steps.clear());
             let epochs = gates.stopped_after().unwrap_or(epochs);
             while let Some(time) = next.as_mut().filter(|time| ***time < epochs && !frontier.less_equal(time))
             {
@@ -86,9 +85,7 @@ fn enter<'scope>(
                 output
                     .session(&*time)
                     .give_iterator(page.into_iter().map(|(entry, tally)| (entry, epoch, tally)));
-                entered
-                    .borrow_mut()
-                    .push_back(totals.remove(&epoch).unwrap_or_default().finish(epoch, &mut clock));
+                entered.borrow_mut().push_back(process.or_abort(tracker.finish(epoch)));
                 time.downgrade(&(epoch + 1));
             }
             next.take_if(|_| frontier.is_empty());
@@ -132,9 +129,11 @@ fn decided(
     frontier: &MutableAntichain<u64>,
     entered: &Entered,
 ) -> Option<(Capability<u64>, Epoch)> {
-    let next = next.as_mut().filter(|time| !frontier.less_equal(time))?;
-    let epoch = entered.borrow_mut().pop_front()?;
-    let time = next.clone();
+    let mut entered = entered.borrow_mut();
+    entered.front().filter(|epoch| !frontier.less_equal(&epoch.epoch))?;
+    let epoch = entered.pop_front()?;
+    let next = next.as_mut()?;
+    let time = next.delayed(&epoch.epoch);
     next.downgrade(&(epoch.epoch + 1));
     Some((time, epoch))
 }

@@ -10,7 +10,7 @@ use timely::scheduling::SyncActivator;
 
 use super::rounds::Call;
 use crate::cluster::{Process, catch};
-use crate::data::Manifest;
+use crate::data::{Manifest, Suspect};
 use crate::device::prepare_compute_thread;
 use crate::nn::{Counts, Factory, HeadShare, MicroBatch, Peers, Replica, SumTag, Weights};
 use crate::operators::allreduce::Subtrees;
@@ -21,7 +21,7 @@ use crate::{Error, Result, Samples};
 /// What the running lane tells the operator before it stops running.
 pub(super) enum Event {
     Called { call: Call, reply: Sender<Call> },
-    Finished { heads: Vec<HeadShare>, buffers: Vec<(usize, Bytes)> },
+    Finished { heads: Vec<HeadShare>, buffers: Vec<(usize, Bytes)>, suspect: Option<Suspect> },
 }
 
 /// One micro-batch to run.
@@ -71,11 +71,12 @@ impl Lanes {
             threads: flow.plan.threads(flow.process.layout.workers_on_host),
             worker: flow.scope.index(),
             manifest: flow.plan.manifest.clone(),
-            ledger: flow.ledger(),
+            ledger: flow.ledger.clone(),
             events: sender,
             waker,
         });
-        let lane = Lane::spawn(&common);
+        // Built here, while no worker can be running a model that draws from libtorch's generator.
+        let lane = Lane::spawn(&common, Some(flow.or_abort(common.replica())));
         Self { first: lane.thread.clone(), idle: vec![lane], events, common }
     }
 
@@ -85,7 +86,7 @@ impl Lanes {
 
     /// Starts a micro-batch on a lane, which comes back through [`release`](Self::release).
     pub(super) fn start(&mut self, task: Task) -> Lane {
-        let lane = self.idle.pop().unwrap_or_else(|| Lane::spawn(&self.common));
+        let lane = self.idle.pop().unwrap_or_else(|| Lane::spawn(&self.common, None));
         let (common, replica) = (self.common.clone(), lane.replica.clone());
         lane.thread.run(move || {
             let place =
@@ -107,13 +108,16 @@ impl Lanes {
 }
 
 impl Lane {
-    fn spawn(common: &Arc<Common>) -> Self {
-        let lane = Self { thread: Helper::spawn(&common.process, "compute"), replica: Arc::default() };
+    fn spawn(common: &Arc<Common>, replica: Option<Replica>) -> Self {
+        let lane = Self {
+            thread: Helper::spawn(&common.process, "compute"),
+            replica: Arc::new(Mutex::new(replica)),
+        };
         let (common, replica) = (common.clone(), lane.replica.clone());
         lane.thread.run(move || {
             prepare_compute_thread(common.threads);
-            let built = catch(|| Replica::new(&common.factory, &common.weights));
-            *replica.lock().unwrap() = Some(built.map_err(|error| error.within("building the model"))?);
+            let mut replica = replica.lock().unwrap();
+            *replica = Some(replica.take().map_or_else(|| common.replica(), Ok)?);
             Ok(())
         });
         lane
@@ -121,6 +125,11 @@ impl Lane {
 }
 
 impl Common {
+    fn replica(&self) -> Result<Replica> {
+        catch(|| Replica::new(&self.factory, &self.weights))
+            .map_err(|error| error.within("building the model"))
+    }
+
     fn run(self: &Arc<Self>, replica: &mut Replica, task: Task) -> Result<()> {
         let peers = Arc::new(Others { common: self.clone(), alone: task.micro_batches == 1 });
         let batch = MicroBatch::new(task.samples, task.step, task.batch_rows, peers);
@@ -128,7 +137,7 @@ impl Common {
         self.ledger.trained(task.epoch, &batch);
         let buffers = if task.rank == 0 { replica.changed_buffers()? } else { Vec::new() };
         task.subtrees.lock().unwrap().add(task.rank, outcome.gradients)?;
-        self.tell(Event::Finished { heads: outcome.heads, buffers });
+        self.tell(Event::Finished { heads: outcome.heads, buffers, suspect: batch.suspect() });
         Ok(())
     }
 

@@ -7,30 +7,29 @@
 mod lane;
 mod rounds;
 mod step;
-
-use std::collections::{BTreeMap, VecDeque};
-use std::rc::Rc;
-use std::sync::Arc;
+mod stepper;
 
 use timely::dataflow::StreamVec;
 use timely::dataflow::channels::pact::{Exchange, Pipeline};
 use timely::dataflow::operators::core::feedback::Handle;
 use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
-use timely::dataflow::operators::{Capability, ConnectLoop, Feedback};
+use timely::dataflow::operators::{ConnectLoop, Feedback};
 use timely::progress::operate::FrontierInterest;
 
 use self::lane::Lanes;
-use self::rounds::Rounds;
-use self::step::{Addressed, Running};
+
+use self::step::Addressed;
 pub(super) use self::step::{Gradient, Summary};
+pub(super) use self::stepper::Control;
+use self::stepper::Stepper;
 use super::census::{Census, census};
-use super::credit::Gates;
+
 use super::flow::Link;
 use super::offload::Helper;
 use super::stash::{earliest, time_of};
-use super::{Flow, Ledger, SampleStream, Time};
-use crate::Result;
-use crate::nn::{Factory, Model, Vars, Weights};
+use super::{Flow, SampleStream, Time, refusal};
+use crate::nn::{Factory, Model, Vars, Weights, to_safetensors};
+use crate::{Error, Result};
 
 /// The model, on a stream from `batch`.
 pub trait ForwardBackward<'scope> {
@@ -49,8 +48,8 @@ pub trait ForwardBackward<'scope> {
 pub struct Gradients<'scope> {
     pub(super) stream: StreamVec<'scope, Time, Gradient>,
     pub(super) weights: Weights,
-    /// Takes each step's time once this process has the step's weights.
-    pub(super) updated: Handle<'scope, Time, Vec<()>>,
+    /// Takes what follows each step, once this process has the step's weights.
+    pub(super) updated: Handle<'scope, Time, Vec<Control>>,
     /// Idle while weights are updated, and has libtorch's team of threads.
     pub(super) compute: Helper,
 }
@@ -62,7 +61,7 @@ impl<'scope> ForwardBackward<'scope> for SampleStream<'scope> {
         build: impl Fn(&Vars) -> Result<M> + Send + Sync + 'static,
     ) -> Gradients<'scope> {
         flow.link(Link::ForwardBackward, &[Link::Batch]);
-        let factory: Factory = Arc::new(move |vars| Ok(Box::new(build(vars)?)));
+        let factory = Factory::new(build, flow.plan.key(), flow.process.layout.process);
         let weights = flow.process.share(&flow.topic("model"), || initial_weights(flow, &factory));
         let weights = flow.or_abort(weights.map_err(|error| error.within("building the model")));
         let _ = flow.weights.set(weights.clone());
@@ -74,7 +73,13 @@ impl<'scope> ForwardBackward<'scope> for SampleStream<'scope> {
 fn initial_weights(flow: &Flow, factory: &Factory) -> Result<Weights> {
     let (process, settings) = (&flow.process, &flow.plan.settings);
     crate::device::keep_freed_memory();
-    let weights = Weights::new(factory, flow.plan.key(), process.layout.process, flow.scope.peers())?;
+    let weights = Weights::new(factory, flow.scope.peers())?;
+    if let Some(checkpoint) = &flow.plan.resume {
+        weights.load_safetensors(&checkpoint.weights, &[], |problem| {
+            refusal(format!("in the checkpoint, {problem}"))
+        })?;
+        return Ok(weights);
+    }
     if let Some(file) = settings.init_weights.as_ref().filter(|_| process.layout.process == 0) {
         weights.load(file, &settings.new_weights)?;
     }
@@ -83,8 +88,16 @@ fn initial_weights(flow: &Flow, factory: &Factory) -> Result<Weights> {
         let shapes =
             shapes.map(|(at, (name, shape))| (format!("tensor {at}"), format!("{name:?} {shape:?}")));
         process.agree(&flow.topic("shapes"), &shapes.collect::<Vec<_>>())?;
-        let own = if process.layout.process == 0 { weights.to_safetensors()? } else { Vec::new() };
-        weights.load_safetensors(&process.all_gather(&flow.topic("weights"), own.into())?[0], &[])?;
+        let own = if process.layout.process == 0 {
+            to_safetensors(&weights.tensors_between_steps()?)?
+        } else {
+            Vec::new()
+        };
+        weights.load_safetensors(
+            &process.all_gather(&flow.topic("weights"), own.into())?[0],
+            &[],
+            Error::data,
+        )?;
     }
     Ok(weights)
 }
@@ -96,7 +109,7 @@ fn operator<'scope>(
     weights: Weights,
 ) -> Gradients<'scope> {
     // The two loops lead to inputs that no output depends on, so they need not advance the time.
-    let (updated, updates) = flow.scope.feedback::<Vec<()>>((0, 0));
+    let (updated, updates) = flow.scope.feedback::<Vec<Control>>((0, 0));
     let (called, calls) = flow.scope.feedback::<Vec<Addressed>>((0, 0));
     let mut builder = OperatorBuilder::new("ForwardBackward".to_owned(), flow.scope);
     let (mut gradients_out, stream) = builder.new_output();
@@ -111,7 +124,7 @@ fn operator<'scope>(
 
     let waker = flow.scope.worker().sync_activator_for(builder.operator_info().address.to_vec());
     let lanes = Lanes::new(flow, factory, weights.clone(), waker);
-    let (compute, credit, process) = (lanes.first(), flow.gates.upstream(), flow.process.clone());
+    let (compute, process) = (lanes.first(), flow.process.clone());
     let mut stepper = Stepper::new(flow, lanes);
     builder.build(move |_| {
         move |frontiers| {
@@ -123,88 +136,17 @@ fn operator<'scope>(
                 let rounds = stepper.rounds.entry(time_of(&message)).or_default();
                 calls.drain(..).for_each(|(_, rank, call)| rounds.push(rank, call));
             });
-            updates.for_each(|_, updates| updates.drain(..).for_each(|()| stepper.finish()));
+            updates.for_each(|_, updates| updates.drain(..).for_each(|control| stepper.finish(control)));
 
-            stepper.start();
-            if let Some((running, [gradient_time, call_time])) = &mut stepper.running {
-                let time = **gradient_time;
-                let rounds = stepper.rounds.entry(time).or_default();
-                let (mut calls, gradient) = process.or_abort(running.advance(&mut stepper.lanes, rounds));
-                calls_out.activate().give(&*call_time, &mut calls);
-                gradients_out.activate().give(&*gradient_time, &mut Vec::from_iter(gradient));
-            }
-            credit.grant(stepper.oldest().unwrap_or(earliest(&frontiers[0])));
+            process.or_abort(stepper.advance(
+                earliest(&frontiers[0]),
+                |[gradient_time, call_time], mut calls, gradient| {
+                    calls_out.activate().give(call_time, &mut calls);
+                    gradients_out.activate().give(gradient_time, &mut Vec::from_iter(gradient));
+                },
+            ));
         }
     });
     calls_sent.connect_loop(called);
     Gradients { stream, weights, updated, compute }
-}
-
-/// The right to send a step's gradient, and its calls.
-type Rights = [Capability<Time>; 2];
-
-struct Stepper {
-    lanes: Lanes,
-    waiting: VecDeque<(Census, Rights)>,
-    running: Option<(Running, Rights)>,
-    /// Peers may be a step ahead.
-    rounds: BTreeMap<Time, Rounds>,
-    /// Steps taken in all.
-    steps: u64,
-    /// The epoch of the last step, and the position after it.
-    next: (u64, u64),
-    max_steps: Option<u64>,
-    log_samples: bool,
-    gates: Rc<Gates>,
-    ledger: Ledger,
-}
-
-impl Stepper {
-    fn new(flow: &Flow, lanes: Lanes) -> Self {
-        let settings = &flow.plan.settings;
-        if settings.max_steps == Some(0) {
-            flow.gates.stop(0);
-        }
-        Self {
-            lanes,
-            waiting: VecDeque::new(),
-            running: None,
-            rounds: BTreeMap::new(),
-            steps: 0,
-            next: (0, 0),
-            max_steps: settings.max_steps,
-            log_samples: settings.log_samples,
-            gates: flow.gates.clone(),
-            ledger: flow.ledger(),
-        }
-    }
-
-    /// Starts the next step if none is running.
-    fn start(&mut self) {
-        if self.gates.stopped_after().is_some() {
-            let runs = self.waiting.drain(..).flat_map(|(step, _)| step.own);
-            runs.for_each(|run| self.ledger.untrained(&run.samples));
-        }
-        if self.running.is_none()
-            && let Some((step, rights)) = self.waiting.pop_front()
-        {
-            self.rounds = self.rounds.split_off(&step.time);
-            let position = if self.next.0 == step.time.0 { self.next.1 } else { 0 };
-            self.next = (step.time.0, position + step.rows);
-            self.running = Some((Running::new(step, self.steps, position, self.log_samples), rights));
-        }
-    }
-
-    /// The rights are held until now, so that no epoch closes before a stop in it is known.
-    fn finish(&mut self) {
-        self.steps += 1;
-        if Some(self.steps) == self.max_steps {
-            self.gates.stop(self.next.0 + 1);
-        }
-        self.running = None;
-    }
-
-    fn oldest(&self) -> Option<Time> {
-        self.running.as_ref().map(|(_, rights)| *rights[0])
-    }
 }

@@ -10,12 +10,15 @@ use bytes::Bytes;
 use crossbeam_channel::Sender;
 use serde::{Deserialize, Serialize};
 
+use super::Control;
 use super::lane::{Event, Lane, Lanes, Task};
 use super::rounds::{Call, Rounds};
 use crate::Result;
+use crate::data::Suspect;
 use crate::nn::HeadShare;
 use crate::operators::allreduce::Subtrees;
 use crate::operators::census::{Census, Run};
+use crate::optim::schedule::Progress;
 
 /// One worker's part of a step.
 pub(crate) struct Gradient {
@@ -26,12 +29,13 @@ pub(crate) struct Gradient {
 /// What travels with a worker's gradient. Lists are by the rank of the micro-batch.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Summary {
-    pub(crate) epoch: u64,
-    pub(crate) step: u64,
+    pub(crate) progress: Progress,
+    pub(crate) control: Control,
     pub(crate) position: u64,
     pub(crate) rows: u64,
     pub(crate) heads: Vec<(usize, Vec<HeadShare>)>,
     pub(crate) sample_ids: Vec<(usize, Vec<u64>)>,
+    pub(crate) suspects: Vec<Suspect>,
     /// The buffers that micro-batch 0 changed.
     pub(crate) buffers: Vec<(usize, Bytes)>,
 }
@@ -53,12 +57,12 @@ pub(super) struct Running {
 }
 
 impl Running {
-    pub(super) fn new(census: Census, step: u64, position: u64, log_samples: bool) -> Self {
+    pub(super) fn new(census: Census, summary: Summary, log_samples: bool) -> Self {
         let logged = census.own.iter().filter(|_| log_samples);
         let sample_ids = logged.map(|run| (run.rank, run.samples.ids().to_vec())).collect();
-        let (epoch, rows) = (census.time.0, census.rows);
+
         Self {
-            summary: Some(Summary { epoch, step, position, rows, sample_ids, ..Summary::default() }),
+            summary: Some(Summary { sample_ids, ..summary }),
             subtrees: Arc::default(),
             micro_batches: census.holders.len(),
             holders: census.holders.into_iter().collect(),
@@ -85,7 +89,8 @@ impl Running {
                     self.asking.insert(rank, (lane, reply));
                     call
                 }
-                Event::Finished { heads, buffers } => {
+                Event::Finished { heads, buffers, suspect } => {
+                    summary.suspects.extend(suspect);
                     lanes.release(lane);
                     summary.heads.push((rank, heads));
                     summary.buffers.extend(buffers);
@@ -95,7 +100,7 @@ impl Running {
             calls.extend(self.holders.iter().map(|&holder| (holder, rank, call.clone())));
         }
 
-        let place = |error: crate::Error| error.within(format!("the model, step {}", summary.step));
+        let place = |error: crate::Error| error.within(format!("the model, step {}", summary.progress.steps));
         while let Some((answer, ranks)) = rounds.answer(self.micro_batches).map_err(place)? {
             let own = ranks.into_iter().filter(|rank| self.asking.contains_key(rank));
             self.answered.extend(own.map(|rank| (rank, answer.clone())));
@@ -110,7 +115,8 @@ impl Running {
             let _ = reply.send(answer);
             self.active = Some((rank, lane));
         } else if let Some(Run { rank, samples, .. }) = self.unstarted.pop_front() {
-            let Summary { epoch, step, rows: batch_rows, .. } = *summary;
+            let (epoch, step, batch_rows) =
+                (summary.control.cursor.epoch, summary.progress.steps, summary.rows);
             let (micro_batches, subtrees) = (self.micro_batches, self.subtrees.clone());
             let task = Task { samples, rank, micro_batches, epoch, step, batch_rows, subtrees };
             self.active = Some((rank, lanes.start(task)));

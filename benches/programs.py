@@ -1,0 +1,42 @@
+"""Runs the built autoencoder, and reads its logs."""
+
+import json
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+DEADLINE_SECONDS = 600
+
+
+def train(directory: Path, processes: int, *flags: object) -> None:
+    """Its run directory is `run` in `directory`."""
+    hostfile = directory / "hosts"
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(processes)]
+        hostfile.write_text("".join(f"127.0.0.1:{listener.getsockname()[1]}\n" for listener in listeners))
+    command = [CHECKOUT / "target/release/autoencoder", *flags, "--out", directory / "run"]
+    command += ["-n", processes, "-h", hostfile]
+    with ExitStack() as stack:
+        children = []
+        for index in range(processes):
+            children.append(subprocess.Popen([*map(str, command), "-p", str(index)], stderr=subprocess.PIPE, text=True))
+            stack.callback(children[-1].kill)
+        for child in children:
+            _, messages = child.communicate(timeout=DEADLINE_SECONDS)
+            if child.returncode != 0:
+                sys.exit(messages)
+
+
+def epoch_lines(directory: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (directory / "run/epochs.jsonl").read_text().splitlines()]
+
+
+def rate(directory: Path) -> float:
+    """Rows a second, from opening the files to the last step."""
+    lines = epoch_lines(directory)
+    opening = json.loads((directory / "run/run.json").read_text())["open_seconds"]
+    return float(sum(line["rows"] for line in lines) / (opening + sum(line["seconds"] for line in lines)))

@@ -1,0 +1,88 @@
+//! RMSprop.
+
+use super::{Optimizer, Update, check_fraction, check_positive, check_weight_decay};
+use crate::Result;
+use crate::device::vectorised;
+
+/// As `torch.optim.RMSprop`: divides the gradient by the root of its running mean square.
+#[derive(Clone, Debug)]
+pub struct RmsProp {
+    learning_rate: f64,
+    alpha: f64,
+    epsilon: f64,
+    momentum: f64,
+    weight_decay: f64,
+}
+
+impl RmsProp {
+    /// With an alpha of 0.99, an epsilon of 1e-8 and no momentum.
+    pub fn new(learning_rate: f64) -> Self {
+        Self { learning_rate, alpha: 0.99, epsilon: 1e-8, momentum: 0.0, weight_decay: 0.0 }
+    }
+
+    /// How much of the mean square is kept from step to step: Keras's `rho`.
+    pub fn alpha(self, alpha: f64) -> Self {
+        Self { alpha, ..self }
+    }
+
+    /// What is added to the root of the mean square.
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// How much of the velocity is kept from step to step.
+    pub fn momentum(self, momentum: f64) -> Self {
+        Self { momentum, ..self }
+    }
+
+    /// Adds this much of each weight to its gradient.
+    pub fn weight_decay(self, weight_decay: f64) -> Self {
+        Self { weight_decay, ..self }
+    }
+}
+
+impl Optimizer for RmsProp {
+    fn learning_rate(&self) -> f64 {
+        self.learning_rate
+    }
+
+    fn state(&self) -> Vec<(&'static str, f32)> {
+        let velocity = (self.momentum != 0.0).then_some(("momentum_buffer", 0.0));
+        [("square_avg", 0.0)].into_iter().chain(velocity).collect()
+    }
+
+    fn check(&self) -> Result<()> {
+        check_fraction("RMSprop's alpha", self.alpha)?;
+        check_fraction("RMSprop's momentum", self.momentum)?;
+        check_positive("RMSprop's epsilon", self.epsilon)?;
+        check_weight_decay(self.weight_decay)
+    }
+
+    fn update(&self, Update { weights, gradient, state, learning_rate, .. }: Update) {
+        let [rate, gain, epsilon, momentum, decay] =
+            [learning_rate, 1.0 - self.alpha, self.epsilon, self.momentum, self.weight_decay]
+                .map(|one| one as f32);
+        let mut state = state.into_iter();
+        let rows =
+            weights.iter_mut().zip(gradient).zip(state.next().expect("RMSprop asks for a mean square"));
+        let scaled = |weight: f32, gradient: f32, square: &mut f32| {
+            let gradient = gradient + decay * weight;
+            *square += (gradient * gradient - *square) * gain;
+            gradient / (square.sqrt() + epsilon)
+        };
+        vectorised(
+            #[inline(always)]
+            move || match state.next() {
+                None => rows.for_each(|((weight, &gradient), square)| {
+                    *weight -= rate * scaled(*weight, gradient, square)
+                }),
+                Some(velocity) => {
+                    for (((weight, &gradient), square), velocity) in rows.zip(velocity) {
+                        *velocity = momentum * *velocity + scaled(*weight, gradient, square);
+                        *weight -= rate * *velocity;
+                    }
+                }
+            },
+        );
+    }
+}

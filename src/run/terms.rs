@@ -1,0 +1,113 @@
+//! What a resumed run must have in common with the one that saved its checkpoint.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+use crate::operators::{Plan, Settings, refusal};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Terms {
+    seed: u64,
+    batch_size: u64,
+    shuffle_buffer: u64,
+    micro_batches: Option<u64>,
+    threads_per_worker: Option<usize>,
+    lr: Option<f64>,
+    optimizer: String,
+    own: BTreeMap<String, String>,
+    /// The manifest's fingerprint, which decides; the files only serve to say what changed.
+    data: String,
+    files: Vec<(String, String)>,
+}
+
+impl Terms {
+    pub(super) fn of(plan: &Plan, optimizer: String) -> Self {
+        let Settings { seed, batch_size, micro_batches, threads_per_worker, lr, .. } = plan.settings;
+        let hex = |fingerprint: u64| format!("{fingerprint:016x}");
+        Self {
+            seed,
+            batch_size,
+            shuffle_buffer: plan.order().buffer_rows,
+            micro_batches,
+            threads_per_worker: threads_per_worker.or(micro_batches.map(|_| 1)),
+            lr,
+            optimizer,
+            own: plan.settings.own.clone(),
+            data: hex(plan.manifest.fingerprint()),
+            files: plan
+                .manifest
+                .files()
+                .map(|(name, fingerprint)| (name.to_owned(), hex(fingerprint)))
+                .collect(),
+        }
+    }
+
+    /// Fills in the settings that were left open.
+    pub(super) fn adopt(&self, settings: &mut Settings) {
+        settings.shuffle_buffer = settings.shuffle_buffer.or(Some(self.shuffle_buffer));
+        settings.micro_batches = settings.micro_batches.or(self.micro_batches);
+        settings.threads_per_worker = settings.threads_per_worker.or(self.threads_per_worker);
+        settings.lr = settings.lr.or(self.lr);
+    }
+
+    /// Refuses a change that would break a guarantee, and warns of any other.
+    pub(super) fn check(&self, now: &Self) -> Result<Vec<String>> {
+        if self.data != now.data {
+            return Err(refusal(self.change_of_data(now)));
+        }
+        same("--seed", self.seed, now.seed)?;
+        same("--batch-size", self.batch_size, now.batch_size)?;
+        same("--shuffle-buffer", self.shuffle_buffer, now.shuffle_buffer)?;
+        if let Some(micro_batches) = self.micro_batches {
+            same("--micro-batches", micro_batches, now.micro_batches.unwrap_or(0))?;
+            same(
+                "--threads-per-worker",
+                self.threads_per_worker.unwrap_or(1),
+                now.threads_per_worker.unwrap_or(1),
+            )?;
+        }
+        let describe = |terms: &Self| {
+            terms.lr.map_or(terms.optimizer.clone(), |lr| format!("{} at --lr {lr}", terms.optimizer))
+        };
+        let (before, after) = (describe(self), describe(now));
+        let own = self.own.iter().filter_map(|(name, before)| Some((&name[..], before, now.own.get(name)?)));
+        let changed =
+            own.chain([("the optimizer", &before, &after)]).filter(|(_, before, after)| before != after);
+        Ok(changed
+            .map(|(name, before, after)| format!("{name} was {before}, and goes on as {after}"))
+            .collect())
+    }
+
+    fn change_of_data(&self, now: &Self) -> String {
+        let [before, after] = [self, now].map(Self::by_relative_path);
+        let added =
+            after.keys().filter(|name| !before.contains_key(*name)).map(|name| format!("{name:?} was added"));
+        let others = before.iter().filter_map(|(name, old)| match after.get(name) {
+            None => Some(format!("{name:?} was removed")),
+            Some(new) => (new != old).then(|| format!("{name:?} was rewritten")),
+        });
+        let changes: Vec<_> = added.chain(others).collect();
+        match changes.len() {
+            0 => "the columns to read have changed".to_owned(),
+            1..=3 => changes.join(" and "),
+            count => format!("{}, and {} more files have changed", changes[..2].join(", "), count - 2),
+        }
+    }
+
+    /// Below the directory that they have in common, since the mount point may differ.
+    fn by_relative_path(&self) -> BTreeMap<&Path, &str> {
+        let paths = || self.files.iter().map(|(name, _)| Path::new(name));
+        let mut above = paths().next().into_iter().flat_map(|first| first.ancestors().skip(1));
+        let root = above.find(|root| paths().all(|path| path.starts_with(root))).unwrap_or(Path::new(""));
+        let relative = paths().map(|path| path.strip_prefix(root).unwrap_or(path));
+        relative.zip(self.files.iter().map(|(_, fingerprint)| fingerprint.as_str())).collect()
+    }
+}
+
+fn same<T: PartialEq + Display>(flag: &str, before: T, now: T) -> Result<()> {
+    if before == now { Ok(()) } else { Err(refusal(format!("{flag} was {before} and is now {now}"))) }
+}
