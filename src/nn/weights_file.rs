@@ -93,7 +93,7 @@ pub(crate) fn to_safetensors(tensors: &BTreeMap<String, Tensor>) -> Result<Vec<u
         let (_, dtype) =
             found.ok_or_else(|| Error::user(format!("cannot save {name:?}, a {:?}", tensor.kind())))?;
         let shape: Vec<_> = tensor.size().into_iter().map(|len| len as usize).collect();
-        stored.push((name, *dtype, shape, bytes_of(&tensor)?));
+        stored.push((name, *dtype, shape, bytes_of(tensor)?));
     }
     let views = stored.iter().map(|(name, dtype, shape, bytes)| {
         Ok((name, TensorView::new(*dtype, shape.clone(), bytes).map_err(Error::user)?))

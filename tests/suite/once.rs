@@ -120,7 +120,7 @@ fn uneven_files_train_once_in_real_processes_and_the_replicas_end_equal() {
     let said = ended
         .into_iter()
         .map(|ended| serde_json::from_str(ended.succeeded().stdout.lines().last().unwrap()).unwrap());
-    let [(first, first_weights), (second, second_weights)]: [(Vec<(u64, Vec<i64>)>, Vec<u8>); 2] =
+    let [(first, first_weights), (second, second_weights)]: [(Steps, Vec<u8>); 2] =
         said.collect::<Vec<_>>().try_into().unwrap();
 
     let together = first

@@ -105,6 +105,7 @@ pub fn mask(samples: &Samples, keep: impl Fn(i64) -> bool) -> BooleanArray {
 pub struct Witness(Arc<Mutex<BTreeMap<(u64, u64), MicroBatches>>>);
 
 type MicroBatches = Vec<Vec<i64>>;
+pub type Steps = Vec<(u64, Vec<i64>)>;
 
 impl Witness {
     pub fn model(&self) -> impl Fn(&Vars) -> Result<Box<Closure>> + Send + Sync + use<> {
@@ -128,7 +129,7 @@ impl Witness {
     }
 
     /// Each step's epoch and its sorted values.
-    pub fn steps(&self) -> Vec<(u64, Vec<i64>)> {
+    pub fn steps(&self) -> Steps {
         self.0.lock().unwrap().iter().map(|((epoch, _), parts)| (*epoch, sorted(parts.concat()))).collect()
     }
 

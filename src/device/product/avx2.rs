@@ -36,14 +36,15 @@ pub(super) fn try_product(left: &Tensor, right: &Tensor, bias: Option<&Tensor>) 
         tensor.kind() == Kind::Float && tensor.device() == Device::Cpu && !tensor.is_sparse()
     };
     let (&[rows, depth], &[inner, columns]) = (&left.size()[..], &right.size()[..]) else { return Ok(None) };
-    if !(is_x86_feature_detected!("avx2")
+    let supported = is_x86_feature_detected!("avx2")
         && is_x86_feature_detected!("fma")
-        && is_x86_feature_detected!("popcnt"))
-        || !(plain(left) && plain(right) && bias.is_none_or(|bias| plain(bias) && bias.size() == [columns]))
-        || depth != inner
-        || rows.min(depth) < FEWEST_ROWS as i64
-        || depth * columns < SMALLEST_RIGHT
-    {
+        && is_x86_feature_detected!("popcnt");
+    let fits = depth == inner
+        && plain(left)
+        && plain(right)
+        && bias.is_none_or(|bias| plain(bias) && bias.size() == [columns]);
+    let large = rows.min(depth) >= FEWEST_ROWS as i64 && depth * columns >= SMALLEST_RIGHT;
+    if !(supported && fits && large) {
         return Ok(None);
     }
     let left = Matrix::new(left)?;
@@ -137,9 +138,12 @@ impl Matrix {
                 }
             }
         }
-        for column in 0..columns.len() {
-            let first = if column < whole_columns { whole_rows } else { 0 };
-            (first..rows.len()).for_each(|row| block[row][column] = stored(column)[row]);
+        if (whole_rows, whole_columns) == (rows.len(), columns.len()) {
+            return;
+        }
+        for (row, copy) in block.iter_mut().enumerate() {
+            let first = if row < whole_rows { whole_columns } else { 0 };
+            (first..columns.len()).for_each(|column| copy[column] = stored(column)[row]);
         }
     }
 }
