@@ -37,7 +37,7 @@ pub struct Step {
     pub gradient_norm: Option<f64>,
     /// Whether the update was left out because the loss or the gradient was not finite.
     pub skipped: bool,
-    /// The batch in order, on worker 0 of a plan that [logs samples](super::Plan::log_samples).
+    /// The batch in order, on worker 0 of a plan that [logs samples](crate::operators::Plan::log_samples).
     pub sample_ids: Vec<u64>,
     pub(crate) control: Control,
 }
