@@ -47,7 +47,7 @@ fn train() -> Result<()> {
     let report = Pipeline::read("pipelines/data/*.parquet")
         .filter(is_worn)
         .shuffle_buffer(100_000)
-        .map(mirror)
+        .augment(mirror)
         .batch(64)
         .train(convolutional, Sgd::new(0.02).momentum(0.9))
         .epochs(3)

@@ -4,6 +4,8 @@
 mod images;
 
 use clap::Parser;
+use epochflow::metrics::Accuracy;
+use epochflow::nn::Meter;
 use epochflow::prelude::*;
 use images::{CLASSES, Images, PIXELS};
 
@@ -32,6 +34,7 @@ struct Autoencoder {
     norm: BatchNorm,
     dropout: Dropout,
     output: Dense,
+    accuracy: Meter,
 }
 
 impl Autoencoder {
@@ -49,7 +52,13 @@ impl Autoencoder {
             norm: BatchNorm::new(vars / "norm", 32),
             dropout: Dropout::new(vars / "dropout", dropout)?,
             output: Dense::new(vars / "output", 32, CLASSES),
+            accuracy: vars.metric("accuracy", Accuracy),
         })
+    }
+
+    fn logits(&self, code: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
+        let features = self.norm.forward(&through(&self.head, code)?, batch)?;
+        self.output.forward(&self.dropout.forward(&features, batch)?)
     }
 }
 
@@ -62,10 +71,15 @@ impl Model for Autoencoder {
         let (pixels, labels) = (self.images.pixels(batch)?, self.images.labels(batch)?);
         let code = through(&self.encoder, &pixels)?;
         let rebuilt = through(&self.decoder, &code)?;
-        let features = self.norm.forward(&through(&self.head, &code)?, batch)?;
-        let logits = self.output.forward(&self.dropout.forward(&features, batch)?)?;
+        let logits = self.logits(&code, batch)?;
+        self.accuracy.update(batch, &logits, &labels)?;
         Ok(Loss::mse(&rebuilt, &pixels)?.named("decoder")
             + Loss::cross_entropy(&logits, &labels)?.named("classifier"))
+    }
+
+    fn predict(&self, batch: &MicroBatch) -> Result<Vec<(String, Tensor)>> {
+        let logits = self.logits(&through(&self.encoder, &self.images.pixels(batch)?)?, batch)?;
+        Ok(images::predictions(&logits))
     }
 }
 

@@ -24,7 +24,7 @@ pub struct Images {
 }
 
 impl Images {
-    /// The files of `--train`, or else the built-in images.
+    /// The files of `--train`, or else the built-in images. Predictions need no labels.
     pub fn source(&self, flags: &Flags) -> Result<Source> {
         let source = if flags.train.is_empty() {
             let reader = ParquetRecordBatchReader::try_new(Bytes::from_static(BUILT_IN), 1000);
@@ -32,7 +32,7 @@ impl Images {
         } else {
             Source::files(&flags.train)
         };
-        Ok(source.columns([&self.image, &self.label]))
+        Ok(source.columns([&self.image].into_iter().chain((!flags.predict).then_some(&self.label))))
     }
 
     /// `[rows, 784]`, from 0 to 1.
@@ -43,6 +43,10 @@ impl Images {
     pub fn labels(&self, samples: &Samples) -> Result<Tensor> {
         samples.classes(&self.label, CLASSES as usize)
     }
+}
+
+pub fn predictions(logits: &Tensor) -> Vec<(String, Tensor)> {
+    vec![("class".to_owned(), logits.argmax(1, false)), ("probabilities".to_owned(), logits.softmax(1, None))]
 }
 
 impl fmt::Display for Images {

@@ -16,7 +16,7 @@ from pathlib import Path
 
 TORCH_VERSION = "2.11.0"
 TOOLS = {
-    "test": ["numpy", "pyarrow", "safetensors"],
+    "test": ["numpy", "pyarrow", "safetensors", "tensorboard"],
     "lint": ["ruff==0.17.8", "mypy==2.5.0"],
 }
 CHECKOUT = Path(__file__).resolve().parent.parent

@@ -20,6 +20,7 @@ mod cluster;
 mod data;
 mod device;
 mod error;
+pub mod metrics;
 pub mod nn;
 pub mod operators;
 pub mod optim;
@@ -31,7 +32,7 @@ pub use cluster::Cluster;
 pub use data::{Samples, Source};
 pub use error::{Error, ErrorKind, Result};
 pub use plan::Rng;
-pub use run::{Flags, Pipeline, Report, Trainer};
+pub use run::{Evaluation, Flags, Pipeline, Report, Trainer};
 pub use tch;
 pub use timely;
 

@@ -9,17 +9,13 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import torch
+from images import load
 from safetensors.torch import load_file
 
 import autoencoder
 
 start, run, data = map(Path, sys.argv[1:])
-if data.is_dir():
-    images, labels = autoencoder.mnist(data)
-else:
-    table = pq.read_table(data)
-    images = torch.tensor(table["image"].combine_chunks().values.to_numpy()).view(-1, 784)
-    labels = torch.tensor(table["label"].to_numpy()).long()
+images, labels = load(data, "train")
 
 model = autoencoder.Autoencoder(dropout=0)
 model.load_state_dict(load_file(start), strict=True)

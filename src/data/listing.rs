@@ -14,11 +14,12 @@ pub(super) struct Listing {
     pub(super) warnings: Vec<String>,
     /// Resolved directories, so that a link back to a parent is followed once.
     visited: BTreeSet<PathBuf>,
+    held_out: bool,
 }
 
 impl Listing {
-    pub(super) fn new(paths: &[PathBuf]) -> Result<Self> {
-        let mut listing = Self::default();
+    pub(super) fn new(paths: &[PathBuf], held_out: bool) -> Result<Self> {
+        let mut listing = Self { held_out, ..Self::default() };
         for path in paths {
             listing.add_path_or_pattern(path)?;
         }
@@ -38,7 +39,9 @@ impl Listing {
                 .find(|file| file.file_name().is_some_and(|name| name.to_string_lossy().starts_with(start)))
         };
         if let (Some(_), Some(test)) = (named("train-images"), named("t10k-images")) {
-            listing.warnings.push(format!("{test:?} looks like the test set, and will be trained on"));
+            listing.warnings.push(format!(
+                "{test:?} looks like the test set, and is read together with the training set"
+            ));
         }
         Ok(listing)
     }
@@ -103,12 +106,14 @@ impl Listing {
             .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect())
             .map_err(|cause| Error::file("list", directory, cause));
         let names: BTreeSet<_> = names?;
-        let has_training_set = names.iter().any(|name| name.to_string_lossy().starts_with("train-images"));
+        let has = |start: &str| names.iter().any(|name| name.to_string_lossy().starts_with(start));
+        let has_both = has("train-images") && has("t10k-images");
+        let (other, role) = if self.held_out { ("train-", "training") } else { ("t10k-", "test") };
         for name in names {
             let (path, name) = (directory.join(&name), name.to_string_lossy());
-            if has_training_set && name.starts_with("t10k-") {
-                if name.starts_with("t10k-images") {
-                    self.warnings.push(format!("{path:?} is the test set, so it is left out"));
+            if has_both && name.starts_with(other) {
+                if name.contains("images") {
+                    self.warnings.push(format!("{path:?} is the {role} set, so it is left out"));
                 }
             } else if !is_leftover(&name) {
                 self.add(&path)?;

@@ -62,7 +62,7 @@ impl Manifest {
                 }
             }
             Location::Files(paths) => {
-                let listing = Listing::new(paths)?;
+                let listing = Listing::new(paths, source.held_out)?;
                 for path in &listing.files {
                     let table = open_file(path).map_err(|error| error.within(format!("{path:?}")))?;
                     tables.push((path.to_string_lossy().into_owned(), table));

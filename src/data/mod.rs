@@ -5,6 +5,7 @@ mod idx;
 mod listing;
 mod manifest;
 mod memory;
+mod outputs;
 mod parquet;
 mod samples;
 mod source;

@@ -27,6 +27,7 @@ pub struct Samples {
     pub(crate) place: Place,
     /// Its batch within the epoch, once it is in one.
     pub(crate) batch: Option<u64>,
+    pub(crate) training: bool,
     epoch: u64,
     key: Key,
 }
@@ -47,7 +48,7 @@ impl Place {
 impl Samples {
     pub(crate) fn new(records: RecordBatch, first_id: u64, place: Place, epoch: u64, key: Key) -> Self {
         let ids = (first_id..first_id + records.num_rows() as u64).collect();
-        Self { records, ids, origins: None, place, batch: None, epoch, key }
+        Self { records, ids, origins: None, place, batch: None, training: true, epoch, key }
     }
 
     /// The number of rows.
@@ -80,12 +81,23 @@ impl Samples {
         self.epoch
     }
 
+    /// False while the model is evaluated or predicts. Pass it to `tch::nn` layers that ask.
+    pub fn is_training(&self) -> bool {
+        self.training
+    }
+
     /// A generator for each row, which depends only on the seed, `purpose`, the epoch and the id.
     ///
     /// Give each use its own `purpose`: the same one draws the same numbers again.
     pub fn rngs(&self, purpose: &str) -> impl ExactSizeIterator<Item = Rng> + use<'_> {
         let key = self.key.named("samples").named(purpose).with(self.epoch);
         self.ids.iter().map(move |&id| key.with(id).rng())
+    }
+
+    /// Whether each row belongs to a validation split of about `fraction`, in every epoch alike.
+    pub(crate) fn in_split(&self, fraction: f64) -> impl Iterator<Item = bool> {
+        let key = self.key.named("validation");
+        self.ids.iter().map(move |&id| key.with(id).rng().uniform() < fraction)
     }
 
     /// An error about one row. The run's message will name the file and the row in it.
@@ -237,6 +249,7 @@ struct Wire {
     origins: Option<Vec<u64>>,
     place: Place,
     batch: Option<u64>,
+    training: bool,
     epoch: u64,
     key: Key,
 }
@@ -248,19 +261,30 @@ impl Serialize for Samples {
             writer.write(&self.records)?;
             writer.into_inner()
         };
-        let Self { place, batch, epoch, key, .. } = *self;
+        let Self { place, batch, training, epoch, key, .. } = *self;
         let records = encode().map_err(ser::Error::custom)?.into();
         let origins = self.origins.as_ref().map(|origins| origins.to_vec());
-        Wire { records, ids: self.ids.to_vec(), origins, place, batch, epoch, key }.serialize(serializer)
+        Wire { records, ids: self.ids.to_vec(), origins, place, batch, training, epoch, key }
+            .serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Samples {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Wire { records, ids, origins, place, batch, epoch, key } = Wire::deserialize(deserializer)?;
+        let Wire { records, ids, origins, place, batch, training, epoch, key } =
+            Wire::deserialize(deserializer)?;
         let mut reader = StreamReader::try_new(&records[..], None).map_err(de::Error::custom)?;
         let records = reader.next().ok_or_else(|| de::Error::missing_field("records"))?;
         let records = records.map_err(de::Error::custom)?;
-        Ok(Self { records, ids: ids.into(), origins: origins.map(Into::into), place, batch, epoch, key })
+        Ok(Self {
+            records,
+            ids: ids.into(),
+            origins: origins.map(Into::into),
+            place,
+            batch,
+            training,
+            epoch,
+            key,
+        })
     }
 }

@@ -17,6 +17,8 @@ use arrow::array::RecordBatch;
 pub struct Source {
     pub(super) location: Location,
     pub(super) columns: Option<Vec<String>>,
+    /// In a directory with a training set and a test set, this takes the test set.
+    pub(crate) held_out: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -32,12 +34,12 @@ impl Source {
     /// cluster must see the same files, though not at the same mount point.
     pub fn files(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Self {
         let paths = paths.into_iter().map(|path| path.as_ref().to_owned()).collect();
-        Self { location: Location::Files(paths), columns: None }
+        Self { location: Location::Files(paths), columns: None, held_out: false }
     }
 
     /// Arrow batches in memory. Every process of a cluster must hold the same ones.
     pub fn batches(batches: impl IntoIterator<Item = RecordBatch>) -> Self {
-        Self { location: Location::Memory(batches.into_iter().collect()), columns: None }
+        Self { location: Location::Memory(batches.into_iter().collect()), columns: None, held_out: false }
     }
 
     /// Reads only these columns instead of all of the first file's.
@@ -45,6 +47,12 @@ impl Source {
     /// An entry is a name, a pattern such as `pixel*`, or several of those separated by commas.
     pub fn columns(mut self, columns: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.columns = Some(columns.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Also reads `extra`, if only some columns are read.
+    pub(crate) fn widened(mut self, extra: &[String]) -> Self {
+        self.columns.iter_mut().for_each(|columns| columns.extend_from_slice(extra));
         self
     }
 

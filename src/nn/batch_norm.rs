@@ -6,9 +6,10 @@
 
 use tch::{Device, Kind, Tensor};
 
-use super::model::{Round, doubles};
+use super::model::Round;
 use super::{Convention, Init, MicroBatch, Vars};
 use crate::device::{Saved, attach_backward, batch_norm_backward};
+use crate::metrics::doubles;
 use crate::{Error, Result};
 
 /// Normalises each channel of `[rows, channels, ...]` by its mean and variance over the batch.
@@ -68,7 +69,7 @@ impl BatchNorm {
         Self { global: false, ..self }
     }
 
-    /// Keeps the shape of `input`.
+    /// Keeps the shape of `input`. Outside training it uses the running statistics.
     pub fn forward(&self, input: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
         let (shape, channels) = (input.size(), self.weight.size()[0]);
         if shape.get(1) != Some(&channels) {
@@ -76,6 +77,11 @@ impl BatchNorm {
                 "layer {:?} takes [rows, {channels}, ...], and got {shape:?}",
                 self.name
             )));
+        }
+        if !batch.is_training() {
+            let [weight, bias, mean, variance] =
+                [&self.weight, &self.bias, &self.running_mean, &self.running_var].map(Some);
+            return Ok(input.f_batch_norm(weight, bias, mean, variance, false, 0.0, self.epsilon, false)?);
         }
         let round = self.global.then(|| batch.round());
         let saved = Saved::new(input)?;

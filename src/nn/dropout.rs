@@ -28,7 +28,7 @@ impl Dropout {
         Ok(Self { name, probability })
     }
 
-    /// The first dimension of `input` must be the rows of `batch`.
+    /// The first dimension of `input` must be the rows of `batch`. Outside training it changes nothing.
     pub fn forward(&self, input: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
         let shape = input.size();
         if shape.first() != Some(&(batch.len() as i64)) {
@@ -38,7 +38,7 @@ impl Dropout {
                 batch.len()
             )));
         }
-        if self.probability == 0.0 || input.numel() == 0 {
+        if !batch.is_training() || self.probability == 0.0 || input.numel() == 0 {
             return Ok(input.shallow_clone());
         }
         let purpose = format!("dropout {} {}", self.name, batch.earlier_uses(&self.name));

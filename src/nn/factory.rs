@@ -1,12 +1,14 @@
 //! Builds the user's model, the same every time.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use tch::{Device, nn};
 
-use super::{Model, Vars};
-use crate::Result;
+use super::{Meter, Model, Vars};
 use crate::plan::Key;
+use crate::{Error, Result};
 
 type Build = dyn Fn(&Vars) -> Result<Box<dyn Model>> + Send + Sync;
 
@@ -28,15 +30,19 @@ impl Factory {
 
     /// Plain tch code draws from libtorch's one generator. So builds take turns, each from the
     /// same seed. Afterwards the processes part ways, lest they all drop the same units.
-    pub(super) fn build(&self) -> Result<(Box<dyn Model>, nn::VarStore)> {
+    pub(super) fn build(&self) -> Result<(Box<dyn Model>, nn::VarStore, Vec<Meter>)> {
         static BUILDS: Mutex<u64> = Mutex::new(0);
         let mut builds = BUILDS.lock().unwrap_or_else(PoisonError::into_inner);
         *builds += 1;
         let seed = |key: Key| tch::manual_seed((key.bits() >> 1) as i64);
-        let store = nn::VarStore::new(Device::Cpu);
+        let (store, meters) = (nn::VarStore::new(Device::Cpu), RefCell::default());
         seed(self.key.named("libtorch weights"));
-        let model = (self.build)(&Vars::new(&store, self.key));
+        let model = (self.build)(&Vars::new(&store, self.key, &meters));
         seed(self.key.named("libtorch").with(self.process as u64).with(*builds));
-        Ok((model?, store))
+        let (meters, mut names) = (meters.into_inner(), BTreeSet::from(["rows", "loss", "heads", "steps"]));
+        if let Some(Meter { name, .. }) = meters.iter().find(|meter| !names.insert(&meter.name)) {
+            return Err(Error::user(format!("the name {name:?} is taken; give the metric another")));
+        }
+        Ok((model?, store, meters))
     }
 }

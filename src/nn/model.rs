@@ -6,11 +6,12 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 use super::Loss;
 use crate::device::attach_backward;
-use crate::{Result, Samples};
+use crate::metrics::doubles;
+use crate::{Error, Result, Samples};
 
 /// Turns a micro-batch into a loss. A closure of the same shape as [`loss`](Self::loss) is one.
 ///
@@ -19,6 +20,11 @@ use crate::{Result, Samples};
 pub trait Model: Send + 'static {
     /// Runs the model. The micro-batch has at least one row.
     fn loss(&self, batch: &MicroBatch) -> Result<Loss>;
+
+    /// The named columns that `--predict` writes, each with a row for every sample.
+    fn predict(&self, _batch: &MicroBatch) -> Result<Vec<(String, Tensor)>> {
+        Err(Error::user("it makes no predictions; implement Model::predict"))
+    }
 }
 
 impl<F: Fn(&MicroBatch) -> Result<Loss> + Send + 'static> Model for F {
@@ -35,6 +41,8 @@ pub struct MicroBatch {
     peers: Arc<dyn Peers>,
     sums: Cell<u32>,
     uses: RefCell<BTreeMap<String, u32>>,
+    /// By the index of the metric.
+    pub(super) measurements: RefCell<Vec<(usize, Vec<f64>)>>,
 }
 
 /// The other micro-batches of a step. Each call blocks until all of them have made it.
@@ -72,10 +80,18 @@ impl Round {
 
 impl MicroBatch {
     pub(crate) fn new(samples: Samples, step: u64, batch_rows: u64, peers: Arc<dyn Peers>) -> Self {
-        Self { samples, step, batch_rows, peers, sums: Cell::new(0), uses: RefCell::default() }
+        Self {
+            samples,
+            step,
+            batch_rows,
+            peers,
+            sums: Cell::new(0),
+            uses: RefCell::default(),
+            measurements: RefCell::default(),
+        }
     }
 
-    /// The step, counted from 0 over the whole run.
+    /// The step, counted from 0 over the whole run. In an evaluation it counts that pass's batches.
     pub fn step(&self) -> u64 {
         self.step
     }
@@ -123,8 +139,4 @@ impl Deref for MicroBatch {
     fn deref(&self) -> &Samples {
         &self.samples
     }
-}
-
-pub(super) fn doubles(tensor: &Tensor) -> Result<Vec<f64>> {
-    Ok(Vec::try_from(tensor.f_detach()?.f_to_kind(Kind::Double)?.f_reshape([-1])?)?)
 }

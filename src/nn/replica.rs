@@ -8,7 +8,7 @@ use tch::Tensor;
 use super::loss::{Count, Head};
 use super::{Counts, Factory, MicroBatch, Model, Weights};
 use crate::device::{self, Floats};
-use crate::{Error, Result};
+use crate::{Error, Result, Samples};
 
 pub(crate) struct Replica {
     model: Box<dyn Model>,
@@ -23,6 +23,15 @@ pub(crate) struct Outcome {
     /// For each parameter; `None` if the loss does not depend on it.
     pub(crate) gradients: Vec<Option<Floats>>,
     pub(crate) heads: Vec<HeadShare>,
+    pub(crate) observation: Option<Observation>,
+}
+
+/// What a micro-batch gives outside training.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Observation {
+    /// By the index of the metric.
+    pub(crate) measurements: Vec<(usize, Vec<f64>)>,
+    pub(crate) predictions: Option<Samples>,
 }
 
 /// A micro-batch's sum for one head, divided by the whole batch's count.
@@ -31,13 +40,15 @@ pub(crate) struct HeadShare {
     pub(crate) name: String,
     pub(crate) weight: f64,
     pub(crate) value: f64,
+    /// What it was divided by; the batch's rows for a head that has no count.
+    pub(crate) batch_count: f64,
     /// For a mean over rows. Micro-batches that differ in this have not divided by the same count.
     pub(crate) terms_per_row: Option<i64>,
 }
 
 impl Replica {
     pub(crate) fn new(factory: &Factory, weights: &Weights) -> Result<Self> {
-        let (model, store) = factory.build()?;
+        let (model, store, _) = factory.build()?;
         let (parameters, buffers) = weights.bind(&store)?;
         Ok(Self { model, weights: weights.clone(), parameters, buffers })
     }
@@ -68,7 +79,19 @@ impl Replica {
             let gradient = if parameter.requires_grad() { found.next().flatten() } else { None };
             gradient.map(Floats::new).transpose()
         });
-        Ok(Outcome { gradients: gradients.collect::<Result<_>>()?, heads })
+        Ok(Outcome { gradients: gradients.collect::<Result<_>>()?, heads, observation: None })
+    }
+
+    /// Scores the micro-batch, or with `keys` predicts for it.
+    pub(crate) fn apply(&mut self, batch: &MicroBatch, keys: Option<&[String]>) -> Result<Outcome> {
+        self.weights.restore_buffers(&mut self.buffers)?;
+        let _no_gradients = tch::no_grad_guard();
+        let (heads, predictions) = match keys {
+            Some(keys) => (Vec::new(), Some(batch.with_outputs(keys, self.model.predict(batch)?)?)),
+            None => (share_of_loss(self.model.loss(batch)?.heads, batch)?.1, None),
+        };
+        let observation = Some(Observation { measurements: batch.measurements.take(), predictions });
+        Ok(Outcome { gradients: Vec::new(), heads, observation })
     }
 
     /// The buffers that the last micro-batch changed, by their place in the weights' list.
@@ -120,7 +143,8 @@ fn share_of_loss(heads: Vec<Head>, batch: &MicroBatch) -> Result<(Option<Tensor>
             None => term,
         });
         let terms_per_row = if let Count::PerRow { terms, .. } = count { Some(terms) } else { None };
-        shares.push(HeadShare { name, weight, value, terms_per_row });
+        let batch_count = if let Count::Whole = count { batch.batch_rows() as f64 } else { divisor };
+        shares.push(HeadShare { name, weight, value, batch_count, terms_per_row });
     }
     Ok((loss, shares))
 }

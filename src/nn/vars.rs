@@ -1,12 +1,15 @@
 //! Where a model's parameters and buffers are declared.
 
 use std::borrow::Borrow;
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::ops::Div;
+use std::sync::Arc;
 
 use tch::{Tensor, nn};
 
-use super::Init;
+use super::{Init, Meter};
+use crate::metrics::Metric;
 use crate::plan::Key;
 
 /// Whose defaults the layers take.
@@ -35,11 +38,12 @@ pub struct Vars<'a> {
 
     key: Key,
     pub(super) convention: Convention,
+    meters: &'a RefCell<Vec<Meter>>,
 }
 
 impl<'a> Vars<'a> {
-    pub(super) fn new(store: &'a nn::VarStore, key: Key) -> Self {
-        Self { path: store.root(), key, convention: Convention::default() }
+    pub(super) fn new(store: &'a nn::VarStore, key: Key, meters: &'a RefCell<Vec<Meter>>) -> Self {
+        Self { path: store.root(), key, convention: Convention::default(), meters }
     }
 
     /// The same place, with other defaults for the layers in and below it.
@@ -59,6 +63,14 @@ impl<'a> Vars<'a> {
     /// batch's first micro-batch left.
     pub fn buffer(&self, name: &str, initial: Tensor) -> Tensor {
         self.path.add(name, initial, false)
+    }
+
+    /// Declares a [metric](crate::metrics), which evaluations report under `name`.
+    pub fn metric(&self, name: &str, metric: impl Metric) -> Meter {
+        let mut meters = self.meters.borrow_mut();
+        let meter = Meter { name: self.path.path(name), metric: Arc::new(metric), index: meters.len() };
+        meters.push(meter.clone());
+        meter
     }
 
     /// The place as tch knows it.

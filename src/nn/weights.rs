@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock, RwLock};
 use bytes::Bytes;
 use tch::{Kind, Tensor, nn};
 
-use super::Factory;
+use super::{Factory, Meter};
 use crate::device::{
     ALIGNMENT, Flat, Floats, all_finite, bytes_of, overwrite, share_memory, tensor_from_bytes,
 };
@@ -26,6 +26,7 @@ struct Shared {
     parameters: Vec<Parameter>,
     buffers: Vec<Buffer>,
     flat: Flat,
+    meters: Vec<Meter>,
     /// For each parameter.
     frozen: OnceLock<Vec<bool>>,
     finished: AtomicBool,
@@ -48,7 +49,7 @@ struct Buffer {
 impl Weights {
     /// Builds the model once for its initial values, and lays them out in `shards`.
     pub(crate) fn new(factory: &Factory, shards: usize) -> Result<Self> {
-        let (_, store) = factory.build()?;
+        let (_, store, meters) = factory.build()?;
         let (named_parameters, named_buffers) = variables(&store)?;
         let (mut parameters, mut len) = (Vec::new(), 0_usize);
         for (name, tensor) in &named_parameters {
@@ -65,6 +66,7 @@ impl Weights {
             parameters,
             buffers,
             flat: Flat::new(len, shards)?,
+            meters,
             frozen: OnceLock::new(),
             finished: AtomicBool::new(false),
         }));
@@ -118,6 +120,10 @@ impl Weights {
 
     pub(super) fn frozen(&self) -> &[bool] {
         self.0.frozen.get().map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn meters(&self) -> &[Meter] {
+        &self.0.meters
     }
 
     pub(crate) fn flat(&self) -> &Flat {

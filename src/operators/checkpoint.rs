@@ -47,6 +47,8 @@ pub(crate) struct State {
     /// The rows of the epoch's steps so far.
     pub(crate) position: u64,
     pub(crate) cursor: Cursor,
+    /// An evaluation comes before the next step.
+    pub(crate) evaluates: bool,
     pub(super) totals: Totals,
     pub(super) ledger: Vec<Entry>,
     /// How often each parameter has been updated.
@@ -115,7 +117,15 @@ pub(super) fn between_steps<'scope>(
         }
         if leads {
             let (samples, position) = (step.control.samples, step.position + step.rows);
-            let state = State { steps: step.step + 1, samples, position, cursor, totals, ..State::default() };
+            let state = State {
+                steps: step.step + 1,
+                samples,
+                position,
+                cursor,
+                evaluates: step.control.evaluates,
+                totals,
+                ..State::default()
+            };
             let weights =
                 process.or_abort(weights.check_finite().and_then(|()| weights.tensors_between_steps()));
             own.borrow_mut().insert(step.step, (Snapshot { state, weights, parts: Vec::new() }, 0));

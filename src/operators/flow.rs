@@ -9,7 +9,8 @@ use timely::dataflow::{Scope, StreamVec};
 
 use super::audit::Tracker;
 use super::credit::Gates;
-use super::{Epoch, Ledger, Plan, SampleStream, Step, Time, audit, partition};
+use super::forward_backward::Control;
+use super::{Epoch, Ledger, Plan, Purpose, SampleStream, Step, Time, audit, partition};
 use crate::cluster::Process;
 use crate::nn::Weights;
 use crate::{Error, Result};
@@ -34,6 +35,28 @@ pub struct Outputs<'scope> {
     pub epochs: StreamVec<'scope, u64, Epoch>,
     /// This process's copy of the model.
     pub weights: Weights,
+    pub(crate) pause: Pause,
+}
+
+/// Training stands still between two steps while an evaluation is due.
+pub(crate) struct Pause {
+    gates: Rc<Gates>,
+    tracker: Rc<Tracker>,
+}
+
+impl Pause {
+    pub(crate) fn is_due(&self) -> bool {
+        self.gates.paused.borrow().is_some()
+    }
+
+    pub(crate) fn last_step(&self) -> Control {
+        self.gates.last_step.get()
+    }
+
+    pub(crate) fn end(&self) {
+        self.tracker.restart();
+        self.gates.paused.take().inspect(|stepper| stepper.activate());
+    }
 }
 
 /// The last of the fixed operators that has been wired.
@@ -66,7 +89,7 @@ impl<'scope> Flow<'scope> {
         let process = Process::of(scope.worker()).expect("start the workers with Cluster::execute");
         let (ledger, gates) = (Ledger::new(plan.manifest.clone()), Rc::new(Gates::default()));
         let start = plan.start();
-        let tracker = Rc::new(Tracker::new(start.cursor.epoch, start.totals));
+        let tracker = Rc::new(Tracker::new(start.cursor.epoch, start.totals, plan.purpose == Purpose::Train));
         if scope.index() == 0 {
             ledger.restore(start.cursor.epoch, start.ledger);
         }
@@ -87,13 +110,14 @@ impl<'scope> Flow<'scope> {
             let steps = wire(&flow).leave(scope);
             (steps, flow.or_abort(flow.weights.get().cloned().ok_or_else(miswired)))
         });
-        let trained = weights.clone();
+        let trained = plan.weights.is_none().then(|| weights.clone());
         let steps = steps.inspect_core(move |event| {
             if event.is_err_and(<[u64]>::is_empty) {
-                trained.finish();
+                trained.iter().for_each(Weights::finish);
             }
         });
-        Outputs { epochs: audit::audit(steps, plan, &process, ledger, gates, tracker), weights }
+        let pause = Pause { gates: gates.clone(), tracker: tracker.clone() };
+        Outputs { pause, epochs: audit::audit(steps, plan, &process, ledger, gates, tracker), weights }
     }
 
     /// Reads each epoch's blocks in that epoch's order, as fast as they are trained.
@@ -105,6 +129,10 @@ impl<'scope> Flow<'scope> {
     pub fn ledger(&self) -> Ledger {
         self.gates.expect_changes();
         self.ledger.clone()
+    }
+
+    pub(crate) fn trains(&self) -> bool {
+        self.plan.purpose == Purpose::Train
     }
 
     pub(super) fn or_abort<T>(&self, result: Result<T>) -> T {

@@ -25,6 +25,7 @@ mod shuffle_buffer;
 mod stages;
 mod stash;
 
+pub(crate) use allreduce::Scores;
 pub use allreduce::{Allreduce, Step};
 pub use audit::{Audit, Epoch, Ledger};
 pub use batch::Batch;
@@ -32,9 +33,10 @@ pub(crate) use checkpoint::{Checkpoint, Saving, Snapshot, State, refusal};
 pub use flow::{Flow, Outputs};
 pub use forward_backward::{ForwardBackward, Gradients};
 pub use plan::Plan;
-pub(crate) use plan::Settings;
+pub(crate) use plan::{Purpose, Settings};
 pub use shuffle_buffer::ShuffleBuffer;
 pub use stages::Stages;
+pub(crate) use stages::validation_split;
 use timely::dataflow::StreamVec;
 
 use crate::Samples;

@@ -13,7 +13,7 @@ use super::checkpoint::Cursor;
 use super::credit::Mark;
 use super::flow::Link;
 use super::offload::{Helper, offload};
-use super::{Flow, SampleStream, Time};
+use super::{Flow, Purpose, SampleStream, Time};
 use crate::Samples;
 use crate::data::{Place, Reader};
 use crate::plan::{Order, deal};
@@ -24,6 +24,7 @@ pub(super) fn partition<'scope>(flow: &Flow<'scope>) -> SampleStream<'scope> {
     flow.link(Link::Partition, &[Link::Nothing]);
     let (ledger, key, stopped) = (flow.ledger.clone(), flow.plan.key(), flow.gates.stop_flag());
     let manifest = flow.plan.manifest.clone();
+    let training = flow.plan.purpose == Purpose::Train;
     let mut reader = Reader::new(manifest.clone());
     let helper = Helper::spawn(&flow.process, "reader");
     offload(deal_blocks(flow), "Read", helper, move |(epoch, block)| {
@@ -33,7 +34,9 @@ pub(super) fn partition<'scope>(flow: &Flow<'scope>) -> SampleStream<'scope> {
         }
         ledger.reading(epoch, block);
         let first_id = manifest.ids(block).start;
-        Ok(vec![Samples::new(reader.read(block)?, first_id, Place::new(block.into()), epoch, key)])
+        let mut samples = Samples::new(reader.read(block)?, first_id, Place::new(block.into()), epoch, key);
+        samples.training = training;
+        Ok(vec![samples])
     })
 }
 

@@ -8,7 +8,8 @@ use serde::Serialize;
 
 use super::{Checkpoint, Saving, State};
 use crate::data::Manifest;
-use crate::optim::check_learning_rate;
+use crate::nn::Weights;
+use crate::optim::{check_fraction, check_learning_rate, check_positive};
 use crate::plan::{Cut, Key, Order};
 use crate::{Error, Result, Source};
 
@@ -32,6 +33,19 @@ pub struct Plan {
     pub(crate) settings: Settings,
     pub(crate) resume: Option<Arc<Checkpoint>>,
     pub(crate) saving: Option<Saving>,
+    pub(crate) purpose: Purpose,
+    /// Those of a paused run, to use instead of new ones.
+    pub(crate) weights: Option<Weights>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Purpose {
+    Train,
+    Evaluate,
+    /// The predictions carry these columns of the data.
+    Predict {
+        keys: Vec<String>,
+    },
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -44,6 +58,10 @@ pub(crate) struct Settings {
     pub(crate) micro_batches: Option<u64>,
     pub(crate) lr: Option<f64>,
     pub(crate) log_samples: bool,
+    pub(crate) validation_split: Option<f64>,
+    /// Training pauses for an evaluation at these intervals.
+    pub(crate) eval_every: Option<u64>,
+    pub(crate) eval_epochs: Option<f64>,
     /// The program's own.
     #[serde(skip)]
     pub(crate) own: BTreeMap<String, String>,
@@ -66,6 +84,9 @@ impl Default for Settings {
             micro_batches: None,
             lr: None,
             log_samples: false,
+            validation_split: None,
+            eval_every: None,
+            eval_epochs: None,
             own: BTreeMap::new(),
             threads_per_worker: None,
             init_weights: None,
@@ -89,6 +110,8 @@ impl Plan {
             settings: Settings::default(),
             resume: None,
             saving: None,
+            purpose: Purpose::Train,
+            weights: None,
         })
     }
 
@@ -176,6 +199,12 @@ impl Plan {
         within("--shuffle-buffer", self.order().buffer_rows, 0, u32::MAX.into())?;
         within("--micro-batches", micro_batches.unwrap_or(1), 1, MOST_MICRO_BATCHES)?;
         within("--threads-per-worker", threads_per_worker.unwrap_or(1) as u64, 1, MOST_THREADS)?;
+        within("--eval-every", self.settings.eval_every.unwrap_or(1), 1, u64::MAX)?;
+        self.settings.eval_epochs.map_or(Ok(()), |epochs| check_positive("--eval-epochs", epochs))?;
+        if let Some(fraction) = self.settings.validation_split {
+            check_positive("--validation-split", fraction)
+                .and(check_fraction("--validation-split", fraction))?;
+        }
         lr.map_or(Ok(()), check_learning_rate)
     }
 
@@ -226,7 +255,11 @@ impl Plan {
         });
         let data = format!("{} rows with the fingerprint {:016x}", self.rows(), self.manifest.fingerprint());
         // The data comes before the settings, since other data changes the default buffer too.
-        let facts = [("epochflow", env!("CARGO_PKG_VERSION").to_owned()), ("the data", data)];
+        let facts = [
+            ("epochflow", env!("CARGO_PKG_VERSION").to_owned()),
+            ("the task", format!("{:?}", self.purpose)),
+            ("the data", data),
+        ];
         facts
             .into_iter()
             .map(|(name, value)| (name.to_owned(), value))

@@ -71,6 +71,21 @@ impl<'scope> Stages<'scope> for SampleStream<'scope> {
     }
 }
 
+/// Keeps the split's rows outside training, and the others in it. It takes no stage's number.
+pub(crate) fn validation_split<'scope>(
+    stream: SampleStream<'scope>,
+    flow: &Flow<'scope>,
+    fraction: f64,
+) -> SampleStream<'scope> {
+    let ledger = flow.ledger();
+    offload(stream, "Split", Helper::spawn(&flow.process, "split"), move |samples: Samples| {
+        let keep = samples.in_split(fraction).map(|held_out| Some(held_out != samples.is_training()));
+        let (kept, dropped) = samples.split(&keep.collect())?;
+        ledger.dropped(&dropped);
+        Ok(Vec::from_iter(Some(kept).filter(|kept| !kept.is_empty())))
+    })
+}
+
 fn stage<'scope>(
     stream: SampleStream<'scope>,
     flow: &Flow<'scope>,

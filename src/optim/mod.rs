@@ -84,11 +84,11 @@ fn check_not_negative(name: &str, value: f64) -> Result<()> {
     check(name, value, value >= 0.0 && value.is_finite(), "from 0 up")
 }
 
-fn check_positive(name: &str, value: f64) -> Result<()> {
+pub(crate) fn check_positive(name: &str, value: f64) -> Result<()> {
     check(name, value, value > 0.0 && value.is_finite(), "above 0")
 }
 
-fn check_fraction(name: &str, value: f64) -> Result<()> {
+pub(crate) fn check_fraction(name: &str, value: f64) -> Result<()> {
     check(name, value, (0.0..1.0).contains(&value), "from 0 to below 1")
 }
 

@@ -7,15 +7,18 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+use super::Evaluation;
 use super::sample_log::SampleLog;
 use super::store::{Saved, Store};
+use super::tensorboard::Board;
 use crate::nn::Weights;
 use crate::operators::{Epoch, State, Step};
 use crate::{Error, Result};
 
-const MODEL: &str = "model.safetensors";
+pub(super) const MODEL: &str = "model.safetensors";
 const STEPS: &str = "steps.jsonl";
 const EPOCHS: &str = "epochs.jsonl";
+const EVALUATION: &str = "eval.json";
 const SAMPLES: &str = "samples";
 const CHECKPOINTS: &str = "checkpoints";
 
@@ -34,7 +37,6 @@ impl Claim {
         resume: bool,
         warnings: &mut Vec<String>,
     ) -> Result<(Self, Option<Saved>)> {
-        fs::create_dir_all(path).map_err(|cause| Error::file("create", path, cause))?;
         let claim = Self { path: path.to_owned(), store: Store(path.join(CHECKPOINTS)), _lock: lock(path)? };
         let saved = if resume { claim.store.newest(warnings)? } else { None };
 
@@ -57,10 +59,7 @@ impl Claim {
 
     /// Records `about`, and takes the logs back to `start`.
     pub(super) fn begin(self, about: &Value, start: &State) -> Result<Directory> {
-        let (file, unfinished) = (self.path.join("run.json"), self.path.join(".run.json"));
-        let written =
-            fs::write(&unfinished, format!("{about:#}\n")).and_then(|()| fs::rename(&unfinished, &file));
-        written.map_err(|cause| Error::file("write", &file, cause))?;
+        write_json(&self.path, "run.json", about)?;
         self.store.discard_after(start.steps)?;
         Ok(Directory {
             steps: Log::open(self.path.join(STEPS), "step", start.steps)?,
@@ -69,7 +68,13 @@ impl Claim {
                 "epoch",
                 start.cursor.epoch + u64::from(start.cursor.ends_epoch),
             )?,
+            evaluations: Log::open(
+                self.path.join("evaluations.jsonl"),
+                "steps",
+                start.steps + u64::from(!start.evaluates),
+            )?,
             samples: SampleLog::new(self.path.join(SAMPLES), start.steps)?,
+            board: Board::create(&self.path.join("tensorboard"), start.steps)?,
             claim: self,
         })
     }
@@ -79,12 +84,21 @@ pub(super) struct Directory {
     claim: Claim,
     steps: Log,
     epochs: Log,
+    evaluations: Log,
     samples: SampleLog,
+    board: Board,
 }
 
 impl Directory {
     pub(super) fn step(&mut self, step: &Step) -> Result<()> {
         self.samples.add(step)?;
+        let norm = step.gradient_norm.map(|norm| ("gradient_norm", norm));
+        self.board.add(
+            "train",
+            step.step,
+            [("loss", step.loss), ("lr", step.learning_rate)].into_iter().chain(norm),
+            &step.heads,
+        )?;
         let mut line = json!({
             "step": step.step,
             "epoch": step.epoch,
@@ -109,16 +123,20 @@ impl Directory {
 
     /// The files that must be on the disk before a checkpoint of this moment is.
     pub(super) fn unsynced(&mut self) -> Vec<PathBuf> {
-        self.samples.unsynced.drain(..).chain([self.steps.path.clone(), self.epochs.path.clone()]).collect()
+        self.samples
+            .unsynced
+            .drain(..)
+            .chain([self.steps.path.clone(), self.epochs.path.clone(), self.evaluations.path.clone()])
+            .collect()
     }
 
     /// An epoch that was cut short gets no line.
-    pub(super) fn epoch(&mut self, epoch: &Epoch) -> Result<()> {
+    pub(super) fn epoch(&mut self, epoch: &Epoch, evaluation: Option<&Evaluation>) -> Result<()> {
         self.samples.flush()?;
         if epoch.audit.untrained > 0 || self.has_epoch(epoch.epoch) {
             return Ok(());
         }
-        self.epochs.append(&json!({
+        let mut line = json!({
             "epoch": epoch.epoch,
             "rows": epoch.rows,
             "steps": epoch.steps,
@@ -128,16 +146,50 @@ impl Directory {
             "rows_per_s": epoch.rows as f64 / epoch.seconds,
             "rss_bytes": crate::device::resident_bytes(),
             "audit": {"planned": epoch.audit.planned, "added": epoch.audit.added, "dropped": epoch.audit.dropped},
-        }))
+        });
+        if let Some(evaluation) = evaluation {
+            line["eval"] = evaluation.to_json();
+        }
+        self.epochs.append(&line)
     }
 
-    pub(super) fn finish(&mut self, weights: &Weights) -> Result<()> {
+    pub(super) fn evaluation(&mut self, evaluation: &Evaluation) -> Result<()> {
+        let metrics = evaluation.metrics.iter().map(|(name, value)| (&name[..], *value));
+        self.board.add(
+            "eval",
+            evaluation.steps,
+            metrics.chain([("loss", evaluation.loss)]),
+            &evaluation.heads,
+        )?;
+        let mut line = evaluation.to_json();
+        line["steps"] = json!(evaluation.steps);
+        self.evaluations.append(&line)
+    }
+
+    pub(super) fn finish(&mut self, weights: &Weights, evaluation: Option<&Evaluation>) -> Result<()> {
         self.samples.flush()?;
-        weights.save(self.claim.path.join(MODEL))
+        // An earlier one would be that of another model.
+        let _ = fs::remove_file(self.claim.path.join(EVALUATION));
+        weights.save(self.claim.path.join(MODEL))?;
+        evaluation.map_or(Ok(()), |evaluation| write_evaluation(&self.claim.path, evaluation))
     }
 }
 
-fn lock(directory: &Path) -> Result<File> {
+pub(super) fn write_evaluation(directory: &Path, evaluation: &Evaluation) -> Result<()> {
+    write_json(directory, EVALUATION, &evaluation.to_json())
+}
+
+/// Whole or not at all.
+fn write_json(directory: &Path, name: &str, value: &Value) -> Result<()> {
+    let (file, unfinished) = (directory.join(name), directory.join(format!(".{name}")));
+    let written =
+        fs::write(&unfinished, format!("{value:#}\n")).and_then(|()| fs::rename(&unfinished, &file));
+    written.map_err(|cause| Error::file("write", &file, cause))
+}
+
+/// Creates the directory if need be.
+pub(super) fn lock(directory: &Path) -> Result<File> {
+    fs::create_dir_all(directory).map_err(|cause| Error::file("create", directory, cause))?;
     let path = directory.join(".lock");
     let file = File::create(&path).map_err(|cause| Error::file("write in", directory, cause))?;
     match file.try_lock() {

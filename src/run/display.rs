@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
+use super::Evaluation;
 use crate::error::printable;
 use crate::operators::{Epoch, Plan, Step};
 
@@ -126,6 +127,13 @@ impl Display {
         }
     }
 
+    /// The time since the last step was the evaluation's, and counts neither as training nor as a stall.
+    pub(super) fn evaluated(&mut self, result: &Evaluation) {
+        self.started += self.stalled.0.elapsed();
+        self.stalled = (Instant::now(), 0);
+        self.line(&format!("after {} steps, {}", result.steps, evaluation(result)));
+    }
+
     pub(super) fn finish(self, steps: u64, already: bool) {
         self.bar.finish_and_clear();
 
@@ -148,7 +156,13 @@ impl Display {
     }
 }
 
-fn one_line(text: &str) -> String {
+pub(super) fn evaluation(evaluation: &Evaluation) -> String {
+    let metrics: String =
+        evaluation.metrics.iter().map(|(name, value)| format!(", {name} {value:.4}")).collect();
+    format!("evaluation: {} rows, {}{metrics}", evaluation.rows, losses(evaluation.loss, &evaluation.heads))
+}
+
+pub(super) fn one_line(text: &str) -> String {
     printable(text).replace('\n', "\\n")
 }
 

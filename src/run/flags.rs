@@ -33,6 +33,34 @@ pub struct Flags {
     #[arg(long, value_name = "PATH", num_args = 1..)]
     pub train: Vec<PathBuf>,
 
+    /// Files, directories or globs to evaluate on
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    pub eval: Vec<PathBuf>,
+
+    /// Evaluate on about this share of the training data, and train on the rest
+    #[arg(long, value_name = "FRACTION", conflicts_with = "eval")]
+    pub validation_split: Option<f64>,
+
+    /// Evaluate every so many steps
+    #[arg(long, value_name = "STEPS")]
+    pub eval_every: Option<u64>,
+
+    /// Evaluate every so many epochs, fractions included; by default every one
+    #[arg(long, value_name = "EPOCHS")]
+    pub eval_epochs: Option<f64>,
+
+    /// Do not train: score the run directory's model on --eval
+    #[arg(long, conflicts_with = "predict")]
+    pub evaluate: bool,
+
+    /// Do not train: write the model's predictions for --eval
+    #[arg(long)]
+    pub predict: bool,
+
+    /// Columns of the data to write beside the predictions
+    #[arg(long, value_name = "COLUMNS", num_args = 1.., requires = "predict")]
+    pub keys: Vec<String>,
+
     /// Passes over the data
     #[arg(long, value_name = "N")]
     pub epochs: Option<u64>,
@@ -113,6 +141,13 @@ impl From<Cluster> for Flags {
     fn from(cluster: Cluster) -> Self {
         Self {
             train: Vec::new(),
+            eval: Vec::new(),
+            validation_split: None,
+            eval_every: None,
+            eval_epochs: None,
+            evaluate: false,
+            predict: false,
+            keys: Vec::new(),
             epochs: None,
             max_steps: None,
             seed: None,

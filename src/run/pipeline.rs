@@ -6,7 +6,7 @@ use arrow::array::{BooleanArray, RecordBatch};
 
 use super::Trainer;
 use crate::nn::{Model, Vars};
-use crate::operators::{Batch, Flow, SampleStream, Settings, ShuffleBuffer, Stages};
+use crate::operators::{Batch, Flow, SampleStream, Settings, ShuffleBuffer, Stages, validation_split};
 use crate::optim::Recipe;
 use crate::{Result, Samples, Source};
 
@@ -40,6 +40,13 @@ impl Pipeline {
     pub fn map(self, map: impl Fn(&Samples) -> Result<RecordBatch> + Send + Sync + 'static) -> Self {
         let map = Arc::new(map);
         self.operator(move |stream, flow| stream.map_samples(flow, shared(&map)))
+    }
+
+    /// A [`map`](Self::map) that evaluation and prediction leave out. All other stages apply to them too.
+    pub fn augment(self, map: impl Fn(&Samples) -> Result<RecordBatch> + Send + Sync + 'static) -> Self {
+        self.map(
+            move |samples| if samples.is_training() { map(samples) } else { Ok(samples.records().clone()) },
+        )
     }
 
     /// Keeps the rows for which `keep` gives true. Batches stay full unless it comes after `batch`.
@@ -109,9 +116,14 @@ impl Pipeline {
         Trainer::new(if batched { self } else { self.batch(rows) }, build, recipe.into())
     }
 
-    pub(super) fn wire<'scope>(&self, flow: &Flow<'scope>) -> SampleStream<'scope> {
-        self.stages.iter().fold(flow.partition(), |stream, stage| match stage {
-            Stage::ShuffleBuffer => stream.shuffle_buffer(flow),
+    /// With `split`, training takes the rows outside a validation split and evaluation those in it.
+    pub(super) fn wire<'scope>(&self, flow: &Flow<'scope>, split: Option<f64>) -> SampleStream<'scope> {
+        let blocks = split
+            .into_iter()
+            .fold(flow.partition(), |blocks, fraction| validation_split(blocks, flow, fraction));
+        self.stages.iter().fold(blocks, |stream, stage| match stage {
+            Stage::ShuffleBuffer if flow.trains() => stream.shuffle_buffer(flow),
+            Stage::ShuffleBuffer => stream,
             Stage::Batch => stream.batch(flow),
             Stage::Operator(wire) => wire(stream, flow),
         })

@@ -14,6 +14,7 @@ pub(super) struct Terms {
     seed: u64,
     batch_size: u64,
     shuffle_buffer: u64,
+    validation_split: Option<f64>,
     micro_batches: Option<u64>,
     threads_per_worker: Option<usize>,
     lr: Option<f64>,
@@ -29,6 +30,7 @@ impl Terms {
         let Settings { seed, batch_size, micro_batches, threads_per_worker, lr, .. } = plan.settings;
         let hex = |fingerprint: u64| format!("{fingerprint:016x}");
         Self {
+            validation_split: plan.settings.validation_split,
             seed,
             batch_size,
             shuffle_buffer: plan.order().buffer_rows,
@@ -61,6 +63,11 @@ impl Terms {
         }
         same("--seed", self.seed, now.seed)?;
         same("--batch-size", self.batch_size, now.batch_size)?;
+        same(
+            "--validation-split",
+            self.validation_split.unwrap_or(0.0),
+            now.validation_split.unwrap_or(0.0),
+        )?;
         same("--shuffle-buffer", self.shuffle_buffer, now.shuffle_buffer)?;
         if let Some(micro_batches) = self.micro_batches {
             same("--micro-batches", micro_batches, now.micro_batches.unwrap_or(0))?;

@@ -4,22 +4,21 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use timely::dataflow::StreamVec;
-
-use super::{Flags, Pipeline, wiring};
-use crate::Result;
+use super::{Evaluation, Flags, Pipeline, applying, wiring};
 use crate::nn::{Model, Vars, Weights};
-use crate::operators::{Allreduce, Epoch, Flow, ForwardBackward, SampleStream, Step, Time};
+use crate::operators::{Epoch, Flow, ForwardBackward, Gradients, Plan, Purpose, SampleStream, Settings};
 use crate::optim::Recipe;
+use crate::optim::schedule::Length;
+use crate::{Error, Result, Source};
 
-type Learner =
-    dyn for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> StreamVec<'scope, Time, Step> + Send + Sync;
+type WireModel = dyn for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> Gradients<'scope> + Send + Sync;
 
 /// A pipeline that is ready to run. It comes from [`Pipeline::train`].
 #[must_use = "a trainer does nothing until it is run"]
 pub struct Trainer {
     pub(super) pipeline: Pipeline,
-    pub(super) learner: Box<Learner>,
+    pub(super) model: Box<WireModel>,
+    held_out: Option<Source>,
     pub(super) recipe: Recipe,
     pub(super) checkpoints: Checkpoints,
     pub(super) out: Option<PathBuf>,
@@ -40,6 +39,8 @@ pub(super) struct Checkpoints {
 pub struct Report {
     /// Every epoch since the start or the resume, with one that a step limit cut short.
     pub epochs: Vec<Epoch>,
+    /// Every evaluation since the start or the resume. The last is that of the trained model.
+    pub evaluations: Vec<Evaluation>,
     /// The trained model.
     pub weights: Weights,
     /// The warnings that the run printed.
@@ -52,13 +53,13 @@ impl Trainer {
         build: impl Fn(&Vars) -> Result<M> + Send + Sync + 'static,
         recipe: Recipe,
     ) -> Self {
-        let (build, shared) = (Arc::new(build), recipe.clone());
-        let learner: Box<Learner> = Box::new(move |stream, flow| {
+        let build = Arc::new(build);
+        let model: Box<WireModel> = Box::new(move |stream, flow| {
             let build = build.clone();
-            stream.forward_backward(flow, move |vars| build(vars)).allreduce(flow, shared.clone())
+            stream.forward_backward(flow, move |vars| build(vars))
         });
         let checkpoints = Checkpoints { resume: false, every_steps: None, every_minutes: None, keep: 2 };
-        Self { pipeline, learner, recipe, checkpoints, out: None, quiet: false }
+        Self { pipeline, model, held_out: None, recipe, checkpoints, out: None, quiet: false }
     }
 
     /// Passes over the data. The default is 1.
@@ -102,6 +103,29 @@ impl Trainer {
     /// of the names or patterns in `new`; those start afresh. Others in the file are ignored.
     pub fn init_weights(mut self, file: impl Into<PathBuf>, new: &[&str]) -> Self {
         self.pipeline.settings.start_from(file.into(), new);
+        self
+    }
+
+    /// Evaluates on `source` after every epoch, and when the run ends.
+    pub fn evaluate_on(mut self, source: impl Into<Source>) -> Self {
+        self.pipeline.settings.validation_split = None;
+        Self { held_out: Some(source.into()), ..self }
+    }
+
+    /// Evaluates on about `fraction` of the training data instead, and trains on the rest.
+    /// Which rows those are depends only on the seed and their ids.
+    pub fn validation_split(mut self, fraction: f64) -> Self {
+        self.pipeline.settings.validation_split = Some(fraction);
+        Self { held_out: None, ..self }
+    }
+
+    /// Evaluates every so many steps or epochs, instead of after every epoch.
+    pub fn evaluate_every(mut self, interval: Length) -> Self {
+        let settings = &mut self.pipeline.settings;
+        (settings.eval_every, settings.eval_epochs) = match interval {
+            Length::Steps(steps) => (Some(steps), None),
+            Length::Epochs(epochs) => (None, Some(epochs)),
+        };
         self
     }
 
@@ -178,8 +202,49 @@ impl Trainer {
         checkpoints.keep = flags.keep_checkpoints.unwrap_or(checkpoints.keep);
         self.out = flags.out.or(self.out);
         if !flags.train.is_empty() {
-            self.pipeline.source = self.pipeline.source.relocated(&flags.train);
+            (self.pipeline.source, self.held_out) = (self.pipeline.source.relocated(&flags.train), None);
         }
-        wiring::run(self, &flags.cluster)
+        if !flags.eval.is_empty() {
+            let files = self.pipeline.source.clone().relocated(&flags.eval);
+            self = self.evaluate_on(files);
+        } else if let Some(fraction) = flags.validation_split {
+            self = self.validation_split(fraction);
+        }
+        if flags.eval_every.is_some() || flags.eval_epochs.is_some() {
+            (self.pipeline.settings.eval_every, self.pipeline.settings.eval_epochs) =
+                (flags.eval_every, flags.eval_epochs);
+        }
+        match (flags.evaluate, flags.predict) {
+            (true, _) => applying::run(self, Purpose::Evaluate, &flags.cluster),
+            (_, true) => applying::run(self, Purpose::Predict { keys: flags.keys }, &flags.cluster),
+            _ => wiring::run(self, &flags.cluster),
+        }
+    }
+
+    /// One pass in file order over the evaluation data, if there is any.
+    pub(super) fn held_out(&self, purpose: Purpose) -> Result<Option<Plan>> {
+        let Settings { seed, batch_size, micro_batches, threads_per_worker, validation_split, .. } =
+            self.pipeline.settings;
+        let mut source = match (&self.held_out, validation_split) {
+            (Some(source), _) => source.clone(),
+            (None, Some(_)) => self.pipeline.source.clone(),
+            (None, None) => return Ok(None),
+        };
+        source.held_out = self.held_out.is_some();
+        let keys = if let Purpose::Predict { keys } = &purpose { &keys[..] } else { &[] };
+        let plan = Plan::new(source.widened(keys))?;
+        if plan.rows() == 0 {
+            return Err(Error::data("the evaluation data has no rows; check the path"));
+        }
+        let settings = Settings {
+            seed,
+            batch_size,
+            micro_batches,
+            threads_per_worker,
+            validation_split,
+            shuffle_buffer: Some(0),
+            ..Settings::default()
+        };
+        Ok(Some(Plan { settings, purpose, ..plan }))
     }
 }

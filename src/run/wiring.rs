@@ -11,6 +11,7 @@ use super::directory::Claim;
 use super::display::Display;
 use super::recorder::Recorder;
 use super::saver::Saver;
+use super::scoring::score;
 use super::store::Saved;
 use super::terms::Terms;
 use super::trainer::Checkpoints;
@@ -18,7 +19,7 @@ use super::{Report, Trainer};
 use crate::cluster::{Layout, Process};
 use crate::device::{CatchSignals, LIBTORCH_VERSION};
 use crate::nn::Weights;
-use crate::operators::{Checkpoint, Flow, Plan, Saving};
+use crate::operators::{Allreduce, Checkpoint, Flow, Plan, Purpose, Saving, Settings};
 use crate::{Cluster, Error, ErrorKind, Result};
 
 /// The version of the run directory's layout, in `run.json`.
@@ -28,6 +29,7 @@ const FORMAT: u64 = 1;
 struct Run {
     trainer: Trainer,
     plan: Plan,
+    held_out: Option<Plan>,
     warnings: Vec<String>,
     open_seconds: f64,
     /// Both are process 0's, until its workers take them.
@@ -59,7 +61,12 @@ pub(super) fn run(trainer: Trainer, cluster: &Cluster) -> Result<Report> {
     if let Some(display) = recorder.display {
         display.finish(recorder.steps, recorder.steps > 0 && !recorder.stepped);
     }
-    Ok(Report { epochs: recorder.epochs, weights, warnings: run.warnings.clone() })
+    Ok(Report {
+        epochs: recorder.epochs,
+        evaluations: recorder.evaluations,
+        weights,
+        warnings: run.warnings.clone(),
+    })
 }
 
 impl Run {
@@ -70,6 +77,16 @@ impl Run {
         }
         let settings = trainer.pipeline.settings.clone();
         let mut plan = Plan { settings, ..Plan::new(trainer.pipeline.source.clone())? };
+        let held_out = trainer.held_out(Purpose::Evaluate)?;
+        match (&held_out, plan.settings.eval_every, plan.settings.eval_epochs) {
+            (Some(_), None, None) => plan.settings.eval_epochs = Some(1.0),
+            (None, None, None) | (Some(_), ..) => {}
+            (None, ..) => {
+                return Err(Error::settings(
+                    "there is nothing to evaluate on; give --eval or --validation-split",
+                ));
+            }
+        }
         plan.check()?;
         if plan.rows() == 0 {
             return Err(Error::data("the training data has no rows; check the path"));
@@ -90,38 +107,62 @@ impl Run {
         warnings.extend(plan.warnings());
         let (claim, saved, open_seconds) =
             (Mutex::new(claim), Mutex::new(saved), started.elapsed().as_secs_f64());
-        Ok(Self { trainer, plan, warnings, open_seconds, claim, saved, recorder: Mutex::default() })
+        Ok(Self { trainer, plan, held_out, warnings, open_seconds, claim, saved, recorder: Mutex::default() })
     }
 
     fn work(self: &Arc<Self>, worker: &mut Worker) -> Result<Weights> {
         let process = Process::of(worker).expect("the cluster started this worker");
         let records = worker.index().is_multiple_of(process.layout.workers);
         let plan = self.plan_to_follow(&process)?;
-        let weights = worker.dataflow::<u64, _, _>(|scope| {
+        let (weights, pause) = worker.dataflow::<u64, _, _>(|scope| {
             let on_step = self.recording(records, &process, Recorder::step);
             let outputs = Flow::build(scope, &plan, |flow| {
-                (self.trainer.learner)(self.trainer.pipeline.wire(flow), flow).inspect(on_step)
+                let batches = self.trainer.pipeline.wire(flow, plan.settings.validation_split);
+                (self.trainer.model)(batches, flow)
+                    .allreduce(flow, self.trainer.recipe.clone())
+                    .inspect(on_step)
             });
             outputs.epochs.inspect(self.recording(records, &process, Recorder::epoch));
-            outputs.weights
+            (outputs.weights, outputs.pause)
         });
-        if !records {
-            return Ok(weights);
-        }
+        let Settings { micro_batches, threads_per_worker, .. } = plan.settings;
+        let held_out = self.held_out.clone().map(|held_out| {
+            let settings = Settings { micro_batches, threads_per_worker, ..held_out.settings };
+            Plan { settings, weights: Some(weights.clone()), ..held_out }
+        });
+        let evaluate = |worker: &mut Worker, scheduled| {
+            let Some(plan) = &held_out else { return Ok(()) };
+            let (evaluation, _) = score(worker, &self.trainer, plan, None)?;
+            if records { self.recorder.lock().unwrap().evaluation(evaluation, scheduled) } else { Ok(()) }
+        };
 
         // Only now is it certain that the checkpoint fits, and that the directory may be changed.
-        self.begin(plan, &process)?;
-        let _signals = CatchSignals::new();
-        let _saver = StopSaver(self);
-        while worker.has_dataflows() {
+        let _guards = if records { Some((StopSaver(self), self.begin(plan, &process)?)) } else { None };
+        loop {
+            if pause.is_due() {
+                evaluate(worker, true)?;
+                pause.end();
+            }
+            if !worker.has_dataflows() {
+                break;
+            }
             worker.step_or_park(Some(Duration::from_secs(1)));
-            self.recorder.lock().unwrap().display.iter_mut().for_each(Display::tick);
+            if records {
+                self.recorder.lock().unwrap().display.iter_mut().for_each(Display::tick);
+            }
         }
         weights.check_finite()?;
-        let mut recorder = self.recorder.lock().unwrap();
-        if let (false, Some(directory)) = (recorder.interrupted, &mut recorder.directory) {
-            directory.finish(&weights)?;
+        if pause.last_step().interrupted {
+            return Ok(weights);
         }
+        if !pause.last_step().evaluates {
+            evaluate(worker, false)?;
+        }
+        let Recorder { directory, evaluations, .. } = &mut *self.recorder.lock().unwrap();
+        directory
+            .as_mut()
+            .filter(|_| records)
+            .map_or(Ok(()), |directory| directory.finish(&weights, evaluations.last()))?;
         Ok(weights)
     }
 
@@ -165,9 +206,12 @@ impl Run {
         Ok(())
     }
 
-    fn begin(&self, plan: Plan, process: &Arc<Process>) -> Result<()> {
+    fn begin(&self, plan: Plan, process: &Arc<Process>) -> Result<CatchSignals> {
         let (mut recorder, start) = (self.recorder.lock().unwrap(), plan.start());
-        (recorder.steps, recorder.audited_epochs) = (start.steps, start.cursor.epoch);
+        (recorder.steps, recorder.logged_epochs) = (start.steps, start.cursor.epoch);
+        if start.evaluates && start.cursor.ends_epoch && self.held_out.is_some() {
+            recorder.evaluated_at.insert(start.cursor.epoch, start.steps);
+        }
         if let Some(claim) = self.claim.lock().unwrap().take() {
             let (store, terms) = (claim.store.clone(), Terms::of(&plan, self.trainer.recipe.describe()));
             recorder.directory = Some(claim.begin(&self.about(&plan, process.layout), &start)?);
@@ -176,7 +220,7 @@ impl Run {
         if process.layout.process == 0 && !self.trainer.quiet {
             recorder.display = Some(Display::new(&plan, self.trainer.out.clone(), &self.warnings));
         }
-        Ok(())
+        Ok(CatchSignals::new())
     }
 
     fn about(&self, plan: &Plan, layout: Layout) -> Value {

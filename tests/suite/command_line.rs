@@ -10,7 +10,7 @@ use epochflow::arrow::datatypes::UInt8Type;
 use serde_json::{Value, json};
 
 use crate::oracle::{Filter, Job};
-use crate::processes::{CHECKOUT, Running, Scratch, wait_until};
+use crate::processes::{CHECKOUT, Running, Scratch, python, wait_until};
 use crate::support::*;
 
 /// `lists.parquet` and `wide.parquet` hold the same 50 generated images.
@@ -179,5 +179,40 @@ fn the_examples_run() {
         let ended = Running::start(Command::new(program).args(["-w", "2"]).current_dir(CHECKOUT)).wait();
         let ended = ended.succeeded();
         assert_says(ended.stdout + &ended.stderr, &[output]);
+    }
+}
+
+#[test]
+fn the_classifier_learns_and_tensorboard_reads_one_run_across_a_resume() {
+    let scratch = Scratch::new();
+    let common = "--epochs 2 --micro-batches 2 --resume";
+    scratch.classifier(&format!("{common} --out whole")).succeeded();
+    scratch.classifier(&format!("{common} --out run -w 2 --max-steps 50")).succeeded();
+    // The steps after the epoch's checkpoint are taken twice.
+    fs::remove_dir_all(scratch.path("run/checkpoints/step-000000000050")).unwrap();
+    scratch.classifier(&format!("{common} --out run -w 3")).succeeded();
+    for file in ["model.safetensors", "steps.jsonl", "evaluations.jsonl", "eval.json"] {
+        assert!(
+            fs::read(scratch.path("run").join(file)).unwrap()
+                == fs::read(scratch.path("whole").join(file)).unwrap(),
+            "{file}"
+        );
+    }
+    let last = &scratch.lines("run/epochs.jsonl")[1]["eval"];
+    assert!(last["accuracy"].as_f64().unwrap() > 0.55 && last["top5"].as_f64().unwrap() > 0.95, "{last}");
+
+    let scalars = python("tensorboard_scalars.py", &[&scratch.path("run")]);
+    for (tag, log, step, field) in [
+        ("train/loss", "steps", "step", "loss"),
+        ("train/loss/cross_entropy", "steps", "step", "loss"),
+        ("train/lr", "steps", "step", "lr"),
+        ("eval/top5", "evaluations", "steps", "top5"),
+    ] {
+        let point = |line: &Value| json!([line[step], f64::from(line[field].as_f64().unwrap() as f32)]);
+        assert_eq!(
+            scalars[tag],
+            scratch.lines(&format!("run/{log}.jsonl")).iter().map(point).collect::<Value>(),
+            "{tag}"
+        );
     }
 }

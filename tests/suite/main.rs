@@ -2,6 +2,7 @@
 
 mod audit;
 mod command_line;
+mod evaluation;
 mod failures;
 mod gradients;
 mod inputs;

@@ -97,9 +97,17 @@ impl Scratch {
         self.0.path().join(name)
     }
 
-    /// With no variable set.
+    /// The autoencoder, with no variable set.
     pub fn start(&self, arguments: &str) -> Running {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_autoencoder"));
+        self.launch(env!("CARGO_BIN_EXE_autoencoder"), arguments)
+    }
+
+    pub fn classifier(&self, arguments: &str) -> Ended {
+        self.launch(env!("CARGO_BIN_EXE_classifier"), arguments).wait()
+    }
+
+    fn launch(&self, program: &str, arguments: &str) -> Running {
+        let mut command = Command::new(program);
         Running::start(command.env_clear().current_dir(self.0.path()).args(arguments.split_whitespace()))
     }
 

@@ -32,3 +32,31 @@ pub fn check_two_steps(scratch: &Scratch, train: &str, data: &Path) {
 fn pytorch_gets_the_same_losses_and_weights_from_the_same_samples() {
     check_two_steps(&Scratch::new(), "", &Path::new(CHECKOUT).join("pipelines/data/fashion-mnist.parquet"));
 }
+
+/// `sources` is how the autoencoder finds its data. PyTorch reads the held-out part of `data`.
+pub fn check_evaluation(scratch: &Scratch, sources: &str, data: &Path, rows: u64) {
+    let result = || {
+        serde_json::from_slice::<serde_json::Value>(&std::fs::read(scratch.path("run/eval.json")).unwrap())
+            .unwrap()
+    };
+    scratch.train(1, &format!("{sources} --epochs 1 -w 2 --out run"));
+    let after_training = result();
+    assert_eq!(scratch.lines("run/epochs.jsonl")[0]["eval"], after_training);
+    scratch.train(2, &format!("{sources} --evaluate --batch-size 333 --out run"));
+    scratch.train(2, &format!("{sources} --predict --keys label -w 2 --out run"));
+
+    let theirs = python("pytorch_scores.py", &[&scratch.path("run"), data]);
+    println!("{after_training} against PyTorch's {theirs}");
+    for ours in [after_training, result()] {
+        assert_eq!((&ours["rows"], &ours["accuracy"]), (&rows.into(), &theirs["accuracy"]));
+        assert!((ours["loss"].as_f64().unwrap() / theirs["loss"].as_f64().unwrap() - 1.0).abs() < 1e-5);
+    }
+    scratch.autoencoder(&format!("{sources} --predict --out run")).failed(2, &["holds earlier predictions"]);
+}
+
+#[test]
+fn pytorch_gets_the_same_scores_and_predictions_from_the_saved_model() {
+    let (scratch, data) = (Scratch::new(), Path::new(CHECKOUT).join("pipelines/data/fashion-mnist.parquet"));
+    std::os::unix::fs::symlink(&data, scratch.path("images")).unwrap();
+    check_evaluation(&scratch, "--eval images", &data, 6000);
+}

@@ -54,6 +54,22 @@ fn pytorch_gets_the_same_first_steps_on_mnist() {
 
 #[test]
 #[ignore = "needs the real data sets"]
+fn the_reported_test_accuracy_on_mnist_is_pytorchs() {
+    crate::pytorch::check_evaluation(&with_mnist(), "--train mnist --eval mnist", &data("mnist"), 10_000);
+}
+
+#[test]
+#[ignore = "needs the real data sets"]
+fn the_classifier_passes_98_5_percent_on_mnist_in_five_epochs() {
+    let scratch = with_mnist();
+    scratch.classifier("--train mnist --eval mnist -w 2 --out run").succeeded();
+    let last = &scratch.lines("run/epochs.jsonl")[4]["eval"];
+    println!("{last}");
+    assert!(last["rows"] == 10_000 && last["accuracy"].as_f64().unwrap() > 0.985);
+}
+
+#[test]
+#[ignore = "needs the real data sets"]
 fn digits_written_by_pandas_have_their_known_sums() {
     let model = |vars: &Vars| {
         let zero = vars.parameter("zero", &[], Init::Constant(0.0));

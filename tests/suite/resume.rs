@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use epochflow::optim::schedule::{Ranges, Warmup};
+use epochflow::optim::schedule::{Length, Ranges, Warmup};
 use epochflow::prelude::*;
 use epochflow::{Report, Trainer};
 use serde_json::Value;
@@ -24,6 +24,7 @@ fn record(scratch: &Scratch, run: &str) -> (Vec<u8>, Vec<Value>, Vec<Value>, Vec
             .retain(|name, _| !["seconds", "rows_per_s", "rss_bytes"].contains(&&name[..]));
     }
     let model = fs::read(scratch.path(run).join("model.safetensors")).unwrap();
+    epochs.extend(scratch.lines(&format!("{run}/evaluations.jsonl")));
     (model, scratch.lines(&format!("{run}/steps.jsonl")), epochs, scratch.samples(run))
 }
 
@@ -57,6 +58,11 @@ fn run_on(kind: u64, trainer: impl Fn() -> Trainer) -> Report {
 }
 
 fn check_every_step(pipeline: impl Fn() -> Pipeline) {
+    let trainer = |pipeline, out: &Path| {
+        trainer(pipeline, out)
+            .evaluate_on(Source::batches([numbers(500..531)]))
+            .evaluate_every(Length::Epochs(0.5))
+    };
     let scratch = Scratch::new();
     run_on(1, || trainer(pipeline(), &scratch.path("whole")));
     let steps = scratch.lines("whole/steps.jsonl").len() as u64;

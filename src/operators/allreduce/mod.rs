@@ -10,6 +10,7 @@
 //! Each stage counts its messages rather than wait for the frontier, which would cost a round.
 
 mod parcel;
+mod score;
 mod shard;
 mod slice;
 mod squares;
@@ -24,6 +25,7 @@ use timely::dataflow::operators::vec::Map;
 use timely::dataflow::{Stream, StreamVec};
 
 use self::parcel::{FloatRun, Parcel, Parcels, collect};
+pub(crate) use self::score::Scores;
 use self::shard::Shard;
 use self::slice::{Slice, addends, scatter};
 use self::squares::Squares;

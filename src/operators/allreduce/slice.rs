@@ -47,15 +47,7 @@ fn slice(gradient: &Gradient, to: usize, shard: &[Segment], local: usize) -> Par
         };
         runs.extend(shard.iter().filter_map(run));
     }
-    let whole = &gradient.summary;
-    let summary = Summary {
-        heads: whole.heads.clone(),
-        sample_ids: if to == 0 { whole.sample_ids.clone() } else { Vec::new() },
-        // Each process has one copy of the buffers.
-        buffers: if to.is_multiple_of(local) { whole.buffers.clone() } else { Vec::new() },
-        suspects: whole.suspects.clone(),
-        ..*whole
-    };
+    let summary = gradient.summary.for_worker(to, local);
     Parcel { to, header: Slice { summary, subtrees }, runs }
 }
 

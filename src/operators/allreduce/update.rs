@@ -98,7 +98,7 @@ impl Updater {
 }
 
 /// Rows that were padded to different widths would make a head a mean of means.
-fn check_widths(summaries: &[&Summary]) -> Result<()> {
+pub(super) fn check_widths(summaries: &[&Summary]) -> Result<()> {
     let mut widths = BTreeMap::new();
     for share in summaries.iter().flat_map(|summary| &summary.heads).flat_map(|(_, shares)| shares) {
         if *widths.entry(&share.name).or_insert(share.terms_per_row) != share.terms_per_row {
@@ -113,7 +113,7 @@ fn check_widths(summaries: &[&Summary]) -> Result<()> {
 }
 
 /// Adds up in the order of the micro-batches, whichever workers had them.
-fn report(summaries: &[&Summary], gradient_norm: Option<f64>) -> Step {
+pub(super) fn report(summaries: &[&Summary], gradient_norm: Option<f64>) -> Step {
     let mut shares: Vec<_> = summaries.iter().flat_map(|summary| &summary.heads).collect();
     let mut ids: Vec<_> = summaries.iter().flat_map(|summary| &summary.sample_ids).collect();
     shares.sort_by_key(|(rank, _)| *rank);

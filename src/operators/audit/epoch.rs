@@ -23,7 +23,8 @@ pub struct Epoch {
     pub loss: f64,
     /// The same mean for each head, over the steps in which it had terms.
     pub heads: Vec<(String, f64)>,
-    /// From the end of the epoch before to this one's last step, waits for data included.
+    /// From the end of the epoch before to this one's last step, waits for data included and
+    /// evaluations not.
     pub seconds: f64,
     /// What became of the other rows.
     pub audit: Audit,
@@ -97,11 +98,17 @@ impl Totals {
 pub(crate) struct Tracker {
     open: RefCell<BTreeMap<u64, Totals>>,
     last_step: Cell<Instant>,
+    trains: bool,
 }
 
 impl Tracker {
-    pub(crate) fn new(epoch: u64, so_far: Totals) -> Self {
-        Self { open: RefCell::new([(epoch, so_far)].into()), last_step: Cell::new(Instant::now()) }
+    pub(crate) fn new(epoch: u64, so_far: Totals, trains: bool) -> Self {
+        Self { open: RefCell::new([(epoch, so_far)].into()), last_step: Cell::new(Instant::now()), trains }
+    }
+
+    /// Leaves the time since the last step out.
+    pub(crate) fn restart(&self) {
+        self.last_step.set(Instant::now());
     }
 
     /// Returns its epoch's totals so far.
@@ -115,7 +122,7 @@ impl Tracker {
     pub(super) fn finish(&self, epoch: u64) -> Result<Epoch> {
         let Totals { rows, steps, loss, heads, seconds, had_gradient } =
             self.open.borrow_mut().remove(&epoch).unwrap_or_default();
-        if !heads.is_empty() && !had_gradient {
+        if self.trains && !heads.is_empty() && !had_gradient {
             return Err(Error::user(format!(
                 "no loss in epoch {epoch} depended on a parameter, so nothing was learnt; look for a detach, \
                  a no_grad or a pattern that freezes everything"

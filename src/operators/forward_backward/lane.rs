@@ -12,16 +12,24 @@ use super::rounds::Call;
 use crate::cluster::{Process, catch};
 use crate::data::{Manifest, Suspect};
 use crate::device::prepare_compute_thread;
-use crate::nn::{Counts, Factory, HeadShare, MicroBatch, Peers, Replica, SumTag, Weights};
+use crate::nn::{Counts, Factory, HeadShare, MicroBatch, Observation, Peers, Replica, SumTag, Weights};
 use crate::operators::allreduce::Subtrees;
 use crate::operators::offload::Helper;
-use crate::operators::{Flow, Ledger};
+use crate::operators::{Flow, Ledger, Purpose};
 use crate::{Error, Result, Samples};
 
 /// What the running lane tells the operator before it stops running.
 pub(super) enum Event {
-    Called { call: Call, reply: Sender<Call> },
-    Finished { heads: Vec<HeadShare>, buffers: Vec<(usize, Bytes)>, suspect: Option<Suspect> },
+    Called {
+        call: Call,
+        reply: Sender<Call>,
+    },
+    Finished {
+        heads: Vec<HeadShare>,
+        buffers: Vec<(usize, Bytes)>,
+        suspect: Option<Suspect>,
+        observation: Option<Box<Observation>>,
+    },
 }
 
 /// One micro-batch to run.
@@ -52,6 +60,7 @@ struct Common {
     process: Arc<Process>,
     factory: Factory,
     weights: Weights,
+    purpose: Purpose,
     threads: usize,
     worker: usize,
     manifest: Arc<Manifest>,
@@ -68,6 +77,7 @@ impl Lanes {
             process: flow.process.clone(),
             factory,
             weights,
+            purpose: flow.plan.purpose.clone(),
             threads: flow.plan.threads(flow.process.layout.workers_on_host),
             worker: flow.scope.index(),
             manifest: flow.plan.manifest.clone(),
@@ -89,8 +99,12 @@ impl Lanes {
         let lane = self.idle.pop().unwrap_or_else(|| Lane::spawn(&self.common, None));
         let (common, replica) = (self.common.clone(), lane.replica.clone());
         lane.thread.run(move || {
-            let place =
-                format!("the model, step {} (epoch {}), worker {}", task.step, task.epoch, common.worker);
+            let place = match common.purpose {
+                Purpose::Train => {
+                    format!("the model, step {} (epoch {}), worker {}", task.step, task.epoch, common.worker)
+                }
+                _ => format!("the model, held-out batch {}, worker {}", task.step, common.worker),
+            };
             let mut replica = replica.lock().unwrap();
             catch(|| common.run(replica.as_mut().expect("the lane's first job built it"), task))
                 .map_err(|error| common.manifest.locate(error).within(place))
@@ -133,11 +147,21 @@ impl Common {
     fn run(self: &Arc<Self>, replica: &mut Replica, task: Task) -> Result<()> {
         let peers = Arc::new(Others { common: self.clone(), alone: task.micro_batches == 1 });
         let batch = MicroBatch::new(task.samples, task.step, task.batch_rows, peers);
-        let outcome = replica.train(&batch)?;
+        let outcome = match &self.purpose {
+            Purpose::Train => replica.train(&batch),
+            Purpose::Evaluate => replica.apply(&batch, None),
+            Purpose::Predict { keys } => replica.apply(&batch, Some(keys)),
+        }?;
         self.ledger.trained(task.epoch, &batch);
-        let buffers = if task.rank == 0 { replica.changed_buffers()? } else { Vec::new() };
+        let buffers =
+            if task.rank == 0 && batch.is_training() { replica.changed_buffers()? } else { Vec::new() };
         task.subtrees.lock().unwrap().add(task.rank, outcome.gradients)?;
-        self.tell(Event::Finished { heads: outcome.heads, buffers, suspect: batch.suspect() });
+        self.tell(Event::Finished {
+            heads: outcome.heads,
+            buffers,
+            suspect: batch.suspect(),
+            observation: outcome.observation.map(Box::new),
+        });
         Ok(())
     }
 

@@ -47,7 +47,7 @@ pub trait ForwardBackward<'scope> {
 #[must_use = "gradients must go on to `allreduce`"]
 pub struct Gradients<'scope> {
     pub(super) stream: StreamVec<'scope, Time, Gradient>,
-    pub(super) weights: Weights,
+    pub(crate) weights: Weights,
     /// Takes what follows each step, once this process has the step's weights.
     pub(super) updated: Handle<'scope, Time, Vec<Control>>,
     /// Idle while weights are updated, and has libtorch's team of threads.
@@ -72,6 +72,9 @@ impl<'scope> ForwardBackward<'scope> for SampleStream<'scope> {
 /// Process 0's initial weights, on every process.
 fn initial_weights(flow: &Flow, factory: &Factory) -> Result<Weights> {
     let (process, settings) = (&flow.process, &flow.plan.settings);
+    if let Some(weights) = &flow.plan.weights {
+        return Ok(weights.clone());
+    }
     crate::device::keep_freed_memory();
     let weights = Weights::new(factory, flow.scope.peers())?;
     if let Some(checkpoint) = &flow.plan.resume {
@@ -125,7 +128,7 @@ fn operator<'scope>(
     let waker = flow.scope.worker().sync_activator_for(builder.operator_info().address.to_vec());
     let lanes = Lanes::new(flow, factory, weights.clone(), waker);
     let (compute, process) = (lanes.first(), flow.process.clone());
-    let mut stepper = Stepper::new(flow, lanes);
+    let mut stepper = Stepper::new(flow, lanes, flow.scope.activator_for(builder.operator_info().address));
     builder.build(move |_| {
         move |frontiers| {
             steps.for_each(|message, steps| {

@@ -15,7 +15,7 @@ use super::lane::{Event, Lane, Lanes, Task};
 use super::rounds::{Call, Rounds};
 use crate::Result;
 use crate::data::Suspect;
-use crate::nn::HeadShare;
+use crate::nn::{HeadShare, Observation};
 use crate::operators::allreduce::Subtrees;
 use crate::operators::census::{Census, Run};
 use crate::optim::schedule::Progress;
@@ -35,9 +35,29 @@ pub(crate) struct Summary {
     pub(crate) rows: u64,
     pub(crate) heads: Vec<(usize, Vec<HeadShare>)>,
     pub(crate) sample_ids: Vec<(usize, Vec<u64>)>,
+    pub(crate) observations: Vec<(usize, Observation)>,
     pub(crate) suspects: Vec<Suspect>,
     /// The buffers that micro-batch 0 changed.
     pub(crate) buffers: Vec<(usize, Bytes)>,
+}
+
+impl Summary {
+    /// Without what the worker `to` has no use for. A process has `local` workers.
+    pub(crate) fn for_worker(&self, to: usize, local: usize) -> Self {
+        // A process has one copy of the buffers and one of the metrics.
+        let (first, first_in_process) = (to == 0, to.is_multiple_of(local));
+        let wanted = |(_, one): &&(usize, Observation)| {
+            if one.predictions.is_some() { first } else { first_in_process }
+        };
+        Self {
+            heads: self.heads.clone(),
+            sample_ids: if first { self.sample_ids.clone() } else { Vec::new() },
+            observations: self.observations.iter().filter(wanted).cloned().collect(),
+            suspects: self.suspects.clone(),
+            buffers: if first_in_process { self.buffers.clone() } else { Vec::new() },
+            ..*self
+        }
+    }
 }
 
 /// A call for the worker in the first field, from the micro-batch in the second.
@@ -89,7 +109,8 @@ impl Running {
                     self.asking.insert(rank, (lane, reply));
                     call
                 }
-                Event::Finished { heads, buffers, suspect } => {
+                Event::Finished { heads, buffers, suspect, observation } => {
+                    summary.observations.extend(observation.map(|one| (rank, *one)));
                     summary.suspects.extend(suspect);
                     lanes.release(lane);
                     summary.heads.push((rank, heads));

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use timely::dataflow::operators::Capability;
+use timely::scheduling::Activator;
 
 use super::lane::Lanes;
 use super::rounds::Rounds;
@@ -14,7 +15,7 @@ use crate::Result;
 use crate::operators::census::Census;
 use crate::operators::checkpoint::{Cursor, Saving};
 use crate::operators::credit::{Credit, Gates};
-use crate::operators::{Flow, Ledger, Settings, Time};
+use crate::operators::{Flow, Ledger, Purpose, Settings, Time};
 use crate::optim::schedule::Progress;
 
 /// What is to happen after a step. Each worker's wishes travel with its gradient, and all act on
@@ -26,6 +27,7 @@ pub(crate) struct Control {
     /// After the step.
     pub(crate) cursor: Cursor,
     pub(crate) samples: u64,
+    pub(crate) evaluates: bool,
     /// Worker 0 has somewhere to save.
     saves: bool,
     due: bool,
@@ -66,20 +68,26 @@ pub(super) struct Stepper {
     next: (u64, u64),
     settings: Settings,
     source_rows: u64,
+    /// An evaluation is not cut short, lest its part be taken for the whole.
+    trains: bool,
     saving: Option<Saving>,
     saved: Instant,
     credit: Rc<Credit>,
     gates: Rc<Gates>,
     ledger: Ledger,
+    activator: Activator,
 }
 
 impl Stepper {
-    pub(super) fn new(flow: &Flow, lanes: Lanes) -> Self {
+    pub(super) fn new(flow: &Flow, lanes: Lanes, activator: Activator) -> Self {
         let (settings, start) = (flow.plan.settings.clone(), flow.plan.start());
         if settings.max_steps.is_some_and(|most| most <= start.steps) {
             flow.gates.stop(start.cursor.epoch);
         }
+        flow.gates.last_step.set(Control { evaluates: start.evaluates, ..Control::default() });
+        flow.gates.paused.replace(start.evaluates.then(|| activator.clone()));
         Self {
+            activator,
             waiting: VecDeque::new(),
             rounds: BTreeMap::new(),
             running: None,
@@ -89,6 +97,7 @@ impl Stepper {
             next: (start.cursor.epoch, start.position),
             settings,
             source_rows: flow.plan.rows(),
+            trains: flow.plan.purpose == Purpose::Train,
             saving: flow.plan.saving.clone().filter(|_| flow.scope.index() == 0),
             saved: Instant::now(),
             credit: flow.gates.upstream(),
@@ -108,20 +117,21 @@ impl Stepper {
             runs.for_each(|run| self.ledger.untrained(&run.samples));
         }
         if self.running.is_none()
+            && self.gates.paused.borrow().is_none()
             && let Some((step, rights)) = self.waiting.pop_front()
         {
             self.rounds = self.rounds.split_off(&step.time);
             self.running = Some((self.start(step), rights));
         }
         let Some((running, rights)) = &mut self.running else {
-            self.credit.grant(open);
+            self.credit.grant(self.waiting.front().map_or(open, |(step, _)| step.time));
             return Ok(());
         };
         self.credit.grant(*rights[0]);
         let (calls, mut gradient) =
             running.advance(&mut self.lanes, self.rounds.entry(*rights[0]).or_default())?;
         if let Some(Gradient { summary: Summary { control, .. }, subtrees }) = &mut gradient {
-            control.interrupted = crate::device::interrupted();
+            control.interrupted = self.trains && crate::device::interrupted();
             control.has_gradient = !subtrees.is_empty();
             control.saves = self.saving.is_some();
             control.due = self.saving.as_ref().is_some_and(|saving| {
@@ -138,11 +148,15 @@ impl Stepper {
     /// The rights are held until now, so that no epoch closes before a stop in it is known.
     pub(super) fn finish(&mut self, control: Control) {
         self.steps += 1;
+        self.gates.last_step.set(control);
         if control.checkpoints() {
             self.saved = Instant::now();
         }
         if control.interrupted || Some(self.steps) == self.settings.max_steps {
             self.gates.stop(self.next.0 + 1);
+        }
+        if control.evaluates && !control.interrupted {
+            self.gates.paused.replace(Some(self.activator.clone()));
         }
         self.running = None;
     }
@@ -164,7 +178,12 @@ impl Stepper {
         (self.next, self.samples) = ((epoch, position + step.rows), self.samples + step.rows);
 
         let cursor = Cursor { epoch, ..mark.cursor };
-        let control = Control { batch, cursor, samples: self.samples, ..Control::default() };
+        // The margin keeps 0.3 / 0.1 from counting as less than 3.
+        let passes =
+            |interval: f64| (epochs / interval + 1e-9).floor() < (epochs_after / interval + 1e-9).floor();
+        let evaluates = self.settings.eval_epochs.is_some_and(passes)
+            || self.settings.eval_every.is_some_and(|steps| (self.steps + 1).is_multiple_of(steps));
+        let control = Control { batch, cursor, evaluates, samples: self.samples, ..Control::default() };
         let summary = Summary { progress, position, rows: step.rows, control, ..Summary::default() };
         Running::new(step, summary, self.settings.log_samples)
     }

@@ -1,0 +1,125 @@
+//! A small convolutional network for 28 × 28 images, trained as a Horovod script would train it:
+//! shifted images, SGD with a warmup and stepped decay, and top-1 and top-5 accuracy.
+
+mod images;
+
+use std::sync::Arc;
+
+use clap::Parser;
+use epochflow::arrow::array::{FixedSizeListArray, Float32Array, RecordBatch};
+use epochflow::arrow::datatypes::{DataType, Field};
+use epochflow::metrics::{Accuracy, TopK};
+use epochflow::nn::Meter;
+use epochflow::optim::schedule::{Ranges, Warmup};
+use epochflow::prelude::*;
+use images::{CLASSES, Images, PIXELS};
+
+const SIDE: i64 = 28;
+const LARGEST_SHIFT: i64 = 2;
+/// The column that the augmentation adds.
+const SHIFTED: &str = "shifted";
+
+/// Trains a convolutional classifier on 28 x 28 images. With no --train, on 6,000 from
+/// Fashion-MNIST, a tenth of them held out.
+///
+/// Defaults: 5 epochs, batches of 128, SGD at 0.05 after a warmup of one epoch, and at a tenth and
+/// a hundredth of that in the fourth and from the fifth.
+#[derive(Parser)]
+#[command(name = "classifier", version)]
+struct Arguments {
+    #[command(flatten)]
+    images: Images,
+
+    #[command(flatten)]
+    flags: Flags,
+}
+
+/// Moves each image by up to two pixels each way.
+fn shift(images: &Images, samples: &Samples) -> Result<RecordBatch> {
+    let pixels = Vec::<f32>::try_from(images.pixels(samples)?.view([-1]))?;
+    let mut shifted = Vec::with_capacity(pixels.len());
+    for (image, mut rng) in pixels.chunks(PIXELS as usize).zip(samples.rngs("shift")) {
+        let [down, right] = [(); 2].map(|()| rng.below(2 * LARGEST_SHIFT as u64 + 1) as i64 - LARGEST_SHIFT);
+        let inside = |at: i64| (0..SIDE).contains(&at);
+        let sources = (0..PIXELS).map(|at| (at / SIDE - down, at % SIDE - right));
+        shifted.extend(
+            sources.map(|(y, x)| if inside(y) && inside(x) { image[(y * SIDE + x) as usize] } else { 0.0 }),
+        );
+    }
+    let item = Arc::new(Field::new_list_field(DataType::Float32, true));
+    let lists =
+        FixedSizeListArray::try_new(item, PIXELS as i32, Arc::new(Float32Array::from(shifted)), None)?;
+    samples.records_with(SHIFTED, Arc::new(lists))
+}
+
+struct Classifier {
+    images: Images,
+    /// Weights and biases.
+    convolutions: [(Tensor, Tensor); 2],
+    hidden: Dense,
+    dropout: Dropout,
+    output: Dense,
+    meters: [Meter; 2],
+}
+
+impl Classifier {
+    fn new(vars: &Vars, images: &Images) -> Result<Self> {
+        let convolution = |name: &str, inputs, outputs| {
+            let weight = (vars / name).parameter("weight", &[outputs, inputs, 5, 5], Init::HeNormal);
+            (weight, (vars / name).parameter("bias", &[outputs], Init::Constant(0.0)))
+        };
+        Ok(Self {
+            images: images.clone(),
+            convolutions: [convolution("conv1", 1, 16), convolution("conv2", 16, 32)],
+            hidden: Dense::new(vars / "hidden", 32 * 4 * 4, 128),
+            dropout: Dropout::new(vars / "dropout", 0.25)?,
+            output: Dense::new(vars / "output", 128, CLASSES),
+            meters: [vars.metric("accuracy", Accuracy), vars.metric("top5", TopK(5))],
+        })
+    }
+
+    fn logits(&self, batch: &MicroBatch) -> Result<Tensor> {
+        let pixels = if batch.is_training() {
+            batch.floats(SHIFTED, PIXELS as usize)
+        } else {
+            self.images.pixels(batch)
+        };
+        let maps =
+            self.convolutions.iter().fold(pixels?.view([-1, 1, SIDE, SIDE]), |maps, (weight, bias)| {
+                maps.conv2d(weight, Some(bias), 1, 0, 1, 1).max_pool2d_default(2).relu()
+            });
+        self.output.forward(&self.dropout.forward(&self.hidden.forward(&maps.flat_view())?.relu(), batch)?)
+    }
+}
+
+impl Model for Classifier {
+    fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
+        let (logits, labels) = (self.logits(batch)?, self.images.labels(batch)?);
+        self.meters.iter().try_for_each(|meter| meter.update(batch, &logits, &labels))?;
+        Loss::cross_entropy(&logits, &labels)
+    }
+
+    fn predict(&self, batch: &MicroBatch) -> Result<Vec<(String, Tensor)>> {
+        Ok(images::predictions(&self.logits(batch)?))
+    }
+}
+
+fn run(Arguments { images, flags }: Arguments) -> Result<()> {
+    let schedule = Ranges::new().warmup(1, Warmup::FromRate(0.005)).constant(3..4, 0.1).constant(4.., 0.01);
+    let (for_stage, columns) = (images.clone(), images.to_string());
+    let trainer = Pipeline::read(images.source(&flags)?)
+        .batch(128)
+        .augment(move |samples| shift(&for_stage, samples))
+        .train(
+            move |vars| Classifier::new(vars, &images),
+            Recipe::new(Sgd::new(0.05).nesterov(0.9)).schedule(schedule),
+        )
+        .epochs(5)
+        .setting("--image and --label", columns);
+    if flags.train.is_empty() { trainer.validation_split(0.1) } else { trainer }.run(flags)?;
+    Ok(())
+}
+
+fn main() {
+    run(Arguments::parse()).unwrap_or_else(|error| error.exit());
+}

@@ -1,0 +1,52 @@
+//! Tensors back to columns, for predictions.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, FixedSizeListArray, Float32Array, Int64Array, RecordBatch, UInt64Array};
+use arrow::datatypes::Field;
+use tch::{Kind, Tensor};
+
+use super::{Samples, columns};
+use crate::{Error, Result};
+
+impl Samples {
+    /// These samples with the columns `sample_id`, `keys` and `outputs`.
+    pub(crate) fn with_outputs(&self, keys: &[String], outputs: Vec<(String, Tensor)>) -> Result<Self> {
+        let (schema, ids) = (self.records().schema_ref(), UInt64Array::from(self.ids().to_vec()));
+        let mut named: Vec<(String, ArrayRef)> = vec![("sample_id".to_owned(), Arc::new(ids))];
+        for key in keys {
+            let chosen = columns::select(schema, key)?.into_iter();
+            named.extend(
+                chosen.map(|at| (schema.field(at).name().clone(), self.records().column(at).clone())),
+            );
+        }
+        for (name, tensor) in outputs {
+            if tensor.size().first() != Some(&(self.len() as i64))
+                || named.iter().any(|(taken, _)| *taken == name)
+            {
+                return Err(Error::user(format!(
+                    "the prediction {name:?} has the shape {:?} for {} samples; it needs a row for each, and a name of its own",
+                    tensor.size(),
+                    self.len()
+                )));
+            }
+            named.push((name, column(&tensor)?));
+        }
+        let nullable = named.into_iter().map(|(name, values)| (name, values, true));
+        self.with_records(RecordBatch::try_from_iter_with_nullable(nullable)?)
+    }
+}
+
+fn column(tensor: &Tensor) -> Result<ArrayRef> {
+    let flat = tensor.f_reshape([-1])?;
+    let mut values: ArrayRef = if tensor.f_is_floating_point()? {
+        Arc::new(Float32Array::from(Vec::<f32>::try_from(flat.f_to_kind(Kind::Float)?)?))
+    } else {
+        Arc::new(Int64Array::from(Vec::<i64>::try_from(flat.f_to_kind(Kind::Int64)?)?))
+    };
+    for &len in tensor.size()[1..].iter().rev() {
+        let item = Arc::new(Field::new_list_field(values.data_type().clone(), true));
+        values = Arc::new(FixedSizeListArray::try_new(item, len as i32, values, None)?);
+    }
+    Ok(values)
+}

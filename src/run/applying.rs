@@ -1,0 +1,73 @@
+//! `--evaluate` and `--predict`: a saved model on held-out data, with no training.
+
+use std::fs::File;
+use std::io::Write;
+use std::sync::Mutex;
+
+use super::predictions::Predictions;
+use super::scoring::score;
+use super::{Report, Trainer, directory, display};
+use crate::cluster::Layout;
+use crate::operators::{Plan, Purpose};
+use crate::{Cluster, Error, Result};
+
+pub(super) fn run(trainer: Trainer, purpose: Purpose, cluster: &Cluster) -> Result<Report> {
+    let layout = cluster.layout()?;
+    let (plan, _lock, predictions) =
+        prepare(&trainer, purpose, layout).map_err(|error| cluster.abandon(error))?;
+    let (out, warnings) = (trainer.out.clone().filter(|_| layout.process == 0), plan.warnings());
+    let speaks = layout.process == 0 && !trainer.quiet;
+    let say = move |text: String| {
+        if speaks {
+            let _ = writeln!(std::io::stderr(), "{}", display::one_line(&text));
+        }
+    };
+    warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
+
+    let (predicts, predictions) = (matches!(plan.purpose, Purpose::Predict { .. }), Mutex::new(predictions));
+    let results = cluster.execute(move |worker| {
+        let leads = worker.index() == 0;
+        let files = predictions.lock().unwrap().take_if(|_| leads);
+        let (evaluation, weights) = score(worker, &trainer, &plan, files)?;
+        if leads && predicts {
+            say(format!("wrote {} predictions", evaluation.rows));
+        } else if leads {
+            out.as_ref().map_or(Ok(()), |out| directory::write_evaluation(out, &evaluation))?;
+            say(display::evaluation(&evaluation));
+        }
+        Ok((evaluation, weights))
+    });
+    let (evaluation, weights) = results?.swap_remove(0);
+    let evaluations = if predicts { Vec::new() } else { vec![evaluation] };
+    Ok(Report { epochs: Vec::new(), evaluations, weights, warnings })
+}
+
+fn prepare(
+    trainer: &Trainer,
+    purpose: Purpose,
+    layout: Layout,
+) -> Result<(Plan, Option<File>, Option<Predictions>)> {
+    let predicts = matches!(purpose, Purpose::Predict { .. });
+    let plan = trainer.held_out(purpose)?;
+    let mut plan =
+        plan.ok_or_else(|| Error::settings("there are no rows to run the model on; give --eval"))?;
+    if layout.process > 0 {
+        return Ok((plan, None, None));
+    }
+    let saved = trainer.out.as_ref().map(|out| out.join(directory::MODEL));
+    if trainer.pipeline.settings.init_weights.is_some() && saved.as_ref().is_some_and(|model| model.exists())
+    {
+        return Err(Error::settings(
+            "--out holds a model of its own; leave out --init-weights, or choose another --out",
+        ));
+    }
+    plan.settings.init_weights = trainer.pipeline.settings.init_weights.clone().or(saved);
+    if plan.settings.init_weights.is_none() || (predicts && trainer.out.is_none()) {
+        return Err(Error::settings(
+            "give --out, the run directory that holds the model and takes the results",
+        ));
+    }
+    let lock = trainer.out.as_deref().map(directory::lock).transpose()?;
+    let predictions = trainer.out.as_deref().filter(|_| predicts).map(Predictions::create).transpose()?;
+    Ok((plan, lock, predictions))
+}

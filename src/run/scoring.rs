@@ -1,0 +1,131 @@
+//! One pass of the model over held-out rows, in file order, as a dataflow of its own.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use serde_json::{Value, json};
+use timely::dataflow::operators::Inspect;
+use timely::worker::Worker;
+
+use super::Trainer;
+use super::predictions::Predictions;
+use crate::Result;
+use crate::cluster::Process;
+use crate::nn::Weights;
+use crate::operators::{Flow, Plan, Scores};
+
+/// The model's results on the whole evaluation set.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The steps that the run had taken. It is 0 with `--evaluate`.
+    pub steps: u64,
+    /// The rows that were evaluated, each once.
+    pub rows: u64,
+    /// The weighted sum of the heads.
+    pub loss: f64,
+    /// Each head's sum over all rows, divided by its count over all rows.
+    pub heads: Vec<(String, f64)>,
+    /// The model's [metrics](crate::metrics). One that was never updated is not a number.
+    pub metrics: Vec<(String, f64)>,
+}
+
+impl Evaluation {
+    /// The value of the metric `name`.
+    pub fn metric(&self, name: &str) -> Option<f64> {
+        self.metrics.iter().find(|(known, _)| known == name).map(|(_, value)| *value)
+    }
+
+    pub(super) fn to_json(&self) -> Value {
+        let fixed = [
+            ("rows", json!(self.rows)),
+            ("loss", json!(self.loss)),
+            ("heads", self.heads.iter().cloned().collect()),
+        ];
+        fixed.into_iter().chain(self.metrics.iter().map(|(name, value)| (&name[..], json!(value)))).collect()
+    }
+}
+
+#[derive(Default)]
+struct Totals {
+    rows: u64,
+    heads: Vec<Head>,
+    metrics: BTreeMap<usize, Vec<f64>>,
+    predictions: Option<Predictions>,
+}
+
+struct Head {
+    name: String,
+    weight: f64,
+    sum: f64,
+    count: f64,
+}
+
+impl Totals {
+    fn add(&mut self, scores: Scores, weights: &Weights) -> Result<()> {
+        let mut counted = Vec::new();
+        for share in scores.heads {
+            let at = self.heads.iter().position(|head| head.name == share.name).unwrap_or_else(|| {
+                self.heads.push(Head { name: share.name, weight: share.weight, sum: 0.0, count: 0.0 });
+                self.heads.len() - 1
+            });
+            self.heads[at].sum += share.value * share.batch_count;
+            if !counted.contains(&at) {
+                counted.push(at);
+                self.heads[at].count += share.batch_count;
+            }
+        }
+        for observation in scores.observations {
+            for (index, state) in observation.measurements {
+                weights.meters()[index].metric.merge(self.metrics.entry(index).or_default(), &state);
+            }
+            if let (Some(files), Some(samples)) = (&mut self.predictions, observation.predictions) {
+                files.add(samples.records())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(self, weights: &Weights) -> Result<Evaluation> {
+        self.predictions.map_or(Ok(()), Predictions::finish)?;
+        let values = self.heads.iter().map(|head| head.weight * head.sum / head.count);
+        let metrics = weights.meters().iter().enumerate().map(|(index, meter)| {
+            (meter.name.clone(), self.metrics.get(&index).map_or(f64::NAN, |total| meter.metric.value(total)))
+        });
+        Ok(Evaluation {
+            steps: 0,
+            rows: self.rows,
+            loss: values.reduce(|loss, value| loss + value).unwrap_or(f64::NAN),
+            heads: self.heads.iter().map(|head| (head.name.clone(), head.sum / head.count)).collect(),
+            metrics: metrics.collect(),
+        })
+    }
+}
+
+/// Every worker must call this at the same point. Only a process's first gets the metrics.
+pub(super) fn score(
+    worker: &mut Worker,
+    trainer: &Trainer,
+    plan: &Plan,
+    predictions: Option<Predictions>,
+) -> Result<(Evaluation, Weights)> {
+    let process = Process::of(worker).expect("the cluster started this worker");
+    let (totals, dataflow) =
+        (Rc::new(RefCell::new(Totals { predictions, ..Totals::default() })), worker.next_dataflow_index());
+    let weights = worker.dataflow::<u64, _, _>(|scope| {
+        let (sums, rows) = (totals.clone(), totals.clone());
+        let outputs = Flow::build(scope, plan, |flow| {
+            let results = (trainer.model)(trainer.pipeline.wire(flow, plan.settings.validation_split), flow);
+            let weights = results.weights.clone();
+            results.score(flow, move |scores| sums.borrow_mut().add(scores, &weights))
+        });
+        outputs.epochs.inspect(move |pass| rows.borrow_mut().rows = pass.rows);
+        outputs.weights
+    });
+    while worker.installed_dataflows().contains(&dataflow) {
+        worker.step_or_park(None);
+    }
+    process.check()?;
+    Ok((totals.take().finish(&weights)?, weights))
+}

@@ -1,0 +1,167 @@
+//! Evaluation and prediction: each row once, and the value of the whole set on any workers.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use epochflow::arrow::array::Int64Array;
+use epochflow::metrics::*;
+use epochflow::optim::schedule::Length;
+use epochflow::prelude::*;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
+
+use crate::gradients::network;
+use crate::processes::Scratch;
+use crate::support::*;
+
+/// The highest prediction, which no sum gives.
+#[derive(Debug)]
+struct Highest;
+
+impl Metric for Highest {
+    fn measure(&self, prediction: &Tensor, _: &Tensor) -> Result<Vec<f64>> {
+        Ok(vec![prediction.max().double_value(&[])])
+    }
+
+    fn merge(&self, total: &mut Vec<f64>, state: &[f64]) {
+        *total = vec![total.iter().fold(state[0], |highest, value| highest.max(*value))];
+    }
+
+    fn value(&self, total: &[f64]) -> f64 {
+        total[0]
+    }
+}
+
+#[test]
+fn seven_rows_give_the_same_metrics_on_any_workers() {
+    const LOGITS: [f32; 7] = [2.0, -1.0, 0.5, 0.5, -3.0, 4.0, -1.0];
+    const TARGETS: [f32; 7] = [1.0, 0.0, 1.0, 0.0, 0.0, 1.0, 0.0];
+    let model = |vars: &Vars| {
+        let zero = vars.parameter("zero", &[], Init::Constant(0.0));
+        let binary =
+            [vars.metric("accuracy", Accuracy), vars.metric("auc", Auc), vars.metric("highest", Highest)];
+        let (classes, rmse) =
+            ([vars.metric("first", Accuracy), vars.metric("top2", TopK(2))], vars.metric("rmse", Rmse));
+        Ok(move |batch: &MicroBatch| {
+            let [logits, targets] =
+                [LOGITS, TARGETS].map(|all| Tensor::from_slice(&all).take(&batch.tensor("value").unwrap()));
+            binary.iter().try_for_each(|meter| meter.update(batch, &logits, &targets))?;
+            let scores = Tensor::stack(&[logits.zeros_like(), logits.shallow_clone(), logits.ones_like()], 1);
+            classes.iter().try_for_each(|meter| {
+                meter.update(batch, &scores, &targets.gt(0.5).to_kind(epochflow::tch::Kind::Int64))
+            })?;
+            rmse.update(batch, &logits, &(&targets / &targets))?;
+            let positives =
+                Loss::counted(&(&logits * &targets).sum(None), targets.sum(None).double_value(&[]))?;
+            Ok(Loss::per_row(&(logits + &zero))?.named("all") + positives.named("positives").weighted(3.0))
+        })
+    };
+    let trainer =
+        |_| counting(7).batch(3).train(model, Sgd::new(0.0)).evaluate_on(Source::batches([numbers(0..7)]));
+    let mut reports: Vec<_> = [1, 2, 3, 8].map(|workers| run(trainer(0), workers)).into();
+    reports.extend(run_over_tcp(2, 2, trainer));
+    for report in reports {
+        let [found] = &report.unwrap().evaluations[..] else { panic!("one epoch has one evaluation") };
+        let found =
+            (found.rows, found.loss, found.heads.iter().chain(&found.metrics).map(|(_, value)| *value));
+        let expected = [
+            2.0 / 7.0,
+            6.5 / 3.0,
+            6.0 / 7.0,
+            11.5 / 12.0,
+            4.0,
+            2.0 / 7.0,
+            6.0 / 7.0,
+            (10.25_f64 / 3.0).sqrt(),
+        ];
+        assert!(found.0 == 7 && (found.1 - (2.0 / 7.0 + 6.5)).abs() < 1e-12);
+        assert!(
+            found.2.clone().count() == 8
+                && found.2.clone().zip(expected).all(|(found, expected)| (found - expected).abs() < 1e-12),
+            "{:?}",
+            Vec::from_iter(found.2)
+        );
+    }
+}
+
+#[test]
+fn evaluating_does_not_change_the_model_and_happens_when_asked() {
+    let trainer = || {
+        counting(40).batch(10).train(|vars| network(vars, true), Adam::new(0.01)).epochs(3).micro_batches(2)
+    };
+    let plain = bytes(&run(trainer(), 2).unwrap().weights);
+    for (interval, expected) in [
+        (Length::Steps(5), vec![5, 10, 12]),
+        (Length::Epochs(0.5), vec![2, 4, 6, 8, 10, 12]),
+        (Length::Epochs(1.3), vec![6, 11, 12]),
+    ] {
+        let evaluating =
+            || trainer().evaluate_on(Source::batches([numbers(40..51)])).evaluate_every(interval);
+        let (report, apart) =
+            (run(evaluating(), 3).unwrap(), run_over_tcp(2, 1, |_| evaluating()).remove(1).unwrap());
+        assert_eq!(report.evaluations.iter().map(|one| one.steps).collect::<Vec<_>>(), expected);
+        assert!(bytes(&report.weights) == plain && report.evaluations == apart.evaluations);
+        // Each is that of the model after exactly so many steps.
+        let stopped = run(evaluating().evaluate_every(Length::Steps(99)).max_steps(expected[0]), 1).unwrap();
+        assert_eq!(stopped.evaluations[..], report.evaluations[..1]);
+    }
+}
+
+#[test]
+fn a_validation_split_is_never_trained_or_augmented_and_follows_the_seed() {
+    let split = |seed, workers| {
+        let shift = |samples: &Samples| {
+            samples.records_with(
+                "value",
+                Arc::new(Int64Array::from_iter_values(values(samples).iter().map(|value| value + 1000))),
+            )
+        };
+        let witness = Witness::default();
+        let trainer = witness.train(counting(1000).augment(shift).batch(64)).validation_split(0.2);
+        let report = run(trainer.seed(seed).epochs(2).evaluate_every(Length::Epochs(2.0)), workers).unwrap();
+        let (held_out, first): (Vec<_>, Vec<_>) =
+            sorted(witness.epoch(0)).into_iter().partition(|&value| value < 1000);
+        assert_eq!(
+            (report.evaluations[0].rows, sorted(witness.epoch(1))),
+            (held_out.len() as u64, first.clone())
+        );
+        assert_eq!(
+            sorted(first.iter().map(|value| value - 1000).chain(held_out.clone()).collect()),
+            all(0..1000)
+        );
+        held_out
+    };
+    let held_out = split(1, 1);
+    assert!((160..240).contains(&held_out.len()) && held_out == split(1, 3) && held_out != split(2, 1));
+}
+
+struct Doubler(Tensor);
+
+impl Model for Doubler {
+    fn loss(&self, _: &MicroBatch) -> Result<Loss> {
+        Loss::global(&-&self.0)
+    }
+
+    fn predict(&self, batch: &MicroBatch) -> Result<Vec<(String, Tensor)>> {
+        Ok(vec![(
+            "doubled".to_owned(),
+            (batch.tensor("value")? * &self.0).to_kind(epochflow::tch::Kind::Int64),
+        )])
+    }
+}
+
+#[test]
+fn eleven_rows_get_one_prediction_each_from_the_saved_model() {
+    let (scratch, files) = (Scratch::new(), counting_files(&[5, 6], 2));
+    let build = |vars: &Vars| Ok(Doubler(vars.parameter("factor", &[], Init::Constant(1.0))));
+    let trainer = || counting(1).batch(5).train(build, Sgd::new(1.0)).out(scratch.path("run")).quiet();
+    run(trainer(), 1).unwrap();
+
+    let (mut flags, trainer) = (Flags::from(Cluster::workers(4)), trainer());
+    (flags.predict, flags.eval, flags.keys) = (true, vec![files.path().into()], vec!["value".into()]);
+    in_time(|| trainer.run(flags)).unwrap();
+    let file = File::open(scratch.path("run/predictions/part-000000.parquet")).unwrap();
+    let found = ParquetRecordBatchReader::try_new(file, 100).unwrap().next().unwrap().unwrap();
+    assert_eq!(&found["value"], numbers(0..11).column(0));
+    assert_eq!(&found["doubled"], numbers((0..11).map(|value| 2 * value)).column(0));
+    assert_eq!(found["sample_id"].to_data().buffer::<u64>(0), Vec::from_iter(0..11));
+}
