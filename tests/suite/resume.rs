@@ -151,10 +151,11 @@ fn checkpoints(scratch: &Scratch, run: &str) -> Vec<String> {
 fn a_damaged_checkpoint_is_named_and_passed_over_and_the_last_is_never_given_up() {
     let scratch = Scratch::new();
     let trainer = |out: &str| trainer(counting(100).batch(10), &scratch.path(out));
-    run(trainer("whole"), 1).unwrap();
+    // Only a run's last checkpoint is sure not to give way to a newer one.
+    [3, 10, 20].into_iter().for_each(|stop| drop(run(trainer("whole").max_steps(stop), 1).unwrap()));
     assert_eq!(checkpoints(&scratch, "whole"), ["step-000000000010", "step-000000000020"]);
     for file in ["index.json", "weights.safetensors", "optimizer.safetensors", "checksums.json"] {
-        [4, 7, 13]
+        [4, 7, 10, 13]
             .into_iter()
             .for_each(|stop| drop(run(trainer(file).max_steps(stop).keep_checkpoints(3), 2).unwrap()));
         let cut = |step: u64| {
@@ -168,8 +169,9 @@ fn a_damaged_checkpoint_is_named_and_passed_over_and_the_last_is_never_given_up(
         let warnings = run(trainer(file), 3).unwrap().warnings.concat();
         assert_says(warnings, &["step-000000000013\" is damaged", "step-000000000010\" is damaged"]);
         assert_same_run(&scratch, file);
-        cut(10);
-        cut(20);
+        for name in checkpoints(&scratch, file) {
+            cut(name["step-".len()..].parse().unwrap());
+        }
         assert_says(run(trainer(file), 1).unwrap_err(), &["no other is whole"]);
         assert_same_run(&scratch, file);
     }
