@@ -30,7 +30,7 @@ pub trait Batch<'scope> {
 impl<'scope> Batch<'scope> for SampleStream<'scope> {
     fn batch(self, flow: &Flow<'scope>) -> Self {
         flow.link(Link::Batch, &[Link::Partition, Link::ShuffleBuffer]);
-        let (cut, from) = (flow.plan.cut(flow.scope.peers()), flow.plan.start().cursor);
+        let (cut, from) = (flow.plan.cut(flow.scope.peers()), flow.plan.cursor());
         let (sent, taken) = (from.batched, from.batched_before);
         let cutter = Cutter { cut, sent, taken, own: VecDeque::new(), marks: VecDeque::new(), window: None };
         let first = (from.epoch, sent.div_ceil(cut.batch_rows));

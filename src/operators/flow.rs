@@ -10,7 +10,7 @@ use timely::dataflow::{Scope, StreamVec};
 use super::audit::Tracker;
 use super::credit::Gates;
 use super::forward_backward::Control;
-use super::{Epoch, Ledger, Plan, Purpose, SampleStream, Step, Time, audit, partition};
+use super::{Epoch, Ledger, Plan, SampleStream, Step, Time, audit, partition};
 use crate::cluster::Process;
 use crate::nn::Weights;
 use crate::{Error, Result};
@@ -89,7 +89,7 @@ impl<'scope> Flow<'scope> {
         let process = Process::of(scope.worker()).expect("start the workers with Cluster::execute");
         let (ledger, gates) = (Ledger::new(plan.manifest.clone()), Rc::new(Gates::default()));
         let start = plan.start();
-        let tracker = Rc::new(Tracker::new(start.cursor.epoch, start.totals, plan.purpose == Purpose::Train));
+        let tracker = Rc::new(Tracker::new(start.cursor.epoch, start.totals, plan.trains()));
         if scope.index() == 0 {
             ledger.restore(start.cursor.epoch, start.ledger);
         }
@@ -132,7 +132,7 @@ impl<'scope> Flow<'scope> {
     }
 
     pub(crate) fn trains(&self) -> bool {
-        self.plan.purpose == Purpose::Train
+        self.plan.trains()
     }
 
     pub(super) fn or_abort<T>(&self, result: Result<T>) -> T {

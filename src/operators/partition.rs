@@ -13,7 +13,7 @@ use super::checkpoint::Cursor;
 use super::credit::Mark;
 use super::flow::Link;
 use super::offload::{Helper, offload};
-use super::{Flow, Purpose, SampleStream, Time};
+use super::{Flow, SampleStream, Time};
 use crate::Samples;
 use crate::data::{Place, Reader};
 use crate::plan::{Order, deal};
@@ -24,7 +24,7 @@ pub(super) fn partition<'scope>(flow: &Flow<'scope>) -> SampleStream<'scope> {
     flow.link(Link::Partition, &[Link::Nothing]);
     let (ledger, key, stopped) = (flow.ledger.clone(), flow.plan.key(), flow.gates.stop_flag());
     let manifest = flow.plan.manifest.clone();
-    let training = flow.plan.purpose == Purpose::Train;
+    let training = flow.trains();
     let mut reader = Reader::new(manifest.clone());
     let helper = Helper::spawn(&flow.process, "reader");
     offload(deal_blocks(flow), "Read", helper, move |(epoch, block)| {
@@ -52,7 +52,7 @@ fn deal_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, (u64, u32
     };
     source(flow.scope, "Partition", |capability, info| {
         let mut outstanding = gates.open::<(usize, u64)>(flow.scope.activator_for(info.address));
-        let Cursor { epoch, window, .. } = flow.plan.start().cursor;
+        let Cursor { epoch, window, .. } = flow.plan.cursor();
         let mut windows = dealer.windows(epoch).split_off(window as usize);
         let mut next = (epoch < epochs && !windows.is_empty()).then(|| capability.delayed(&(epoch, window)));
         move |output| {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::checkpoint::Cursor;
 use super::{Checkpoint, Saving, State};
 use crate::data::Manifest;
 use crate::nn::Weights;
@@ -211,6 +212,15 @@ impl Plan {
     /// Where the run begins.
     pub(crate) fn start(&self) -> State {
         self.resume.as_ref().map(|checkpoint| checkpoint.state.clone()).unwrap_or_default()
+    }
+
+    /// Where in the data it begins, without a copy of the audit's sums.
+    pub(super) fn cursor(&self) -> Cursor {
+        self.resume.as_ref().map(|checkpoint| checkpoint.state.cursor).unwrap_or_default()
+    }
+
+    pub(super) fn trains(&self) -> bool {
+        self.purpose == Purpose::Train
     }
 
     pub(crate) fn key(&self) -> Key {

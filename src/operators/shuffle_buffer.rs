@@ -35,7 +35,7 @@ impl<'scope> ShuffleBuffer<'scope> for SampleStream<'scope> {
         let (index, cut) = (flow.scope.index(), flow.plan.cut(flow.scope.peers()));
         let first_local = flow.process.layout.process * flow.process.layout.workers;
         let local = first_local..first_local + flow.process.layout.workers;
-        let Cursor { epoch, shuffled_before, .. } = flow.plan.start().cursor;
+        let Cursor { epoch, shuffled_before, .. } = flow.plan.cursor();
         let mut scatter =
             Scatter { order: flow.plan.order(), cut, index, local, next: (epoch, shuffled_before) };
         let helper = |name| Helper::spawn(&flow.process, name);

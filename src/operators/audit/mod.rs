@@ -74,7 +74,7 @@ fn enter<'scope>(
     let (index, peers) = (steps.scope().index() as u32, steps.scope().peers());
     let (epochs, blocks) = (plan.settings.epochs, plan.manifest.block_rows().len() as u32);
     let entries: StreamVec<u64, _> = steps.unary_frontier(Pipeline, "Ledger", |capability, _| {
-        let mut next = Some(capability.delayed(&plan.start().cursor.epoch));
+        let mut next = Some(capability.delayed(&plan.cursor().epoch));
         move |(input, frontier), output| {
             input.for_each(|_, steps| steps.clear());
             let epochs = gates.stopped_after().unwrap_or(epochs);

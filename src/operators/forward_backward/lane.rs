@@ -159,7 +159,7 @@ impl Common {
         self.tell(Event::Finished {
             heads: outcome.heads,
             buffers,
-            suspect: batch.suspect(),
+            suspect: if batch.is_training() { batch.suspect() } else { None },
             observation: outcome.observation.map(Box::new),
         });
         Ok(())

@@ -17,13 +17,11 @@ use timely::dataflow::operators::{ConnectLoop, Feedback};
 use timely::progress::operate::FrontierInterest;
 
 use self::lane::Lanes;
-
 use self::step::Addressed;
 pub(super) use self::step::{Gradient, Summary};
 pub(super) use self::stepper::Control;
 use self::stepper::Stepper;
 use super::census::{Census, census};
-
 use super::flow::Link;
 use super::offload::Helper;
 use super::stash::{earliest, time_of};

@@ -15,7 +15,7 @@ use crate::Result;
 use crate::operators::census::Census;
 use crate::operators::checkpoint::{Cursor, Saving};
 use crate::operators::credit::{Credit, Gates};
-use crate::operators::{Flow, Ledger, Purpose, Settings, Time};
+use crate::operators::{Flow, Ledger, Settings, Time};
 use crate::optim::schedule::Progress;
 
 /// What is to happen after a step. Each worker's wishes travel with its gradient, and all act on
@@ -97,7 +97,7 @@ impl Stepper {
             next: (start.cursor.epoch, start.position),
             settings,
             source_rows: flow.plan.rows(),
-            trains: flow.plan.purpose == Purpose::Train,
+            trains: flow.trains(),
             saving: flow.plan.saving.clone().filter(|_| flow.scope.index() == 0),
             saved: Instant::now(),
             credit: flow.gates.upstream(),
