@@ -35,5 +35,7 @@ lint:
 
 bench: build
 	@$(SETUP) --tools test
+	cargo build $(CARGO_FLAGS) --example bench_table
+	.venv/bin/python benches/checkpoints.py --mnist "$(DATA)/mnist"
 	.venv/bin/python benches/run.py --mnist "$(DATA)/mnist"
 	.venv/bin/python benches/flat.py --mnist "$(DATA)/mnist"

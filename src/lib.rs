@@ -26,13 +26,14 @@ pub mod operators;
 pub mod optim;
 mod plan;
 mod run;
+mod whole_file;
 
 pub use arrow;
 pub use cluster::Cluster;
 pub use data::{Samples, Source};
 pub use error::{Error, ErrorKind, Result};
 pub use plan::Rng;
-pub use run::{Evaluation, Flags, Pipeline, Report, Trainer};
+pub use run::{Evaluation, Flags, Pipeline, Report, Trainer, callbacks};
 pub use tch;
 pub use timely;
 

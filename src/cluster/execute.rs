@@ -122,12 +122,12 @@ impl Cluster {
 }
 
 fn run_worker<T>(
-    process: &Process,
+    process: &Arc<Process>,
     worker: &mut Worker,
     work: impl FnOnce(&mut Worker) -> Result<T>,
 ) -> Option<T> {
     let thread = thread::current();
-    process.on_failure(move || thread.unpark());
+    let _watch = process.on_failure(move || thread.unpark());
     let mut result = None;
     // The worker outlives a panic, so the error is on its way before Timely closes the links.
     process.supervise(|| {

@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use crossbeam_channel::Sender;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use timely::worker::Worker;
 
 use super::Layout;
@@ -34,12 +36,28 @@ pub(crate) struct Process {
 #[derive(Default)]
 struct State {
     failure: Option<Error>,
-    wakers: Vec<Box<dyn Fn() + Send>>,
+    wakers: BTreeMap<u64, Box<dyn Fn() + Send>>,
     threads: usize,
     finished: BTreeSet<usize>,
     inbox: BTreeMap<(String, usize), Bytes>,
     /// With the number of workers that have come for each.
     shared: BTreeMap<String, (Shared, usize)>,
+}
+
+#[must_use]
+pub(crate) struct Watch(Arc<Process>, u64);
+
+impl Watch {
+    /// Ends this thread if the run has failed.
+    pub(crate) fn abort_if_failed(&self) {
+        self.0.or_abort(self.0.check());
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.0.state().wakers.remove(&self.1);
+    }
 }
 
 impl Process {
@@ -58,7 +76,7 @@ impl Process {
         if state.failure.is_none() {
             self.send(&Frame::Failed(error.clone()));
             state.failure = Some(error);
-            state.wakers.iter().for_each(|wake| wake());
+            state.wakers.values().for_each(|wake| wake());
             self.changed.notify_all();
         }
     }
@@ -75,9 +93,12 @@ impl Process {
         self.state().failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Has `wake` called when the run fails.
-    pub(crate) fn on_failure(&self, wake: impl Fn() + Send + 'static) {
-        self.state().wakers.push(Box::new(wake));
+    /// Has `wake` called when the run fails, for as long as the result is kept.
+    pub(crate) fn on_failure(self: &Arc<Self>, wake: impl Fn() + Send + 'static) -> Watch {
+        let wakers = &mut self.state().wakers;
+        let key = wakers.last_key_value().map_or(0, |(last, _)| last + 1);
+        wakers.insert(key, Box::new(wake));
+        Watch(self.clone(), key)
     }
 
     /// Starts a thread that the process waits for, and whose error or panic ends the run.
@@ -128,19 +149,23 @@ impl Process {
     ///
     /// The control links bound the wait: a peer that dies or falls silent ends it.
     pub(crate) fn all_gather(&self, topic: &str, value: Bytes) -> Result<Vec<Bytes>> {
+        self.post(topic, value);
+        (0..self.layout.processes).map(|peer| self.receive(topic, peer)).collect()
+    }
+
+    /// Sends `value` to all processes, this one too. Each must [`receive`](Self::receive) it once.
+    pub(crate) fn post(&self, topic: &str, value: Bytes) {
         self.send(&Frame::Post { topic: topic.to_owned(), value: value.clone() });
         self.deliver(topic.to_owned(), self.layout.process, value);
-        let receive = |peer| {
-            let key = (topic.to_owned(), peer);
-            let mut state =
-                self.wait_until(|state| state.inbox.contains_key(&key) || state.finished.contains(&peer))?;
-            state.inbox.remove(&key).ok_or_else(|| {
-                Error::settings(format!(
-                    "process {peer} ended without its {topic}; run the same program on all"
-                ))
-            })
-        };
-        (0..self.layout.processes).map(receive).collect()
+    }
+
+    pub(crate) fn receive(&self, topic: &str, peer: usize) -> Result<Bytes> {
+        let key = (topic.to_owned(), peer);
+        let mut state =
+            self.wait_until(|state| state.inbox.contains_key(&key) || state.finished.contains(&peer))?;
+        state.inbox.remove(&key).ok_or_else(|| {
+            Error::settings(format!("process {peer} ended without its {topic}; run the same program on all"))
+        })
     }
 
     /// Checks that all processes have the same named values. One thread of each must call it.
@@ -161,6 +186,21 @@ impl Process {
             }
         }
         Ok(())
+    }
+
+    /// Process 0's value, on all workers of all processes, each of which must ask once.
+    pub(crate) fn broadcast<T: Clone + Send + Sync + Serialize + DeserializeOwned + 'static>(
+        &self,
+        topic: &str,
+        own: impl FnOnce() -> T,
+    ) -> Result<T> {
+        self.share(topic, || {
+            if self.layout.processes == 1 {
+                return Ok(own());
+            }
+            let own = bincode::serialize(&own()).map_err(Error::cluster)?;
+            bincode::deserialize(&self.all_gather(topic, own.into())?[0]).map_err(Error::cluster)
+        })
     }
 
     pub(super) fn deliver(&self, topic: String, peer: usize, value: Bytes) {

@@ -16,7 +16,7 @@ pub(crate) use host::{all_finite, exit_now, keep_freed_memory, resident_bytes, s
 pub(crate) use memory::{Floats, bytes_of, fill_floats, overwrite, tensor_from_bytes};
 pub(crate) use product::product;
 pub(crate) use shim::{
-    batch_norm_backward, for_each_in_parallel, prepare_compute_thread, share_memory, version,
+    batch_norm_backward, for_each_in_parallel, prepare_compute_thread, script_buffers, share_memory, version,
 };
 pub(crate) use signals::{CatchSignals, interrupted};
 

@@ -6,6 +6,7 @@
 #include <ATen/ops/native_batch_norm_backward.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/jit/api/module.h>
 
 namespace {
 
@@ -104,6 +105,14 @@ bool epochflow_move_storage(const at::Tensor* tensor, const at::Tensor* target) 
   storage->set_data_ptr_noswap({target->data_ptr(), new at::Tensor(*target), release, at::kCPU});
   storage->set_resizable(false);
   return true;
+}
+
+// `visit` gets each buffer's name, and a new tensor that shares its memory.
+void epochflow_script_buffers(const torch::jit::Module* module, void* closure,
+                              void (*visit)(void*, const char*, at::Tensor*)) noexcept {
+  for (const auto& buffer : module->named_buffers()) {
+    visit(closure, buffer.name.c_str(), new at::Tensor(buffer.value));
+  }
 }
 
 void epochflow_flush_denormals() noexcept { at::Context::setFlushDenormal(true); }

@@ -1,10 +1,10 @@
-//! libtorch's threads, version counters and unbound kernels, through `shim.cpp`.
+//! libtorch's threads, version counters, TorchScript buffers and unbound kernels, through `shim.cpp`.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Mutex;
 
-use tch::Tensor;
+use tch::{CModule, Tensor};
 use torch_sys::C_tensor;
 
 use crate::{Error, Result};
@@ -22,6 +22,11 @@ unsafe extern "C" {
         results: *mut *mut C_tensor,
     ) -> bool;
     fn epochflow_move_storage(tensor: *const C_tensor, target: *const C_tensor) -> bool;
+    fn epochflow_script_buffers(
+        module: *const c_void,
+        closure: *mut c_void,
+        visit: unsafe extern "C" fn(*mut c_void, *const c_char, *mut C_tensor),
+    );
     safe fn epochflow_flush_denormals();
     fn epochflow_version(tensor: *const C_tensor) -> i64;
 }
@@ -70,6 +75,23 @@ pub(crate) fn batch_norm_backward(
         }
         Ok(results.map(|result| Tensor::from_ptr(result)).into())
     }
+}
+
+/// What `named_buffers` gives in PyTorch.
+pub(crate) fn script_buffers(module: &CModule) -> Vec<(String, Tensor)> {
+    unsafe extern "C" fn visit(found: *mut c_void, name: *const c_char, tensor: *mut C_tensor) {
+        // SAFETY: `found` is the list below, the name is a C string, and the tensor is ours.
+        unsafe {
+            let name = CStr::from_ptr(name).to_string_lossy().into_owned();
+            (*found.cast::<Vec<(String, Tensor)>>()).push((name, Tensor::from_ptr(tensor)));
+        }
+    }
+
+    const { assert!(size_of::<CModule>() == size_of::<*const c_void>()) };
+    let mut found = Vec::new();
+    // SAFETY: the one field of a `CModule`, which tch keeps private, points to its live C++ module.
+    unsafe { epochflow_script_buffers(std::mem::transmute_copy(module), (&raw mut found).cast(), visit) };
+    found
 }
 
 /// Runs `work` on every item, on the calling thread's team.

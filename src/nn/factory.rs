@@ -39,7 +39,8 @@ impl Factory {
         seed(self.key.named("libtorch weights"));
         let model = (self.build)(&Vars::new(&store, self.key, &meters));
         seed(self.key.named("libtorch").with(self.process as u64).with(*builds));
-        let (meters, mut names) = (meters.into_inner(), BTreeSet::from(["rows", "loss", "heads", "steps"]));
+        let (meters, mut names) =
+            (meters.into_inner(), BTreeSet::from(["rows", "loss", "heads", "steps", "phase"]));
         if let Some(Meter { name, .. }) = meters.iter().find(|meter| !names.insert(&meter.name)) {
             return Err(Error::user(format!("the name {name:?} is taken; give the metric another")));
         }

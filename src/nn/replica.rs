@@ -55,7 +55,7 @@ impl Replica {
 
     pub(crate) fn train(&mut self, batch: &MicroBatch) -> Result<Outcome> {
         self.weights.restore_buffers(&mut self.buffers)?;
-        for (parameter, _) in self.parameters.iter().zip(self.weights.frozen()).filter(|(_, frozen)| **frozen)
+        for (parameter, _) in self.parameters.iter().zip(self.weights.frozen()).filter(|(_, frozen)| *frozen)
         {
             let _ = parameter.f_set_requires_grad(false)?;
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock, RwLock};
+use std::sync::{Arc, RwLock};
 
 use bytes::Bytes;
 use tch::{Kind, Tensor, nn};
@@ -28,7 +28,7 @@ struct Shared {
     flat: Flat,
     meters: Vec<Meter>,
     /// For each parameter.
-    frozen: OnceLock<Vec<bool>>,
+    frozen: RwLock<Vec<bool>>,
     finished: AtomicBool,
 }
 
@@ -67,7 +67,7 @@ impl Weights {
             buffers,
             flat: Flat::new(len, shards)?,
             meters,
-            frozen: OnceLock::new(),
+            frozen: RwLock::default(),
             finished: AtomicBool::new(false),
         }));
         for (name, tensor) in &named_parameters {
@@ -113,13 +113,13 @@ impl Weights {
         &self.0.parameters
     }
 
-    /// Every worker of the process says the same, before its first step.
+    /// Every worker of the process says the same, before a phase's first step.
     pub(crate) fn freeze(&self, frozen: Vec<bool>) {
-        let _ = self.0.frozen.set(frozen);
+        *self.0.frozen.write().unwrap() = frozen;
     }
 
-    pub(super) fn frozen(&self) -> &[bool] {
-        self.0.frozen.get().map_or(&[], Vec::as_slice)
+    pub(super) fn frozen(&self) -> Vec<bool> {
+        self.0.frozen.read().unwrap().clone()
     }
 
     pub(crate) fn meters(&self) -> &[Meter] {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::Write;
+
 use std::path::Path;
 
 use glob::Pattern;
@@ -12,6 +12,7 @@ use tch::{Kind, Tensor};
 
 use super::Weights;
 use crate::device::{bytes_of, tensor_from_bytes};
+use crate::whole_file::{self, Synced};
 use crate::{Error, Result};
 
 const TYPES: [(Kind, Dtype); 10] = [
@@ -30,18 +31,7 @@ const TYPES: [(Kind, Dtype); 10] = [
 impl Weights {
     /// Writes a safetensors file, whole or not at all. Equal weights give equal bytes.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let (path, bytes) = (path.as_ref(), to_safetensors(&self.tensors()?)?);
-        let mut unfinished = path.as_os_str().to_owned();
-        unfinished.push(format!(".{}.tmp", std::process::id()));
-        let written = fs::File::create(&unfinished).and_then(|mut file| {
-            file.write_all(&bytes)?;
-            file.sync_all()?;
-            fs::rename(&unfinished, path)
-        });
-        written.map_err(|cause| {
-            let _ = fs::remove_file(&unfinished);
-            Error::file("write", path, cause)
-        })
+        whole_file::write(path.as_ref(), &to_safetensors(&self.tensors()?)?, Synced::Now)
     }
 
     /// Takes every tensor from a safetensors file, but those whose names match one of `new`.

@@ -4,25 +4,16 @@
 //! `batch` throws away the rows that were trained. The audit carries on from the saved sums, so it
 //! checks the resume too.
 
-use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
-use timely::dataflow::StreamVec;
-use timely::dataflow::channels::pact::Exchange;
-use timely::dataflow::operators::Operator;
-use timely::dataflow::operators::vec::Map;
 
 use super::audit::{Entry, Totals};
-use super::{Flow, Step, Time};
-use crate::nn::{Weights, to_safetensors};
+use crate::nn::to_safetensors;
 use crate::{Error, Result};
 
 /// The oldest row that has not been trained, or the end of the epoch's last batch.
@@ -39,16 +30,46 @@ pub(crate) struct Cursor {
     pub(crate) ends_epoch: bool,
 }
 
-/// All of a checkpoint but its tensors.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct State {
+/// Where in the run a phase begins.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    pub(crate) phase: u64,
+    pub(crate) epoch: u64,
     pub(crate) steps: u64,
     pub(crate) samples: u64,
+}
+
+/// Where the run stands between two steps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Standing {
+    /// Both over the whole run.
+    pub(crate) steps: u64,
+    pub(crate) samples: u64,
+    /// The phase's progress.
+    pub(crate) epochs: f64,
     /// The rows of the epoch's steps so far.
     pub(crate) position: u64,
     pub(crate) cursor: Cursor,
-    /// An evaluation comes before the next step.
-    pub(crate) evaluates: bool,
+}
+
+impl Standing {
+    pub(super) fn at_start_of(self, epoch: u64, origin: &Origin) -> Self {
+        let cursor = Cursor { epoch, ..Cursor::default() };
+        Self { epochs: (epoch - origin.epoch) as f64, position: 0, cursor, ..self }
+    }
+
+    /// That of a phase which begins here. It takes up no epoch that has been begun.
+    pub(crate) fn origin(&self, phase: u64) -> Origin {
+        let epoch = self.cursor.epoch + u64::from(self.cursor.batched > 0);
+        Origin { phase, epoch, steps: self.steps, samples: self.samples }
+    }
+}
+
+/// What the operators need of a checkpoint, but for its tensors.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct State {
+    pub(crate) origin: Origin,
+    pub(crate) standing: Standing,
     pub(super) totals: Totals,
     pub(super) ledger: Vec<Entry>,
     /// How often each parameter has been updated.
@@ -63,19 +84,11 @@ pub(crate) struct Checkpoint {
     pub(crate) optimizer: Bytes,
 }
 
-/// When to save, and where to. Only worker 0's counts.
-#[derive(Clone)]
-pub(crate) struct Saving {
-    pub(crate) every_steps: Option<u64>,
-    pub(crate) every: Option<Duration>,
-    pub(crate) sink: Arc<dyn Fn(Snapshot) + Send + Sync>,
-}
-
 /// A checkpoint as it was copied, with the encoding left to another thread.
 pub(crate) struct Snapshot {
     pub(crate) state: State,
-    weights: BTreeMap<String, Tensor>,
-    parts: Vec<StatePart>,
+    pub(crate) weights: BTreeMap<String, Tensor>,
+    pub(crate) shares: Vec<Share>,
 }
 
 /// The optimizer state of a run of one parameter's weights.
@@ -87,79 +100,20 @@ pub(super) struct StatePart {
     pub(super) entries: Vec<(String, Bytes)>,
 }
 
-/// One worker's share of the checkpoint after `step`.
+/// One worker's share of a checkpoint.
 #[derive(Clone, Serialize, Deserialize)]
-struct Share {
-    step: u64,
-    parts: Vec<StatePart>,
-    ledger: Vec<Entry>,
-}
-
-/// Enters each step in the ledger and the totals, and copies the state if a checkpoint is due.
-/// Only then does the step go on, and with that the next begin.
-pub(super) fn between_steps<'scope>(
-    steps: StreamVec<'scope, Time, Step>,
-    flow: &Flow<'scope>,
-    weights: Weights,
-    optimizer_state: impl Fn() -> Vec<StatePart> + 'static,
-) -> StreamVec<'scope, Time, Step> {
-    let (ledger, tracker, process) = (flow.ledger.clone(), flow.tracker.clone(), flow.process.clone());
-    let (order, block_rows) = (flow.plan.order(), flow.plan.manifest.block_rows());
-    let (leads, peers) = (flow.scope.index() == 0, flow.scope.peers());
-    let begun = Rc::new(RefCell::new(BTreeMap::<u64, (Snapshot, usize)>::new()));
-
-    let own = begun.clone();
-    let copied = steps.map(move |step| {
-        let (cursor, totals) = (step.control.cursor, tracker.add(&step));
-        ledger.settle(step.epoch, step.control.batch, step.skipped);
-        if !step.control.checkpoints() {
-            return (step, None);
-        }
-        if leads {
-            let (samples, position) = (step.control.samples, step.position + step.rows);
-            let state = State {
-                steps: step.step + 1,
-                samples,
-                position,
-                cursor,
-                evaluates: step.control.evaluates,
-                totals,
-                ..State::default()
-            };
-            let weights =
-                process.or_abort(weights.check_finite().and_then(|()| weights.tensors_between_steps()));
-            own.borrow_mut().insert(step.step, (Snapshot { state, weights, parts: Vec::new() }, 0));
-        }
-        let windows = order.windows(&block_rows, cursor.epoch).into_iter().take(cursor.window as usize);
-        let ledger = ledger.save(step.epoch, &windows.flatten().collect::<BTreeSet<_>>());
-        let share = Share { step: step.step, parts: optimizer_state(), ledger };
-        (step, Some(share))
-    });
-
-    let (saving, mut early) = (flow.plan.saving.clone(), Vec::<Share>::new());
-    let shares = copied.clone().flat_map(|(_, share)| share);
-    shares.sink(Exchange::new(|_| 0), "Checkpoint", move |(input, _)| {
-        input.for_each(|_, shares| early.append(shares));
-        // Another process may finish a step before worker 0 does.
-        let mut begun = begun.borrow_mut();
-        for share in early.extract_if(.., |share| begun.contains_key(&share.step)).collect::<Vec<_>>() {
-            let (snapshot, arrived) = begun.get_mut(&share.step).expect("it was just there");
-            snapshot.state.ledger.extend(share.ledger);
-            snapshot.parts.extend(share.parts);
-            *arrived += 1;
-        }
-        while let Some(complete) = begun.first_entry().filter(|first| first.get().1 == peers) {
-            let sink = &saving.as_ref().expect("worker 0 asked for it").sink;
-            sink(complete.remove().0);
-        }
-    });
-    copied.map(|(step, _)| step)
+pub(crate) struct Share {
+    pub(super) parts: Vec<StatePart>,
+    pub(super) ledger: Vec<Entry>,
 }
 
 impl Snapshot {
     pub(crate) fn encode(self) -> Result<Checkpoint> {
-        let Self { mut state, weights, mut parts } = self;
-        state.ledger = Entry::consolidate(state.ledger);
+        let Self { mut state, weights, shares } = self;
+        let (parts, ledgers): (Vec<_>, Vec<_>) =
+            shares.into_iter().map(|one| (one.parts, one.ledger)).unzip();
+        let mut parts: Vec<_> = parts.into_iter().flatten().collect();
+        state.ledger = Entry::consolidate(ledgers.concat());
         parts.sort_by_key(|part| part.offset);
         let mut entries = BTreeMap::<_, Vec<u8>>::new();
         for part in parts {

@@ -16,18 +16,14 @@ use timely::scheduling::Activator;
 
 use super::Time;
 use super::checkpoint::Cursor;
-use super::forward_backward::Control;
 
-/// A worker's gates, and whether a step limit has closed them.
+/// A worker's gates, and whether a stop has closed them.
 #[derive(Default)]
 pub(super) struct Gates {
     gates: RefCell<Vec<Rc<Credit>>>,
     stopped_after: Cell<Option<u64>>,
     stopped: Arc<AtomicBool>,
     rows_may_change: Cell<bool>,
-    /// While this is set, no step starts. It wakes the operator that starts them.
-    pub(super) paused: RefCell<Option<Activator>>,
-    pub(super) last_step: Cell<Control>,
 }
 
 /// What a timestamp stands for. Each gate fills in more of the cursor.

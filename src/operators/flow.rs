@@ -7,10 +7,10 @@ use std::sync::Arc;
 use timely::dataflow::operators::{Inspect, Leave};
 use timely::dataflow::{Scope, StreamVec};
 
-use super::audit::Tracker;
+use super::audit::{Books, Tracker};
 use super::credit::Gates;
-use super::forward_backward::Control;
-use super::{Epoch, Ledger, Plan, SampleStream, Step, Time, audit, partition};
+
+use super::{Epoch, Ledger, Pause, Plan, SampleStream, State, Step, Time, audit, partition};
 use crate::cluster::Process;
 use crate::nn::Weights;
 use crate::{Error, Result};
@@ -23,6 +23,7 @@ pub struct Flow<'scope> {
     pub(super) ledger: Ledger,
     pub(super) gates: Rc<Gates>,
     pub(super) tracker: Rc<Tracker>,
+    pub(super) pause: Rc<Pause>,
     pub(super) weights: OnceCell<Weights>,
     reached: Cell<Link>,
     stages: Cell<usize>,
@@ -35,28 +36,7 @@ pub struct Outputs<'scope> {
     pub epochs: StreamVec<'scope, u64, Epoch>,
     /// This process's copy of the model.
     pub weights: Weights,
-    pub(crate) pause: Pause,
-}
-
-/// Training stands still between two steps while an evaluation is due.
-pub(crate) struct Pause {
-    gates: Rc<Gates>,
-    tracker: Rc<Tracker>,
-}
-
-impl Pause {
-    pub(crate) fn is_due(&self) -> bool {
-        self.gates.paused.borrow().is_some()
-    }
-
-    pub(crate) fn last_step(&self) -> Control {
-        self.gates.last_step.get()
-    }
-
-    pub(crate) fn end(&self) {
-        self.tracker.restart();
-        self.gates.paused.take().inspect(|stepper| stepper.activate());
-    }
+    pub(crate) pause: Rc<Pause>,
 }
 
 /// The last of the fixed operators that has been wired.
@@ -88,11 +68,13 @@ impl<'scope> Flow<'scope> {
     ) -> Outputs<'scope> {
         let process = Process::of(scope.worker()).expect("start the workers with Cluster::execute");
         let (ledger, gates) = (Ledger::new(plan.manifest.clone()), Rc::new(Gates::default()));
-        let start = plan.start();
-        let tracker = Rc::new(Tracker::new(start.cursor.epoch, start.totals, plan.trains()));
+        let State { totals, ledger: entries, .. } =
+            plan.resume.as_ref().map(|saved| saved.state.clone()).unwrap_or_default();
+        let tracker = Rc::new(Tracker::new(plan, totals));
         if scope.index() == 0 {
-            ledger.restore(start.cursor.epoch, start.ledger);
+            ledger.restore(plan.cursor().epoch, entries);
         }
+        let pause = Rc::new(Pause::new(plan, gates.clone(), ledger.clone(), tracker.clone()));
         let (steps, weights) = scope.scoped::<Time, _, _>("Training", |inner| {
             let flow = Flow {
                 scope: inner,
@@ -101,6 +83,7 @@ impl<'scope> Flow<'scope> {
                 ledger: ledger.clone(),
                 gates: gates.clone(),
                 tracker: tracker.clone(),
+                pause: pause.clone(),
                 weights: OnceCell::new(),
                 reached: Cell::new(Link::Nothing),
                 stages: Cell::new(0),
@@ -116,8 +99,8 @@ impl<'scope> Flow<'scope> {
                 trained.iter().for_each(Weights::finish);
             }
         });
-        let pause = Pause { gates: gates.clone(), tracker: tracker.clone() };
-        Outputs { pause, epochs: audit::audit(steps, plan, &process, ledger, gates, tracker), weights }
+        let books = Books { ledger, gates, tracker, pause: pause.clone() };
+        Outputs { pause, epochs: audit::audit(steps, plan, &process, books), weights }
     }
 
     /// Reads each epoch's blocks in that epoch's order, as fast as they are trained.

@@ -43,7 +43,7 @@ pub(super) fn partition<'scope>(flow: &Flow<'scope>) -> SampleStream<'scope> {
 /// This worker's (epoch, block) pairs, on credit.
 fn deal_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, (u64, u32)> {
     let (workers, ledger, gates) = (flow.scope.peers(), flow.ledger.clone(), flow.gates.clone());
-    let (epochs, batch_rows) = (flow.plan.settings.epochs, flow.plan.settings.batch_size);
+    let (epochs, batch_rows) = (flow.plan.end_epoch(), flow.plan.settings.batch_size);
     let dealer = Dealer {
         order: flow.plan.order(),
         block_rows: flow.plan.manifest.block_rows(),

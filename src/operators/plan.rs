@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::checkpoint::Cursor;
-use super::{Checkpoint, Saving, State};
+use super::{Checkpoint, Origin, Standing};
 use crate::data::Manifest;
 use crate::nn::Weights;
 use crate::optim::{check_fraction, check_learning_rate, check_positive};
@@ -33,9 +33,11 @@ pub struct Plan {
     pub(crate) manifest: Arc<Manifest>,
     pub(crate) settings: Settings,
     pub(crate) resume: Option<Arc<Checkpoint>>,
-    pub(crate) saving: Option<Saving>,
+    pub(crate) origin: Origin,
+    /// Whether training rests for a [`Pause`](super::Pause) to be released.
+    pub(crate) driven: bool,
     pub(crate) purpose: Purpose,
-    /// Those of a paused run, to use instead of new ones.
+    /// Those of a resting run or of an earlier phase, to use instead of new ones.
     pub(crate) weights: Option<Weights>,
 }
 
@@ -53,6 +55,8 @@ pub(crate) enum Purpose {
 pub(crate) struct Settings {
     pub(crate) seed: u64,
     pub(crate) epochs: u64,
+    /// The length in steps, which takes the place of that in epochs.
+    pub(crate) steps: Option<u64>,
     pub(crate) max_steps: Option<u64>,
     pub(crate) batch_size: u64,
     pub(crate) shuffle_buffer: Option<u64>,
@@ -60,9 +64,6 @@ pub(crate) struct Settings {
     pub(crate) lr: Option<f64>,
     pub(crate) log_samples: bool,
     pub(crate) validation_split: Option<f64>,
-    /// Training pauses for an evaluation at these intervals.
-    pub(crate) eval_every: Option<u64>,
-    pub(crate) eval_epochs: Option<f64>,
     /// The program's own.
     #[serde(skip)]
     pub(crate) own: BTreeMap<String, String>,
@@ -79,6 +80,7 @@ impl Default for Settings {
         Self {
             seed: 0,
             epochs: 1,
+            steps: None,
             max_steps: None,
             batch_size: 32,
             shuffle_buffer: None,
@@ -86,8 +88,7 @@ impl Default for Settings {
             lr: None,
             log_samples: false,
             validation_split: None,
-            eval_every: None,
-            eval_epochs: None,
+
             own: BTreeMap::new(),
             threads_per_worker: None,
             init_weights: None,
@@ -97,6 +98,22 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// With the settings of `run` that hold for all phases.
+    pub(crate) fn within(self, run: &Self) -> Self {
+        let Self { seed, max_steps, micro_batches, log_samples, threads_per_worker, .. } = *run;
+        Self {
+            seed,
+            max_steps,
+            micro_batches,
+            log_samples,
+            threads_per_worker,
+            own: run.own.clone(),
+            init_weights: run.init_weights.clone(),
+            new_weights: run.new_weights.clone(),
+            ..self
+        }
+    }
+
     pub(crate) fn start_from(&mut self, file: PathBuf, new: &[&str]) {
         self.init_weights = Some(file);
         self.new_weights = new.iter().map(|&name| name.to_owned()).collect();
@@ -110,7 +127,8 @@ impl Plan {
             manifest: Arc::new(Manifest::open(&source.into())?),
             settings: Settings::default(),
             resume: None,
-            saving: None,
+            origin: Origin::default(),
+            driven: false,
             purpose: Purpose::Train,
             weights: None,
         })
@@ -136,7 +154,13 @@ impl Plan {
 
     /// See [`Trainer::epochs`](crate::Trainer::epochs).
     pub fn epochs(mut self, epochs: u64) -> Self {
-        self.settings.epochs = epochs;
+        (self.settings.epochs, self.settings.steps) = (epochs, None);
+        self
+    }
+
+    /// See [`Trainer::steps`](crate::Trainer::steps).
+    pub fn steps(mut self, steps: u64) -> Self {
+        self.settings.steps = Some(steps);
         self
     }
 
@@ -200,8 +224,6 @@ impl Plan {
         within("--shuffle-buffer", self.order().buffer_rows, 0, u32::MAX.into())?;
         within("--micro-batches", micro_batches.unwrap_or(1), 1, MOST_MICRO_BATCHES)?;
         within("--threads-per-worker", threads_per_worker.unwrap_or(1) as u64, 1, MOST_THREADS)?;
-        within("--eval-every", self.settings.eval_every.unwrap_or(1), 1, u64::MAX)?;
-        self.settings.eval_epochs.map_or(Ok(()), |epochs| check_positive("--eval-epochs", epochs))?;
         if let Some(fraction) = self.settings.validation_split {
             check_positive("--validation-split", fraction)
                 .and(check_fraction("--validation-split", fraction))?;
@@ -209,14 +231,26 @@ impl Plan {
         lr.map_or(Ok(()), check_learning_rate)
     }
 
-    /// Where the run begins.
-    pub(crate) fn start(&self) -> State {
-        self.resume.as_ref().map(|checkpoint| checkpoint.state.clone()).unwrap_or_default()
+    /// Where training begins.
+    pub(crate) fn standing(&self) -> Standing {
+        let Origin { epoch, steps, samples, .. } = self.origin;
+        let fresh = Standing { steps, samples, ..Standing::default() }.at_start_of(epoch, &self.origin);
+        self.resume.as_ref().map_or(fresh, |checkpoint| checkpoint.state.standing)
     }
 
-    /// Where in the data it begins, without a copy of the audit's sums.
     pub(super) fn cursor(&self) -> Cursor {
-        self.resume.as_ref().map(|checkpoint| checkpoint.state.cursor).unwrap_or_default()
+        self.standing().cursor
+    }
+
+    /// The first epoch that is not trained.
+    pub(crate) fn end_epoch(&self) -> u64 {
+        self.settings.steps.map_or(self.origin.epoch.saturating_add(self.settings.epochs), |_| u64::MAX)
+    }
+
+    /// The run's steps at which training stops, if the epochs have not ended before.
+    pub(crate) fn last_step(&self) -> Option<u64> {
+        let length = self.settings.steps.map(|steps| self.origin.steps.saturating_add(steps));
+        length.into_iter().chain(self.settings.max_steps).min()
     }
 
     pub(super) fn trains(&self) -> bool {
@@ -256,19 +290,23 @@ impl Plan {
         serde_json::to_value(settings).expect("settings are plain values")
     }
 
+    pub(crate) fn describe_data(&self) -> String {
+        format!("{} rows with the fingerprint {:016x}", self.rows(), self.manifest.fingerprint())
+    }
+
     /// What all processes must have in common.
-    pub(super) fn terms(&self) -> Vec<(String, String)> {
+    pub(crate) fn terms(&self) -> Vec<(String, String)> {
         let settings = self.resolved();
         let settings = settings.as_object().into_iter().flatten().map(|(name, value)| {
             let value = if value.is_null() { "not set".to_owned() } else { value.to_string() };
             (format!("--{}", name.replace('_', "-")), value)
         });
-        let data = format!("{} rows with the fingerprint {:016x}", self.rows(), self.manifest.fingerprint());
+
         // The data comes before the settings, since other data changes the default buffer too.
         let facts = [
             ("epochflow", env!("CARGO_PKG_VERSION").to_owned()),
             ("the task", format!("{:?}", self.purpose)),
-            ("the data", data),
+            ("the data", self.describe_data()),
         ];
         facts
             .into_iter()

@@ -8,14 +8,17 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::Evaluation;
+use super::course::Course;
 use super::sample_log::SampleLog;
 use super::store::{Saved, Store};
 use super::tensorboard::Board;
 use crate::nn::Weights;
-use crate::operators::{Epoch, State, Step};
+use crate::operators::{Epoch, Standing, Step};
+use crate::whole_file::{self, Synced};
 use crate::{Error, Result};
 
 pub(super) const MODEL: &str = "model.safetensors";
+pub(super) const RUN: &str = "run.json";
 const STEPS: &str = "steps.jsonl";
 const EPOCHS: &str = "epochs.jsonl";
 const EVALUATION: &str = "eval.json";
@@ -26,6 +29,8 @@ const CHECKPOINTS: &str = "checkpoints";
 pub(super) struct Claim {
     path: PathBuf,
     pub(super) store: Store,
+    /// The checkpoint to go on from.
+    resumed: Option<PathBuf>,
     /// The system lets go of it when the process ends, however it ends.
     _lock: File,
 }
@@ -37,8 +42,14 @@ impl Claim {
         resume: bool,
         warnings: &mut Vec<String>,
     ) -> Result<(Self, Option<Saved>)> {
-        let claim = Self { path: path.to_owned(), store: Store(path.join(CHECKPOINTS)), _lock: lock(path)? };
+        let claim = Self {
+            path: path.to_owned(),
+            store: Store(path.join(CHECKPOINTS)),
+            resumed: None,
+            _lock: lock(path)?,
+        };
         let saved = if resume { claim.store.newest(warnings)? } else { None };
+        let (folder, saved) = saved.unzip();
 
         // A run that failed before its first step has left nothing worth keeping.
         let has =
@@ -48,31 +59,27 @@ impl Claim {
             Some(name) if !resume => Err(Error::settings(format!(
                 "{path:?} holds a run already ({name}); give --resume to go on with it, or choose another --out"
             ))),
-            Some(MODEL) if saved.is_none() && (has(STEPS) || !has("run.json")) => {
-                Err(Error::settings(format!(
-                    "{path:?} holds a model but no checkpoint; start a run in another --out with --init-weights"
-                )))
-            }
-            _ => Ok((claim, saved)),
+            Some(MODEL) if saved.is_none() => Err(Error::settings(format!(
+                "{path:?} holds a model but no checkpoint; start a run in another --out with --init-weights"
+            ))),
+            _ => Ok((Self { resumed: folder, ..claim }, saved)),
         }
     }
 
     /// Records `about`, and takes the logs back to `start`.
-    pub(super) fn begin(self, about: &Value, start: &State) -> Result<Directory> {
-        write_json(&self.path, "run.json", about)?;
-        self.store.discard_after(start.steps)?;
+    pub(super) fn begin(self, about: &Value, start: &Standing, course: Option<&Course>) -> Result<Directory> {
+        write_json(&self.path, RUN, about)?;
+        if let (Some(folder), Some(course)) = (&self.resumed, course) {
+            self.store.go_back_to(folder, course.best)?;
+        }
+        let below = |field: &'static str, end: u64| {
+            move |_, line: &Value| line[field].as_u64().is_some_and(|number| number < end)
+        };
+        let evaluations = course.map_or(0, |course| course.evaluations);
         Ok(Directory {
-            steps: Log::open(self.path.join(STEPS), "step", start.steps)?,
-            epochs: Log::open(
-                self.path.join(EPOCHS),
-                "epoch",
-                start.cursor.epoch + u64::from(start.cursor.ends_epoch),
-            )?,
-            evaluations: Log::open(
-                self.path.join("evaluations.jsonl"),
-                "steps",
-                start.steps + u64::from(!start.evaluates),
-            )?,
+            steps: Log::open(self.path.join(STEPS), below("step", start.steps))?,
+            epochs: Log::open(self.path.join(EPOCHS), below("epoch", start.cursor.epoch))?,
+            evaluations: Log::open(self.path.join("evaluations.jsonl"), |index, _| index < evaluations)?,
             samples: SampleLog::new(self.path.join(SAMPLES), start.steps)?,
             board: Board::create(&self.path.join("tensorboard"), start.steps)?,
             claim: self,
@@ -102,6 +109,7 @@ impl Directory {
         let mut line = json!({
             "step": step.step,
             "epoch": step.epoch,
+            "phase": step.phase,
             "rows": step.rows,
             "loss": step.loss,
             "heads": by_name(&step.heads),
@@ -116,28 +124,16 @@ impl Directory {
         self.steps.append(&line)
     }
 
-    /// A resume from an epoch's last step closes that epoch once more.
-    pub(super) fn has_epoch(&self, epoch: u64) -> bool {
-        epoch < self.epochs.kept
-    }
-
-    /// The files that must be on the disk before a checkpoint of this moment is.
-    pub(super) fn unsynced(&mut self) -> Vec<PathBuf> {
-        self.samples
-            .unsynced
-            .drain(..)
-            .chain([self.steps.path.clone(), self.epochs.path.clone(), self.evaluations.path.clone()])
-            .collect()
-    }
-
-    /// An epoch that was cut short gets no line.
-    pub(super) fn epoch(&mut self, epoch: &Epoch, evaluation: Option<&Evaluation>) -> Result<()> {
+    pub(super) fn unsynced(&mut self) -> Result<Vec<PathBuf>> {
         self.samples.flush()?;
-        if epoch.audit.untrained > 0 || self.has_epoch(epoch.epoch) {
-            return Ok(());
-        }
+        let logs = [&self.steps, &self.epochs, &self.evaluations].map(|log| log.path.clone());
+        Ok(self.samples.unsynced.drain(..).chain(logs).collect())
+    }
+
+    pub(super) fn epoch(&mut self, epoch: &Epoch, evaluation: Option<&Evaluation>) -> Result<()> {
         let mut line = json!({
             "epoch": epoch.epoch,
+            "phase": epoch.phase,
             "rows": epoch.rows,
             "steps": epoch.steps,
             "loss": epoch.loss,
@@ -155,14 +151,16 @@ impl Directory {
 
     pub(super) fn evaluation(&mut self, evaluation: &Evaluation) -> Result<()> {
         let metrics = evaluation.metrics.iter().map(|(name, value)| (&name[..], *value));
+        // At the last step taken, since a resume has TensorBoard forget all from the next one on.
         self.board.add(
             "eval",
-            evaluation.steps,
+            evaluation.steps.saturating_sub(1),
             metrics.chain([("loss", evaluation.loss)]),
             &evaluation.heads,
         )?;
         let mut line = evaluation.to_json();
         line["steps"] = json!(evaluation.steps);
+        line["phase"] = json!(evaluation.phase);
         self.evaluations.append(&line)
     }
 
@@ -179,12 +177,8 @@ pub(super) fn write_evaluation(directory: &Path, evaluation: &Evaluation) -> Res
     write_json(directory, EVALUATION, &evaluation.to_json())
 }
 
-/// Whole or not at all.
 fn write_json(directory: &Path, name: &str, value: &Value) -> Result<()> {
-    let (file, unfinished) = (directory.join(name), directory.join(format!(".{name}")));
-    let written =
-        fs::write(&unfinished, format!("{value:#}\n")).and_then(|()| fs::rename(&unfinished, &file));
-    written.map_err(|cause| Error::file("write", &file, cause))
+    whole_file::write(&directory.join(name), format!("{value:#}\n").as_bytes(), Synced::Now)
 }
 
 /// Creates the directory if need be.
@@ -221,26 +215,25 @@ fn by_name(heads: &[(String, f64)]) -> Value {
 struct Log {
     path: PathBuf,
     file: File,
-    /// The number after that of the last line from an earlier start.
-    kept: u64,
 }
 
 impl Log {
-    /// Keeps the whole lines whose `field` is below `end`.
-    fn open(path: PathBuf, field: &str, end: u64) -> Result<Self> {
+    /// Keeps the whole lines up to the first that `keep` turns down, given its index.
+    fn open(path: PathBuf, keep: impl Fn(u64, &Value) -> bool) -> Result<Self> {
         let open = || {
             let file = File::options().read(true).append(true).create(true).open(&path)?;
-            let (mut reader, mut line, mut len, mut kept) = (BufReader::new(&file), Vec::new(), 0, 0);
-            while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
-                let number = serde_json::from_slice(&line).ok().and_then(|line: Value| line[field].as_u64());
-                let Some(number) = number.filter(|&number| number < end) else { break };
-                (len, kept) = (len + line.len() as u64, number + 1);
+            let (mut reader, mut line, mut len, mut index) = (BufReader::new(&file), Vec::new(), 0, 0);
+            while reader.read_until(b'\n', &mut line)? > 0
+                && line.ends_with(b"\n")
+                && serde_json::from_slice(&line).is_ok_and(|line| keep(index, &line))
+            {
+                (len, index) = (len + line.len() as u64, index + 1);
                 line.clear();
             }
-            file.set_len(len).map(|()| (file, kept))
+            file.set_len(len).map(|()| file)
         };
-        let (file, kept) = open().map_err(|cause| Error::file("write", &path, cause))?;
-        Ok(Self { path, file, kept })
+        let file = open().map_err(|cause| Error::file("write", &path, cause))?;
+        Ok(Self { path, file })
     }
 
     fn append(&mut self, line: &Value) -> Result<()> {

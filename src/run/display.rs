@@ -1,6 +1,7 @@
 //! Progress on standard error: a bar on a terminal, and plain lines anywhere else.
 
 use std::io::Write;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
 use super::Evaluation;
 use crate::error::printable;
-use crate::operators::{Epoch, Plan, Step};
+use crate::operators::{Epoch, Plan, Standing, Step};
 
 const BETWEEN_DRAWS: Duration = Duration::from_millis(100);
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(30);
@@ -18,8 +19,11 @@ pub(super) struct Display {
     /// Hidden unless standard error is a terminal.
     bar: ProgressBar,
     out: Option<PathBuf>,
-    epochs: u64,
-    max_steps: Option<u64>,
+    /// In front of each title, if the run has several phases.
+    phase: String,
+    /// The phase's, counted over the whole run.
+    epochs: Range<u64>,
+    last_step: Option<u64>,
     /// The rows that an epoch is expected to have: the data's, and later the last epoch's.
     epoch_rows: u64,
     started: Instant,
@@ -32,15 +36,16 @@ pub(super) struct Display {
 }
 
 impl Display {
-    pub(super) fn new(plan: &Plan, out: Option<PathBuf>, warnings: &[String]) -> Self {
+    pub(super) fn new(out: Option<PathBuf>, warnings: &[String]) -> Self {
         let style = ProgressStyle::with_template("{prefix} {wide_bar}\n{msg}").expect("a valid template");
         let bar = ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr());
         let display = Self {
             bar: bar.with_style(style).with_finish(ProgressFinish::AndClear),
             out,
-            epochs: plan.settings.epochs,
-            max_steps: plan.settings.max_steps,
-            epoch_rows: plan.rows(),
+            phase: String::new(),
+            epochs: 0..0,
+            last_step: None,
+            epoch_rows: 0,
             started: Instant::now(),
             rows: 0,
             stalled: (Instant::now(), 0),
@@ -48,15 +53,24 @@ impl Display {
             skipped: 0,
         };
         warnings.iter().for_each(|warning| display.line(&format!("warning: {warning}")));
-        if plan.resume.is_some() {
-            let start = plan.start();
-            display.line(&format!(
-                "resuming after {} steps, in {}",
-                start.steps,
-                display.title(start.cursor.epoch)
-            ));
-        }
         display
+    }
+
+    pub(super) fn begin(&mut self, plan: &Plan, phases: usize) {
+        if phases > 1 {
+            self.phase = format!("phase {}/{phases}, ", plan.origin.phase + 1);
+        }
+        (self.epochs, self.last_step) = (plan.origin.epoch..plan.end_epoch(), plan.last_step());
+        (self.epoch_rows, self.rows, self.started) = (plan.rows(), 0, Instant::now());
+        if plan.resume.is_some() {
+            let Standing { steps, cursor, .. } = plan.standing();
+            let place = if cursor.epoch < self.epochs.end {
+                format!(", in {}", self.title(cursor.epoch))
+            } else {
+                String::new()
+            };
+            self.line(&format!("resuming after {steps} steps{place}"));
+        }
     }
 
     pub(super) fn step(&mut self, step: &Step) {
@@ -70,9 +84,9 @@ impl Display {
 
         let rate = self.rows as f64 / self.started.elapsed().as_secs_f64();
         let done = step.position + step.rows;
-        let later_rows = (self.epochs - step.epoch - 1).saturating_mul(self.epoch_rows);
+        let later_rows = (self.epochs.end - step.epoch - 1).saturating_mul(self.epoch_rows);
         let allowed_rows =
-            self.max_steps.map_or(u64::MAX, |most| (most - step.step - 1).saturating_mul(step.rows));
+            self.last_step.map_or(u64::MAX, |most| (most - step.step - 1).saturating_mul(step.rows));
         let left = self.epoch_rows.saturating_sub(done).saturating_add(later_rows).min(allowed_rows);
         let (pace, losses) =
             (format!("{rate:.0} rows/s, {} left", clock(left as f64 / rate)), losses(step.loss, &step.heads));
@@ -127,9 +141,9 @@ impl Display {
         }
     }
 
-    /// The time since the last step was the evaluation's, and counts neither as training nor as a stall.
-    pub(super) fn evaluated(&mut self, result: &Evaluation) {
-        self.started += self.stalled.0.elapsed();
+    /// Its time counts neither as training nor as a stall.
+    pub(super) fn evaluated(&mut self, result: &Evaluation, took: Duration) {
+        self.started += took;
         self.stalled = (Instant::now(), 0);
         self.line(&format!("after {} steps, {}", result.steps, evaluation(result)));
     }
@@ -147,11 +161,13 @@ impl Display {
 
     /// People count epochs from 1, as Keras's display does.
     fn title(&self, epoch: u64) -> String {
-        format!("epoch {}/{}", epoch + 1, self.epochs)
+        let Range { start, end } = self.epochs;
+        let all = if end == u64::MAX { String::new() } else { format!("/{}", end - start) };
+        format!("{}epoch {}{all}", self.phase, epoch - start + 1)
     }
 
     /// A closed pipe is no reason to stop training.
-    fn line(&self, text: &str) {
+    pub(super) fn line(&self, text: &str) {
         let _ = self.bar.suspend(|| writeln!(std::io::stderr(), "{}", one_line(text)));
     }
 }

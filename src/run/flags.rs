@@ -4,6 +4,9 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+use super::Trainer;
+use super::callbacks::{EarlyStopping, Goal, KeepBest};
+use super::phase::Intervals;
 use crate::cluster::parse_arguments;
 use crate::{Cluster, Result};
 
@@ -65,6 +68,10 @@ pub struct Flags {
     #[arg(long, value_name = "N")]
     pub epochs: Option<u64>,
 
+    /// Train for this many steps instead, over as many epochs as that takes
+    #[arg(long, value_name = "N", conflicts_with = "epochs")]
+    pub steps: Option<u64>,
+
     /// Stop once the run has taken this many steps; 0 saves the initial model
     #[arg(long, value_name = "N")]
     pub max_steps: Option<u64>,
@@ -121,6 +128,18 @@ pub struct Flags {
     #[arg(long, value_name = "N")]
     pub keep_checkpoints: Option<usize>,
 
+    /// Also keep the checkpoint with the best evaluation, by a goal such as min:loss or max:accuracy
+    #[arg(long, value_name = "GOAL")]
+    pub keep_best: Option<Goal>,
+
+    /// Stop when this goal has not improved for --patience evaluations, and end with the best weights
+    #[arg(long, value_name = "GOAL")]
+    pub early_stop: Option<Goal>,
+
+    /// How many evaluations --early-stop waits; by default 3
+    #[arg(long, value_name = "N", requires = "early_stop")]
+    pub patience: Option<u64>,
+
     /// Record which sample was in which step
     #[arg(long)]
     pub log_samples: bool,
@@ -134,6 +153,51 @@ impl Flags {
     /// From the program's command line, which must hold nothing else. `--help` prints and exits.
     pub fn from_args() -> Result<Self> {
         parse_arguments()
+    }
+
+    pub(super) fn apply_to(&self, mut trainer: Trainer) -> Trainer {
+        let settings = trainer.settings_mut();
+        settings.epochs = self.epochs.unwrap_or(settings.epochs);
+        settings.steps = self.steps.or(settings.steps.filter(|_| self.epochs.is_none()));
+        settings.seed = self.seed.unwrap_or(settings.seed);
+        settings.batch_size = self.batch_size.unwrap_or(settings.batch_size);
+        settings.max_steps = self.max_steps.or(settings.max_steps);
+        settings.lr = self.lr.or(settings.lr);
+        settings.shuffle_buffer = self.shuffle_buffer.or(settings.shuffle_buffer);
+        settings.micro_batches = self.micro_batches.or(settings.micro_batches);
+        settings.threads_per_worker = self.threads_per_worker.or(settings.threads_per_worker);
+        settings.init_weights = self.init_weights.clone().or(settings.init_weights.take());
+        settings.new_weights.extend_from_slice(&self.new_weights);
+        settings.log_samples |= self.log_samples;
+
+        let checkpoints = &mut trainer.checkpoints;
+        checkpoints.resume |= self.resume;
+        checkpoints.every_steps = self.checkpoint_every.or(checkpoints.every_steps);
+        checkpoints.every_minutes = self.checkpoint_minutes.or(checkpoints.every_minutes);
+        checkpoints.keep = self.keep_checkpoints.unwrap_or(checkpoints.keep);
+        trainer.out = self.out.clone().or(trainer.out);
+
+        let phase = trainer.last_mut();
+        if !self.train.is_empty() {
+            (phase.pipeline.source, phase.held_out) =
+                (phase.pipeline.source.clone().relocated(&self.train), None);
+        }
+        if self.eval_every.is_some() || self.eval_epochs.is_some() {
+            phase.intervals = Intervals { steps: self.eval_every, epochs: self.eval_epochs };
+        }
+        if !self.eval.is_empty() {
+            let files = phase.pipeline.source.clone().relocated(&self.eval);
+            trainer = trainer.evaluate_on(files);
+        } else if let Some(fraction) = self.validation_split {
+            trainer = trainer.validation_split(fraction);
+        }
+        if let Some(goal) = self.keep_best.clone() {
+            trainer = trainer.callback(KeepBest::new(goal));
+        }
+        if let Some(goal) = self.early_stop.clone() {
+            trainer = trainer.callback(EarlyStopping::new(goal, self.patience.unwrap_or(3)));
+        }
+        trainer
     }
 }
 
@@ -149,6 +213,7 @@ impl From<Cluster> for Flags {
             predict: false,
             keys: Vec::new(),
             epochs: None,
+            steps: None,
             max_steps: None,
             seed: None,
             lr: None,
@@ -163,6 +228,9 @@ impl From<Cluster> for Flags {
             checkpoint_every: None,
             checkpoint_minutes: None,
             keep_checkpoints: None,
+            keep_best: None,
+            early_stop: None,
+            patience: None,
             log_samples: false,
             cluster,
         }

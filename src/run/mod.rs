@@ -1,9 +1,16 @@
 //! Pipelines: the wiring of the operators, the shared flags, the display and the run directory.
 
 mod applying;
+pub mod callbacks;
+mod checks;
+mod course;
+mod crew;
 mod directory;
 mod display;
 mod flags;
+mod leader;
+mod mail;
+mod phase;
 mod pipeline;
 mod predictions;
 mod recorder;
@@ -14,7 +21,7 @@ mod store;
 mod tensorboard;
 mod terms;
 mod trainer;
-mod wiring;
+mod training;
 
 pub use flags::Flags;
 pub use pipeline::Pipeline;

@@ -111,9 +111,12 @@ impl Pipeline {
         build: impl Fn(&Vars) -> Result<M> + Send + Sync + 'static,
         recipe: impl Into<Recipe>,
     ) -> Trainer {
-        let (rows, batched) =
-            (self.settings.batch_size, self.stages.iter().any(|stage| matches!(stage, Stage::Batch)));
-        Trainer::new(if batched { self } else { self.batch(rows) }, build, recipe.into())
+        Trainer::new(self, build, recipe.into())
+    }
+
+    pub(super) fn batched(self) -> Self {
+        let rows = self.settings.batch_size;
+        if self.stages.iter().any(|stage| matches!(stage, Stage::Batch)) { self } else { self.batch(rows) }
     }
 
     /// With `split`, training takes the rows outside a validation split and evaluation those in it.

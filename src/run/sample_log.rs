@@ -11,9 +11,10 @@ use parquet::basic::Encoding;
 use parquet::file::properties::WriterProperties;
 
 use crate::operators::Step;
+use crate::whole_file::{self, Synced};
 use crate::{Error, Result};
 
-/// A file is written when it has this many rows, at a checkpoint, and when an epoch or the run ends.
+/// A file is written when it has this many rows, at a checkpoint, and when the run ends.
 const FILE_ROWS: usize = 1 << 18;
 
 pub(super) struct SampleLog {
@@ -40,19 +41,15 @@ impl SampleLog {
         steps.extend(repeat_n(step.step, step.sample_ids.len()));
         positions.extend((step.position..).take(step.sample_ids.len()));
         ids.extend(&step.sample_ids);
-        if ids.len() >= FILE_ROWS || step.control.checkpoints() { self.flush() } else { Ok(()) }
+        if ids.len() >= FILE_ROWS { self.flush() } else { Ok(()) }
     }
 
     pub(super) fn flush(&mut self) -> Result<()> {
         let Some(first_step) = self.columns[1].first() else { return Ok(()) };
         let path = self.directory.join(format!("step-{first_step:012}.parquet"));
-        // Readers of a directory pass over a name that starts with a dot.
-        let unfinished = self.directory.join(".unfinished");
         let bytes = encode(std::mem::take(&mut self.columns)).map_err(std::io::Error::other)?;
-        fs::create_dir_all(&self.directory)
-            .and_then(|()| fs::write(&unfinished, bytes))
-            .and_then(|()| fs::rename(&unfinished, &path))
-            .map_err(|cause| Error::file("write", &path, cause))?;
+        fs::create_dir_all(&self.directory).map_err(|cause| Error::file("create", &self.directory, cause))?;
+        whole_file::write(&path, &bytes, Synced::Later)?;
         self.unsynced.extend([path, self.directory.clone()]);
         Ok(())
     }

@@ -19,8 +19,10 @@ use crate::operators::{Flow, Plan, Scores};
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Evaluation {
-    /// The steps that the run had taken. It is 0 with `--evaluate`.
+    /// The steps that had gone into the model. It is 0 with `--evaluate`.
     pub steps: u64,
+    /// The [phase](crate::Trainer::then), counted from 0.
+    pub phase: u64,
     /// The rows that were evaluated, each once.
     pub rows: u64,
     /// The weighted sum of the heads.
@@ -95,6 +97,7 @@ impl Totals {
         });
         Ok(Evaluation {
             steps: 0,
+            phase: 0,
             rows: self.rows,
             loss: values.reduce(|loss, value| loss + value).unwrap_or(f64::NAN),
             heads: self.heads.iter().map(|head| (head.name.clone(), head.sum / head.count)).collect(),
@@ -107,6 +110,7 @@ impl Totals {
 pub(super) fn score(
     worker: &mut Worker,
     trainer: &Trainer,
+    phase: usize,
     plan: &Plan,
     predictions: Option<Predictions>,
 ) -> Result<(Evaluation, Weights)> {
@@ -116,7 +120,10 @@ pub(super) fn score(
     let weights = worker.dataflow::<u64, _, _>(|scope| {
         let (sums, rows) = (totals.clone(), totals.clone());
         let outputs = Flow::build(scope, plan, |flow| {
-            let results = (trainer.model)(trainer.pipeline.wire(flow, plan.settings.validation_split), flow);
+            let results = (trainer.model)(
+                trainer.phases[phase].pipeline.wire(flow, plan.settings.validation_split),
+                flow,
+            );
             let weights = results.weights.clone();
             results.score(flow, move |scores| sums.borrow_mut().add(scores, &weights))
         });
@@ -127,5 +134,5 @@ pub(super) fn score(
         worker.step_or_park(None);
     }
     process.check()?;
-    Ok((totals.take().finish(&weights)?, weights))
+    Ok((Evaluation { phase: phase as u64, ..totals.take().finish(&weights)? }, weights))
 }

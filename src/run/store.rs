@@ -2,38 +2,50 @@
 //!
 //! | file | content |
 //! |---|---|
-//! | `index.json` | `format`, the `terms` that a resume must keep, and the `state` of the run |
+//! | `index.json` | `format`, the `terms` that a resume must keep, the `state` of the run and its `course` |
+//! | `kept.safetensors` | the weights that the phase is to end with, if a callback has kept any |
 //! | `weights.safetensors`, `optimizer.safetensors` | the tensors, whole, whatever the worker count |
 //! | `checksums.json` | the XXH3-64 hash of each of those |
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
+use super::course::Course;
+use super::directory::numbered;
 use super::terms::Terms;
 use crate::operators::{Checkpoint, State};
 use crate::{Error, Result};
 
 const FORMAT: u64 = 1;
 const FILES: [&str; 3] = ["index.json", "weights.safetensors", "optimizer.safetensors"];
+const KEPT: &str = "kept.safetensors";
 const CHECKSUMS: &str = "checksums.json";
 const UNFINISHED: &str = ".unfinished";
+/// Marks a checkpoint while another of the same step takes its place.
+const REPLACED: &str = ".replaced";
+/// A link to the checkpoint that is never pruned.
+const BEST: &str = "best";
 
 #[derive(Serialize, Deserialize)]
 struct Index {
     format: u64,
     terms: Terms,
     state: State,
+    course: Course,
 }
 
 /// A checkpoint, with the terms of the run that saved it.
-#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Saved {
     pub(super) terms: Terms,
+    pub(super) course: Course,
+    pub(super) kept: Option<Bytes>,
     pub(super) checkpoint: Checkpoint,
 }
 
@@ -42,13 +54,14 @@ pub(super) struct Store(pub(super) PathBuf);
 
 impl Store {
     /// The newest checkpoint that is whole. Any that are passed over are named in `warnings`.
-    pub(super) fn newest(&self, warnings: &mut Vec<String>) -> Result<Option<Saved>> {
+    pub(super) fn newest(&self, warnings: &mut Vec<String>) -> Result<Option<(PathBuf, Saved)>> {
         let mut damaged = Vec::new();
         for (_, folder) in self.list()?.into_iter().rev() {
             match read_checked(&folder) {
                 Ok(contents) => {
                     warnings.extend(damaged.iter().map(|one| format!("{one}, so it is passed over")));
-                    return decode(contents).map(Some).map_err(|error| error.within(format!("{folder:?}")));
+                    let saved = decode(contents).map_err(|error| error.within(format!("{folder:?}")))?;
+                    return Ok(Some((folder, saved)));
                 }
                 Err(cause)
                     if matches!(
@@ -69,39 +82,76 @@ impl Store {
         }
     }
 
-    /// Adds a checkpoint, and only then removes those beyond the newest `keep`.
-    pub(super) fn save(&self, Saved { terms, checkpoint }: Saved, keep: usize) -> Result<()> {
-        let (unfinished, steps) = (self.0.join(UNFINISHED), checkpoint.state.steps);
-        let index = serde_json::to_vec(&Index { format: FORMAT, terms, state: checkpoint.state })
+    /// Adds a checkpoint, and only then removes those beyond the newest `keep` and the best.
+    pub(super) fn save(
+        &self,
+        Saved { terms, course, kept, checkpoint }: Saved,
+        keep: usize,
+    ) -> Result<PathBuf> {
+        let (steps, best) = (checkpoint.state.standing.steps, course.best);
+        let index = serde_json::to_vec(&Index { format: FORMAT, terms, state: checkpoint.state, course })
             .map_err(io::Error::from)?;
         let contents = [&index[..], &checkpoint.weights, &checkpoint.optimizer];
-        let sums: BTreeMap<_, _> = FILES.into_iter().zip(contents.map(checksum)).collect();
-        let sums = serde_json::to_vec_pretty(&sums).map_err(io::Error::from)?;
+        let files: Vec<_> =
+            FILES.into_iter().zip(contents).chain(kept.as_deref().map(|kept| (KEPT, kept))).collect();
 
-        let folder = self.0.join(format!("step-{steps:012}"));
-        let write = || {
-            let _ = fs::remove_dir_all(&unfinished);
-            fs::create_dir_all(&unfinished)?;
-            for (name, content) in FILES.into_iter().zip(contents).chain([(CHECKSUMS, &sums[..])]) {
-                let mut file = File::create(unfinished.join(name))?;
-                file.write_all(content).and_then(|()| file.sync_all())?;
-            }
-            File::open(&unfinished)?.sync_all()?;
-            fs::rename(&unfinished, &folder)?;
-            [self.0.clone(), self.0.join("..")]
-                .iter()
-                .try_for_each(|directory| File::open(directory)?.sync_all())
-        };
-        write().map_err(|cause| {
-            let _ = fs::remove_dir_all(&unfinished);
+        let folder = self.0.join(name(steps));
+        self.write(&folder, &files).map_err(|cause| {
+            let _ = fs::remove_dir_all(self.0.join(UNFINISHED));
             Error::file("write", &folder, cause)
         })?;
-        self.list()?.into_values().rev().skip(keep).try_for_each(|old| self.remove(&old))
+        self.link_best(best)?;
+        let old =
+            numbered(&self.0, "")?.into_iter().rev().skip(keep).filter(|(steps, _)| Some(*steps) != best);
+        old.chain(numbered(&self.0, REPLACED)?).try_for_each(|(_, old)| self.remove(&old))?;
+        Ok(folder)
     }
 
-    /// Removes the checkpoints after `steps`, which are those that were passed over.
-    pub(super) fn discard_after(&self, steps: u64) -> Result<()> {
-        self.list()?.split_off(&(steps + 1)).into_values().try_for_each(|later| self.remove(&later))
+    /// Removes the checkpoints that were passed over for the one in `folder`.
+    pub(super) fn go_back_to(&self, folder: &Path, best: Option<u64>) -> Result<()> {
+        let all = self.list()?;
+        all.iter()
+            .rev()
+            .take_while(|(_, later)| later != folder)
+            .try_for_each(|(_, later)| self.remove(later))?;
+        if folder.extension().is_some() {
+            fs::rename(folder, folder.with_extension(""))
+                .map_err(|cause| Error::file("write", folder, cause))?;
+        }
+        self.link_best(best)
+    }
+
+    fn write(&self, folder: &Path, files: &[(&str, &[u8])]) -> io::Result<()> {
+        let sums: BTreeMap<_, _> = files.iter().map(|(name, content)| (name, checksum(content))).collect();
+        let (sums, unfinished) = (serde_json::to_vec_pretty(&sums)?, self.0.join(UNFINISHED));
+        let _ = fs::remove_dir_all(&unfinished);
+        fs::create_dir_all(&unfinished)?;
+        for (name, content) in files.iter().chain([&(CHECKSUMS, &sums[..])]) {
+            let mut file = File::create(unfinished.join(name))?;
+            file.write_all(content).and_then(|()| file.sync_all())?;
+        }
+        File::open(&unfinished)?.sync_all()?;
+        if folder.exists() {
+            let replaced = folder.with_extension(&REPLACED[1..]);
+            let _ = fs::remove_dir_all(&replaced);
+            fs::rename(folder, replaced)?;
+        }
+        fs::rename(&unfinished, folder)?;
+        [self.0.clone(), self.0.join("..")].iter().try_for_each(|directory| File::open(directory)?.sync_all())
+    }
+
+    fn link_best(&self, best: Option<u64>) -> Result<()> {
+        let (link, unfinished) = (self.0.join(BEST), self.0.join(".best"));
+        let target = best.map(name).map(PathBuf::from).filter(|target| self.0.join(target).exists());
+        if fs::read_link(&link).ok() == target {
+            return Ok(());
+        }
+        let _ = fs::remove_file(&unfinished);
+        match target {
+            Some(target) => symlink(target, &unfinished).and_then(|()| fs::rename(&unfinished, &link)),
+            None => fs::remove_file(&link),
+        }
+        .map_err(|cause| Error::file("write", &link, cause))
     }
 
     /// By way of another name, so that a kill leaves no half of a checkpoint.
@@ -113,18 +163,29 @@ impl Store {
             .map_err(|cause| Error::file("remove", folder, cause))
     }
 
-    fn list(&self) -> Result<BTreeMap<u64, PathBuf>> {
-        super::directory::numbered(&self.0, "")
+    /// The oldest first.
+    fn list(&self) -> Result<Vec<(u64, PathBuf)>> {
+        let mut all: Vec<_> =
+            numbered(&self.0, REPLACED)?.into_iter().chain(numbered(&self.0, "")?).collect();
+        all.sort_by_key(|(steps, _)| *steps);
+        Ok(all)
     }
+}
+
+fn name(steps: u64) -> String {
+    format!("step-{steps:012}")
 }
 
 fn checksum(bytes: &[u8]) -> String {
     format!("{:016x}", XxHash3_64::oneshot(bytes))
 }
 
-fn read_checked(folder: &Path) -> io::Result<[Vec<u8>; 3]> {
+/// Those of [`FILES`], and of [`KEPT`].
+type Contents = ([Vec<u8>; 3], Option<Vec<u8>>);
+
+fn read_checked(folder: &Path) -> io::Result<Contents> {
     let sums: BTreeMap<String, String> = serde_json::from_slice(&fs::read(folder.join(CHECKSUMS))?)?;
-    let [index, weights, optimizer] = FILES.map(|name| {
+    let read = |name: &str| {
         let content = fs::read(folder.join(name))?;
         if sums.get(name) != Some(&checksum(&content)) {
             return Err(io::Error::new(
@@ -133,11 +194,12 @@ fn read_checked(folder: &Path) -> io::Result<[Vec<u8>; 3]> {
             ));
         }
         Ok(content)
-    });
-    Ok([index?, weights?, optimizer?])
+    };
+    let [index, weights, optimizer] = FILES.map(read);
+    Ok(([index?, weights?, optimizer?], sums.contains_key(KEPT).then(|| read(KEPT)).transpose()?))
 }
 
-fn decode([index, weights, optimizer]: [Vec<u8>; 3]) -> Result<Saved> {
+fn decode(([index, weights, optimizer], kept): Contents) -> Result<Saved> {
     let index: serde_json::Value = serde_json::from_slice(&index).map_err(Error::data)?;
     if index["format"] != FORMAT {
         return Err(Error::data(format!(
@@ -145,9 +207,11 @@ fn decode([index, weights, optimizer]: [Vec<u8>; 3]) -> Result<Saved> {
             index["format"]
         )));
     }
-    let Index { terms, state, .. } = serde_json::from_value(index).map_err(Error::data)?;
+    let Index { terms, state, course, .. } = serde_json::from_value(index).map_err(Error::data)?;
     Ok(Saved {
         terms,
+        course,
+        kept: kept.map(Bytes::from),
         checkpoint: Checkpoint { state, weights: weights.into(), optimizer: optimizer.into() },
     })
 }

@@ -6,8 +6,10 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::phase::Plans;
 use crate::Result;
 use crate::operators::{Plan, Settings, refusal};
+use crate::optim::Recipe;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Terms {
@@ -26,7 +28,7 @@ pub(super) struct Terms {
 }
 
 impl Terms {
-    pub(super) fn of(plan: &Plan, optimizer: String) -> Self {
+    pub(super) fn of(plan: &Plan, recipe: &Recipe) -> Self {
         let Settings { seed, batch_size, micro_batches, threads_per_worker, lr, .. } = plan.settings;
         let hex = |fingerprint: u64| format!("{fingerprint:016x}");
         Self {
@@ -37,7 +39,7 @@ impl Terms {
             micro_batches,
             threads_per_worker: threads_per_worker.or(micro_batches.map(|_| 1)),
             lr,
-            optimizer,
+            optimizer: recipe.describe(),
             own: plan.settings.own.clone(),
             data: hex(plan.manifest.fingerprint()),
             files: plan
@@ -48,12 +50,15 @@ impl Terms {
         }
     }
 
-    /// Fills in the settings that were left open.
-    pub(super) fn adopt(&self, settings: &mut Settings) {
+    /// Fills in the settings that were left open, in the checkpoint's `phase` and in later ones.
+    pub(super) fn adopt(&self, plans: &mut [Plans], phase: usize) {
+        let settings = &mut plans[phase].training.settings;
         settings.shuffle_buffer = settings.shuffle_buffer.or(Some(self.shuffle_buffer));
-        settings.micro_batches = settings.micro_batches.or(self.micro_batches);
-        settings.threads_per_worker = settings.threads_per_worker.or(self.threads_per_worker);
         settings.lr = settings.lr.or(self.lr);
+        for settings in plans[phase..].iter_mut().map(|plans| &mut plans.training.settings) {
+            settings.micro_batches = settings.micro_batches.or(self.micro_batches);
+            settings.threads_per_worker = settings.threads_per_worker.or(self.threads_per_worker);
+        }
     }
 
     /// Refuses a change that would break a guarantee, and warns of any other.

@@ -2,11 +2,13 @@
 
 use std::fmt::Display;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use super::{Evaluation, Flags, Pipeline, applying, wiring};
+use super::callbacks::Callback;
+use super::phase::{Intervals, Phase};
+use super::{Evaluation, Flags, Pipeline, applying, training};
 use crate::nn::{Model, Vars, Weights};
-use crate::operators::{Epoch, Flow, ForwardBackward, Gradients, Plan, Purpose, SampleStream, Settings};
+use crate::operators::{Epoch, Flow, ForwardBackward, Gradients, Purpose, SampleStream, Settings};
 use crate::optim::Recipe;
 use crate::optim::schedule::Length;
 use crate::{Error, Result, Source};
@@ -16,10 +18,11 @@ type WireModel = dyn for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> Grad
 /// A pipeline that is ready to run. It comes from [`Pipeline::train`].
 #[must_use = "a trainer does nothing until it is run"]
 pub struct Trainer {
-    pub(super) pipeline: Pipeline,
+    /// Never empty. The settings of the whole run are in the last.
+    pub(super) phases: Vec<Phase>,
+    /// For each phase, until worker 0 takes them.
+    pub(super) callbacks: Mutex<Vec<Vec<Box<dyn Callback>>>>,
     pub(super) model: Box<WireModel>,
-    held_out: Option<Source>,
-    pub(super) recipe: Recipe,
     pub(super) checkpoints: Checkpoints,
     pub(super) out: Option<PathBuf>,
     pub(super) quiet: bool,
@@ -59,24 +62,57 @@ impl Trainer {
             stream.forward_backward(flow, move |vars| build(vars))
         });
         let checkpoints = Checkpoints { resume: false, every_steps: None, every_minutes: None, keep: 2 };
-        Self { pipeline, model, held_out: None, recipe, checkpoints, out: None, quiet: false }
+        let (phases, callbacks) = (vec![Phase::new(pipeline, recipe)], Mutex::new(vec![Vec::new()]));
+        Self { phases, callbacks, model, checkpoints, out: None, quiet: false }
     }
 
     /// Passes over the data. The default is 1.
     pub fn epochs(mut self, epochs: u64) -> Self {
-        self.pipeline.settings.epochs = epochs;
+        (self.settings_mut().epochs, self.settings_mut().steps) = (epochs, None);
         self
     }
 
-    /// Stops after this many steps, if the epochs have not ended before.
+    /// Trains for this many steps instead, over as many epochs as that takes.
+    pub fn steps(mut self, steps: u64) -> Self {
+        self.settings_mut().steps = Some(steps);
+        self
+    }
+
+    /// Adds a phase, which trains the same model on other data with a fresh optimizer.
+    ///
+    /// The calls that follow set the new phase's length, evaluation and callbacks. All other
+    /// settings hold for the whole run, wherever they stand. Schedules count from the start of
+    /// their phase, and the logs' steps and epochs from that of the run.
+    ///
+    /// ```no_run
+    /// # use epochflow::prelude::*;
+    /// # fn model(_: &Vars) -> Result<fn(&MicroBatch) -> Result<Loss>> { unimplemented!() }
+    /// let trainer = Pipeline::read("simulated").train(model, Adam::new(5e-3)).steps(200)
+    ///     .then(Pipeline::read("observed"), Adam::new(1e-2)).epochs(50).validation_split(0.1);
+    /// ```
+    pub fn then(mut self, mut pipeline: Pipeline, recipe: impl Into<Recipe>) -> Self {
+        pipeline.settings = pipeline.settings.within(self.settings());
+        self.phases.push(Phase::new(pipeline, recipe.into()));
+        self.callbacks.get_mut().unwrap_or_else(PoisonError::into_inner).push(Vec::new());
+        self
+    }
+
+    /// Adds a [callback](crate::callbacks). They are called in the order in which they were added.
+    pub fn callback(mut self, callback: impl Callback) -> Self {
+        let phases = self.callbacks.get_mut().unwrap_or_else(PoisonError::into_inner);
+        phases.last_mut().expect("a run has a phase").push(Box::new(callback));
+        self
+    }
+
+    /// Stops once the run has taken this many steps in all, if it has not ended before.
     pub fn max_steps(mut self, steps: u64) -> Self {
-        self.pipeline.settings.max_steps = Some(steps);
+        self.settings_mut().max_steps = Some(steps);
         self
     }
 
     /// Decides the order of the samples, the initial weights and all other draws. The default is 0.
     pub fn seed(mut self, seed: u64) -> Self {
-        self.pipeline.settings.seed = seed;
+        self.settings_mut().seed = seed;
         self
     }
 
@@ -86,14 +122,14 @@ impl Trainer {
     /// no rows. A worker runs its parts one after another, so this is also gradient accumulation; but
     /// parts that wait for a global sum, as in `BatchNorm` or `Loss::counted`, all hold their activations.
     pub fn micro_batches(mut self, count: u64) -> Self {
-        self.pipeline.settings.micro_batches = Some(count);
+        self.settings_mut().micro_batches = Some(count);
         self
     }
 
     /// The threads for each worker's kernels. The default is the host's cores divided among its
     /// workers, or 1 with [`micro_batches`](Self::micro_batches), since the count changes rounding.
     pub fn threads_per_worker(mut self, threads: usize) -> Self {
-        self.pipeline.settings.threads_per_worker = Some(threads);
+        self.settings_mut().threads_per_worker = Some(threads);
         self
     }
 
@@ -102,29 +138,30 @@ impl Trainer {
     /// Tensors are matched by name. A missing or misshapen one is an error, unless it matches one
     /// of the names or patterns in `new`; those start afresh. Others in the file are ignored.
     pub fn init_weights(mut self, file: impl Into<PathBuf>, new: &[&str]) -> Self {
-        self.pipeline.settings.start_from(file.into(), new);
+        self.settings_mut().start_from(file.into(), new);
         self
     }
 
     /// Evaluates on `source` after every epoch, and when the run ends.
     pub fn evaluate_on(mut self, source: impl Into<Source>) -> Self {
-        self.pipeline.settings.validation_split = None;
-        Self { held_out: Some(source.into()), ..self }
+        self.settings_mut().validation_split = None;
+        self.last_mut().held_out = Some(source.into());
+        self
     }
 
     /// Evaluates on about `fraction` of the training data instead, and trains on the rest.
     /// Which rows those are depends only on the seed and their ids.
     pub fn validation_split(mut self, fraction: f64) -> Self {
-        self.pipeline.settings.validation_split = Some(fraction);
-        Self { held_out: None, ..self }
+        self.settings_mut().validation_split = Some(fraction);
+        self.last_mut().held_out = None;
+        self
     }
 
     /// Evaluates every so many steps or epochs, instead of after every epoch.
     pub fn evaluate_every(mut self, interval: Length) -> Self {
-        let settings = &mut self.pipeline.settings;
-        (settings.eval_every, settings.eval_epochs) = match interval {
-            Length::Steps(steps) => (Some(steps), None),
-            Length::Epochs(epochs) => (None, Some(epochs)),
+        self.last_mut().intervals = match interval {
+            Length::Steps(steps) => Intervals { steps: Some(steps), epochs: None },
+            Length::Epochs(epochs) => Intervals { steps: None, epochs: Some(epochs) },
         };
         self
     }
@@ -156,7 +193,8 @@ impl Trainer {
         self
     }
 
-    /// How many of the newest checkpoints to keep. The default is 2.
+    /// How many of the newest checkpoints to keep, besides the [best](crate::callbacks::KeepBest).
+    /// The default is 2.
     pub fn keep_checkpoints(mut self, count: usize) -> Self {
         self.checkpoints.keep = count;
         self
@@ -164,14 +202,14 @@ impl Trainer {
 
     /// Records in the run directory which sample was in which step.
     pub fn log_samples(mut self) -> Self {
-        self.pipeline.settings.log_samples = true;
+        self.settings_mut().log_samples = true;
         self
     }
 
     /// Declares a setting of your own that shapes the model or a stage. It is recorded in
     /// `run.json`, processes that differ in it are refused, and a resume warns if it has changed.
     pub fn setting(mut self, name: &str, value: impl Display) -> Self {
-        self.pipeline.settings.own.insert(name.to_owned(), value.to_string());
+        self.settings_mut().own.insert(name.to_owned(), value.to_string());
         self
     }
 
@@ -181,70 +219,40 @@ impl Trainer {
     }
 
     /// Trains on a [`Cluster`](crate::Cluster), or as the command line's [`Flags`] say.
-    pub fn run(mut self, flags: impl Into<Flags>) -> Result<Report> {
+    ///
+    /// Flags about data, length, optimizer and evaluation act on the last [phase](Self::then).
+    pub fn run(self, flags: impl Into<Flags>) -> Result<Report> {
         let flags = flags.into();
-        let settings = &mut self.pipeline.settings;
-        settings.epochs = flags.epochs.unwrap_or(settings.epochs);
-        settings.seed = flags.seed.unwrap_or(settings.seed);
-        settings.batch_size = flags.batch_size.unwrap_or(settings.batch_size);
-        settings.max_steps = flags.max_steps.or(settings.max_steps);
-        settings.lr = flags.lr.or(settings.lr);
-        settings.shuffle_buffer = flags.shuffle_buffer.or(settings.shuffle_buffer);
-        settings.micro_batches = flags.micro_batches.or(settings.micro_batches);
-        settings.threads_per_worker = flags.threads_per_worker.or(settings.threads_per_worker);
-        settings.init_weights = flags.init_weights.or(settings.init_weights.take());
-        settings.new_weights.extend(flags.new_weights);
-        settings.log_samples |= flags.log_samples;
-        let checkpoints = &mut self.checkpoints;
-        checkpoints.resume |= flags.resume;
-        checkpoints.every_steps = flags.checkpoint_every.or(checkpoints.every_steps);
-        checkpoints.every_minutes = flags.checkpoint_minutes.or(checkpoints.every_minutes);
-        checkpoints.keep = flags.keep_checkpoints.unwrap_or(checkpoints.keep);
-        self.out = flags.out.or(self.out);
-        if !flags.train.is_empty() {
-            (self.pipeline.source, self.held_out) = (self.pipeline.source.relocated(&flags.train), None);
-        }
-        if !flags.eval.is_empty() {
-            let files = self.pipeline.source.clone().relocated(&flags.eval);
-            self = self.evaluate_on(files);
-        } else if let Some(fraction) = flags.validation_split {
-            self = self.validation_split(fraction);
-        }
-        if flags.eval_every.is_some() || flags.eval_epochs.is_some() {
-            (self.pipeline.settings.eval_every, self.pipeline.settings.eval_epochs) =
-                (flags.eval_every, flags.eval_epochs);
+        let mut trainer = flags.apply_to(self);
+        let whole_run = trainer.settings().clone();
+        for Phase { pipeline, .. } in &mut trainer.phases {
+            pipeline.settings = pipeline.settings.clone().within(&whole_run);
         }
         match (flags.evaluate, flags.predict) {
-            (true, _) => applying::run(self, Purpose::Evaluate, &flags.cluster),
-            (_, true) => applying::run(self, Purpose::Predict { keys: flags.keys }, &flags.cluster),
-            _ => wiring::run(self, &flags.cluster),
+            (true, _) => applying::run(trainer, Purpose::Evaluate, &flags.cluster),
+            (_, true) => applying::run(trainer, Purpose::Predict { keys: flags.keys }, &flags.cluster),
+            _ => training::run(trainer, &flags.cluster),
         }
     }
 
-    /// One pass in file order over the evaluation data, if there is any.
-    pub(super) fn held_out(&self, purpose: Purpose) -> Result<Option<Plan>> {
-        let Settings { seed, batch_size, micro_batches, threads_per_worker, validation_split, .. } =
-            self.pipeline.settings;
-        let mut source = match (&self.held_out, validation_split) {
-            (Some(source), _) => source.clone(),
-            (None, Some(_)) => self.pipeline.source.clone(),
-            (None, None) => return Ok(None),
-        };
-        source.held_out = self.held_out.is_some();
-        let keys = if let Purpose::Predict { keys } = &purpose { &keys[..] } else { &[] };
-        let plan = Plan::new(source.widened(keys))?;
-        if plan.rows() == 0 {
-            return Err(Error::data("the evaluation data has no rows; check the path"));
-        }
-        let settings = Settings {
-            seed,
-            batch_size,
-            micro_batches,
-            threads_per_worker,
-            validation_split,
-            shuffle_buffer: Some(0),
-            ..Settings::default()
-        };
-        Ok(Some(Plan { settings, purpose, ..plan }))
+    pub(super) fn last(&self) -> &Phase {
+        self.phases.last().expect("a run has a phase")
+    }
+
+    pub(super) fn last_mut(&mut self) -> &mut Phase {
+        self.phases.last_mut().expect("a run has a phase")
+    }
+
+    pub(super) fn settings(&self) -> &Settings {
+        &self.last().pipeline.settings
+    }
+
+    pub(super) fn settings_mut(&mut self) -> &mut Settings {
+        &mut self.last_mut().pipeline.settings
+    }
+
+    /// Names the phase, if there are several.
+    pub(super) fn in_phase(&self, phase: usize, error: Error) -> Error {
+        if self.phases.len() > 1 { error.within(format!("phase {phase}")) } else { error }
     }
 }

@@ -208,11 +208,31 @@ fn the_classifier_learns_and_tensorboard_reads_one_run_across_a_resume() {
         ("train/lr", "steps", "step", "lr"),
         ("eval/top5", "evaluations", "steps", "top5"),
     ] {
-        let point = |line: &Value| json!([line[step], f64::from(line[field].as_f64().unwrap() as f32)]);
+        // An evaluation stands at the last step before it.
+        let point = |line: &Value| {
+            json!([
+                line[step].as_u64().unwrap() - u64::from(log == "evaluations"),
+                f64::from(line[field].as_f64().unwrap() as f32)
+            ])
+        };
         assert_eq!(
             scalars[tag],
             scratch.lines(&format!("run/{log}.jsonl")).iter().map(point).collect::<Value>(),
             "{tag}"
         );
     }
+}
+
+#[test]
+fn scoring_a_validation_split_needs_the_runs_own_seed_and_fraction() {
+    let scratch = Scratch::new();
+    scratch.train(1, "--steps 2 --seed 3 --validation-split 0.1 --early-stop max:accuracy --out run");
+    let trained = scratch.json("run/eval.json");
+    for flags in ["--validation-split 0.1", "--seed 3 --validation-split 0.2"] {
+        scratch
+            .autoencoder(&format!("--evaluate {flags} --out run"))
+            .failed(2, &["give --seed 3 --validation-split 0.1"]);
+    }
+    scratch.train(1, "--evaluate --seed 3 --validation-split 0.1 --out run");
+    assert_eq!(scratch.json("run/eval.json"), trained);
 }

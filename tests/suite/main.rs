@@ -1,15 +1,18 @@
 //! All integration tests, in one binary because each takes long to link.
 
 mod audit;
+mod callbacks;
 mod command_line;
 mod evaluation;
 mod failures;
 mod gradients;
 mod inputs;
+mod kills;
 mod layers;
 mod once;
 mod optimizers;
 mod oracle;
+mod phases;
 mod processes;
 mod pytorch;
 mod real_data;
@@ -17,3 +20,4 @@ mod recipes;
 mod resume;
 mod schedules;
 mod support;
+mod torch_script;

@@ -1,6 +1,7 @@
 //! Real processes for tests: the built programs, and copies of the test binary itself.
 
 use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::thread;
@@ -70,7 +71,7 @@ impl Ended {
         let message = self
             .stderr
             .lines()
-            .skip_while(|line| line.starts_with("epoch ") || line.starts_with("resuming "))
+            .skip_while(|line| ["epoch ", "resuming ", "after "].iter().any(|start| line.starts_with(start)))
             .collect::<Vec<_>>();
         assert_eq!((self.status, message.len()), (Some(status), 1), "{self:?}");
         crate::support::assert_says(message[0], parts);
@@ -106,6 +107,19 @@ impl Scratch {
         self.launch(env!("CARGO_BIN_EXE_classifier"), arguments).wait()
     }
 
+    /// The autoencoder, after `prepare` has run in its process.
+    pub fn start_after(&self, arguments: &str, prepare: fn()) -> Running {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_autoencoder"));
+        // SAFETY: the callers only make system calls.
+        unsafe {
+            command.pre_exec(move || {
+                prepare();
+                Ok(())
+            })
+        };
+        Running::start(command.current_dir(self.0.path()).args(arguments.split_whitespace()))
+    }
+
     fn launch(&self, program: &str, arguments: &str) -> Running {
         let mut command = Command::new(program);
         Running::start(command.env_clear().current_dir(self.0.path()).args(arguments.split_whitespace()))
@@ -130,6 +144,10 @@ impl Scratch {
         self.start_cluster(processes, arguments)
             .into_iter()
             .for_each(|process| drop(process.wait().succeeded()));
+    }
+
+    pub fn json(&self, name: &str) -> Value {
+        serde_json::from_slice(&fs::read(self.path(name)).unwrap()).unwrap()
     }
 
     pub fn lines(&self, name: &str) -> Vec<Value> {

@@ -35,10 +35,7 @@ fn pytorch_gets_the_same_losses_and_weights_from_the_same_samples() {
 
 /// `sources` is how the autoencoder finds its data. PyTorch reads the held-out part of `data`.
 pub fn check_evaluation(scratch: &Scratch, sources: &str, data: &Path, rows: u64) {
-    let result = || {
-        serde_json::from_slice::<serde_json::Value>(&std::fs::read(scratch.path("run/eval.json")).unwrap())
-            .unwrap()
-    };
+    let result = || scratch.json("run/eval.json");
     scratch.train(1, &format!("{sources} --epochs 1 -w 2 --out run"));
     let after_training = result();
     assert_eq!(scratch.lines("run/epochs.jsonl")[0]["eval"], after_training);
@@ -59,4 +56,13 @@ fn pytorch_gets_the_same_scores_and_predictions_from_the_saved_model() {
     let (scratch, data) = (Scratch::new(), Path::new(CHECKOUT).join("pipelines/data/fashion-mnist.parquet"));
     std::os::unix::fs::symlink(&data, scratch.path("images")).unwrap();
     check_evaluation(&scratch, "--eval images", &data, 6000);
+}
+
+#[test]
+fn a_state_dict_from_pytorch_gives_pytorchs_loss() {
+    let (scratch, data) = (Scratch::new(), Path::new(CHECKOUT).join("pipelines/data/fashion-mnist.parquet"));
+    let theirs = python("pytorch_initial.py", &[&scratch.path("theirs"), &data]).as_f64().unwrap();
+    std::os::unix::fs::symlink(&data, scratch.path("images")).unwrap();
+    scratch.train(2, "--evaluate --eval images --init-weights theirs --out run");
+    assert!((scratch.json("run/eval.json")["loss"].as_f64().unwrap() / theirs - 1.0).abs() < 1e-6);
 }

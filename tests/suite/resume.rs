@@ -4,7 +4,6 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::time::Duration;
 
 use epochflow::optim::schedule::{Length, Ranges, Warmup};
 use epochflow::prelude::*;
@@ -12,7 +11,7 @@ use epochflow::{Report, Trainer};
 use serde_json::Value;
 
 use crate::gradients::network;
-use crate::processes::{Running, Scratch, wait_until};
+use crate::processes::Scratch;
 use crate::support::*;
 
 /// The model, and the logs without what is measured.
@@ -29,7 +28,7 @@ fn record(scratch: &Scratch, run: &str) -> (Vec<u8>, Vec<Value>, Vec<Value>, Vec
 }
 
 #[track_caller]
-fn assert_same_run(scratch: &Scratch, run: &str) {
+pub fn assert_same_run(scratch: &Scratch, run: &str) {
     let (found, expected) = (record(scratch, run), record(scratch, "whole"));
     assert_eq!((&found.1, &found.2), (&expected.1, &expected.2), "{run}");
     assert!(found.3 == expected.3, "the samples of {run} differ");
@@ -49,7 +48,7 @@ fn trainer(pipeline: Pipeline, out: &Path) -> Trainer {
 }
 
 /// On one of four kinds of cluster.
-fn run_on(kind: u64, trainer: impl Fn() -> Trainer) -> Report {
+pub fn run_on(kind: u64, trainer: impl Fn() -> Trainer) -> Report {
     match kind % 4 {
         0 => run_over_tcp(2, 2, |_| trainer()).remove(0),
         workers => run(trainer(), workers as usize),
@@ -57,37 +56,38 @@ fn run_on(kind: u64, trainer: impl Fn() -> Trainer) -> Report {
     .unwrap()
 }
 
-fn check_every_step(pipeline: impl Fn() -> Pipeline) {
-    let trainer = |pipeline, out: &Path| {
-        trainer(pipeline, out)
-            .evaluate_on(Source::batches([numbers(500..531)]))
-            .evaluate_every(Length::Epochs(0.5))
-    };
+pub fn check_every_step(trainer: impl Fn() -> Trainer) {
+    let trainer = |out: &Path| trainer().micro_batches(3).log_samples().out(out).resume();
     let scratch = Scratch::new();
-    run_on(1, || trainer(pipeline(), &scratch.path("whole")));
+    run_on(1, || trainer(&scratch.path("whole")));
     let steps = scratch.lines("whole/steps.jsonl").len() as u64;
     assert!(steps >= 14);
     for stop in 0..=steps {
         let once = format!("once-{stop}");
-        run_on(stop, || trainer(pipeline(), &scratch.path(&once)).max_steps(stop));
-        run_on(stop + 1, || trainer(pipeline(), &scratch.path(&once)));
+        run_on(stop, || trainer(&scratch.path(&once)).max_steps(stop));
+        run_on(stop + 1, || trainer(&scratch.path(&once)));
         assert_same_run(&scratch, &once);
-        run_on(stop, || trainer(pipeline(), &scratch.path("often")).max_steps(stop));
+        run_on(stop, || trainer(&scratch.path("often")).max_steps(stop));
     }
-    run_on(2, || trainer(pipeline(), &scratch.path("often")));
+    run_on(2, || trainer(&scratch.path("often")));
     assert_same_run(&scratch, "often");
+}
+
+fn check_pipeline(pipeline: impl Fn() -> Pipeline) {
+    let evaluating = || trainer(pipeline(), Path::new("")).evaluate_on(Source::batches([numbers(500..531)]));
+    check_every_step(|| evaluating().evaluate_every(Length::Epochs(0.5)));
 }
 
 #[test]
 fn stopping_at_every_step_in_turn_changes_nothing() {
     let files = counting_files(&[200], 16);
-    check_every_step(|| Pipeline::read(files.path()).shuffle_buffer(64).batch(25));
+    check_pipeline(|| Pipeline::read(files.path()).shuffle_buffer(64).batch(25));
 }
 
 #[test]
 fn nor_does_it_with_stages_that_drop_and_add_rows_everywhere() {
     let files = counting_files(&[90, 110], 7);
-    check_every_step(|| {
+    check_pipeline(|| {
         let unless = |divisor| {
             move |samples: &Samples| Ok(mask(samples, |value| value % divisor != 0 && value / 30 != 2))
         };
@@ -98,6 +98,24 @@ fn nor_does_it_with_stages_that_drop_and_add_rows_everywhere() {
         let shuffled = Pipeline::read(files.path()).filter(unless(3)).shuffle_buffer(21);
         shuffled.filter(unless(5)).flat_map(twice).batch(24).filter(unless(4))
     });
+}
+
+#[test]
+fn nor_does_it_when_whole_batches_and_epochs_are_emptied() {
+    let keep = |samples: &Samples| Ok(mask(samples, |value| value < 80 && samples.epoch() != 1));
+    let evaluating = || {
+        trainer(counting(100).shuffle_buffer(0).batch(10).filter(keep), Path::new(""))
+            .evaluate_on(Source::batches([numbers(500..531)]))
+    };
+    check_every_step(|| evaluating().epochs(3));
+    let report = run(
+        Witness::default()
+            .train(counting(100).shuffle_buffer(0).batch(10).filter(keep))
+            .evaluate_on(Source::batches([numbers(0..5)]))
+            .epochs(3),
+        2,
+    );
+    assert_eq!(report.unwrap().evaluations.iter().map(|one| one.steps).collect::<Vec<_>>(), [8, 16]);
 }
 
 #[test]
@@ -140,7 +158,7 @@ fn a_resume_reads_no_window_that_was_finished() {
     assert_eq!(read.load(SeqCst), 200);
 }
 
-fn checkpoints(scratch: &Scratch, run: &str) -> Vec<String> {
+pub fn checkpoints(scratch: &Scratch, run: &str) -> Vec<String> {
     let entries = fs::read_dir(scratch.path(run).join("checkpoints")).unwrap();
     let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
     names.sort();
@@ -245,52 +263,4 @@ fn a_change_that_would_break_a_guarantee_is_named_and_loses_nothing() {
         assert!(record(&scratch, "run") == before);
     }
     assert_eq!(attempt(|_| (), same).unwrap().epochs.len(), 2);
-}
-
-const AUTOENCODER: &str = "--epochs 2 --batch-size 250 --micro-batches 4 --log-samples --resume";
-
-fn logged_steps(scratch: &Scratch, run: &str) -> usize {
-    fs::read_to_string(scratch.path(run).join("steps.jsonl")).map_or(0, |steps| steps.lines().count())
-}
-
-#[test]
-fn the_autoencoder_survives_kills_and_signals_on_changing_clusters() {
-    let scratch = Scratch::new();
-    scratch.train(1, &format!("{AUTOENCODER} --out whole"));
-
-    // The pauses land the kills in steps and in saves.
-    for (round, (processes, workers)) in
-        [(1, 2), (2, 1), (1, 3), (2, 2), (1, 1), (3, 1)].into_iter().enumerate()
-    {
-        let goal = logged_steps(&scratch, "killed").max(4 * round) + 2;
-        let running = scratch.start_cluster(
-            processes,
-            &format!("{AUTOENCODER} -w {workers} --checkpoint-every 2 --out killed"),
-        );
-        wait_until(|| logged_steps(&scratch, "killed") >= goal.min(48));
-        std::thread::sleep(Duration::from_millis(round as u64 * 13));
-        drop(running);
-    }
-    scratch.train(2, &format!("{AUTOENCODER} --out killed"));
-    assert_same_run(&scratch, "killed");
-
-    for victim in [1, 0] {
-        let goal = logged_steps(&scratch, "signalled") + 2;
-        let running = scratch.start_cluster(2, &format!("{AUTOENCODER} --out signalled"));
-        wait_until(|| logged_steps(&scratch, "signalled") >= goal);
-        running[victim].signal("TERM");
-        for ended in running.into_iter().map(Running::wait) {
-            let steps = logged_steps(&scratch, "signalled");
-            ended.failed(1, &[&format!("stopped by a signal after {steps} steps; a checkpoint is saved")]);
-            assert_eq!(checkpoints(&scratch, "signalled").pop(), Some(format!("step-{steps:012}")));
-        }
-    }
-    scratch.train(1, &format!("{AUTOENCODER} -w 3 --out signalled").replace("--micro-batches 4", ""));
-    assert_same_run(&scratch, "signalled");
-
-    assert_says(
-        scratch.autoencoder(&format!("{AUTOENCODER} --out whole")).succeeded().stderr,
-        &["had already finished after 48 steps"],
-    );
-    assert_same_run(&scratch, "killed");
 }

@@ -20,8 +20,8 @@ mod update;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
-use timely::dataflow::operators::ConnectLoop;
 use timely::dataflow::operators::vec::Map;
+use timely::dataflow::operators::{ConnectLoop, Inspect};
 use timely::dataflow::{Stream, StreamVec};
 
 use self::parcel::{FloatRun, Parcel, Parcels, collect};
@@ -33,7 +33,7 @@ pub(crate) use self::tree::Subtrees;
 pub use self::update::Step;
 use self::update::Updater;
 use super::offload::{Helper, offload};
-use super::{Flow, Gradients, Time, checkpoint};
+use super::{Flow, Gradients, Time};
 use crate::Result;
 use crate::nn::Weights;
 use crate::optim::Recipe;
@@ -66,8 +66,11 @@ impl<'scope> Allreduce<'scope> for Gradients<'scope> {
 
         let landed = all_gather(shards, flow, self.weights.clone());
         let updated = collect(landed, "Updated", local, |notices| vec![*own_step(notices)]);
-        let steps = checkpoint::between_steps(updated, flow, self.weights, move || {
-            updater.lock().unwrap().shard.save()
+        let _ = flow.pause.optimizer_state.set(Box::new(move || updater.lock().unwrap().shard.save()));
+        let (ledger, tracker) = (flow.ledger.clone(), flow.tracker.clone());
+        let steps = updated.inspect(move |step| {
+            tracker.add(step);
+            ledger.settle(step.epoch, step.control.batch, step.skipped);
         });
         steps.clone().map(|step| step.control).connect_loop(self.updated);
         steps

@@ -21,8 +21,10 @@ use crate::{Error, ErrorKind, Result};
 pub struct Step {
     /// Counted from 0 over the whole run.
     pub step: u64,
-    /// Counted from 0.
+    /// Counted from 0 over the whole run.
     pub epoch: u64,
+    /// Its [phase](crate::Trainer::then), counted from 0.
+    pub phase: u64,
     /// The rows of this epoch's earlier steps.
     pub position: u64,
     /// The rows of the batch, over all workers.
@@ -58,7 +60,8 @@ impl Updater {
         let mut step = report(&summaries, norm);
         check_widths(&summaries).map_err(|error| error.within(format!("the model, step {}", step.step)))?;
         let outcome = catch(|| {
-            let rates = self.recipe.rates(self.learning_rate, &summaries[0].progress)?;
+            let mut rates = self.recipe.rates(self.learning_rate, &summaries[0].progress)?;
+            rates.iter_mut().for_each(|rate| *rate *= summaries[0].rate_factor);
             step.learning_rate = rates[0];
             let finite = step.loss.is_finite() && norm.is_none_or(f64::is_finite);
             step.skipped = self.recipe.skip_non_finite && !finite;
@@ -126,11 +129,12 @@ pub(super) fn report(summaries: &[&Summary], gradient_norm: Option<f64>) -> Step
             None => heads.push((share.name.clone(), share.value)),
         }
     }
-    let Summary { progress, position, rows, control, .. } = *summaries[0];
+    let Summary { phase, rows, control, .. } = *summaries[0];
     Step {
-        step: progress.steps,
-        epoch: control.cursor.epoch,
-        position,
+        step: control.step(),
+        epoch: control.after.cursor.epoch,
+        phase,
+        position: control.after.position - rows,
         rows,
         loss,
         heads,

@@ -2,19 +2,21 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::operators::Step;
+use crate::operators::{Plan, Step};
 use crate::{Error, Result};
 
 /// An epoch whose audit has passed.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Epoch {
-    /// Counted from 0.
+    /// Counted from 0 over the whole run.
     pub epoch: u64,
+    /// Its [phase](crate::Trainer::then), counted from 0.
+    pub phase: u64,
     /// The rows that were trained, over all workers.
     pub rows: u64,
     /// The steps in this epoch, skipped ones included.
@@ -40,7 +42,7 @@ pub struct Audit {
     pub added: u64,
     /// Declared by stages and operators. A `flat_map` drops all that it takes, and a skipped step its batch.
     pub dropped: u64,
-    /// Left when a step limit or a signal ended the run. An epoch that has none is complete.
+    /// Left when a step limit, a callback or a signal ended it. An epoch that has none is complete.
     pub untrained: u64,
 }
 
@@ -99,24 +101,34 @@ pub(crate) struct Tracker {
     open: RefCell<BTreeMap<u64, Totals>>,
     last_step: Cell<Instant>,
     trains: bool,
+    phase: u64,
+    /// The length is in steps.
+    endless: bool,
 }
 
 impl Tracker {
-    pub(crate) fn new(epoch: u64, so_far: Totals, trains: bool) -> Self {
-        Self { open: RefCell::new([(epoch, so_far)].into()), last_step: Cell::new(Instant::now()), trains }
+    pub(crate) fn new(plan: &Plan, so_far: Totals) -> Self {
+        let open = RefCell::new([(plan.cursor().epoch, so_far)].into());
+        Self {
+            open,
+            last_step: Cell::new(Instant::now()),
+            trains: plan.trains(),
+            phase: plan.origin.phase,
+            endless: plan.settings.steps.is_some(),
+        }
     }
 
-    /// Leaves the time since the last step out.
-    pub(crate) fn restart(&self) {
-        self.last_step.set(Instant::now());
+    pub(crate) fn exclude(&self, time: Duration) {
+        self.last_step.set(self.last_step.get() + time);
     }
 
-    /// Returns its epoch's totals so far.
-    pub(crate) fn add(&self, step: &Step) -> Totals {
+    pub(crate) fn add(&self, step: &Step) {
         let (mut open, now) = (self.open.borrow_mut(), Instant::now());
-        let totals = open.entry(step.epoch).or_default();
-        totals.add(step, (now - self.last_step.replace(now)).as_secs_f64());
-        totals.clone()
+        open.entry(step.epoch).or_default().add(step, (now - self.last_step.replace(now)).as_secs_f64());
+    }
+
+    pub(crate) fn so_far(&self, epoch: u64) -> Totals {
+        self.open.borrow().get(&epoch).cloned().unwrap_or_default()
     }
 
     pub(super) fn finish(&self, epoch: u64) -> Result<Epoch> {
@@ -128,7 +140,21 @@ impl Tracker {
                  a no_grad or a pattern that freezes everything"
             )));
         }
+        if self.endless && steps == 0 {
+            return Err(Error::data(format!(
+                "every row of epoch {epoch} was dropped, so --steps is never reached; check the filters"
+            )));
+        }
         let heads = heads.into_iter().map(|(name, mean)| (name, mean.value())).collect();
-        Ok(Epoch { epoch, rows, steps, loss: loss.value(), heads, seconds, audit: Audit::default() })
+        Ok(Epoch {
+            epoch,
+            phase: self.phase,
+            rows,
+            steps,
+            loss: loss.value(),
+            heads,
+            seconds,
+            audit: Audit::default(),
+        })
     }
 }

@@ -18,7 +18,7 @@ pub(super) enum Account {
     Planned,
     Added,
     Dropped,
-    /// Left over when a step limit or a signal ended the run.
+    /// Left over when the run was stopped.
     Untrained,
     Trained,
 }
@@ -130,7 +130,8 @@ impl Ledger {
 
     /// The entries that a resume would not make again, given the blocks that it would not read.
     pub(in crate::operators) fn save(&self, epoch: u64, passed: &BTreeSet<u32>) -> Vec<Entry> {
-        let book = &self.books.lock().unwrap()[&epoch];
+        let books = self.books.lock().unwrap();
+        let Some(book) = books.get(&epoch) else { return Vec::new() };
         let unbatched = book.unbatched.iter().filter(|((_, block), _)| passed.contains(block));
         unbatched.chain(&book.settled).map(Entry::of).collect()
     }

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use timely::dataflow::StreamVec;
 use timely::dataflow::channels::pact::Pipeline;
 use timely::dataflow::operators::vec::Broadcast;
-use timely::dataflow::operators::{Capability, Operator};
+use timely::dataflow::operators::{Capability, Inspect, Operator};
 use timely::progress::frontier::MutableAntichain;
 
 pub use self::epoch::{Audit, Epoch};
@@ -26,7 +26,7 @@ pub(super) use self::ledger::Entry;
 pub use self::ledger::Ledger;
 use self::ledger::{Account, Tally, hash};
 use super::credit::Gates;
-use super::{Plan, Step};
+use super::{Pause, Plan, Step};
 use crate::cluster::Process;
 use crate::data::Manifest;
 use crate::{Error, ErrorKind, Result};
@@ -41,16 +41,22 @@ enum Finding {
 /// Epochs that have been entered and await their verdict.
 type Entered = Rc<RefCell<VecDeque<Epoch>>>;
 
+/// What the audit reads of one worker's training.
+pub(super) struct Books {
+    pub(super) ledger: Ledger,
+    pub(super) gates: Rc<Gates>,
+    pub(super) tracker: Rc<Tracker>,
+    pub(super) pause: Rc<Pause>,
+}
+
 pub(super) fn audit<'scope>(
     steps: StreamVec<'scope, u64, Step>,
     plan: &Plan,
     process: &Arc<Process>,
-    ledger: Ledger,
-    gates: Rc<Gates>,
-    tracker: Rc<Tracker>,
+    books: Books,
 ) -> StreamVec<'scope, u64, Epoch> {
-    let entered = Entered::default();
-    let entries = enter(steps, plan, ledger, gates, tracker, process.clone(), entered.clone());
+    let (entered, pause) = (Entered::default(), books.pause.clone());
+    let entries = enter(steps, plan, books, process.clone(), entered.clone());
 
     let is_due = |(account, _): &(Account, u32)| matches!(account, Account::Planned | Account::Added);
     let due = entries.clone().filter(is_due);
@@ -60,26 +66,27 @@ pub(super) fn audit<'scope>(
     let findings = remainders.concat(totals).consolidate();
 
     verdicts(findings.inner.broadcast(), plan.manifest.clone(), process.clone(), entered)
+        .inspect(move |epoch| pause.audited(epoch.epoch))
 }
 
 fn enter<'scope>(
     steps: StreamVec<'scope, u64, Step>,
     plan: &Plan,
-    ledger: Ledger,
-    gates: Rc<Gates>,
-    tracker: Rc<Tracker>,
+    Books { ledger, gates, tracker, pause }: Books,
     process: Arc<Process>,
     entered: Entered,
 ) -> VecCollection<'scope, u64, (Account, u32), Tally> {
     let (index, peers) = (steps.scope().index() as u32, steps.scope().peers());
-    let (epochs, blocks) = (plan.settings.epochs, plan.manifest.block_rows().len() as u32);
-    let entries: StreamVec<u64, _> = steps.unary_frontier(Pipeline, "Ledger", |capability, _| {
+    let (epochs, blocks) = (plan.end_epoch(), plan.manifest.block_rows().len() as u32);
+    let scope = steps.scope();
+    let entries: StreamVec<u64, _> = steps.unary_frontier(Pipeline, "Ledger", |capability, info| {
+        pause.wake(scope.activator_for(info.address));
         let mut next = Some(capability.delayed(&plan.cursor().epoch));
         move |(input, frontier), output| {
             input.for_each(|_, steps| steps.clear());
             let epochs = gates.stopped_after().unwrap_or(epochs);
-            while let Some(time) = next.as_mut().filter(|time| ***time < epochs && !frontier.less_equal(time))
-            {
+            let closes = |epoch: u64| epoch < epochs && !frontier.less_equal(&epoch) && pause.allows(epoch);
+            while let Some(time) = next.as_mut().filter(|time| closes(***time)) {
                 let epoch = **time;
                 let page = ledger.close(epoch, (index..blocks).step_by(peers));
                 output
@@ -88,7 +95,7 @@ fn enter<'scope>(
                 entered.borrow_mut().push_back(process.or_abort(tracker.finish(epoch)));
                 time.downgrade(&(epoch + 1));
             }
-            next.take_if(|_| frontier.is_empty());
+            next.take_if(|time| frontier.is_empty() && **time >= epochs);
         }
     });
     entries.as_collection()
@@ -104,10 +111,10 @@ fn verdicts<'scope>(
     let worker = findings.scope().worker();
     findings.unary_frontier(Pipeline, "Audit", |capability, info| {
         let waker = worker.sync_activator_for(info.address.to_vec());
-        process.on_failure(move || _ = waker.activate());
+        let watch = process.on_failure(move || _ = waker.activate());
         let (mut next, mut found) = (Some(capability), BTreeMap::<u64, BTreeMap<_, _>>::new());
         move |(input, frontier), output| {
-            process.or_abort(process.check());
+            watch.abort_if_failed();
             input.for_each(|_, findings| {
                 for (finding, epoch, tally) in findings.drain(..) {
                     found.entry(epoch).or_default().insert(finding, tally);

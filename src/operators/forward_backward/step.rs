@@ -29,9 +29,11 @@ pub(crate) struct Gradient {
 /// What travels with a worker's gradient. Lists are by the rank of the micro-batch.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Summary {
+    pub(crate) phase: u64,
     pub(crate) progress: Progress,
+    pub(crate) rate_factor: f64,
     pub(crate) control: Control,
-    pub(crate) position: u64,
+
     pub(crate) rows: u64,
     pub(crate) heads: Vec<(usize, Vec<HeadShare>)>,
     pub(crate) sample_ids: Vec<(usize, Vec<u64>)>,
@@ -121,7 +123,7 @@ impl Running {
             calls.extend(self.holders.iter().map(|&holder| (holder, rank, call.clone())));
         }
 
-        let place = |error: crate::Error| error.within(format!("the model, step {}", summary.progress.steps));
+        let place = |error: crate::Error| error.within(format!("the model, step {}", summary.control.step()));
         while let Some((answer, ranks)) = rounds.answer(self.micro_batches).map_err(place)? {
             let own = ranks.into_iter().filter(|rank| self.asking.contains_key(rank));
             self.answered.extend(own.map(|rank| (rank, answer.clone())));
@@ -137,7 +139,7 @@ impl Running {
             self.active = Some((rank, lane));
         } else if let Some(Run { rank, samples, .. }) = self.unstarted.pop_front() {
             let (epoch, step, batch_rows) =
-                (summary.control.cursor.epoch, summary.progress.steps, summary.rows);
+                (summary.control.after.cursor.epoch, summary.control.step(), summary.rows);
             let (micro_batches, subtrees) = (self.micro_batches, self.subtrees.clone());
             let task = Task { samples, rank, micro_batches, epoch, step, batch_rows, subtrees };
             self.active = Some((rank, lanes.start(task)));

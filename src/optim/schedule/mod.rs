@@ -24,7 +24,8 @@ pub trait Schedule: Debug + Send + Sync + 'static {
     }
 }
 
-/// Where the run stands at the start of a step. It does not depend on the number of workers.
+/// Where training stands at the start of a step, counted from the start of its
+/// [phase](crate::Trainer::then). It does not depend on the number of workers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Progress {

@@ -79,7 +79,7 @@ impl Ranges {
         self.with(epochs, Multiplier::Exponential(factor))
     }
 
-    /// Multiplies by a function of the epoch, which is counted from the start of the run.
+    /// Multiplies by a function of the epoch, which is counted from the start of the phase.
     pub fn custom(
         self,
         epochs: impl RangeBounds<u64>,

@@ -1,0 +1,92 @@
+//! A module that was exported from PyTorch.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::path::Path;
+
+use tch::{CModule, Device, IValue, Kind, Tensor};
+
+use super::{MicroBatch, Vars};
+use crate::device::script_buffers;
+use crate::{Error, Result};
+
+/// A module from `torch.jit.script(module).save(file)`, as a layer.
+///
+/// Its parameters and buffers become the model's, under their names in PyTorch; a tensor with two
+/// names keeps the first. All parameters train unless the recipe [freezes](crate::optim::Recipe::freeze)
+/// them. Its dropout and BatchNorm are libtorch's, and so depend on the worker count. A traced module
+/// stays in the mode that it was traced in.
+///
+/// The file is a program, so load only one that you trust.
+#[derive(Debug)]
+pub struct TorchScript {
+    module: RefCell<CModule>,
+    buffers: Vec<(String, Tensor)>,
+    trains: bool,
+}
+
+impl TorchScript {
+    /// Every process must be able to read `file`.
+    pub fn load(vars: Vars, file: impl AsRef<Path>) -> Result<Self> {
+        let path = file.as_ref();
+        let mut file = File::open(path).map_err(|cause| Error::file("read", path, cause))?;
+        let module = CModule::load_data_on_device(&mut file, Device::Cpu).map_err(|cause| {
+            let cause = Error::from(cause);
+            Error::data(format!("{path:?} is not a TorchScript module ({cause}); save it with torch.jit.script(module).save(file)"))
+        })?;
+        let parameters = module.named_parameters()?.into_iter().map(|named| (named, true));
+        let mut seen = BTreeSet::new();
+        for ((name, tensor), is_parameter) in
+            parameters.chain(script_buffers(&module).into_iter().map(|named| (named, false)))
+        {
+            if tensor.numel() > 0 && !seen.insert((tensor.data_ptr(), tensor.size())) {
+                continue;
+            }
+            if is_parameter && tensor.f_kind()? != Kind::Float {
+                return Err(Error::data(format!(
+                    "{name:?} in {path:?} is {:?}; export the module after calling float()",
+                    tensor.kind()
+                )));
+            }
+            let mut names = name.split('.');
+            let last = names.next_back().unwrap_or_default();
+            let _ = names.fold(vars.clone(), |vars, name| vars / name).path().add(last, tensor, is_parameter);
+        }
+        Ok(Self { buffers: script_buffers(&module), module: RefCell::new(module), trains: true })
+    }
+
+    /// Keeps the module in `eval()` while the model trains: no dropout, and BatchNorm's statistics
+    /// as they were exported. It then does not depend on the worker count.
+    pub fn always_eval(self) -> Self {
+        Self { trains: false, ..self }
+    }
+
+    /// Calls `forward` on one tensor, for one tensor.
+    pub fn forward(&self, input: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
+        match self.call("forward", &[IValue::Tensor(input.shallow_clone())], batch)? {
+            IValue::Tensor(output) => Ok(output),
+            _ => Err(Error::user("the module does not return one tensor; use TorchScript::call")),
+        }
+    }
+
+    /// Calls any exported method, on any values.
+    pub fn call(&self, method: &str, inputs: &[IValue], batch: &MicroBatch) -> Result<IValue> {
+        let mut module = self.module.borrow_mut();
+        if self.trains && batch.is_training() { module.f_set_train() } else { module.f_set_eval() }?;
+        // The optimiser changes the graph after the first calls, so a resumed run would round otherwise.
+        tch::jit::f_set_graph_executor_optimize(false)?;
+        let output = module.method_is(method, inputs)?;
+        match self
+            .buffers
+            .iter()
+            .zip(script_buffers(&module))
+            .find(|((_, was), (_, is))| was.data_ptr() != is.data_ptr())
+        {
+            Some(((name, _), _)) => Err(Error::user(format!(
+                "the module assigns to its buffer {name:?}, which replicas then cannot share; change it in place"
+            ))),
+            None => Ok(output),
+        }
+    }
+}

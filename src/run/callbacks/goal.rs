@@ -1,0 +1,127 @@
+//! The value that a callback watches, and whether it has improved.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::Run;
+use crate::{Error, Evaluation, Result};
+
+/// A value to lower or to raise. A name is `loss`, a metric or a head, in the evaluations.
+///
+/// It also parses from `min:NAME` and `max:NAME`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Goal {
+    /// `None` is each epoch's training loss.
+    name: Option<String>,
+    highest: bool,
+    margin: f64,
+}
+
+/// What a callback remembers of its goal.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Record {
+    pub(super) best: Option<f64>,
+    /// The values since the best.
+    pub(super) waited: u64,
+}
+
+impl Goal {
+    /// Lower is better.
+    pub fn lowest(name: &str) -> Self {
+        Self { name: Some(name.to_owned()), ..Self::training_loss() }
+    }
+
+    /// Higher is better.
+    pub fn highest(name: &str) -> Self {
+        Self { highest: true, ..Self::lowest(name) }
+    }
+
+    /// The mean loss of each epoch, for a run with no evaluation data.
+    pub fn training_loss() -> Self {
+        Self { name: None, highest: false, margin: 0.0 }
+    }
+
+    /// Counts a value as better only if it passes the best by more than this: Keras's `min_delta`.
+    pub fn margin(self, margin: f64) -> Self {
+        Self { margin: margin.abs(), ..self }
+    }
+
+    pub(super) fn check(&self, run: &Run) -> Result<()> {
+        if self.name.is_some() && !run.evaluates {
+            return Err(Error::settings(format!(
+                "there is no evaluation to take {self} from; give --eval or --validation-split"
+            )));
+        }
+        Ok(())
+    }
+
+    pub(super) fn in_epoch(&self, loss: f64) -> Option<f64> {
+        self.name.is_none().then_some(loss)
+    }
+
+    pub(super) fn in_evaluation(&self, evaluation: &Evaluation) -> Result<Option<f64>> {
+        let Some(name) = &self.name else { return Ok(None) };
+        let named =
+            evaluation.metrics.iter().chain(&evaluation.heads).map(|(name, value)| (&name[..], *value));
+        let mut values = [("loss", evaluation.loss)].into_iter().chain(named);
+        let names: Vec<_> = values.clone().map(|(name, _)| name).collect();
+        let missing = || Error::settings(format!("the evaluation has no {name:?}; choose one of {names:?}"));
+        values.find(|(known, _)| known == name).map(|(_, value)| Some(value)).ok_or_else(missing)
+    }
+
+    /// Enters `value` in the record, and says whether it is the best. One that is not finite never is.
+    pub(super) fn improves(&self, record: &mut Record, value: f64) -> bool {
+        let passes =
+            |best: f64| if self.highest { value - self.margin > best } else { value + self.margin < best };
+        let improves = value.is_finite() && record.best.is_none_or(passes);
+        *record = if improves {
+            Record { best: Some(value), waited: 0 }
+        } else {
+            Record { waited: record.waited + 1, ..*record }
+        };
+        improves
+    }
+}
+
+impl fmt::Display for Goal {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.name {
+            Some(name) => write!(formatter, "{}:{name}", if self.highest { "max" } else { "min" }),
+            None => formatter.write_str("the training loss"),
+        }
+    }
+}
+
+impl FromStr for Goal {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.split_once(':') {
+            Some(("min", name)) => Ok(Self::lowest(name)),
+            Some(("max", name)) => Ok(Self::highest(name)),
+            _ => Err(Error::settings("a goal is min:NAME or max:NAME, such as min:loss or max:accuracy")),
+        }
+    }
+}
+
+/// Implements `Callback` for a type with a `goal`, and with the methods `check` and `judge`.
+macro_rules! watches_its_goal {
+    ($callback:ty) => {
+        impl super::Callback for $callback {
+            fn on_start(&mut self, run: &mut Run) -> Result<()> {
+                self.goal.check(run).and(self.check(run))
+            }
+
+            fn on_evaluation(&mut self, evaluation: &crate::Evaluation, run: &mut Run) -> Result<()> {
+                self.goal.in_evaluation(evaluation)?.map_or(Ok(()), |value| self.judge(value, run))
+            }
+
+            fn on_epoch(&mut self, epoch: &crate::operators::Epoch, run: &mut Run) -> Result<()> {
+                self.goal.in_epoch(epoch.loss).map_or(Ok(()), |value| self.judge(value, run))
+            }
+        }
+    };
+}
+pub(super) use watches_its_goal;

@@ -1,0 +1,60 @@
+//! Lower rates when training stalls.
+
+use super::goal::{Record, watches_its_goal};
+use super::{Goal, Run};
+use crate::Result;
+use crate::optim::{check_fraction, check_learning_rate, check_positive};
+
+/// Keras's `ReduceLROnPlateau`. It multiplies what the schedules give, so it goes with a warmup.
+///
+/// PyTorch counts otherwise: add 1 to its `patience` and to its `cooldown`.
+#[derive(Clone, Debug)]
+pub struct ReduceOnPlateau {
+    goal: Goal,
+    factor: f64,
+    patience: u64,
+    cooldown: u64,
+    floor: f64,
+}
+
+impl ReduceOnPlateau {
+    /// Multiplies the rates by `factor` whenever `patience` values in a row have not been the best.
+    pub fn new(goal: Goal, factor: f64, patience: u64) -> Self {
+        Self { goal, factor, patience, cooldown: 0, floor: 0.0 }
+    }
+
+    /// After a reduction, starts counting again this many values later.
+    pub fn cooldown(self, values: u64) -> Self {
+        Self { cooldown: values, ..self }
+    }
+
+    /// Takes the main optimizer's rate no lower than this: Keras's `min_lr`.
+    pub fn floor(self, rate: f64) -> Self {
+        Self { floor: rate, ..self }
+    }
+
+    fn check(&self, _: &Run) -> Result<()> {
+        let name = "the factor on a plateau";
+        check_positive(name, self.factor).and(check_fraction(name, self.factor))?;
+        check_positive("the patience", self.patience as f64).and(check_learning_rate(self.floor))
+    }
+
+    fn judge(&self, value: f64, run: &mut Run) -> Result<()> {
+        let key = format!("the plateau of {}", self.goal);
+        let (mut record, mut cooling): (Record, u64) = run.recall(&key)?.unwrap_or_default();
+        self.goal.improves(&mut record, value);
+        cooling = cooling.saturating_sub(1);
+        if cooling > 0 {
+            record.waited = 0;
+        }
+        // The margin keeps a rate that was rounded to just above the floor from being lowered again.
+        if record.waited >= self.patience && run.learning_rate() > self.floor * (1.0 + 1e-9) {
+            run.scale_learning_rate(self.factor.max(self.floor / run.learning_rate()))?;
+            run.say(format!("{} has stalled, so the rate falls to {:.3e}", self.goal, run.learning_rate()));
+            (record.waited, cooling) = (0, self.cooldown);
+        }
+        run.remember(&key, &(record, cooling))
+    }
+}
+
+watches_its_goal!(ReduceOnPlateau);

@@ -1,0 +1,113 @@
+//! A callback's handle to the run.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::PathBuf;
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tch::Tensor;
+
+use crate::nn::{Weights, to_safetensors};
+use crate::optim::check_positive;
+use crate::run::course::Course;
+use crate::run::recorder::Recorder;
+use crate::run::saver::Saver;
+use crate::{Error, Result};
+
+/// The run, at rest between two steps.
+pub struct Run<'a> {
+    pub(in crate::run) steps: u64,
+    pub(in crate::run) evaluates: bool,
+    pub(in crate::run) course: &'a mut Course,
+    pub(in crate::run) checkpoint_wanted: &'a mut bool,
+    pub(in crate::run) saver: Option<&'a mut Saver>,
+    pub(in crate::run) weights: &'a Weights,
+    pub(in crate::run) kept: &'a mut Option<Bytes>,
+    pub(in crate::run) recorder: &'a Recorder,
+}
+
+impl Run<'_> {
+    /// The steps so far, over the whole run.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// Ends the phase with no further step, and with a checkpoint. A resume does not take it up again.
+    pub fn stop(&mut self) {
+        self.course.stopped = true;
+    }
+
+    /// The main optimizer's rate in the last step, times any scaling since.
+    pub fn learning_rate(&self) -> f64 {
+        self.course.learning_rate
+    }
+
+    /// Multiplies every group's rate for the rest of the phase, on top of its schedule.
+    pub fn scale_learning_rate(&mut self, factor: f64) -> Result<()> {
+        check_positive("the factor of the learning rate", factor)?;
+        self.course.rate_factor *= factor;
+        self.course.learning_rate *= factor;
+        Ok(())
+    }
+
+    /// A copy of every parameter and buffer, by name.
+    pub fn weights(&self) -> Result<BTreeMap<String, Tensor>> {
+        self.weights.tensors_between_steps()
+    }
+
+    /// Has the phase end with the weights of this moment, unless later ones are kept.
+    pub fn keep_weights(&mut self) -> Result<()> {
+        *self.kept = Some(to_safetensors(&self.weights()?)?.into());
+        self.course.kept = Some(self.steps);
+        Ok(())
+    }
+
+    /// Has a checkpoint taken before the next step.
+    pub fn checkpoint(&mut self) -> Result<()> {
+        self.check_saves()?;
+        *self.checkpoint_wanted = true;
+        Ok(())
+    }
+
+    /// Like [`checkpoint`](Self::checkpoint), but this one stays, as `checkpoints/best`, until another is the best.
+    pub fn checkpoint_as_best(&mut self) -> Result<()> {
+        self.checkpoint()?;
+        self.course.best = Some(self.steps);
+        Ok(())
+    }
+
+    /// The folder of the last checkpoint that this start has taken, once it is on the disk. It stays
+    /// there at least until the callback returns.
+    pub fn last_checkpoint(&mut self) -> Result<Option<PathBuf>> {
+        self.saver.as_mut().map_or(Ok(None), |saver| saver.wait())
+    }
+
+    /// Keeps a value, as JSON, for the rest of the phase and in its checkpoints. All callbacks share the keys.
+    pub fn remember<T: Serialize>(&mut self, key: &str, value: &T) -> Result<()> {
+        let value = serde_json::to_value(value)
+            .map_err(|cause| Error::user(format!("cannot remember {key:?}: {cause}")))?;
+        self.course.memory.insert(key.to_owned(), value);
+        Ok(())
+    }
+
+    /// What was last [remembered](Self::remember) under `key`.
+    pub fn recall<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        self.course.memory.get(key).map(T::deserialize).transpose().map_err(|cause| {
+            Error::user(format!("cannot recall {key:?}: {cause}; use the same type, and only finite numbers"))
+        })
+    }
+
+    /// Prints a line with the run's progress, unless the run is quiet.
+    pub fn say(&self, text: impl Display) {
+        self.recorder.say(&text.to_string());
+    }
+
+    pub(super) fn check_saves(&self) -> Result<()> {
+        self.saver
+            .as_ref()
+            .map(drop)
+            .ok_or_else(|| Error::settings("a checkpoint needs a run directory; give --out"))
+    }
+}

@@ -1,0 +1,52 @@
+//! Settings that make no sense together, or on this process.
+
+use super::Trainer;
+use super::trainer::Checkpoints;
+use crate::cluster::{Layout, Process};
+use crate::{Error, Result};
+
+pub(super) fn layout_warnings(layout: Layout) -> Vec<String> {
+    let unused = "-n is 1, so the hostfile is not used and this process works alone";
+    Vec::from_iter(layout.unused_hostfile.then(|| unused.to_owned()))
+}
+
+/// Only process 0 uses these, so having them elsewhere alone is a mistake. All workers must call it.
+pub(super) fn leader_has_the_paths(trainer: &Trainer, process: &Process) -> Result<()> {
+    let given = [trainer.out.is_some(), trainer.settings().init_weights.is_some()];
+    let leaders = process.broadcast("paths", || given)?;
+    match (0..given.len()).find(|&at| given[at] && !leaders[at]) {
+        Some(at) => Err(Error::settings(format!(
+            "process {} has {}, but only process 0 uses it; give it there",
+            process.layout.process,
+            ["--out", "--init-weights"][at]
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// On process 0.
+pub(super) fn training_flags(trainer: &Trainer) -> Result<()> {
+    let (settings, Checkpoints { resume, every_steps, every_minutes, keep }) =
+        (trainer.settings(), trainer.checkpoints);
+    let writing = [
+        ("--log-samples", settings.log_samples),
+        ("--resume", resume),
+        ("--checkpoint-every", every_steps.is_some()),
+        ("--checkpoint-minutes", every_minutes.is_some()),
+    ];
+    if let Some((flag, _)) = writing.iter().find(|(_, given)| *given && trainer.out.is_none()) {
+        return Err(Error::settings(format!("{flag} needs a run directory; give --out too")));
+    }
+    let amounts = [
+        ("--checkpoint-every", every_steps.unwrap_or(1) as f64),
+        ("--checkpoint-minutes", every_minutes.unwrap_or(1.0)),
+        ("--keep-checkpoints", keep as f64),
+    ];
+    if let Some((flag, amount)) = amounts.iter().find(|(_, amount)| amount.is_nan() || *amount <= 0.0) {
+        return Err(Error::settings(format!("{flag} is {amount}; choose a number above 0")));
+    }
+    if !settings.new_weights.is_empty() && settings.init_weights.is_none() {
+        return Err(Error::settings("--new-weights names exceptions to a file; give --init-weights too"));
+    }
+    Ok(())
+}

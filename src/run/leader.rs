@@ -1,0 +1,286 @@
+//! Worker 0's decisions at each rest: callbacks, evaluations, checkpoints and the end of a phase.
+//!
+//! They come in that order, so a checkpoint holds all that its step has led to, and a resume repeats
+//! none of it. What is due after an epoch's last step waits for that epoch's audit.
+
+use std::time::{Duration, Instant};
+
+use super::callbacks::{Callback, Run};
+use super::course::Course;
+use super::crew::{Crew, Order};
+use super::phase::next_multiple;
+use super::saver::{Job, Saver};
+use super::terms::Terms;
+use crate::cluster::catch;
+use crate::operators::{Agenda, Epoch, Release, Snapshot, Standing, Step};
+use crate::{Error, ErrorKind, Result};
+
+pub(super) struct Leader<'a, 'b> {
+    crew: &'a mut Crew<'b>,
+    /// For each phase.
+    callbacks: Vec<Vec<Box<dyn Callback>>>,
+    course: Course,
+    saver: Option<Saver>,
+    /// When the next of each is due.
+    evaluation: Agenda,
+    checkpoint: Agenda,
+    checkpoint_wanted: bool,
+    /// Something has happened that no checkpoint holds.
+    unsaved: bool,
+    interrupted: bool,
+    /// How many of the crew's epochs have been seen here.
+    seen_epochs: usize,
+}
+
+impl<'a, 'b> Leader<'a, 'b> {
+    pub(super) fn new(
+        crew: &'a mut Crew<'b>,
+        callbacks: Vec<Vec<Box<dyn Callback>>>,
+        resumed: Option<Course>,
+        saver: Option<Saver>,
+    ) -> Self {
+        Self {
+            unsaved: resumed.is_none(),
+            course: resumed.unwrap_or_else(|| Course::after(None, base_rate(crew))),
+            crew,
+            callbacks,
+            saver,
+            evaluation: Agenda::default(),
+            checkpoint: Agenda::default(),
+            checkpoint_wanted: false,
+            interrupted: false,
+            seen_epochs: 0,
+        }
+    }
+
+    /// Leads the run to its end. Returns the error of a signal, once all workers know of it.
+    pub(super) fn lead(mut self) -> Result<Option<Error>> {
+        let first = self.standing();
+        self.plan_checkpoint();
+        loop {
+            self.train()?;
+            let (now, next) = (self.standing(), self.crew.phase() + 1);
+            if self.interrupted {
+                let error = interruption(now.steps, self.saver.is_some());
+                self.crew.command(Order::Leave(Some(error.clone())))?;
+                return Ok(Some(error));
+            }
+            self.restore_kept_weights()?;
+            if next == self.crew.plans.len() || self.at_limit() {
+                break;
+            }
+            self.crew.command(Order::Begin(now.origin(next as u64)))?;
+            self.course = Course::after(Some(&self.course), base_rate(self.crew));
+            self.crew.kept = None;
+        }
+        self.finish(first)?;
+        self.crew.command(Order::Leave(None)).map(|()| None)
+    }
+
+    /// The phase that the crew has built.
+    fn train(&mut self) -> Result<()> {
+        self.crew.recorder.borrow_mut().begin(&self.crew.training.plan, self.crew.plans.len());
+        self.plan_evaluation();
+        self.call(|callback, run| callback.on_start(run))?;
+        while self.crew.come_to_rest()? {
+            let step = self.crew.recorder.borrow_mut().last_step.take();
+            let epoch = self.closed_epoch();
+            let release = self.rest(step, epoch)?;
+            self.crew.training.pause.set_agenda(self.agenda());
+            self.crew.command(Order::Release(release))?;
+        }
+        // The rest of an epoch that was cut short is shown, but has no line and no callback.
+        self.closed_epoch();
+        Ok(())
+    }
+
+    fn rest(&mut self, step: Option<Step>, epoch: Option<Epoch>) -> Result<Release> {
+        let now = self.standing();
+        self.unsaved |= step.is_some() || epoch.is_some();
+        self.course.evaluates |= self.evaluation.is_due(&now);
+        self.checkpoint_wanted |= epoch.is_some() || self.checkpoint.is_due(&now);
+        self.plan_evaluation();
+        if let Some(step) = step {
+            (self.course.learning_rate, self.interrupted) = (step.learning_rate, step.control.interrupted);
+            self.call(|callback, run| callback.on_step(&step, run))?;
+        }
+        if self.interrupted {
+            self.save()?;
+            return Ok(Release::Stop);
+        }
+        if now.cursor.ends_epoch {
+            return Ok(Release::Train(self.course.rate_factor));
+        }
+        let evaluated = std::mem::take(&mut self.course.evaluates) && self.evaluate_on_schedule()?;
+        if let Some(epoch) = epoch {
+            let evaluation = self.crew.evaluations.last().filter(|_| evaluated);
+            self.crew.recorder.borrow_mut().log_epoch(&epoch, evaluation)?;
+            self.call(|callback, run| callback.on_epoch(&epoch, run))?;
+        }
+        if std::mem::take(&mut self.checkpoint_wanted) || self.phase_is_over() {
+            self.save()?;
+        }
+        Ok(if self.phase_is_over() { Release::Stop } else { Release::Train(self.course.rate_factor) })
+    }
+
+    /// The next rest that is needed before the epoch ends.
+    fn agenda(&self) -> Agenda {
+        let each_step = (!self.callbacks[self.crew.phase()].is_empty()).then_some(0);
+        let steps =
+            [each_step, self.evaluation.steps, self.checkpoint.steps, self.crew.training.plan.last_step()];
+        Agenda {
+            steps: steps.into_iter().flatten().min(),
+            epochs: self.evaluation.epochs,
+            time: self.checkpoint.time,
+        }
+    }
+
+    fn plan_evaluation(&mut self) {
+        let intervals = self.crew.plans[self.crew.phase()].intervals;
+        self.evaluation = intervals.next(&self.standing(), self.crew.training.plan.origin.steps);
+    }
+
+    fn plan_checkpoint(&mut self) {
+        let wishes = self.crew.trainer.checkpoints;
+        let wait = wishes.every_minutes.and_then(|minutes| Duration::try_from_secs_f64(60.0 * minutes).ok());
+        self.checkpoint = Agenda {
+            steps: wishes.every_steps.map(|every| next_multiple(self.standing().steps, every)),
+            epochs: None,
+            time: wait.and_then(|wait| Instant::now().checked_add(wait)),
+        };
+    }
+
+    /// False if the resumed run has no evaluation data.
+    fn evaluate_on_schedule(&mut self) -> Result<bool> {
+        let steps = self.standing().steps;
+        let Some(evaluation) = self.evaluate(steps)? else { return Ok(false) };
+        // An epoch whose last batch was emptied ends with no further step.
+        if self.course.evaluated.replace(steps) != Some(steps) {
+            (self.course.evaluations, self.unsaved) = (self.course.evaluations + 1, true);
+            self.crew.recorder.borrow_mut().log_evaluation(&evaluation)?;
+            self.call(|callback, run| callback.on_evaluation(&evaluation, run))?;
+        }
+        Ok(true)
+    }
+
+    /// Of the model, which is that of so many steps. It is not made twice in a row.
+    fn evaluate(&mut self, steps: u64) -> Result<Option<super::Evaluation>> {
+        let phase = self.crew.phase();
+        if self.crew.plans[phase].held_out.is_none() {
+            return Ok(None);
+        }
+        if self.crew.evaluations.last().is_none_or(|last| (last.phase, last.steps) != (phase as u64, steps)) {
+            let started = Instant::now();
+            self.crew.command(Order::Evaluate(steps))?;
+            self.crew.recorder.borrow_mut().show_evaluation(self.crew.evaluations.last(), started.elapsed());
+        }
+        Ok(self.crew.evaluations.last().cloned())
+    }
+
+    fn save(&mut self) -> Result<()> {
+        if self.saver.is_none() || !std::mem::take(&mut self.unsaved) {
+            return Ok(());
+        }
+        let stopped = self.course.stopped;
+        self.snapshot()?;
+        self.call(|callback, run| callback.on_checkpoint(run))?;
+        if self.course.stopped != stopped { self.snapshot() } else { Ok(()) }
+    }
+
+    fn snapshot(&mut self) -> Result<()> {
+        let shares = self.crew.gather_shares()?;
+        let Crew { training, trainer, recorder, kept, .. } = &*self.crew;
+        training.weights.check_finite()?;
+        let job = Job {
+            snapshot: Snapshot {
+                state: training.pause.state(),
+                weights: training.weights.tensors_between_steps()?,
+                shares,
+            },
+            terms: Terms::of(&training.plan, &trainer.phases[self.crew.phase()].recipe),
+            course: self.course.clone(),
+            kept: kept.clone(),
+            logs: recorder.borrow_mut().unsynced()?,
+        };
+        self.saver.as_mut().map_or(Ok(()), |saver| saver.save(job))?;
+        self.plan_checkpoint();
+        Ok(())
+    }
+
+    fn restore_kept_weights(&mut self) -> Result<()> {
+        let Some(steps) = self.course.kept.filter(|&kept| kept != self.standing().steps) else {
+            return Ok(());
+        };
+        self.crew.recorder.borrow().say(&format!("going back to the weights after {steps} steps"));
+        self.crew.command(Order::Restore)
+    }
+
+    /// `first` is where this start began.
+    fn finish(&mut self, first: Standing) -> Result<()> {
+        let now = self.standing();
+        self.crew.training.weights.check_finite()?;
+        let evaluation = self.evaluate(self.course.kept.unwrap_or(now.steps))?;
+        self.saver.as_mut().map(Saver::wait).transpose()?;
+        let already = now.steps > 0 && now == first;
+        self.crew.recorder.borrow_mut().finish(
+            &self.crew.training.weights,
+            evaluation.as_ref(),
+            now.steps,
+            already,
+        )
+    }
+
+    fn call(&mut self, mut hook: impl FnMut(&mut dyn Callback, &mut Run) -> Result<()>) -> Result<()> {
+        let (phase, steps) = (self.crew.phase(), self.standing().steps);
+        let mut run = Run {
+            steps,
+            evaluates: self.crew.plans[phase].held_out.is_some(),
+            course: &mut self.course,
+            checkpoint_wanted: &mut self.checkpoint_wanted,
+            saver: self.saver.as_mut(),
+            weights: &self.crew.training.weights,
+            kept: &mut self.crew.kept,
+            recorder: &self.crew.recorder.borrow(),
+        };
+        self.callbacks[phase].iter_mut().enumerate().try_for_each(|(at, callback)| {
+            catch(|| hook(&mut **callback, &mut run))
+                .map_err(|error| error.within(format!("callback {at}, after {steps} steps")))
+        })
+    }
+
+    /// The one that has closed since the last call, which is shown too.
+    fn closed_epoch(&mut self) -> Option<Epoch> {
+        let epoch = self.crew.epochs.borrow().get(self.seen_epochs).cloned()?;
+        self.seen_epochs += 1;
+        self.crew.recorder.borrow_mut().show_epoch(&epoch);
+        Some(epoch)
+    }
+
+    fn standing(&self) -> Standing {
+        self.crew.training.pause.standing()
+    }
+
+    fn at_limit(&self) -> bool {
+        self.crew.training.plan.settings.max_steps.is_some_and(|most| self.standing().steps >= most)
+    }
+
+    fn phase_is_over(&self) -> bool {
+        let (now, plan) = (self.standing(), &self.crew.training.plan);
+        self.course.stopped
+            || now.cursor.epoch >= plan.end_epoch()
+            || plan.last_step().is_some_and(|last| now.steps >= last)
+    }
+}
+
+fn base_rate(crew: &Crew) -> f64 {
+    crew.training.plan.settings.lr.unwrap_or(crew.trainer.phases[crew.phase()].recipe.main().learning_rate())
+}
+
+fn interruption(steps: u64, saved: bool) -> Error {
+    let advice = if saved {
+        "a checkpoint is saved, so --resume will go on"
+    } else {
+        "nothing is saved without --out"
+    };
+    Error::new(ErrorKind::Interrupted, format!("stopped by a signal after {steps} steps; {advice}"))
+}

@@ -1,0 +1,114 @@
+//! One stretch of a run, with its own data, optimizer and length.
+
+use super::Pipeline;
+use crate::operators::{Agenda, Plan, Purpose, Settings, Standing};
+use crate::optim::{Recipe, check_positive};
+use crate::{Error, Result, Source};
+
+/// Keeps 0.3 / 0.1 from counting as less than 3.
+const MARGIN: f64 = 1e-9;
+
+pub(super) struct Phase {
+    pub(super) pipeline: Pipeline,
+    pub(super) recipe: Recipe,
+    pub(super) held_out: Option<Source>,
+    pub(super) intervals: Intervals,
+}
+
+/// Between evaluations, counted from the start of the phase.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Intervals {
+    pub(super) steps: Option<u64>,
+    pub(super) epochs: Option<f64>,
+}
+
+/// A phase's opened data.
+#[derive(Clone)]
+pub(super) struct Plans {
+    pub(super) training: Plan,
+    pub(super) held_out: Option<Plan>,
+    pub(super) intervals: Intervals,
+}
+
+impl Phase {
+    pub(super) fn new(pipeline: Pipeline, recipe: Recipe) -> Self {
+        Self { pipeline: pipeline.batched(), recipe, held_out: None, intervals: Intervals::default() }
+    }
+
+    pub(super) fn open(&self) -> Result<Plans> {
+        self.recipe.check()?;
+        self.intervals.steps.map_or(Ok(()), |steps| check_positive("--eval-every", steps as f64))?;
+        self.intervals.epochs.map_or(Ok(()), |epochs| check_positive("--eval-epochs", epochs))?;
+        let settings = self.pipeline.settings.clone();
+        let training = Plan { settings, driven: true, ..Plan::new(self.pipeline.source.clone())? };
+        training.check()?;
+        if training.rows() == 0 {
+            return Err(Error::data("the training data has no rows; check the path"));
+        }
+        let held_out = match self.pipeline.settings.validation_split {
+            Some(_) => Some(self.one_pass(&training, Purpose::Evaluate)),
+            None => self.open_held_out(Purpose::Evaluate)?,
+        };
+        let intervals = match (&held_out, self.intervals == Intervals::default()) {
+            (Some(_), true) => Intervals { steps: None, epochs: Some(1.0) },
+            (None, false) => {
+                return Err(Error::settings(
+                    "there is nothing to evaluate on; give --eval or --validation-split",
+                ));
+            }
+            _ => self.intervals,
+        };
+        Ok(Plans { training, held_out, intervals })
+    }
+
+    /// The evaluation data, if there is any.
+    pub(super) fn open_held_out(&self, purpose: Purpose) -> Result<Option<Plan>> {
+        let mut source = match (&self.held_out, self.pipeline.settings.validation_split) {
+            (Some(source), _) => source.clone(),
+            (None, Some(_)) => self.pipeline.source.clone(),
+            (None, None) => return Ok(None),
+        };
+        source.held_out = self.held_out.is_some();
+        let keys = if let Purpose::Predict { keys } = &purpose { &keys[..] } else { &[] };
+        let data = Plan::new(source.widened(keys))?;
+        if data.rows() == 0 {
+            return Err(Error::data("the evaluation data has no rows; check the path"));
+        }
+        Ok(Some(self.one_pass(&data, purpose)))
+    }
+
+    /// In file order.
+    fn one_pass(&self, data: &Plan, purpose: Purpose) -> Plan {
+        let Settings { seed, batch_size, micro_batches, threads_per_worker, validation_split, .. } =
+            self.pipeline.settings;
+        let settings = Settings {
+            seed,
+            batch_size,
+            micro_batches,
+            threads_per_worker,
+            validation_split,
+            shuffle_buffer: Some(0),
+            ..Settings::default()
+        };
+        Plan { settings, purpose, driven: false, ..data.clone() }
+    }
+}
+
+impl Intervals {
+    /// When the first evaluation after `now` is due, in a phase that began after `first_step` steps.
+    pub(super) fn next(&self, now: &Standing, first_step: u64) -> Agenda {
+        Agenda {
+            steps: self
+                .steps
+                .map(|every| first_step.saturating_add(next_multiple(now.steps - first_step, every))),
+            epochs: self
+                .epochs
+                .map(|every| ((now.epochs / every + MARGIN).floor() + 1.0 - MARGIN / 2.0) * every),
+            time: None,
+        }
+    }
+}
+
+pub(super) fn next_multiple(after: u64, of: u64) -> u64 {
+    (after / of + 1).saturating_mul(of)
+}

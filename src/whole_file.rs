@@ -1,0 +1,31 @@
+//! Files that appear whole or not at all.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+
+use crate::{Error, Result};
+
+/// Whether the bytes must be on the disk before the file gets its name.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Synced {
+    Now,
+    Later,
+}
+
+pub(crate) fn write(path: &Path, bytes: &[u8], synced: Synced) -> Result<()> {
+    // Readers of a directory pass over a name that starts with a dot.
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let unfinished = path.with_file_name(format!(".{name}.{}", std::process::id()));
+    let written = File::create(&unfinished).and_then(|mut file| {
+        file.write_all(bytes)?;
+        if synced == Synced::Now {
+            file.sync_all()?;
+        }
+        fs::rename(&unfinished, path)
+    });
+    written.map_err(|cause| {
+        let _ = fs::remove_file(&unfinished);
+        Error::file("write", path, cause)
+    })
+}
