@@ -186,7 +186,7 @@ fn a_callback_that_cannot_work_says_so_on_every_process() {
             panic!("planted")
         }
     }
-    let cases: [(fn() -> Trainer, &str); 5] = [
+    let cases: [(fn() -> _, _); 5] = [
         (|| climber().callback(Panics), "planted"),
         (
             || climber().callback(EarlyStopping::new(Goal::highest("auc"), 2)),
