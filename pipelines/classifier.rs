@@ -105,7 +105,7 @@ impl Model for Classifier {
 }
 
 fn run(Arguments { images, flags }: Arguments) -> Result<()> {
-    let schedule = Ranges::new().warmup(1, Warmup::FromRate(0.005)).constant(3..4, 0.1).constant(4.., 0.01);
+    let schedule = Ranges::new().warmup(1, Warmup::FromBatchSize(16)).constant(3..4, 0.1).constant(4.., 0.01);
     let (for_stage, columns) = (images.clone(), images.to_string());
     let trainer = Pipeline::read(images.source(&flags)?)
         .batch(128)

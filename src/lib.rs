@@ -42,6 +42,7 @@ pub mod prelude {
     pub use tch::Tensor;
 
     pub use crate::nn::{BatchNorm, Convention, Dense, Dropout, Init, Loss, MicroBatch, Model, Vars};
-    pub use crate::optim::{Adam, Recipe, Sgd};
+    pub use crate::optim::schedule::Length;
+    pub use crate::optim::{Adam, Recipe, RmsProp, Sgd};
     pub use crate::{Cluster, Error, Flags, Pipeline, Result, Samples, Source};
 }

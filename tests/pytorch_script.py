@@ -21,7 +21,9 @@ class Assigns(nn.Module):
 
 task, folder = sys.argv[1], Path(sys.argv[2])
 torch.manual_seed(0)
-body = nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8), nn.Tanh())
+body = nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 8))
+body[4].weight = body[3].weight
+body[3].bias.requires_grad_(False)
 if task == "export":
     torch.jit.script(body).save(folder / "body.pt")
     torch.jit.script(Assigns()).save(folder / "assigns.pt")

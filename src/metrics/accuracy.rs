@@ -2,13 +2,38 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Metric, misfit, pairs};
-use crate::Result;
+use super::{Metric, binary_pairs, misfit, pairs};
+use crate::{Error, Result};
 
 /// Takes scores `[rows, classes]` with class numbers `[rows]`; the first of equal scores wins.
-/// Or takes one logit a row with targets of 0 and 1.
 #[derive(Clone, Copy, Debug)]
 pub struct Accuracy;
+
+/// Takes one score for each target of 0 or 1, and counts a score above its threshold as a 1.
+#[derive(Clone, Copy, Debug)]
+pub struct BinaryAccuracy(pub f64);
+
+impl BinaryAccuracy {
+    /// For scores before a sigmoid.
+    pub const LOGITS: Self = Self(0.0);
+    /// For scores after a sigmoid.
+    pub const PROBABILITIES: Self = Self(0.5);
+}
+
+impl Metric for BinaryAccuracy {
+    fn measure(&self, scores: &Tensor, target: &Tensor) -> Result<Vec<f64>> {
+        let is_right =
+            |&(score, target): &(f64, f64)| if target == 1.0 { score > self.0 } else { score <= self.0 };
+        Ok(vec![
+            binary_pairs(scores, target)?.into_iter().filter(is_right).count() as f64,
+            target.numel() as f64,
+        ])
+    }
+
+    fn value(&self, total: &[f64]) -> f64 {
+        Accuracy.value(total)
+    }
+}
 
 /// The share of rows for which fewer than this many other classes score at least as high as the
 /// right one. It takes scores `[rows, classes]` and class numbers `[rows]`.
@@ -17,14 +42,13 @@ pub struct TopK(pub i64);
 
 impl Metric for Accuracy {
     fn measure(&self, scores: &Tensor, target: &Tensor) -> Result<Vec<f64>> {
-        let right = match scores.size()[..] {
-            [_, 2..=i64::MAX] => {
-                pairs(&scores.f_argmax(1, false)?, target)?.filter(|(best, class)| best == class).count()
-            }
-            _ => pairs(scores, target)?
-                .filter(|&(logit, target)| if target > 0.5 { logit > 0.0 } else { logit <= 0.0 })
-                .count(),
-        };
+        if !matches!(scores.size()[..], [_, 2..=i64::MAX]) {
+            return Err(Error::user(format!(
+                "Accuracy takes [rows, classes], and got {:?}; for one score a row use BinaryAccuracy",
+                scores.size()
+            )));
+        }
+        let right = pairs(&scores.f_argmax(1, false)?, target)?.filter(|(best, class)| best == class).count();
         Ok(vec![right as f64, target.numel() as f64])
     }
 
@@ -35,6 +59,9 @@ impl Metric for Accuracy {
 
 impl Metric for TopK {
     fn measure(&self, scores: &Tensor, classes: &Tensor) -> Result<Vec<f64>> {
+        if self.0 < 1 {
+            return Err(Error::user(format!("TopK has a k of {}; choose 1 or more", self.0)));
+        }
         if scores.dim() != 2 || classes.size() != scores.size()[..1] {
             return Err(misfit(scores, classes));
         }

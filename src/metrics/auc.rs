@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::{Metric, pairs};
+use super::{Metric, binary_pairs};
 use crate::Result;
 
 /// The chance that a positive row scores above a negative one, with a tie counting as half.
@@ -13,7 +13,7 @@ pub struct Auc;
 
 impl Metric for Auc {
     fn measure(&self, scores: &Tensor, target: &Tensor) -> Result<Vec<f64>> {
-        Ok(pairs(scores, target)?.flat_map(<[f64; 2]>::from).collect())
+        Ok(binary_pairs(scores, target)?.into_iter().flat_map(<[f64; 2]>::from).collect())
     }
 
     fn merge(&self, total: &mut Vec<f64>, state: &[f64]) {

@@ -22,7 +22,7 @@ mod rmse;
 
 use std::fmt::Debug;
 
-pub use accuracy::{Accuracy, TopK};
+pub use accuracy::{Accuracy, BinaryAccuracy, TopK};
 pub use auc::Auc;
 pub use rmse::Rmse;
 use tch::{Kind, Tensor};
@@ -56,6 +56,14 @@ fn pairs(prediction: &Tensor, target: &Tensor) -> Result<impl Iterator<Item = (f
         return Err(misfit(prediction, target));
     }
     Ok(doubles(prediction)?.into_iter().zip(doubles(target)?))
+}
+
+fn binary_pairs(scores: &Tensor, target: &Tensor) -> Result<Vec<(f64, f64)>> {
+    let pairs: Vec<_> = pairs(scores, target)?.collect();
+    match pairs.iter().find(|(_, target)| *target != 0.0 && *target != 1.0) {
+        Some((_, target)) => Err(Error::user(format!("a target is {target}; give targets of 0 and 1"))),
+        None => Ok(pairs),
+    }
 }
 
 fn misfit(prediction: &Tensor, target: &Tensor) -> Error {

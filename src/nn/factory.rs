@@ -6,44 +6,55 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use tch::{Device, nn};
 
+use super::vars::Declared;
 use super::{Meter, Model, Vars};
 use crate::plan::Key;
 use crate::{Error, Result};
 
 type Build = dyn Fn(&Vars) -> Result<Box<dyn Model>> + Send + Sync;
 
+/// The turn to seed libtorch's generator.
+static GENERATOR: Mutex<()> = Mutex::new(());
+
 #[derive(Clone)]
 pub(crate) struct Factory {
     build: Arc<Build>,
     key: Key,
-    process: usize,
 }
 
 impl Factory {
     pub(crate) fn new<M: Model>(
         build: impl Fn(&Vars) -> Result<M> + Send + Sync + 'static,
         key: Key,
-        process: usize,
     ) -> Self {
-        Self { build: Arc::new(move |vars| Ok(Box::new(build(vars)?))), key, process }
+        Self { build: Arc::new(move |vars| Ok(Box::new(build(vars)?))), key }
     }
 
     /// Plain tch code draws from libtorch's one generator. So builds take turns, each from the
-    /// same seed. Afterwards the processes part ways, lest they all drop the same units.
-    pub(super) fn build(&self) -> Result<(Box<dyn Model>, nn::VarStore, Vec<Meter>)> {
-        static BUILDS: Mutex<u64> = Mutex::new(0);
-        let mut builds = BUILDS.lock().unwrap_or_else(PoisonError::into_inner);
-        *builds += 1;
-        let seed = |key: Key| tch::manual_seed((key.bits() >> 1) as i64);
-        let (store, meters) = (nn::VarStore::new(Device::Cpu), RefCell::default());
+    /// same seed.
+    pub(super) fn build(&self) -> Result<(Box<dyn Model>, nn::VarStore, Declared)> {
+        let _turn = GENERATOR.lock().unwrap_or_else(PoisonError::into_inner);
+
+        let (store, declared) = (nn::VarStore::new(Device::Cpu), RefCell::default());
         seed(self.key.named("libtorch weights"));
-        let model = (self.build)(&Vars::new(&store, self.key, &meters));
-        seed(self.key.named("libtorch").with(self.process as u64).with(*builds));
-        let (meters, mut names) =
-            (meters.into_inner(), BTreeSet::from(["rows", "loss", "heads", "steps", "phase"]));
-        if let Some(Meter { name, .. }) = meters.iter().find(|meter| !names.insert(&meter.name)) {
+        let model = (self.build)(&Vars::new(&store, self.key, &declared));
+
+        let (declared, mut names): (Declared, _) =
+            (declared.into_inner(), BTreeSet::from(["rows", "loss", "heads", "steps", "phase"]));
+        if let Some(Meter { name, .. }) = declared.meters.iter().find(|meter| !names.insert(&meter.name)) {
             return Err(Error::user(format!("the name {name:?} is taken; give the metric another")));
         }
-        Ok((model?, store, meters))
+        Ok((model?, store, declared))
     }
+
+    /// Has libtorch's own dropout differ between steps and micro-batches, and go on after a resume
+    /// as it would have without.
+    pub(crate) fn seed_libtorch(&self, step: u64, micro_batch: usize) {
+        let _turn = GENERATOR.lock().unwrap_or_else(PoisonError::into_inner);
+        seed(self.key.named("libtorch").with(step).with(micro_batch as u64));
+    }
+}
+
+fn seed(key: Key) {
+    tch::manual_seed((key.bits() >> 1) as i64);
 }

@@ -1,7 +1,7 @@
 //! A module that was exported from PyTorch.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
 
@@ -13,9 +13,9 @@ use crate::{Error, Result};
 
 /// A module from `torch.jit.script(module).save(file)`, as a layer.
 ///
-/// Its parameters and buffers become the model's, under their names in PyTorch; a tensor with two
-/// names keeps the first. All parameters train unless the recipe [freezes](crate::optim::Recipe::freeze)
-/// them. Its dropout and BatchNorm are libtorch's, and so depend on the worker count. A traced module
+/// Its parameters and buffers become the model's, under their names in PyTorch. Its dropout and
+/// BatchNorm are libtorch's, so they depend on the worker count, and with several workers in a
+/// process its dropout differs from run to run. A traced module
 /// stays in the mode that it was traced in.
 ///
 /// The file is a program, so load only one that you trust.
@@ -36,24 +36,37 @@ impl TorchScript {
             Error::data(format!("{path:?} is not a TorchScript module ({cause}); save it with torch.jit.script(module).save(file)"))
         })?;
         let parameters = module.named_parameters()?.into_iter().map(|named| (named, true));
-        let mut seen = BTreeSet::new();
+        let mut seen = BTreeMap::<_, String>::new();
         for ((name, tensor), is_parameter) in
             parameters.chain(script_buffers(&module).into_iter().map(|named| (named, false)))
         {
-            if tensor.numel() > 0 && !seen.insert((tensor.data_ptr(), tensor.size())) {
+            let mut names = name.split('.');
+            let last = names.next_back().unwrap_or_default();
+            let (place, memory) =
+                (names.fold(vars.clone(), |vars, name| vars / name), (tensor.data_ptr(), tensor.size()));
+            if let Some(original) = seen.get(&memory).filter(|_| tensor.numel() > 0) {
+                place.alias(last, original);
                 continue;
             }
+            seen.insert(memory, place.path().path(last));
             if is_parameter && tensor.f_kind()? != Kind::Float {
                 return Err(Error::data(format!(
                     "{name:?} in {path:?} is {:?}; export the module after calling float()",
                     tensor.kind()
                 )));
             }
-            let mut names = name.split('.');
-            let last = names.next_back().unwrap_or_default();
-            let _ = names.fold(vars.clone(), |vars, name| vars / name).path().add(last, tensor, is_parameter);
+            let trains = tensor.requires_grad();
+            let _ = place.path().add(last, tensor, is_parameter).f_set_requires_grad(trains)?;
         }
         Ok(Self { buffers: script_buffers(&module), module: RefCell::new(module), trains: true })
+    }
+
+    /// Also trains the parameters that were exported with `requires_grad=False`.
+    pub fn unfrozen(self) -> Result<Self> {
+        for (_, parameter) in self.module.borrow().named_parameters()? {
+            let _ = parameter.f_set_requires_grad(true)?;
+        }
+        Ok(self)
     }
 
     /// Keeps the module in `eval()` while the model trains: no dropout, and BatchNorm's statistics

@@ -38,12 +38,20 @@ pub struct Vars<'a> {
 
     key: Key,
     pub(super) convention: Convention,
-    meters: &'a RefCell<Vec<Meter>>,
+    declared: &'a RefCell<Declared>,
+}
+
+/// What a model declares besides its tensors.
+#[derive(Debug, Default)]
+pub(super) struct Declared {
+    pub(super) meters: Vec<Meter>,
+    /// A second name of a tensor, and its first.
+    pub(super) aliases: Vec<(String, String)>,
 }
 
 impl<'a> Vars<'a> {
-    pub(super) fn new(store: &'a nn::VarStore, key: Key, meters: &'a RefCell<Vec<Meter>>) -> Self {
-        Self { path: store.root(), key, convention: Convention::default(), meters }
+    pub(super) fn new(store: &'a nn::VarStore, key: Key, declared: &'a RefCell<Declared>) -> Self {
+        Self { path: store.root(), key, convention: Convention::default(), declared }
     }
 
     /// The same place, with other defaults for the layers in and below it.
@@ -67,10 +75,15 @@ impl<'a> Vars<'a> {
 
     /// Declares a [metric](crate::metrics), which evaluations report under `name`.
     pub fn metric(&self, name: &str, metric: impl Metric) -> Meter {
-        let mut meters = self.meters.borrow_mut();
+        let meters = &mut self.declared.borrow_mut().meters;
         let meter = Meter { name: self.path.path(name), metric: Arc::new(metric), index: meters.len() };
         meters.push(meter.clone());
         meter
+    }
+
+    /// Also saves the tensor of the full name `original` as `name`, as PyTorch does with tied weights.
+    pub fn alias(&self, name: &str, original: &str) {
+        self.declared.borrow_mut().aliases.push((self.path.path(name), original.to_owned()));
     }
 
     /// The place as tch knows it.

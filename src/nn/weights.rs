@@ -9,6 +9,7 @@ use std::sync::{Arc, RwLock};
 use bytes::Bytes;
 use tch::{Kind, Tensor, nn};
 
+use super::vars::Declared;
 use super::{Factory, Meter};
 use crate::device::{
     ALIGNMENT, Flat, Floats, all_finite, bytes_of, overwrite, share_memory, tensor_from_bytes,
@@ -26,7 +27,7 @@ struct Shared {
     parameters: Vec<Parameter>,
     buffers: Vec<Buffer>,
     flat: Flat,
-    meters: Vec<Meter>,
+    declared: Declared,
     /// For each parameter.
     frozen: RwLock<Vec<bool>>,
     finished: AtomicBool,
@@ -49,7 +50,7 @@ struct Buffer {
 impl Weights {
     /// Builds the model once for its initial values, and lays them out in `shards`.
     pub(crate) fn new(factory: &Factory, shards: usize) -> Result<Self> {
-        let (_, store, meters) = factory.build()?;
+        let (_, store, declared) = factory.build()?;
         let (named_parameters, named_buffers) = variables(&store)?;
         let (mut parameters, mut len) = (Vec::new(), 0_usize);
         for (name, tensor) in &named_parameters {
@@ -66,10 +67,18 @@ impl Weights {
             parameters,
             buffers,
             flat: Flat::new(len, shards)?,
-            meters,
+            declared,
             frozen: RwLock::default(),
             finished: AtomicBool::new(false),
         }));
+        let is_known = |name: &str| weights.shapes().any(|(known, _)| known == name);
+        if let Some((alias, original)) =
+            weights.0.declared.aliases.iter().find(|(alias, original)| is_known(alias) || !is_known(original))
+        {
+            return Err(Error::user(format!(
+                "{alias:?} cannot be an alias of {original:?}; give a new name, and the full name of a tensor"
+            )));
+        }
         for (name, tensor) in &named_parameters {
             weights.set(name, tensor)?;
         }
@@ -106,7 +115,11 @@ impl Weights {
         let buffers = self.0.buffers.iter().map(|one| {
             Ok((one.name.clone(), tensor_from_bytes(&one.value.read().unwrap(), &one.shape, one.kind)?))
         });
-        parameters.chain(buffers).collect()
+        let mut tensors: BTreeMap<_, _> = parameters.chain(buffers).collect::<Result<_>>()?;
+        for (alias, original) in &self.0.declared.aliases {
+            tensors.insert(alias.clone(), tensors[original].shallow_clone());
+        }
+        Ok(tensors)
     }
 
     pub(crate) fn parameters(&self) -> &[Parameter] {
@@ -123,7 +136,7 @@ impl Weights {
     }
 
     pub(crate) fn meters(&self) -> &[Meter] {
-        &self.0.meters
+        &self.0.declared.meters
     }
 
     pub(crate) fn flat(&self) -> &Flat {

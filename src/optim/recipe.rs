@@ -80,6 +80,10 @@ impl Recipe {
         self.optimizer(0).expect("the first group is never frozen")
     }
 
+    pub(crate) fn uses_base_rate(&self) -> bool {
+        self.groups[0].rule.as_ref().is_some_and(|(_, schedule)| schedule.uses_base_rate())
+    }
+
     pub(crate) fn optimizer(&self, group: usize) -> Option<&Arc<dyn Optimizer>> {
         self.groups[group].rule.as_ref().map(|(optimizer, _)| optimizer)
     }

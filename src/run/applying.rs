@@ -47,7 +47,7 @@ pub(super) fn run(trainer: Trainer, purpose: Purpose, cluster: &Cluster) -> Resu
     });
     let (evaluation, weights) = results?.swap_remove(0);
     let evaluations = if predicts { Vec::new() } else { vec![evaluation] };
-    Ok(Report { epochs: Vec::new(), evaluations, weights, warnings })
+    Ok(Report { epochs: Vec::new(), evaluations, weights, warnings, steps: 0 })
 }
 
 fn prepare(
@@ -74,7 +74,16 @@ fn prepare(
             "give --out, the run directory that holds the model and takes the results",
         ));
     }
-    trainer.out.as_deref().map_or(Ok(()), |out| check_split(out, &plan.settings))?;
+    // A checkpoint's weights are three levels below their run.
+    let mut above = plan.settings.init_weights.iter().flat_map(|file| file.ancestors().skip(1).take(3));
+    above
+        .find(|folder| folder.join(directory::RUN).exists())
+        .map_or(Ok(()), |run| check_split(run, &plan.settings))?;
+    if let Some(out) = trainer.out.as_ref().filter(|out| out.join(directory::UNFINISHED).exists()) {
+        return Err(Error::settings(format!(
+            "the run in {out:?} has not ended; finish it with --resume, or give a checkpoint's weights.safetensors as --init-weights and another --out"
+        )));
+    }
     let lock = trainer.out.as_deref().map(directory::lock).transpose()?;
     let predictions = trainer.out.as_deref().filter(|_| predicts).map(Predictions::create).transpose()?;
     Ok((plan, lock, predictions))

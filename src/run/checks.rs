@@ -1,6 +1,7 @@
 //! Settings that make no sense together, or on this process.
 
 use super::Trainer;
+use super::phase::{Intervals, Plans};
 use super::trainer::Checkpoints;
 use crate::cluster::{Layout, Process};
 use crate::{Error, Result};
@@ -12,16 +13,35 @@ pub(super) fn layout_warnings(layout: Layout) -> Vec<String> {
 
 /// Only process 0 uses these, so having them elsewhere alone is a mistake. All workers must call it.
 pub(super) fn leader_has_the_paths(trainer: &Trainer, process: &Process) -> Result<()> {
-    let given = [trainer.out.is_some(), trainer.settings().init_weights.is_some()];
+    let given = [
+        ("--out", trainer.out.is_some()),
+        ("--init-weights", trainer.settings().init_weights.is_some()),
+        ("an interval of evaluation", trainer.last().intervals != Intervals::default()),
+        ("a callback", trainer.callbacks.lock().unwrap().iter().any(|roster| !roster.is_empty())),
+    ];
+    let (names, given) = (given.map(|(name, _)| name), given.map(|(_, given)| given));
     let leaders = process.broadcast("paths", || given)?;
     match (0..given.len()).find(|&at| given[at] && !leaders[at]) {
         Some(at) => Err(Error::settings(format!(
             "process {} has {}, but only process 0 uses it; give it there",
-            process.layout.process,
-            ["--out", "--init-weights"][at]
+            process.layout.process, names[at]
         ))),
         None => Ok(()),
     }
+}
+
+/// A split's rows are held out only if no earlier phase has trained on them.
+pub(super) fn leaks(plans: &[Plans]) -> Option<String> {
+    let split = |at: usize| plans[at].training.settings.validation_split.unwrap_or(0.0);
+    let same_data = |left: usize, right: usize| {
+        plans[left].training.describe_data() == plans[right].training.describe_data()
+    };
+    let mut pairs = (0..plans.len()).flat_map(|later| (0..later).map(move |earlier| (earlier, later)));
+    let (earlier, later) =
+        pairs.find(|&(earlier, later)| split(earlier) < split(later) && same_data(earlier, later))?;
+    Some(format!(
+        "phase {earlier} trains on rows that phase {later} validates on; give both the same validation split"
+    ))
 }
 
 /// On process 0.
@@ -31,6 +51,7 @@ pub(super) fn training_flags(trainer: &Trainer) -> Result<()> {
     let writing = [
         ("--log-samples", settings.log_samples),
         ("--resume", resume),
+        ("--keep-checkpoints", keep.is_some()),
         ("--checkpoint-every", every_steps.is_some()),
         ("--checkpoint-minutes", every_minutes.is_some()),
     ];
@@ -40,7 +61,7 @@ pub(super) fn training_flags(trainer: &Trainer) -> Result<()> {
     let amounts = [
         ("--checkpoint-every", every_steps.unwrap_or(1) as f64),
         ("--checkpoint-minutes", every_minutes.unwrap_or(1.0)),
-        ("--keep-checkpoints", keep as f64),
+        ("--keep-checkpoints", keep.unwrap_or(1) as f64),
     ];
     if let Some((flag, amount)) = amounts.iter().find(|(_, amount)| amount.is_nan() || *amount <= 0.0) {
         return Err(Error::settings(format!("{flag} is {amount}; choose a number above 0")));

@@ -47,6 +47,7 @@ pub(super) struct Crew<'a> {
     /// Since the start or the resume.
     pub(super) epochs: Rc<RefCell<Vec<Epoch>>>,
     pub(super) evaluations: Vec<Evaluation>,
+    warnings: Vec<String>,
     /// Empty on all workers but the first.
     pub(super) recorder: Rc<RefCell<Recorder>>,
     /// A safetensors file, on worker 0.
@@ -105,6 +106,7 @@ impl<'a> Crew<'a> {
             evaluations,
             recorder,
             kept: None,
+            warnings: Vec::new(),
         }
     }
 
@@ -143,8 +145,19 @@ impl<'a> Crew<'a> {
     }
 
     pub(super) fn report(self) -> Report {
-        let Self { epochs, evaluations, training, .. } = self;
-        Report { epochs: epochs.take(), evaluations, weights: training.weights, warnings: Vec::new() }
+        let Self { epochs, evaluations, training, warnings, .. } = self;
+        Report {
+            epochs: epochs.take(),
+            evaluations,
+            weights: training.weights,
+            warnings,
+            steps: training.pause.standing().steps,
+        }
+    }
+
+    pub(super) fn warn(&mut self, warning: String) {
+        self.recorder.borrow().say(&format!("warning: {warning}"));
+        self.warnings.push(warning);
     }
 
     fn obey(&mut self, order: Order) -> Result<()> {

@@ -19,6 +19,8 @@ use crate::{Error, Result};
 
 pub(super) const MODEL: &str = "model.safetensors";
 pub(super) const RUN: &str = "run.json";
+/// Exists from a start's first step until its model is saved.
+pub(super) const UNFINISHED: &str = ".training";
 const STEPS: &str = "steps.jsonl";
 const EPOCHS: &str = "epochs.jsonl";
 const EVALUATION: &str = "eval.json";
@@ -70,7 +72,7 @@ impl Claim {
     pub(super) fn begin(self, about: &Value, start: &Standing, course: Option<&Course>) -> Result<Directory> {
         write_json(&self.path, RUN, about)?;
         if let (Some(folder), Some(course)) = (&self.resumed, course) {
-            self.store.go_back_to(folder, course.best)?;
+            self.store.go_back_to(folder, &course.best)?;
         }
         let below = |field: &'static str, end: u64| {
             move |_, line: &Value| line[field].as_u64().is_some_and(|number| number < end)
@@ -83,6 +85,7 @@ impl Claim {
             samples: SampleLog::new(self.path.join(SAMPLES), start.steps)?,
             board: Board::create(&self.path.join("tensorboard"), start.steps)?,
             claim: self,
+            stepped: false,
         })
     }
 }
@@ -94,10 +97,14 @@ pub(super) struct Directory {
     evaluations: Log,
     samples: SampleLog,
     board: Board,
+    stepped: bool,
 }
 
 impl Directory {
     pub(super) fn step(&mut self, step: &Step) -> Result<()> {
+        if !std::mem::replace(&mut self.stepped, true) {
+            whole_file::write(&self.claim.path.join(UNFINISHED), b"", Synced::Later)?;
+        }
         self.samples.add(step)?;
         let norm = step.gradient_norm.map(|norm| ("gradient_norm", norm));
         self.board.add(
@@ -164,11 +171,16 @@ impl Directory {
         self.evaluations.append(&line)
     }
 
+    pub(super) fn plot(&mut self, name: &str, steps: u64, value: f64) -> Result<()> {
+        self.board.add("own", steps.saturating_sub(1), [(name, value)], &[])
+    }
+
     pub(super) fn finish(&mut self, weights: &Weights, evaluation: Option<&Evaluation>) -> Result<()> {
         self.samples.flush()?;
         // An earlier one would be that of another model.
         let _ = fs::remove_file(self.claim.path.join(EVALUATION));
         weights.save(self.claim.path.join(MODEL))?;
+        let _ = fs::remove_file(self.claim.path.join(UNFINISHED));
         evaluation.map_or(Ok(()), |evaluation| write_evaluation(&self.claim.path, evaluation))
     }
 }

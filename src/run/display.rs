@@ -36,10 +36,10 @@ pub(super) struct Display {
 }
 
 impl Display {
-    pub(super) fn new(out: Option<PathBuf>, warnings: &[String]) -> Self {
+    pub(super) fn new(out: Option<PathBuf>) -> Self {
         let style = ProgressStyle::with_template("{prefix} {wide_bar}\n{msg}").expect("a valid template");
         let bar = ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr());
-        let display = Self {
+        Self {
             bar: bar.with_style(style).with_finish(ProgressFinish::AndClear),
             out,
             phase: String::new(),
@@ -51,9 +51,7 @@ impl Display {
             stalled: (Instant::now(), 0),
             shown: Instant::now(),
             skipped: 0,
-        };
-        warnings.iter().for_each(|warning| display.line(&format!("warning: {warning}")));
-        display
+        }
     }
 
     pub(super) fn begin(&mut self, plan: &Plan, phases: usize) {
@@ -130,7 +128,7 @@ impl Display {
         if rows == 0 {
             return self.line(&format!("warning: {title} trained nothing, since every row was dropped"));
         }
-        let ending = if epoch.audit.untrained > 0 { " (stopped early)" } else { "" };
+        let ending = if epoch.audit.untrained > 0 { " (in part)" } else { "" };
         let (rate, losses) = (rows as f64 / seconds, losses(epoch.loss, &epoch.heads));
         self.line(&format!(
             "{title}{ending}: {rows} rows, {steps} steps, {seconds:.1} s, {rate:.0} rows/s, {losses}"
@@ -148,7 +146,7 @@ impl Display {
         self.line(&format!("after {} steps, {}", result.steps, evaluation(result)));
     }
 
-    pub(super) fn finish(self, steps: u64, already: bool) {
+    pub(super) fn finish(self, steps: u64, already: bool, stopped_by: Option<&str>) {
         self.bar.finish_and_clear();
 
         let saved = match &self.out {
@@ -156,7 +154,8 @@ impl Display {
             None => "no run directory was given (--out)".to_owned(),
         };
         let done = if already { "the run had already finished" } else { "done" };
-        self.line(&format!("{done} after {steps} steps, with no row lost or repeated; {saved}"));
+        let by = stopped_by.map(|name| format!(", stopped by {name}")).unwrap_or_default();
+        self.line(&format!("{done} after {steps} steps{by}, with no row lost or repeated; {saved}"));
     }
 
     /// People count epochs from 1, as Keras's display does.

@@ -40,7 +40,7 @@ pub struct Flags {
     #[arg(long, value_name = "PATH", num_args = 1..)]
     pub eval: Vec<PathBuf>,
 
-    /// Evaluate on about this share of the training data, and train on the rest
+    /// Evaluate on about this share of the training data, and train on the rest; 0 for none
     #[arg(long, value_name = "FRACTION", conflicts_with = "eval")]
     pub validation_split: Option<f64>,
 
@@ -174,7 +174,7 @@ impl Flags {
         checkpoints.resume |= self.resume;
         checkpoints.every_steps = self.checkpoint_every.or(checkpoints.every_steps);
         checkpoints.every_minutes = self.checkpoint_minutes.or(checkpoints.every_minutes);
-        checkpoints.keep = self.keep_checkpoints.unwrap_or(checkpoints.keep);
+        checkpoints.keep = self.keep_checkpoints.or(checkpoints.keep);
         trainer.out = self.out.clone().or(trainer.out);
 
         let phase = trainer.last_mut();
@@ -190,12 +190,16 @@ impl Flags {
             trainer = trainer.evaluate_on(files);
         } else if let Some(fraction) = self.validation_split {
             trainer = trainer.validation_split(fraction);
+            for split in trainer.phases.iter_mut().map(|phase| &mut phase.pipeline.settings.validation_split)
+            {
+                *split = split.and(Some(fraction)).filter(|&fraction| fraction != 0.0);
+            }
         }
         if let Some(goal) = self.keep_best.clone() {
-            trainer = trainer.callback(KeepBest::new(goal));
+            trainer.roster().replace(KeepBest::new(goal));
         }
         if let Some(goal) = self.early_stop.clone() {
-            trainer = trainer.callback(EarlyStopping::new(goal, self.patience.unwrap_or(3)));
+            trainer.roster().replace(EarlyStopping::new(goal, self.patience.unwrap_or(3)));
         }
         trainer
     }

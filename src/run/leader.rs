@@ -5,20 +5,20 @@
 
 use std::time::{Duration, Instant};
 
-use super::callbacks::{Callback, Run};
+use super::callbacks::{Callback, Roster, Run};
 use super::course::Course;
 use super::crew::{Crew, Order};
 use super::phase::next_multiple;
 use super::saver::{Job, Saver};
 use super::terms::Terms;
-use crate::cluster::catch;
-use crate::operators::{Agenda, Epoch, Release, Snapshot, Standing, Step};
+
+use crate::operators::{Agenda, Epoch, Plan, Release, Snapshot, Standing, Step};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct Leader<'a, 'b> {
     crew: &'a mut Crew<'b>,
     /// For each phase.
-    callbacks: Vec<Vec<Box<dyn Callback>>>,
+    callbacks: Vec<Roster>,
     course: Course,
     saver: Option<Saver>,
     /// When the next of each is due.
@@ -35,7 +35,7 @@ pub(super) struct Leader<'a, 'b> {
 impl<'a, 'b> Leader<'a, 'b> {
     pub(super) fn new(
         crew: &'a mut Crew<'b>,
-        callbacks: Vec<Vec<Box<dyn Callback>>>,
+        callbacks: Vec<Roster>,
         resumed: Option<Course>,
         saver: Option<Saver>,
     ) -> Self {
@@ -71,7 +71,6 @@ impl<'a, 'b> Leader<'a, 'b> {
             }
             self.crew.command(Order::Begin(now.origin(next as u64)))?;
             self.course = Course::after(Some(&self.course), base_rate(self.crew));
-            self.crew.kept = None;
         }
         self.finish(first)?;
         self.crew.command(Order::Leave(None)).map(|()| None)
@@ -81,6 +80,16 @@ impl<'a, 'b> Leader<'a, 'b> {
     fn train(&mut self) -> Result<()> {
         self.crew.recorder.borrow_mut().begin(&self.crew.training.plan, self.crew.plans.len());
         self.plan_evaluation();
+        let phase = self.crew.phase();
+        let held_out = self.crew.plans[phase]
+            .held_out
+            .as_ref()
+            .map(Plan::describe_data)
+            .filter(|_| self.crew.training.plan.settings.validation_split.is_none());
+        for warning in self.course.adapt(&self.callbacks[phase].names(), held_out) {
+            self.crew.warn(warning);
+        }
+        self.crew.kept.take_if(|_| self.course.kept.is_none());
         self.call(|callback, run| callback.on_start(run))?;
         while self.crew.come_to_rest()? {
             let step = self.crew.recorder.borrow_mut().last_step.take();
@@ -111,6 +120,8 @@ impl<'a, 'b> Leader<'a, 'b> {
         if now.cursor.ends_epoch {
             return Ok(Release::Train(self.course.rate_factor));
         }
+        // The last weights compete for the best too, unless the run only pauses.
+        self.course.evaluates |= self.has_run_its_length() && !self.callbacks[self.crew.phase()].is_empty();
         let evaluated = std::mem::take(&mut self.course.evaluates) && self.evaluate_on_schedule()?;
         if let Some(epoch) = epoch {
             let evaluation = self.crew.evaluations.last().filter(|_| evaluated);
@@ -181,15 +192,20 @@ impl<'a, 'b> Leader<'a, 'b> {
         if self.saver.is_none() || !std::mem::take(&mut self.unsaved) {
             return Ok(());
         }
-        let stopped = self.course.stopped;
+        let decided = (self.course.stopped_by.clone(), self.course.best.clone());
         self.snapshot()?;
         self.call(|callback, run| callback.on_checkpoint(run))?;
-        if self.course.stopped != stopped { self.snapshot() } else { Ok(()) }
+        self.checkpoint_wanted = false;
+        if (&self.course.stopped_by, &self.course.best) == (&decided.0, &decided.1) {
+            Ok(())
+        } else {
+            self.snapshot()
+        }
     }
 
     fn snapshot(&mut self) -> Result<()> {
         let shares = self.crew.gather_shares()?;
-        let Crew { training, trainer, recorder, kept, .. } = &*self.crew;
+        let Crew { training, trainer, plans, recorder, kept, .. } = &*self.crew;
         training.weights.check_finite()?;
         let job = Job {
             snapshot: Snapshot {
@@ -197,7 +213,7 @@ impl<'a, 'b> Leader<'a, 'b> {
                 weights: training.weights.tensors_between_steps()?,
                 shares,
             },
-            terms: Terms::of(&training.plan, &trainer.phases[self.crew.phase()].recipe),
+            terms: Terms::of(&training.plan, plans, trainer),
             course: self.course.clone(),
             kept: kept.clone(),
             logs: recorder.borrow_mut().unsynced()?,
@@ -208,7 +224,7 @@ impl<'a, 'b> Leader<'a, 'b> {
     }
 
     fn restore_kept_weights(&mut self) -> Result<()> {
-        let Some(steps) = self.course.kept.filter(|&kept| kept != self.standing().steps) else {
+        let Some(steps) = self.kept_steps().filter(|&kept| kept != self.standing().steps) else {
             return Ok(());
         };
         self.crew.recorder.borrow().say(&format!("going back to the weights after {steps} steps"));
@@ -219,7 +235,7 @@ impl<'a, 'b> Leader<'a, 'b> {
     fn finish(&mut self, first: Standing) -> Result<()> {
         let now = self.standing();
         self.crew.training.weights.check_finite()?;
-        let evaluation = self.evaluate(self.course.kept.unwrap_or(now.steps))?;
+        let evaluation = self.evaluate(self.kept_steps().unwrap_or(now.steps))?;
         self.saver.as_mut().map(Saver::wait).transpose()?;
         let already = now.steps > 0 && now == first;
         self.crew.recorder.borrow_mut().finish(
@@ -227,25 +243,28 @@ impl<'a, 'b> Leader<'a, 'b> {
             evaluation.as_ref(),
             now.steps,
             already,
+            self.course.stopped_by.as_deref(),
         )
     }
 
-    fn call(&mut self, mut hook: impl FnMut(&mut dyn Callback, &mut Run) -> Result<()>) -> Result<()> {
+    fn call(&mut self, hook: impl FnMut(&mut dyn Callback, &mut Run) -> Result<()>) -> Result<()> {
         let (phase, steps) = (self.crew.phase(), self.standing().steps);
         let mut run = Run {
             steps,
-            evaluates: self.crew.plans[phase].held_out.is_some(),
+            phase: phase as u64,
+            caller: String::new(),
             course: &mut self.course,
             checkpoint_wanted: &mut self.checkpoint_wanted,
             saver: self.saver.as_mut(),
             weights: &self.crew.training.weights,
             kept: &mut self.crew.kept,
-            recorder: &self.crew.recorder.borrow(),
+            recorder: &mut self.crew.recorder.borrow_mut(),
         };
-        self.callbacks[phase].iter_mut().enumerate().try_for_each(|(at, callback)| {
-            catch(|| hook(&mut **callback, &mut run))
-                .map_err(|error| error.within(format!("callback {at}, after {steps} steps")))
-        })
+        self.callbacks[phase].call(&mut run, hook)
+    }
+
+    fn kept_steps(&self) -> Option<u64> {
+        self.course.kept.as_ref().map(|(steps, _)| *steps)
     }
 
     /// The one that has closed since the last call, which is shown too.
@@ -264,11 +283,14 @@ impl<'a, 'b> Leader<'a, 'b> {
         self.crew.training.plan.settings.max_steps.is_some_and(|most| self.standing().steps >= most)
     }
 
-    fn phase_is_over(&self) -> bool {
+    fn has_run_its_length(&self) -> bool {
         let (now, plan) = (self.standing(), &self.crew.training.plan);
-        self.course.stopped
-            || now.cursor.epoch >= plan.end_epoch()
-            || plan.last_step().is_some_and(|last| now.steps >= last)
+        now.cursor.epoch >= plan.end_epoch()
+            || plan.settings.steps.is_some_and(|steps| now.steps - plan.origin.steps >= steps)
+    }
+
+    fn phase_is_over(&self) -> bool {
+        self.course.stopped_by.is_some() || self.has_run_its_length() || self.at_limit()
     }
 }
 

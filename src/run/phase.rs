@@ -37,6 +37,9 @@ impl Phase {
 
     pub(super) fn open(&self) -> Result<Plans> {
         self.recipe.check()?;
+        if self.pipeline.settings.lr.is_some() && !self.recipe.uses_base_rate() {
+            return Err(Error::settings("the schedule gives its rates outright; leave out --lr"));
+        }
         self.intervals.steps.map_or(Ok(()), |steps| check_positive("--eval-every", steps as f64))?;
         self.intervals.epochs.map_or(Ok(()), |epochs| check_positive("--eval-epochs", epochs))?;
         let settings = self.pipeline.settings.clone();

@@ -55,6 +55,10 @@ impl Recorder {
         self.write(|directory| directory.evaluation(evaluation))
     }
 
+    pub(super) fn plot(&mut self, name: &str, steps: u64, value: f64) -> Result<()> {
+        self.write(|directory| directory.plot(name, steps, value))
+    }
+
     /// The files that must be on the disk before a checkpoint of this moment is.
     pub(super) fn unsynced(&mut self) -> Result<Vec<PathBuf>> {
         self.directory.as_mut().map_or(Ok(Vec::new()), Directory::unsynced)
@@ -67,9 +71,10 @@ impl Recorder {
         evaluation: Option<&Evaluation>,
         steps: u64,
         already: bool,
+        stopped_by: Option<&str>,
     ) -> Result<()> {
         self.write(|directory| directory.finish(weights, evaluation))?;
-        self.display.take().into_iter().for_each(|display| display.finish(steps, already));
+        self.display.take().into_iter().for_each(|display| display.finish(steps, already, stopped_by));
         Ok(())
     }
 

@@ -66,7 +66,7 @@ impl Saver {
         job.logs.dedup();
         let (written, writing) = bounded(1);
         (self.writing, self.pinned) =
-            (Some(writing), job.course.best == Some(job.snapshot.state.standing.steps));
+            (Some(writing), job.course.best.values().any(|&best| best == job.snapshot.state.standing.steps));
         self.jobs.try_send((job, written)).expect("only we fill the queue, and we hold both ends");
         Ok(())
     }

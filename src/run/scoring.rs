@@ -10,10 +10,10 @@ use timely::worker::Worker;
 
 use super::Trainer;
 use super::predictions::Predictions;
-use crate::Result;
 use crate::cluster::Process;
 use crate::nn::Weights;
 use crate::operators::{Flow, Plan, Scores};
+use crate::{Error, Result};
 
 /// The model's results on the whole evaluation set.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -134,5 +134,8 @@ pub(super) fn score(
         worker.step_or_park(None);
     }
     process.check()?;
+    if totals.borrow().rows == 0 {
+        return Err(Error::data("no row was left to evaluate; check --validation-split and the filters"));
+    }
     Ok((Evaluation { phase: phase as u64, ..totals.take().finish(&weights)? }, weights))
 }

@@ -69,7 +69,9 @@ impl Store {
                         io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound
                     ) =>
                 {
-                    damaged.push(format!("the checkpoint {folder:?} is damaged ({cause})"));
+                    let is_best = fs::read_link(self.0.join(BEST)).is_ok_and(|best| folder.ends_with(best));
+                    let best = if is_best { "best " } else { "" };
+                    damaged.push(format!("the {best}checkpoint {folder:?} is damaged ({cause})"));
                 }
                 Err(cause) => return Err(Error::file("read", &folder, cause)),
             }
@@ -88,7 +90,7 @@ impl Store {
         Saved { terms, course, kept, checkpoint }: Saved,
         keep: usize,
     ) -> Result<PathBuf> {
-        let (steps, best) = (checkpoint.state.standing.steps, course.best);
+        let (steps, best) = (checkpoint.state.standing.steps, course.best.clone());
         let index = serde_json::to_vec(&Index { format: FORMAT, terms, state: checkpoint.state, course })
             .map_err(io::Error::from)?;
         let contents = [&index[..], &checkpoint.weights, &checkpoint.optimizer];
@@ -100,15 +102,18 @@ impl Store {
             let _ = fs::remove_dir_all(self.0.join(UNFINISHED));
             Error::file("write", &folder, cause)
         })?;
-        self.link_best(best)?;
-        let old =
-            numbered(&self.0, "")?.into_iter().rev().skip(keep).filter(|(steps, _)| Some(*steps) != best);
+        self.link_best(&best)?;
+        let old = numbered(&self.0, "")?
+            .into_iter()
+            .rev()
+            .skip(keep)
+            .filter(|(steps, _)| !best.values().any(|best| best == steps));
         old.chain(numbered(&self.0, REPLACED)?).try_for_each(|(_, old)| self.remove(&old))?;
         Ok(folder)
     }
 
     /// Removes the checkpoints that were passed over for the one in `folder`.
-    pub(super) fn go_back_to(&self, folder: &Path, best: Option<u64>) -> Result<()> {
+    pub(super) fn go_back_to(&self, folder: &Path, best: &BTreeMap<u64, u64>) -> Result<()> {
         let all = self.list()?;
         all.iter()
             .rev()
@@ -140,13 +145,26 @@ impl Store {
         [self.0.clone(), self.0.join("..")].iter().try_for_each(|directory| File::open(directory)?.sync_all())
     }
 
-    fn link_best(&self, best: Option<u64>) -> Result<()> {
+    fn link_best(&self, best: &BTreeMap<u64, u64>) -> Result<()> {
         let (link, unfinished) = (self.0.join(BEST), self.0.join(".best"));
-        let target = best.map(name).map(PathBuf::from).filter(|target| self.0.join(target).exists());
+        let target = best
+            .values()
+            .next_back()
+            .copied()
+            .map(name)
+            .map(PathBuf::from)
+            .filter(|target| self.0.join(target).exists());
         if fs::read_link(&link).ok() == target {
             return Ok(());
         }
         let _ = fs::remove_file(&unfinished);
+        // A copy of the run may have a folder in the link's place.
+        if link.is_dir() && !link.is_symlink() {
+            if target.is_none() {
+                return Ok(());
+            }
+            self.remove(&link)?;
+        }
         match target {
             Some(target) => symlink(target, &unfinished).and_then(|()| fs::rename(&unfinished, &link)),
             None => fs::remove_file(&link),

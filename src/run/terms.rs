@@ -6,10 +6,10 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::Trainer;
 use super::phase::Plans;
 use crate::Result;
 use crate::operators::{Plan, Settings, refusal};
-use crate::optim::Recipe;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Terms {
@@ -21,6 +21,9 @@ pub(super) struct Terms {
     threads_per_worker: Option<usize>,
     lr: Option<f64>,
     optimizer: String,
+    /// The `--lr` and `--shuffle-buffer` of each later phase.
+    later: Vec<(Option<f64>, Option<u64>)>,
+    pub(super) keep: Option<usize>,
     own: BTreeMap<String, String>,
     /// The manifest's fingerprint, which decides; the files only serve to say what changed.
     data: String,
@@ -28,7 +31,9 @@ pub(super) struct Terms {
 }
 
 impl Terms {
-    pub(super) fn of(plan: &Plan, recipe: &Recipe) -> Self {
+    pub(super) fn of(plan: &Plan, all: &[Plans], trainer: &Trainer) -> Self {
+        let phase = plan.origin.phase as usize;
+        let later = all[phase + 1..].iter().map(|plans| &plans.training.settings);
         let Settings { seed, batch_size, micro_batches, threads_per_worker, lr, .. } = plan.settings;
         let hex = |fingerprint: u64| format!("{fingerprint:016x}");
         Self {
@@ -39,7 +44,9 @@ impl Terms {
             micro_batches,
             threads_per_worker: threads_per_worker.or(micro_batches.map(|_| 1)),
             lr,
-            optimizer: recipe.describe(),
+            optimizer: trainer.phases[phase].recipe.describe(),
+            later: later.map(|settings| (settings.lr, settings.shuffle_buffer)).collect(),
+            keep: trainer.checkpoints.keep,
             own: plan.settings.own.clone(),
             data: hex(plan.manifest.fingerprint()),
             files: plan
@@ -52,10 +59,12 @@ impl Terms {
 
     /// Fills in the settings that were left open, in the checkpoint's `phase` and in later ones.
     pub(super) fn adopt(&self, plans: &mut [Plans], phase: usize) {
-        let settings = &mut plans[phase].training.settings;
-        settings.shuffle_buffer = settings.shuffle_buffer.or(Some(self.shuffle_buffer));
-        settings.lr = settings.lr.or(self.lr);
-        for settings in plans[phase..].iter_mut().map(|plans| &mut plans.training.settings) {
+        let open = [(self.lr, Some(self.shuffle_buffer))].into_iter().chain(self.later.iter().copied());
+        for (plans, (lr, buffer)) in
+            plans[phase..].iter_mut().zip(open.chain(std::iter::repeat((None, None))))
+        {
+            let settings = &mut plans.training.settings;
+            (settings.lr, settings.shuffle_buffer) = (settings.lr.or(lr), settings.shuffle_buffer.or(buffer));
             settings.micro_batches = settings.micro_batches.or(self.micro_batches);
             settings.threads_per_worker = settings.threads_per_worker.or(self.threads_per_worker);
         }

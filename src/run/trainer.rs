@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::callbacks::Callback;
+use super::callbacks::{Callback, Roster};
 use super::phase::{Intervals, Phase};
 use super::{Evaluation, Flags, Pipeline, applying, training};
 use crate::nn::{Model, Vars, Weights};
@@ -21,7 +21,7 @@ pub struct Trainer {
     /// Never empty. The settings of the whole run are in the last.
     pub(super) phases: Vec<Phase>,
     /// For each phase, until worker 0 takes them.
-    pub(super) callbacks: Mutex<Vec<Vec<Box<dyn Callback>>>>,
+    pub(super) callbacks: Mutex<Vec<Roster>>,
     pub(super) model: Box<WireModel>,
     pub(super) checkpoints: Checkpoints,
     pub(super) out: Option<PathBuf>,
@@ -33,7 +33,7 @@ pub(super) struct Checkpoints {
     pub(super) resume: bool,
     pub(super) every_steps: Option<u64>,
     pub(super) every_minutes: Option<f64>,
-    pub(super) keep: usize,
+    pub(super) keep: Option<usize>,
 }
 
 /// The result of a run. It is the same on every process, but for the times.
@@ -44,9 +44,11 @@ pub struct Report {
     pub epochs: Vec<Epoch>,
     /// Every evaluation since the start or the resume. The last is that of the trained model.
     pub evaluations: Vec<Evaluation>,
+    /// The steps of the whole run.
+    pub steps: u64,
     /// The trained model.
     pub weights: Weights,
-    /// The warnings that the run printed.
+    /// The warnings that the run printed, on process 0.
     pub warnings: Vec<String>,
 }
 
@@ -61,8 +63,8 @@ impl Trainer {
             let build = build.clone();
             stream.forward_backward(flow, move |vars| build(vars))
         });
-        let checkpoints = Checkpoints { resume: false, every_steps: None, every_minutes: None, keep: 2 };
-        let (phases, callbacks) = (vec![Phase::new(pipeline, recipe)], Mutex::new(vec![Vec::new()]));
+        let checkpoints = Checkpoints { resume: false, every_steps: None, every_minutes: None, keep: None };
+        let (phases, callbacks) = (vec![Phase::new(pipeline, recipe)], Mutex::new(vec![Roster::default()]));
         Self { phases, callbacks, model, checkpoints, out: None, quiet: false }
     }
 
@@ -93,14 +95,13 @@ impl Trainer {
     pub fn then(mut self, mut pipeline: Pipeline, recipe: impl Into<Recipe>) -> Self {
         pipeline.settings = pipeline.settings.within(self.settings());
         self.phases.push(Phase::new(pipeline, recipe.into()));
-        self.callbacks.get_mut().unwrap_or_else(PoisonError::into_inner).push(Vec::new());
+        self.callbacks.get_mut().unwrap_or_else(PoisonError::into_inner).push(Roster::default());
         self
     }
 
     /// Adds a [callback](crate::callbacks). They are called in the order in which they were added.
     pub fn callback(mut self, callback: impl Callback) -> Self {
-        let phases = self.callbacks.get_mut().unwrap_or_else(PoisonError::into_inner);
-        phases.last_mut().expect("a run has a phase").push(Box::new(callback));
+        self.roster().add(callback);
         self
     }
 
@@ -196,7 +197,7 @@ impl Trainer {
     /// How many of the newest checkpoints to keep, besides the [best](crate::callbacks::KeepBest).
     /// The default is 2.
     pub fn keep_checkpoints(mut self, count: usize) -> Self {
-        self.checkpoints.keep = count;
+        self.checkpoints.keep = Some(count);
         self
     }
 
@@ -241,6 +242,14 @@ impl Trainer {
 
     pub(super) fn last_mut(&mut self) -> &mut Phase {
         self.phases.last_mut().expect("a run has a phase")
+    }
+
+    pub(super) fn roster(&mut self) -> &mut Roster {
+        self.callbacks
+            .get_mut()
+            .unwrap_or_else(PoisonError::into_inner)
+            .last_mut()
+            .expect("a run has a phase")
     }
 
     pub(super) fn settings(&self) -> &Settings {

@@ -6,6 +6,7 @@ use std::time::Instant;
 use serde_json::{Value, json};
 use timely::worker::Worker;
 
+use super::callbacks::Setup;
 use super::crew::Crew;
 use super::directory::Claim;
 use super::display::Display;
@@ -17,7 +18,7 @@ use super::terms::Terms;
 use super::{Report, Trainer, checks};
 use crate::cluster::{Layout, Process};
 use crate::device::{CatchSignals, LIBTORCH_VERSION};
-use crate::operators::{Checkpoint, refusal};
+use crate::operators::{Checkpoint, Plan, refusal};
 use crate::{Cluster, Error, Result};
 
 /// The version of the run directory's layout, in `run.json`.
@@ -40,11 +41,11 @@ pub(super) fn run(trainer: Trainer, cluster: &Cluster) -> Result<Report> {
     let outcome = cluster.execute(move |worker| shared.work(worker));
     drop(run.claim.lock().unwrap_or_else(PoisonError::into_inner).take());
     let (report, interruption) = outcome?.swap_remove(0);
-    interruption.map_or(Ok(Report { warnings: run.warnings.clone(), ..report }), Err)
+    interruption.map_or(Ok(report), Err)
 }
 
 impl Run {
-    fn prepare(trainer: Trainer, layout: Layout) -> Result<Self> {
+    fn prepare(mut trainer: Trainer, layout: Layout) -> Result<Self> {
         let (started, leads) = (Instant::now(), layout.process == 0);
         if leads {
             checks::training_flags(&trainer)?;
@@ -65,11 +66,17 @@ impl Run {
             let gone = || {
                 refusal(format!("the checkpoint is in phase {at}, counted from 0, which the program lacks"))
             };
-            let phase = trainer.phases.get(at).ok_or_else(gone)?;
+            trainer.phases.get(at).ok_or_else(gone)?;
+            trainer.checkpoints.keep = trainer.checkpoints.keep.or(terms.keep);
             terms.adopt(&mut plans, at);
-            warnings.extend(terms.check(&Terms::of(&plans[at].training, &phase.recipe))?);
+            warnings.extend(terms.check(&Terms::of(
+                &Plan { origin: checkpoint.state.origin, ..plans[at].training.clone() },
+                &plans,
+                &trainer,
+            ))?);
         }
-        warnings.extend(plans.iter().flat_map(|plans| plans.training.warnings()));
+        warnings
+            .extend(plans.iter().flat_map(|plans| plans.training.warnings()).chain(checks::leaks(&plans)));
         let (claim, saved, open_seconds) =
             (Mutex::new(claim), Mutex::new(saved), started.elapsed().as_secs_f64());
         Ok(Self { trainer, plans, warnings, open_seconds, claim, saved })
@@ -118,8 +125,18 @@ impl Run {
     /// Only now is it certain that the checkpoint fits, and that the directory may be changed.
     fn lead(&self, crew: &mut Crew) -> Result<Option<Error>> {
         let names: Vec<_> = crew.training.weights.parameters().iter().map(|one| one.name.as_str()).collect();
+        let callbacks = std::mem::take(&mut *self.trainer.callbacks.lock().unwrap());
         for (at, phase) in self.trainer.phases.iter().enumerate() {
-            phase.recipe.assign(&names).map_err(|error| self.trainer.in_phase(at, error))?;
+            let setup = Setup {
+                evaluates: crew.plans[at].held_out.is_some(),
+                saves: self.trainer.out.is_some(),
+                metrics: crew.training.weights.meters().iter().map(|meter| meter.name.clone()).collect(),
+            };
+            phase
+                .recipe
+                .assign(&names)
+                .and(callbacks[at].check(&setup))
+                .map_err(|error| self.trainer.in_phase(at, error))?;
         }
         let (course, kept) =
             self.saved.lock().unwrap().take().map(|saved| (saved.course, saved.kept)).unzip();
@@ -131,12 +148,12 @@ impl Run {
             let directory =
                 claim.begin(&self.about(crew), &crew.training.plan.standing(), course.as_ref())?;
             crew.recorder.borrow_mut().directory = Some(directory);
-            saver = Some(Saver::start(&crew.process, store, self.trainer.checkpoints.keep));
+            saver = Some(Saver::start(&crew.process, store, self.trainer.checkpoints.keep.unwrap_or(2)));
         }
         if !self.trainer.quiet {
-            crew.recorder.borrow_mut().display = Some(Display::new(self.trainer.out.clone(), &self.warnings));
+            crew.recorder.borrow_mut().display = Some(Display::new(self.trainer.out.clone()));
         }
-        let callbacks = std::mem::take(&mut *self.trainer.callbacks.lock().unwrap());
+        self.warnings.iter().for_each(|warning| crew.warn(warning.clone()));
         Leader::new(crew, callbacks, course, saver).lead()
     }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use epochflow::callbacks::*;
 use epochflow::operators::{Epoch, Step};
-use epochflow::optim::schedule::Length;
+
 use epochflow::prelude::*;
 use epochflow::{Evaluation, Trainer};
 use serde_json::json;
@@ -187,13 +187,13 @@ fn a_callback_that_cannot_work_says_so_on_every_process() {
         }
     }
     let cases: [(fn() -> _, _); 5] = [
-        (|| climber().callback(Panics), "planted"),
+        (|| climber().callback(Panics), "Panics, after 1 steps: panic"),
         (
             || climber().callback(EarlyStopping::new(Goal::highest("auc"), 2)),
-            "has no \"auc\"; choose one of [\"loss\"",
+            "early stopping on max:auc: the model has no metric \"auc\"",
         ),
         (|| climber().callback(KeepBest::new(Goal::lowest("loss"))), "give --out"),
-        (|| climber().callback(ReduceOnPlateau::new(Goal::lowest("loss"), 2.0, 1)), "on a plateau is 2"),
+        (|| climber().callback(ReduceOnPlateau::new(Goal::lowest("loss"), 2.0, 1)), "the factor is 2"),
         (
             || Witness::default().train(counting(9)).callback(EarlyStopping::new(Goal::lowest("loss"), 2)),
             "give --eval",
@@ -202,6 +202,62 @@ fn a_callback_that_cannot_work_says_so_on_every_process() {
     for (trainer, message) in cases {
         run_over_tcp(2, 1, |_| trainer())
             .into_iter()
-            .for_each(|one| assert_says(one.unwrap_err(), &["callback 0", message]));
+            .for_each(|one| assert_says(one.unwrap_err(), &[message]));
     }
+}
+
+#[test]
+fn a_resume_may_change_the_callbacks_and_their_data() {
+    let scratch = Scratch::new();
+    let start = |out: &str, change: fn(Trainer) -> Trainer| {
+        run(change(climber().steps(9).out(scratch.path(out)).resume()), 2).unwrap()
+    };
+    let stopping = |trainer: Trainer| trainer.callback(EarlyStopping::new(Goal::lowest("loss"), 2));
+    assert_eq!(["without", "patient", "other"].map(|out| start(out, stopping).steps), [5; 3]);
+
+    let without = start("without", |trainer| trainer);
+    assert_eq!((without.steps, scalar(&without, "x")), (9, 9.0));
+    assert_says(without.warnings.concat(), &["had early stopping on min:loss, and goes on without"]);
+    let patient = start("patient", |trainer| trainer.callback(EarlyStopping::new(Goal::lowest("loss"), 4)));
+    assert_eq!((patient.steps, scalar(&patient, "x")), (7, 3.0));
+    let other = start("other", |trainer| {
+        trainer
+            .callback(EarlyStopping::new(Goal::lowest("loss"), 2))
+            .evaluate_on(Source::batches([numbers(0..5)]))
+    });
+    assert_eq!((other.steps, scalar(&other, "x")), (8, 6.0));
+    assert_says(other.warnings.concat(), &["the evaluation data has changed"]);
+}
+
+#[test]
+fn a_flag_replaces_the_programs_callback_and_the_last_steps_compete() {
+    let stopping = |patience| EarlyStopping::new(Goal::lowest("loss"), patience);
+    let mut flags = Flags::from(Cluster::workers(1));
+    (flags.early_stop, flags.patience) = (Some(Goal::lowest("loss")), Some(4));
+    assert_eq!(in_time(move || climber().callback(stopping(1)).quiet().run(flags)).unwrap().steps, 7);
+    assert_eq!(run(climber().callback(stopping(3)).callback(stopping(4)), 1).unwrap().steps, 6);
+    let report = run(climber().steps(3).evaluate_every(Length::Steps(2)).callback(stopping(1)), 1).unwrap();
+    assert_eq!(scalar(&report, "x"), 3.0);
+}
+
+#[test]
+fn the_best_of_each_phase_stays_and_a_copy_without_links_resumes() {
+    let scratch = Scratch::new();
+    let trainer = || {
+        let first = climber().epochs(2).callback(KeepBest::new(Goal::lowest("loss")));
+        let second =
+            first.then(counting(8).batch(4), Sgd::new(1.0)).evaluate_on(Source::batches([numbers(0..4)]));
+        second.epochs(3).callback(KeepBest::new(Goal::lowest("loss"))).out(scratch.path("run")).resume()
+    };
+    let mut flags = Flags::from(Cluster::workers(1));
+    (flags.max_steps, flags.lr, flags.keep_checkpoints) = (Some(5), Some(0.5), Some(1));
+    let first = trainer().quiet();
+    in_time(|| first.run(flags)).unwrap();
+    fs::remove_file(scratch.path("run/checkpoints/best")).unwrap();
+    fs::create_dir(scratch.path("run/checkpoints/best")).unwrap();
+    assert_eq!(scalar(&run(trainer(), 2).unwrap(), "x"), 6.0 + 6.0 * 0.5);
+    assert_eq!(
+        checkpoints(&scratch, "run"),
+        ["best", "step-000000000003", "step-000000000008", "step-000000000012"]
+    );
 }

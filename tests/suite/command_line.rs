@@ -133,6 +133,9 @@ fn a_directory_that_holds_a_run_or_is_being_written_is_refused() {
     drop(running);
     let steps = fs::read(scratch.path("run/steps.jsonl")).unwrap();
     scratch.autoencoder("--out run").failed(2, &["\"run\" holds a run already"]);
+    scratch
+        .autoencoder("--evaluate --validation-split 0.1 --init-weights none --out run")
+        .failed(2, &["has not ended; finish it with --resume"]);
     assert_eq!(fs::read(scratch.path("run/steps.jsonl")).unwrap(), steps);
 }
 
@@ -233,6 +236,7 @@ fn scoring_a_validation_split_needs_the_runs_own_seed_and_fraction() {
             .autoencoder(&format!("--evaluate {flags} --out run"))
             .failed(2, &["give --seed 3 --validation-split 0.1"]);
     }
+    scratch.autoencoder("--evaluate --validation-split 0.1 --init-weights run/checkpoints/step-000000000002/weights.safetensors").failed(2, &["give --seed 3"]);
     scratch.train(1, "--evaluate --seed 3 --validation-split 0.1 --out run");
     assert_eq!(scratch.json("run/eval.json"), trained);
 }

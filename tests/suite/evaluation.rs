@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use epochflow::arrow::array::Int64Array;
 use epochflow::metrics::*;
-use epochflow::optim::schedule::Length;
+
 use epochflow::prelude::*;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
@@ -37,8 +37,11 @@ fn seven_rows_give_the_same_metrics_on_any_workers() {
     const TARGETS: [f32; 7] = [1.0, 0.0, 1.0, 0.0, 0.0, 1.0, 0.0];
     let model = |vars: &Vars| {
         let zero = vars.parameter("zero", &[], Init::Constant(0.0));
-        let binary =
-            [vars.metric("accuracy", Accuracy), vars.metric("auc", Auc), vars.metric("highest", Highest)];
+        let binary = [
+            vars.metric("accuracy", BinaryAccuracy::LOGITS),
+            vars.metric("auc", Auc),
+            vars.metric("highest", Highest),
+        ];
         let (classes, rmse) =
             ([vars.metric("first", Accuracy), vars.metric("top2", TopK(2))], vars.metric("rmse", Rmse));
         Ok(move |batch: &MicroBatch| {
@@ -164,4 +167,17 @@ fn eleven_rows_get_one_prediction_each_from_the_saved_model() {
     assert_eq!(&found["value"], numbers(0..11).column(0));
     assert_eq!(&found["doubled"], numbers((0..11).map(|value| 2 * value)).column(0));
     assert_eq!(found["sample_id"].to_data().buffer::<u64>(0), Vec::from_iter(0..11));
+}
+
+#[test]
+fn metrics_refuse_what_would_give_a_plausible_wrong_number() {
+    let (scores, classes) = (Tensor::from_slice(&[0.2, 0.7, 0.9]), Tensor::from_slice(&[0_i64, 1, 2]));
+    assert_says(Auc.measure(&scores, &classes).unwrap_err(), &["a target is 2"]);
+    assert_says(Accuracy.measure(&scores, &classes).unwrap_err(), &["use BinaryAccuracy"]);
+    assert_says(TopK(0).measure(&scores, &classes).unwrap_err(), &["choose 1 or more"]);
+    assert_eq!(BinaryAccuracy::PROBABILITIES.measure(&scores, &classes.clamp_max(1)).unwrap(), [3.0, 3.0]);
+    assert_says(
+        run(Witness::default().train(counting(3)).validation_split(1e-9), 2).unwrap_err(),
+        &["no row was left"],
+    );
 }

@@ -1,7 +1,7 @@
 //! Runs that are measured in steps, and runs of several phases.
 
 use epochflow::callbacks::{EarlyStopping, Goal};
-use epochflow::optim::schedule::{Decay, Length};
+use epochflow::optim::schedule::Decay;
 use epochflow::prelude::*;
 use serde_json::json;
 
@@ -101,4 +101,14 @@ fn a_mistake_in_a_later_phase_shows_before_the_first_step() {
         &["phase 1", "no parameter matches"],
     );
     assert!(witness.steps().is_empty());
+}
+
+#[test]
+fn training_on_a_later_phases_validation_rows_gets_a_warning() {
+    let trainer =
+        Witness::default().train(counting(50)).then(counting(50), Sgd::new(0.1)).validation_split(0.3);
+    assert_says(
+        run(trainer, 1).unwrap().warnings.concat(),
+        &["phase 0 trains on rows that phase 1 validates on"],
+    );
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use epochflow::optim::schedule::{Length, Ranges, Warmup};
+use epochflow::optim::schedule::{Ranges, Warmup};
 use epochflow::prelude::*;
 use epochflow::{Report, Trainer};
 use serde_json::Value;
@@ -105,7 +105,7 @@ fn nor_does_it_when_whole_batches_and_epochs_are_emptied() {
     let keep = |samples: &Samples| Ok(mask(samples, |value| value < 80 && samples.epoch() != 1));
     let evaluating = || {
         trainer(counting(100).shuffle_buffer(0).batch(10).filter(keep), Path::new(""))
-            .evaluate_on(Source::batches([numbers(500..531)]))
+            .evaluate_on(Source::batches([numbers(50..81)]))
     };
     check_every_step(|| evaluating().epochs(3));
     let report = run(

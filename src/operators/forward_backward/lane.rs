@@ -145,6 +145,7 @@ impl Common {
     }
 
     fn run(self: &Arc<Self>, replica: &mut Replica, task: Task) -> Result<()> {
+        self.factory.seed_libtorch(task.step, task.rank);
         let peers = Arc::new(Others { common: self.clone(), alone: task.micro_batches == 1 });
         let batch = MicroBatch::new(task.samples, task.step, task.batch_rows, peers);
         let outcome = match &self.purpose {

@@ -59,7 +59,7 @@ impl<'scope> ForwardBackward<'scope> for SampleStream<'scope> {
         build: impl Fn(&Vars) -> Result<M> + Send + Sync + 'static,
     ) -> Gradients<'scope> {
         flow.link(Link::ForwardBackward, &[Link::Batch]);
-        let factory = Factory::new(build, flow.plan.key(), flow.process.layout.process);
+        let factory = Factory::new(build, flow.plan.key());
         let weights = flow.process.share(&flow.topic("model"), || initial_weights(flow, &factory));
         let weights = flow.or_abort(weights.map_err(|error| error.within("building the model")));
         let _ = flow.weights.set(weights.clone());

@@ -18,6 +18,11 @@ pub trait Schedule: Debug + Send + Sync + 'static {
     /// The rate at `progress`. `base` is the optimizer's own rate, or what `--lr` has made of it.
     fn rate(&self, base: f64, progress: &Progress) -> f64;
 
+    /// False if `base` plays no part, so that `--lr` is refused rather than ignored.
+    fn uses_base_rate(&self) -> bool {
+        true
+    }
+
     /// Refuses settings that make no sense, before training starts.
     fn check(&self) -> Result<()> {
         Ok(())

@@ -33,6 +33,10 @@ impl Piecewise {
 }
 
 impl Schedule for Piecewise {
+    fn uses_base_rate(&self) -> bool {
+        false
+    }
+
     fn rate(&self, _: f64, progress: &Progress) -> f64 {
         self.rates[self.boundaries.partition_point(|&boundary| boundary < progress.steps)]
     }

@@ -1,7 +1,7 @@
 //! Stopping when training no longer helps.
 
-use super::goal::{Record, watches_its_goal};
-use super::{Goal, Run};
+use super::goal::{RECORD, Record, watches_its_goal};
+use super::{Callback, Goal, Run, Setup};
 use crate::Result;
 use crate::optim::check_positive;
 
@@ -25,25 +25,34 @@ impl EarlyStopping {
         Self { restores: false, ..self }
     }
 
-    fn check(&self, _: &Run) -> Result<()> {
-        check_positive("the patience", self.patience as f64)
-    }
-
     fn judge(&self, value: f64, run: &mut Run) -> Result<()> {
-        let key = format!("early stopping on {}", self.goal);
-        let mut record: Record = run.recall(&key)?.unwrap_or_default();
+        let mut record: Record = run.recall(RECORD)?.unwrap_or_default();
         if self.goal.improves(&mut record, value) && self.restores {
             run.keep_weights()?;
         }
         if record.waited >= self.patience {
             run.say(format!(
-                "stopping early: {} has not improved {} times in a row",
-                self.goal, record.waited
+                "stopping early: {} has not improved, with a patience of {}",
+                self.goal, self.patience
             ));
             run.stop();
         }
-        run.remember(&key, &record)
+        run.remember(RECORD, &record)
     }
 }
 
-watches_its_goal!(EarlyStopping);
+impl Callback for EarlyStopping {
+    watches_its_goal!("early stopping");
+
+    fn check(&self, setup: &Setup) -> Result<()> {
+        self.goal.check(setup).and(check_positive("the patience", self.patience as f64))
+    }
+
+    /// A resume may bring more patience.
+    fn on_start(&mut self, run: &mut Run) -> Result<()> {
+        if run.recall(RECORD)?.is_some_and(|record: Record| record.waited < self.patience) {
+            run.go_on();
+        }
+        Ok(())
+    }
+}

@@ -5,12 +5,12 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::Run;
+use super::Setup;
 use crate::{Error, Evaluation, Result};
 
-/// A value to lower or to raise. A name is `loss`, a metric or a head, in the evaluations.
+/// A value to lower or to raise. A name is `loss`, a metric, or `loss/HEAD`, in the evaluations.
 ///
-/// It also parses from `min:NAME` and `max:NAME`.
+/// It also parses from `min:NAME`, `max:NAME` and `min:training_loss`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Goal {
     /// `None` is each epoch's training loss.
@@ -18,6 +18,9 @@ pub struct Goal {
     highest: bool,
     margin: f64,
 }
+
+/// The key of a [`Record`].
+pub(super) const RECORD: &str = "record";
 
 /// What a callback remembers of its goal.
 #[derive(Default, Serialize, Deserialize)]
@@ -48,13 +51,19 @@ impl Goal {
         Self { margin: margin.abs(), ..self }
     }
 
-    pub(super) fn check(&self, run: &Run) -> Result<()> {
-        if self.name.is_some() && !run.evaluates {
-            return Err(Error::settings(format!(
-                "there is no evaluation to take {self} from; give --eval or --validation-split"
-            )));
+    pub(super) fn check(&self, setup: &Setup) -> Result<()> {
+        match &self.name {
+            Some(_) if !setup.evaluates => {
+                Err(Error::settings("there is nothing to evaluate on; give --eval or --validation-split"))
+            }
+            Some(name) if name != "loss" && !name.starts_with("loss/") && !setup.metrics.contains(name) => {
+                Err(Error::settings(format!(
+                    "the model has no metric {name:?}; choose loss, loss/HEAD or one of {:?}",
+                    setup.metrics
+                )))
+            }
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     pub(super) fn in_epoch(&self, loss: f64) -> Option<f64> {
@@ -63,12 +72,18 @@ impl Goal {
 
     pub(super) fn in_evaluation(&self, evaluation: &Evaluation) -> Result<Option<f64>> {
         let Some(name) = &self.name else { return Ok(None) };
-        let named =
-            evaluation.metrics.iter().chain(&evaluation.heads).map(|(name, value)| (&name[..], *value));
-        let mut values = [("loss", evaluation.loss)].into_iter().chain(named);
-        let names: Vec<_> = values.clone().map(|(name, _)| name).collect();
-        let missing = || Error::settings(format!("the evaluation has no {name:?}; choose one of {names:?}"));
-        values.find(|(known, _)| known == name).map(|(_, value)| Some(value)).ok_or_else(missing)
+        let Some(head) = name.strip_prefix("loss/") else {
+            return Ok(evaluation.metric(name).or(Some(evaluation.loss)));
+        };
+        let names: Vec<_> = evaluation.heads.iter().map(|(name, _)| name).collect();
+        let missing =
+            || Error::settings(format!("the evaluation has no head {head:?}; choose one of {names:?}"));
+        evaluation
+            .heads
+            .iter()
+            .find(|(known, _)| known == head)
+            .map(|(_, value)| Some(*value))
+            .ok_or_else(missing)
     }
 
     /// Enters `value` in the record, and says whether it is the best. One that is not finite never is.
@@ -89,7 +104,7 @@ impl fmt::Display for Goal {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.name {
             Some(name) => write!(formatter, "{}:{name}", if self.highest { "max" } else { "min" }),
-            None => formatter.write_str("the training loss"),
+            None => formatter.write_str("min:training_loss"),
         }
     }
 }
@@ -99,6 +114,7 @@ impl FromStr for Goal {
 
     fn from_str(text: &str) -> Result<Self> {
         match text.split_once(':') {
+            Some(("min", "training_loss")) => Ok(Self::training_loss()),
             Some(("min", name)) => Ok(Self::lowest(name)),
             Some(("max", name)) => Ok(Self::highest(name)),
             _ => Err(Error::settings("a goal is min:NAME or max:NAME, such as min:loss or max:accuracy")),
@@ -106,21 +122,19 @@ impl FromStr for Goal {
     }
 }
 
-/// Implements `Callback` for a type with a `goal`, and with the methods `check` and `judge`.
+/// The methods of `Callback` that hand the values of `self.goal` to `self.judge`.
 macro_rules! watches_its_goal {
-    ($callback:ty) => {
-        impl super::Callback for $callback {
-            fn on_start(&mut self, run: &mut Run) -> Result<()> {
-                self.goal.check(run).and(self.check(run))
-            }
+    ($name:literal) => {
+        fn name(&self) -> String {
+            format!("{} on {}", $name, self.goal)
+        }
 
-            fn on_evaluation(&mut self, evaluation: &crate::Evaluation, run: &mut Run) -> Result<()> {
-                self.goal.in_evaluation(evaluation)?.map_or(Ok(()), |value| self.judge(value, run))
-            }
+        fn on_evaluation(&mut self, evaluation: &crate::Evaluation, run: &mut Run) -> Result<()> {
+            self.goal.in_evaluation(evaluation)?.map_or(Ok(()), |value| self.judge(value, run))
+        }
 
-            fn on_epoch(&mut self, epoch: &crate::operators::Epoch, run: &mut Run) -> Result<()> {
-                self.goal.in_epoch(epoch.loss).map_or(Ok(()), |value| self.judge(value, run))
-            }
+        fn on_epoch(&mut self, epoch: &crate::operators::Epoch, run: &mut Run) -> Result<()> {
+            self.goal.in_epoch(epoch.loss).map_or(Ok(()), |value| self.judge(value, run))
         }
     };
 }

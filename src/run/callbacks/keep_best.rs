@@ -1,7 +1,7 @@
 //! The checkpoint that is never pruned.
 
-use super::goal::{Record, watches_its_goal};
-use super::{Goal, Run};
+use super::goal::{RECORD, Record, watches_its_goal};
+use super::{Callback, Goal, Run, Setup};
 use crate::Result;
 
 /// Takes a checkpoint at each best value so far, and keeps the last of those as `checkpoints/best`.
@@ -16,18 +16,19 @@ impl KeepBest {
         Self { goal }
     }
 
-    fn check(&self, run: &Run) -> Result<()> {
-        run.check_saves()
-    }
-
     fn judge(&self, value: f64, run: &mut Run) -> Result<()> {
-        let key = format!("the best checkpoint by {}", self.goal);
-        let mut record: Record = run.recall(&key)?.unwrap_or_default();
+        let mut record: Record = run.recall(RECORD)?.unwrap_or_default();
         if self.goal.improves(&mut record, value) {
             run.checkpoint_as_best()?;
         }
-        run.remember(&key, &record)
+        run.remember(RECORD, &record)
     }
 }
 
-watches_its_goal!(KeepBest);
+impl Callback for KeepBest {
+    watches_its_goal!("the best checkpoint");
+
+    fn check(&self, setup: &Setup) -> Result<()> {
+        if setup.saves { self.goal.check(setup) } else { Err(super::run::needs_out()) }
+    }
+}

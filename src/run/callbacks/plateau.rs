@@ -1,7 +1,7 @@
 //! Lower rates when training stalls.
 
-use super::goal::{Record, watches_its_goal};
-use super::{Goal, Run};
+use super::goal::{RECORD, Record, watches_its_goal};
+use super::{Callback, Goal, Run, Setup};
 use crate::Result;
 use crate::optim::{check_fraction, check_learning_rate, check_positive};
 
@@ -33,15 +33,8 @@ impl ReduceOnPlateau {
         Self { floor: rate, ..self }
     }
 
-    fn check(&self, _: &Run) -> Result<()> {
-        let name = "the factor on a plateau";
-        check_positive(name, self.factor).and(check_fraction(name, self.factor))?;
-        check_positive("the patience", self.patience as f64).and(check_learning_rate(self.floor))
-    }
-
     fn judge(&self, value: f64, run: &mut Run) -> Result<()> {
-        let key = format!("the plateau of {}", self.goal);
-        let (mut record, mut cooling): (Record, u64) = run.recall(&key)?.unwrap_or_default();
+        let (mut record, mut cooling): (Record, u64) = run.recall(RECORD)?.unwrap_or_default();
         self.goal.improves(&mut record, value);
         cooling = cooling.saturating_sub(1);
         if cooling > 0 {
@@ -53,8 +46,16 @@ impl ReduceOnPlateau {
             run.say(format!("{} has stalled, so the rate falls to {:.3e}", self.goal, run.learning_rate()));
             (record.waited, cooling) = (0, self.cooldown);
         }
-        run.remember(&key, &(record, cooling))
+        run.remember(RECORD, &(record, cooling))
     }
 }
 
-watches_its_goal!(ReduceOnPlateau);
+impl Callback for ReduceOnPlateau {
+    watches_its_goal!("the plateau rule");
+
+    fn check(&self, setup: &Setup) -> Result<()> {
+        check_positive("the factor", self.factor).and(check_fraction("the factor", self.factor))?;
+        check_positive("the patience", self.patience as f64).and(check_learning_rate(self.floor))?;
+        self.goal.check(setup)
+    }
+}

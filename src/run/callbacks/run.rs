@@ -19,13 +19,15 @@ use crate::{Error, Result};
 /// The run, at rest between two steps.
 pub struct Run<'a> {
     pub(in crate::run) steps: u64,
-    pub(in crate::run) evaluates: bool,
+    pub(in crate::run) phase: u64,
+    /// The name of the callback.
+    pub(in crate::run) caller: String,
     pub(in crate::run) course: &'a mut Course,
     pub(in crate::run) checkpoint_wanted: &'a mut bool,
     pub(in crate::run) saver: Option<&'a mut Saver>,
     pub(in crate::run) weights: &'a Weights,
     pub(in crate::run) kept: &'a mut Option<Bytes>,
-    pub(in crate::run) recorder: &'a Recorder,
+    pub(in crate::run) recorder: &'a mut Recorder,
 }
 
 impl Run<'_> {
@@ -34,9 +36,10 @@ impl Run<'_> {
         self.steps
     }
 
-    /// Ends the phase with no further step, and with a checkpoint. A resume does not take it up again.
+    /// Ends the phase with no further step, and with a checkpoint. A resume with this callback
+    /// does not take it up again.
     pub fn stop(&mut self) {
-        self.course.stopped = true;
+        self.course.stopped_by = Some(self.caller.clone());
     }
 
     /// The main optimizer's rate in the last step, times any scaling since.
@@ -60,13 +63,15 @@ impl Run<'_> {
     /// Has the phase end with the weights of this moment, unless later ones are kept.
     pub fn keep_weights(&mut self) -> Result<()> {
         *self.kept = Some(to_safetensors(&self.weights()?)?.into());
-        self.course.kept = Some(self.steps);
+        self.course.kept = Some((self.steps, self.caller.clone()));
         Ok(())
     }
 
     /// Has a checkpoint taken before the next step.
     pub fn checkpoint(&mut self) -> Result<()> {
-        self.check_saves()?;
+        if self.saver.is_none() {
+            return Err(needs_out());
+        }
         *self.checkpoint_wanted = true;
         Ok(())
     }
@@ -74,7 +79,7 @@ impl Run<'_> {
     /// Like [`checkpoint`](Self::checkpoint), but this one stays, as `checkpoints/best`, until another is the best.
     pub fn checkpoint_as_best(&mut self) -> Result<()> {
         self.checkpoint()?;
-        self.course.best = Some(self.steps);
+        self.course.best.insert(self.phase, self.steps);
         Ok(())
     }
 
@@ -84,19 +89,27 @@ impl Run<'_> {
         self.saver.as_mut().map_or(Ok(None), |saver| saver.wait())
     }
 
-    /// Keeps a value, as JSON, for the rest of the phase and in its checkpoints. All callbacks share the keys.
+    /// Keeps a value, as JSON, for the rest of the phase and in its checkpoints.
     pub fn remember<T: Serialize>(&mut self, key: &str, value: &T) -> Result<()> {
         let value = serde_json::to_value(value)
             .map_err(|cause| Error::user(format!("cannot remember {key:?}: {cause}")))?;
-        self.course.memory.insert(key.to_owned(), value);
+        self.course.memory.entry(self.caller.clone()).or_default().insert(key.to_owned(), value);
         Ok(())
     }
 
     /// What was last [remembered](Self::remember) under `key`.
     pub fn recall<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        self.course.memory.get(key).map(T::deserialize).transpose().map_err(|cause| {
-            Error::user(format!("cannot recall {key:?}: {cause}; use the same type, and only finite numbers"))
-        })
+        self.course
+            .memory
+            .get(&self.caller)
+            .and_then(|own| own.get(key))
+            .map(T::deserialize)
+            .transpose()
+            .map_err(|cause| {
+                Error::user(format!(
+                    "cannot recall {key:?}: {cause}; use the same type, and only finite numbers"
+                ))
+            })
     }
 
     /// Prints a line with the run's progress, unless the run is quiet.
@@ -104,10 +117,17 @@ impl Run<'_> {
         self.recorder.say(&text.to_string());
     }
 
-    pub(super) fn check_saves(&self) -> Result<()> {
-        self.saver
-            .as_ref()
-            .map(drop)
-            .ok_or_else(|| Error::settings("a checkpoint needs a run directory; give --out"))
+    /// Adds a point to the TensorBoard scalar `own/name`, if the run has a directory.
+    pub fn plot(&mut self, name: &str, value: f64) -> Result<()> {
+        self.recorder.plot(name, self.steps, value)
     }
+
+    /// Takes back this callback's stop.
+    pub(super) fn go_on(&mut self) {
+        self.course.stopped_by.take_if(|name| *name == self.caller);
+    }
+}
+
+pub(super) fn needs_out() -> Error {
+    Error::settings("a checkpoint needs a run directory; give --out")
 }
