@@ -18,24 +18,25 @@ demo: build
 
 test:
 	@$(SETUP) --tools test
-	cargo test $(CARGO_FLAGS)
+	cargo test $(CARGO_FLAGS) --all-features
 
 test-data:
 	@$(SETUP) --tools test
-	EPOCHFLOW_DATA="$(abspath $(DATA))" cargo test $(CARGO_FLAGS) --tests -- --ignored --test-threads 1 --nocapture
+	EPOCHFLOW_DATA="$(abspath $(DATA))" cargo test $(CARGO_FLAGS) --all-features --tests -- --ignored --test-threads 1 --nocapture
 
 lint:
 	@$(SETUP) --tools test lint
 	cargo fmt --check
-	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
-	RUSTDOCFLAGS="-D warnings" cargo doc $(CARGO_FLAGS) --no-deps --lib
+	cargo clippy $(CARGO_FLAGS) --all-features --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc $(CARGO_FLAGS) --all-features --no-deps --lib
 	.venv/bin/python -m ruff check
 	.venv/bin/python -m ruff format --check
 	.venv/bin/python -m mypy
 
 bench: build
-	@$(SETUP) --tools test
+	@$(SETUP) --tools test --petastorm
 	cargo build $(CARGO_FLAGS) --example bench_table
+	.venv/bin/python benches/loading.py --petastorm .venv-petastorm/bin/python
 	.venv/bin/python benches/checkpoints.py --mnist "$(DATA)/mnist"
 	.venv/bin/python benches/run.py --mnist "$(DATA)/mnist"
 	.venv/bin/python benches/flat.py --mnist "$(DATA)/mnist"

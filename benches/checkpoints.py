@@ -32,7 +32,7 @@ def first_step(folder: Path, out: str, max_steps: int) -> float:
     command = [CHECKOUT / "target/release/examples/bench_table", "--shuffle-buffer", "100000", "-w", "2", "--resume"]
     command += ["--out", out, "--max-steps", str(max_steps)]
     done = subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=DEADLINE_SECONDS)
-    return float(done.stdout)
+    return float(done.stdout.split()[0])
 
 
 def resuming(folder: Path, rounds: int) -> None:

@@ -1,4 +1,5 @@
-//! Reads the benchmarks' table into tensors for a model that costs nothing, and prints its times.
+//! Reads the benchmarks' table into tensors for a model that costs nothing, and prints the seconds
+//! to the end. With `--max-steps` it first prints those to the first step.
 
 use std::time::Instant;
 
@@ -27,7 +28,11 @@ fn tensors_only(vars: &Vars) -> Result<impl Model + use<>> {
 }
 
 fn main() {
-    let first_step = FirstStep(Some(Instant::now()));
-    let trainer = Pipeline::read("table").batch(4096).train(tensors_only, Sgd::new(0.0)).callback(first_step);
-    Flags::from_args().and_then(|flags| trainer.run(flags)).unwrap_or_else(|error| error.exit());
+    let started = Instant::now();
+    let flags = Flags::from_args().unwrap_or_else(|error| error.exit());
+    let trainer = Pipeline::read("table").batch(4096).train(tensors_only, Sgd::new(0.0));
+    let trainer =
+        if flags.max_steps.is_some() { trainer.callback(FirstStep(Some(started))) } else { trainer };
+    trainer.run(flags).unwrap_or_else(|error| error.exit());
+    println!("{}", started.elapsed().as_secs_f64());
 }

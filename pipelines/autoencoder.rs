@@ -85,7 +85,8 @@ impl Model for Autoencoder {
 
 fn run(Arguments { images, dropout, flags }: Arguments) -> Result<()> {
     let columns = images.to_string();
-    Pipeline::read(images.source(&flags)?)
+    images
+        .read(&flags)?
         .batch(1024)
         .train(move |vars| Autoencoder::new(vars, &images, dropout), Adam::keras(1e-3))
         .epochs(5)

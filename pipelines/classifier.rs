@@ -107,7 +107,8 @@ impl Model for Classifier {
 fn run(Arguments { images, flags }: Arguments) -> Result<()> {
     let schedule = Ranges::new().warmup(1, Warmup::FromBatchSize(16)).constant(3..4, 0.1).constant(4.., 0.01);
     let (for_stage, columns) = (images.clone(), images.to_string());
-    let trainer = Pipeline::read(images.source(&flags)?)
+    let trainer = images
+        .read(&flags)?
         .batch(128)
         .augment(move |samples| shift(&for_stage, samples))
         .train(

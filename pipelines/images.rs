@@ -4,6 +4,7 @@ use std::fmt;
 
 use bytes::Bytes;
 use clap::Args;
+use epochflow::data::Pixels;
 use epochflow::prelude::*;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
@@ -14,7 +15,7 @@ const BUILT_IN: &[u8] = include_bytes!("data/fashion-mnist.parquet");
 
 #[derive(Args, Clone)]
 pub struct Images {
-    /// 784 values from 0 to 255: a column of lists, or several columns such as 'pixel*'
+    /// 784 values from 0 to 255: a column of lists, vectors, PNG or JPEG, or several columns such as 'pixel*'
     #[arg(long, value_name = "COLUMNS", default_value = "image")]
     image: String,
 
@@ -25,14 +26,17 @@ pub struct Images {
 
 impl Images {
     /// The files of `--train`, or else the built-in images. Predictions need no labels.
-    pub fn source(&self, flags: &Flags) -> Result<Source> {
+    pub fn read(&self, flags: &Flags) -> Result<Pipeline> {
         let source = if flags.train.is_empty() {
             let reader = ParquetRecordBatchReader::try_new(Bytes::from_static(BUILT_IN), 1000);
             Source::batches(reader.map_err(Error::user)?.collect::<Result<Vec<_>, _>>()?)
         } else {
             Source::files(&flags.train)
         };
-        Ok(source.columns([&self.image].into_iter().chain((!flags.predict).then_some(&self.label))))
+        let source = source.columns([&self.image].into_iter().chain((!flags.predict).then_some(&self.label)));
+        let source =
+            source.expect_width(&self.image, PIXELS as usize).expect_classes(&self.label, CLASSES as usize);
+        Ok(Pipeline::read(source).decode_images(&self.image, Pixels::grey(28, 28)))
     }
 
     /// `[rows, 784]`, from 0 to 1.

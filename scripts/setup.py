@@ -16,7 +16,17 @@ from pathlib import Path
 
 TORCH_VERSION = "2.11.0"
 TOOLS = {
-    "test": ["numpy", "pyarrow", "safetensors", "tensorboard"],
+    "test": [
+        "numpy",
+        "pyarrow",
+        "safetensors",
+        "tensorboard",
+        "moto",
+        "py-partiql-parser",
+        "pyyaml",
+        "flask",
+        "flask-cors",
+    ],
     "lint": ["ruff==0.17.8", "mypy==2.5.0"],
 }
 CHECKOUT = Path(__file__).resolve().parent.parent
@@ -68,6 +78,16 @@ def provide_torch(environment: Path) -> Path:
     return matching_torch(python) or sys.exit(f"error: no libtorch came with it; remove {environment} and try again")
 
 
+def provide_petastorm(environment: Path, torch: Path) -> None:
+    """Petastorm needs an old pyarrow and numpy, so it has an environment of its own that borrows PyTorch."""
+    python = environment / "bin/python"
+    if not python.exists():
+        venv.create(environment, symlinks=True, clear=True)
+    if not installed(python, "petastorm"):
+        install(python, ["petastorm", "pyarrow==14.*", "numpy<2", "pandas<2.3", "setuptools<80"])
+    (next(environment.glob("lib/python*/site-packages")) / "torch.pth").write_text(f"{torch.parent}\n")
+
+
 def link(name: str, target: Path) -> None:
     path = CHECKOUT / name
     if path.is_symlink():
@@ -82,7 +102,9 @@ def link(name: str, target: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tools", nargs="+", default=[], choices=TOOLS, help="Python packages to add")
-    tools = [package for group in parser.parse_args().tools for package in TOOLS[group]]
+    parser.add_argument("--petastorm", action="store_true", help="also make .venv-petastorm, for the benchmark")
+    args = parser.parse_args()
+    tools = [package for group in args.tools for package in TOOLS[group]]
 
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     cache = Path(os.environ.get("EPOCHFLOW_CACHE") or caches / "epochflow").resolve()
@@ -90,11 +112,15 @@ def main() -> None:
     environment = cache / f"torch-{TORCH_VERSION}"
     with open(cache / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        link(".libtorch", provide_torch(environment))
+        torch = provide_torch(environment)
+        link(".libtorch", torch)
         link(".venv", environment)
         python = environment / "bin/python"
         if missing := [package for package in tools if not installed(python, package.split("==")[0])]:
             install(python, missing)
+        if args.petastorm:
+            provide_petastorm(cache / "petastorm", torch)
+            link(".venv-petastorm", cache / "petastorm")
 
 
 if __name__ == "__main__":

@@ -145,6 +145,22 @@ pub(crate) fn printable(text: &str) -> String {
     shown
 }
 
+/// Without the passwords and the queries of any URLs in it, since a query may be a signature.
+pub(crate) fn without_secrets(text: &str) -> String {
+    let word = |word: &str| match word
+        .split_once("://")
+        .filter(|(scheme, _)| scheme.ends_with("http") || scheme.ends_with("https"))
+    {
+        Some((scheme, rest)) => {
+            let rest = rest.split('?').next().unwrap_or_default();
+            let user = rest.split('/').next().and_then(|host| host.rfind('@')).map_or(0, |at| at + 1);
+            format!("{scheme}://{}", &rest[user..])
+        }
+        None => word.to_owned(),
+    };
+    text.split(' ').map(word).collect::<Vec<_>>().join(" ")
+}
+
 impl Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(row) = self.row {
@@ -179,7 +195,7 @@ impl From<arrow::error::ArrowError> for Error {
 
 impl From<std::io::Error> for Error {
     fn from(cause: std::io::Error) -> Self {
-        Self::new(Self::diagnose(&cause).0, cause)
+        cause.downcast().unwrap_or_else(|cause: std::io::Error| Self::new(Self::diagnose(&cause).0, cause))
     }
 }
 

@@ -16,8 +16,9 @@
 
 #![deny(missing_docs, unsafe_code)]
 
+mod cli;
 mod cluster;
-mod data;
+pub mod data;
 mod device;
 mod error;
 pub mod metrics;
@@ -29,11 +30,13 @@ mod run;
 mod whole_file;
 
 pub use arrow;
+#[doc(hidden)]
+pub use cli::command_line;
 pub use cluster::Cluster;
 pub use data::{Samples, Source};
 pub use error::{Error, ErrorKind, Result};
 pub use plan::Rng;
-pub use run::{Evaluation, Flags, Pipeline, Report, Trainer, callbacks};
+pub use run::{Evaluation, Flags, Pipeline, Reading, Report, Trainer, callbacks};
 pub use tch;
 pub use timely;
 

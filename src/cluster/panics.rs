@@ -39,6 +39,7 @@ pub(super) fn install_hook() {
 
 /// Runs `work`, and returns a panic in it as an error.
 pub(crate) fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    install_hook();
     let outer = CATCHING.replace(true);
     let result = panic::catch_unwind(AssertUnwindSafe(work));
     CATCHING.set(outer);

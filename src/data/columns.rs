@@ -1,56 +1,65 @@
-//! Finding columns by name or pattern, and the one form that a column's type is brought into.
+//! Finding columns by name or pattern. A name that no column has exactly matches one that differs
+//! only in case and in spaces around it.
 
-use std::sync::Arc;
-
-use arrow::datatypes::{DataType, Field, Schema};
-use glob::Pattern;
+use arrow::datatypes::Schema;
+use glob::{MatchOptions, Pattern};
 
 use crate::{Error, Result};
 
+pub(super) fn alike(left: &str, right: &str) -> bool {
+    left.trim().chars().flat_map(char::to_lowercase).eq(right.trim().chars().flat_map(char::to_lowercase))
+}
+
+fn matching(schema: &Schema, matches: impl Fn(&str) -> bool) -> Vec<usize> {
+    schema.fields().iter().enumerate().filter(|(_, field)| matches(field.name())).map(|(at, _)| at).collect()
+}
+
+pub(super) fn find(schema: &Schema, name: &str) -> Result<Option<usize>> {
+    let exact = matching(schema, |known| known == name);
+    match if exact.is_empty() { matching(schema, |known| alike(known, name)) } else { exact }[..] {
+        [] => Ok(None),
+        [only] => Ok(Some(only)),
+        _ => Err(Error::data(format!("two columns are called {name:?}; rename one"))),
+    }
+}
+
 /// The columns that `wanted` names: a name, a pattern, or several separated by commas.
 pub(super) fn select(schema: &Schema, wanted: &str) -> Result<Vec<usize>> {
-    let names = || schema.fields().iter().map(|field| field.name().as_str()).enumerate();
-    let equal: Vec<_> = names().filter(|(_, name)| *name == wanted).map(|(at, _)| at).collect();
-    match equal.len() {
-        0 => {}
-        1 => return Ok(equal),
-        _ => return Err(Error::data(format!("two columns are called {wanted:?}; rename one"))),
+    if let Some(only) = find(schema, wanted)? {
+        return Ok(vec![only]);
     }
     if wanted.contains(',') {
         let parts: Result<Vec<_>> = wanted.split(',').map(|part| select(schema, part.trim())).collect();
         return Ok(parts?.concat());
     }
-    let matching: Vec<_> = match Pattern::new(wanted) {
-        Ok(pattern) => names().filter(|(_, name)| pattern.matches(name)).map(|(at, _)| at).collect(),
-        Err(_) => Vec::new(),
-    };
-    if matching.is_empty() {
-        return Err(missing(schema, wanted));
-    }
-    Ok(matching)
+    let pattern = Pattern::new(wanted).map_err(|_| missing(schema, wanted))?;
+    let mut found = [true, false].into_iter().map(|case_sensitive| {
+        matching(schema, |name| {
+            pattern.matches_with(name.trim(), MatchOptions { case_sensitive, ..MatchOptions::new() })
+        })
+    });
+    found.find(|found| !found.is_empty()).ok_or_else(|| missing(schema, wanted))
+}
+
+/// Whether [`select`] could give `name` for one of `wanted`.
+pub(super) fn any_matches(wanted: &[String], name: &str) -> bool {
+    let loosely = MatchOptions { case_sensitive: false, ..MatchOptions::new() };
+    let mut parts = wanted.iter().flat_map(|one| one.split(',').chain([&one[..]]));
+    parts.any(|part| {
+        alike(part, name)
+            || Pattern::new(part.trim()).is_ok_and(|pattern| pattern.matches_with(name, loosely))
+    })
 }
 
 pub(super) fn missing(schema: &Schema, wanted: &str) -> Error {
     const SHOWN: usize = 12;
     let fields = schema.fields();
-    let mut names: Vec<_> = fields.iter().take(SHOWN).map(|f| format!("{:?}", f.name())).collect();
+    let mut names: Vec<_> =
+        fields.iter().take(SHOWN).map(|field| super::formats::excerpt(field.name())).collect();
     if fields.len() > SHOWN {
         names.push(format!("and {} more", fields.len() - SHOWN));
     }
-    Error::data(format!("there is no column {wanted:?}; the columns are {}", names.join(", ")))
-}
-
-/// A field without what writers differ in: nullability, metadata, inner names, offset width and
-/// dictionary encoding.
-pub(super) fn canonical(name: &str, stored: &DataType) -> Field {
-    let item = |item: &Field| Arc::new(canonical("item", item.data_type()));
-    let data_type = match stored {
-        DataType::Dictionary(_, values) => return canonical(name, values),
-        DataType::List(inner) | DataType::LargeList(inner) => DataType::List(item(inner)),
-        DataType::FixedSizeList(inner, width) => DataType::FixedSizeList(item(inner), *width),
-        DataType::LargeUtf8 | DataType::Utf8View => DataType::Utf8,
-        DataType::LargeBinary | DataType::BinaryView => DataType::Binary,
-        other => other.clone(),
-    };
-    Field::new(name, data_type, true)
+    let known =
+        if names.is_empty() { String::new() } else { format!("; the columns are {}", names.join(", ")) };
+    Error::data(format!("there is no column {wanted:?}{known}"))
 }

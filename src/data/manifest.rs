@@ -1,133 +1,207 @@
 //! The manifest: the files in order, their rows, and the blocks that they are read in.
 //!
-//! A sample's id is its row number across the manifest.
+//! A sample's id is its row number across the manifest. Files that are added later take ids after
+//! the highest ever issued, so there may be gaps.
 
-use std::collections::HashMap;
-use std::io::Read;
 use std::ops::Range;
-use std::path::Path;
 use std::sync::Arc;
 
-use arrow::array::{RecordBatch, RecordBatchOptions};
-use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{Schema, SchemaRef};
 use serde_json::{Value, json};
 
-use super::listing::Listing;
-use super::source::{Location, Source};
-use super::table::{Cursor, Pinned, Table};
-use super::{columns, idx, memory::InMemory, parquet::Parquet};
+use super::cache::Cache;
+use super::constants::Catalogue;
+use super::limits::{BLOCKS, DECODED_BYTES};
+use super::opening::{self, Opened, Origin, Places, common_columns};
+use super::rules::{self, Rule};
+use super::{FileRecord, Source};
 use crate::plan::Key;
 use crate::{Error, Result};
 
-/// A larger row group is split. Both limits shape the sample order, so they must not change.
-const BLOCK_BYTES: u64 = 4 << 20;
-const BLOCK_ROWS: u64 = 1 << 16;
-/// About 60 TB of data. A damaged footer must not make us list more.
-const MOST_BLOCKS: u64 = 1 << 24;
+/// Of each kind of warning about single files.
+const WARNINGS_SHOWN: usize = 3;
 
 pub(crate) struct Manifest {
-    schema: SchemaRef,
-    files: Vec<File>,
-    blocks: Vec<Block>,
+    pub(crate) source: Source,
+    pub(crate) schema: SchemaRef,
+    pub(super) files: Vec<File>,
+    pub(super) blocks: Vec<Block>,
+    pub(super) rules: Vec<Rule>,
+    pub(super) catalogue: Catalogue,
+    pub(super) cache: Cache,
+    rows: u64,
     bytes: u64,
+    /// The first that has never been issued.
+    pub(crate) next_id: u64,
     pub(crate) warnings: Vec<String>,
 }
 
-struct File {
-    name: String,
-    table: Box<dyn Table>,
-    /// Where the manifest's columns are in this file.
-    columns: Vec<usize>,
-    ids: Range<u64>,
+pub(super) struct File {
+    pub(super) record: FileRecord,
+    /// `None` if it has been removed, in an epoch that began with it.
+    pub(super) content: Option<(Arc<Opened>, Arc<Places>)>,
 }
 
-struct Block {
-    file: usize,
-    group: usize,
+pub(super) struct Block {
+    pub(super) file: usize,
+    pub(super) group: usize,
     /// Counted within the group.
-    first_row: u64,
-    ids: Range<u64>,
+    pub(super) first_row: u64,
+    pub(super) ids: Range<u64>,
+}
+
+/// A file for a manifest. One with a record keeps that record's ids, and comes before all with none.
+pub(super) enum Member {
+    New(Arc<Opened>),
+    Known(Arc<Opened>, FileRecord),
+    Gone(FileRecord),
+}
+
+impl Member {
+    fn opened(&self) -> Option<&Opened> {
+        match self {
+            Self::New(opened) | Self::Known(opened, _) => Some(opened),
+            Self::Gone(_) => None,
+        }
+    }
 }
 
 impl Manifest {
-    /// Lists and checks every file, without reading rows.
+    /// Lists and checks every file. Only formats with no index are read through.
     pub(crate) fn open(source: &Source) -> Result<Self> {
-        let mut tables: Vec<(String, Box<dyn Table>)> = Vec::new();
-        let mut warnings = Vec::new();
-        match &source.location {
-            Location::Memory(batches) => {
-                for (index, batch) in batches.iter().enumerate() {
-                    tables.push((format!("batch {index} in memory"), Box::new(InMemory(batch.clone()))));
-                }
-            }
-            Location::Files(paths) => {
-                let listing = Listing::new(paths, source.held_out)?;
-                for path in &listing.files {
-                    let table = open_file(path).map_err(|error| error.within(format!("{path:?}")))?;
-                    tables.push((path.to_string_lossy().into_owned(), table));
-                }
-                warnings = listing.warnings;
-            }
+        source.check()?;
+        let found = opening::open(source, [].into_iter(), |_| true)?;
+        let members = found.files.into_iter().map(|file| file.map(Member::New)).collect::<Result<_>>()?;
+        Self::assemble(source, members, 0, found.warnings)
+    }
+
+    pub(super) fn assemble(
+        source: &Source,
+        members: Vec<Member>,
+        next_id: u64,
+        mut warnings: Vec<String>,
+    ) -> Result<Self> {
+        let present: Vec<_> = members.iter().filter_map(Member::opened).collect();
+        let catalogue = Catalogue::new(present.iter().map(|file| &file.constants), source);
+        let (mut fields, places) = common_columns(&present, source, &catalogue)?;
+        let rules = if present.is_empty() { Vec::new() } else { rules::resolve(source, &mut fields)? };
+        warnings = shortened(warnings);
+        warnings.extend(shortened(
+            present
+                .iter()
+                .flat_map(|file| {
+                    file.stored.warnings().into_iter().map(|text| format!("{:?} {text}", file.path))
+                })
+                .collect(),
+        ));
+        if ["train", "test"].iter().all(|set| catalogue.classes.iter().any(|class| class == set)) {
+            warnings.push("the folders \"train\" and \"test\" are taken for classes; give the one that holds the classes".to_owned());
         }
-        // Spark writes files with no rows, and their columns do not matter.
-        tables.retain(|(_, table)| table.groups(&[]).iter().any(|group| group.rows > 0));
-        let schema = match tables.first() {
-            Some((name, table)) => wanted_schema(&table.schema(), source.columns.as_deref())
-                .map_err(|error| error.within(format!("{name:?}{}", lacking(name, &table.schema()))))?,
-            None => Schema::empty(),
+
+        if let ([only], None) = (&catalogue.classes[..], &source.lineage.classes) {
+            warnings.push(format!("all images have the class {only:?}, so the label 0; for more, give the folder that holds the classes"));
+        }
+
+        let (schema, cache) = (Arc::new(Schema::new(fields)), Cache::new(source.budget.clone(), 0));
+        let (files, blocks) = (Vec::new(), Vec::new());
+        let mut manifest = Self {
+            source: source.clone(),
+            schema,
+            files,
+            blocks,
+            rules,
+            catalogue,
+            cache,
+            rows: 0,
+            bytes: 0,
+            next_id,
+            warnings,
         };
-        let mut manifest =
-            Self { schema: Arc::new(schema), files: Vec::new(), blocks: Vec::new(), bytes: 0, warnings };
-        for (name, table) in tables {
-            manifest.add(&name, table).map_err(|error| error.within(format!("{name:?}")))?;
+        let (mut places, mut suspects) = (places.into_iter(), Vec::new());
+        for member in members {
+            let (opened, first_id) = match member {
+                Member::New(opened) => (opened, manifest.next_id),
+                Member::Known(opened, record) => (opened, record.first_sample_id),
+                Member::Gone(record) => {
+                    manifest.add_gone(record);
+                    continue;
+                }
+            };
+            let (places, path) =
+                (places.next().expect("each file that is present has them"), opened.path.clone());
+            suspects.extend(
+                manifest.add(opened, places, first_id).map_err(|error| error.within(format!("{path:?}")))?,
+            );
+        }
+        manifest.cache = Cache::new(source.budget.clone(), manifest.blocks.len());
+        // Better now than in the middle of an epoch.
+        for block in suspects.into_iter().filter(|_| source.bad_rows == 0) {
+            if let Some((row, problem)) = manifest.decode(block, &mut None)?.flaws.bad.pop_first() {
+                let id = manifest.ids(block).start + row as u64;
+                return Err(manifest.refuse_bad_row(id, &problem));
+            }
         }
         Ok(manifest)
     }
 
-    fn add(&mut self, name: &str, table: Box<dyn Table>) -> Result<()> {
-        let columns = self.find_columns(&table.schema())?;
-        let first_id = self.rows();
-        for (group, size) in table.groups(&columns).into_iter().enumerate() {
-            let parts = size.bytes.div_ceil(BLOCK_BYTES).max(size.rows.div_ceil(BLOCK_ROWS));
-            if parts > MOST_BLOCKS - self.blocks.len() as u64 {
+    /// Gives a block that may have a bad row.
+    fn add(&mut self, opened: Arc<Opened>, places: Arc<Places>, first_id: u64) -> Result<Option<u32>> {
+        let (suspect, first_block, mut id) =
+            (opened.stored.check(&places.stored)?, self.blocks.len(), first_id);
+        for (field, origin) in self.schema.fields().iter().zip(&places.origins) {
+            if let Origin::Constant(name) = origin {
+                self.catalogue.column(&opened.constants, name, field.data_type(), 1)?;
+            }
+        }
+        for (group, size) in opened.stored.groups(&places.stored).into_iter().enumerate() {
+            let block_rows = size.block_rows();
+            if size.rows.div_ceil(block_rows) > BLOCKS.saturating_sub(self.blocks.len() as u64) {
                 return Err(Error::data(format!(
-                    "its {} rows take the data past {MOST_BLOCKS} blocks; check that it is not damaged",
+                    "its {} rows take the data past {BLOCKS} blocks; check that it is not damaged",
                     size.rows
                 )));
-            }
-            let block_rows = size.rows.div_ceil(parts.max(1)).max(1);
-            for first_row in (0..size.rows).step_by(block_rows as usize) {
-                let ids = self.rows()..self.rows() + block_rows.min(size.rows - first_row);
-                self.blocks.push(Block { file: self.files.len(), group, first_row, ids });
-            }
-            self.bytes += size.bytes;
-        }
-        self.files.push(File { name: name.to_owned(), table, columns, ids: first_id..self.rows() });
-        Ok(())
-    }
-
-    fn find_columns(&self, stored: &Schema) -> Result<Vec<usize>> {
-        let by_name = positions(stored);
-        let find = |wanted: &arrow::datatypes::FieldRef| {
-            let name = wanted.name();
-            let at = *by_name.get(name.as_str()).ok_or_else(|| columns::missing(stored, name))?;
-            let found = columns::canonical(name, stored.field(at).data_type());
-            if found != **wanted {
+            } else if size.bytes / size.rows.div_ceil(block_rows).max(1) > DECODED_BYTES {
                 return Err(Error::data(format!(
-                    "column {name:?} is {}, but {} in {:?}; write them with one type",
-                    found.data_type(),
-                    wanted.data_type(),
-                    self.files.first().map_or("the first file", |file| &file.name),
+                    "{block_rows} of its rows would take over {} GiB; read fewer columns",
+                    DECODED_BYTES >> 30
                 )));
             }
-            Ok(at)
-        };
-        self.schema.fields().iter().map(find).collect()
+            for first_row in (0..size.rows).step_by(block_rows as usize) {
+                let ids = id..id + block_rows.min(size.rows - first_row);
+                id = ids.end;
+                self.blocks.push(Block { file: self.files.len(), group, first_row, ids });
+            }
+            self.bytes = self.bytes.saturating_add(size.bytes);
+        }
+        let blocks = &self.blocks[first_block..];
+        let suspect =
+            blocks.iter().position(|block| Some(block.group) == suspect).map(|at| (first_block + at) as u32);
+        let record = FileRecord::new(
+            &opened,
+            first_id,
+            blocks.iter().map(|block| block.ids.end - block.ids.start).collect(),
+        );
+        self.push(File { record, content: Some((opened, places)) });
+        Ok(suspect)
+    }
+
+    fn add_gone(&mut self, record: FileRecord) {
+        let mut id = record.first_sample_id;
+        for &rows in &record.blocks {
+            self.blocks.push(Block { file: self.files.len(), group: 0, first_row: 0, ids: id..id + rows });
+            id += rows;
+        }
+        self.push(File { record, content: None });
+    }
+
+    fn push(&mut self, file: File) {
+        self.rows += file.record.rows();
+        self.next_id = self.next_id.max(file.record.first_sample_id + file.record.rows());
+        self.files.push(file);
     }
 
     pub(crate) fn rows(&self) -> u64 {
-        self.blocks.last().map_or(0, |block| block.ids.end)
+        self.rows
     }
 
     /// The decoded size of an average row, as the files' metadata gives it.
@@ -147,15 +221,41 @@ impl Manifest {
         self.blocks.partition_point(|block| block.ids.end <= id) as u32
     }
 
+    /// The names of the image folders, in the order of their labels. `None` if there are no image files.
+    pub(crate) fn classes(&self) -> Option<Vec<String>> {
+        self.opened().any(|file| file.constants.image.is_some()).then(|| self.catalogue.classes.clone())
+    }
+
+    /// Whether reading may leave rows out.
+    pub(crate) fn may_drop_rows(&self) -> bool {
+        self.source.bad_rows > 0 || self.rules.iter().any(Rule::skips)
+    }
+
+    /// Whether a read mostly waits for the network.
+    pub(crate) fn is_remote(&self) -> bool {
+        self.opened().any(|file| file.path.contains("://"))
+    }
+
+    pub(super) fn opened(&self) -> impl Iterator<Item = &Arc<Opened>> {
+        self.files.iter().filter_map(|file| Some(&file.content.as_ref()?.0))
+    }
+
+    /// Each file's format, with how it is read.
+    pub(crate) fn formats(&self) -> impl Iterator<Item = (&str, Option<String>)> {
+        self.opened().map(|file| (&file.format[..], file.stored.details()))
+    }
+
     /// The file and the rows in it, counted from 0, of some ids within one file.
     pub(crate) fn name_rows(&self, ids: Range<u64>) -> String {
-        let Some(block) = self.blocks.get(self.block_of(ids.start) as usize) else {
+        let Some(block) =
+            self.blocks.get(self.block_of(ids.start) as usize).filter(|block| block.ids.start <= ids.start)
+        else {
             return format!("sample {}", ids.start);
         };
-        let file = &self.files[block.file];
-        match (ids.start - file.ids.start, ids.end - 1 - file.ids.start) {
-            (first, last) if first == last => format!("{:?}, row {first}", file.name),
-            (first, last) => format!("{:?}, rows {first} to {last}", file.name),
+        let FileRecord { path, first_sample_id, .. } = &self.files[block.file].record;
+        match (ids.start - first_sample_id, ids.end - 1 - first_sample_id) {
+            (first, last) if first == last => format!("{path:?}, row {first}"),
+            (first, last) => format!("{path:?}, rows {first} to {last}"),
         }
     }
 
@@ -164,127 +264,41 @@ impl Manifest {
         error.name_row(|id| self.name_rows(id..id + 1))
     }
 
-    /// A hash of the contents and the layout, which ignores where the files are.
-    pub(crate) fn fingerprint(&self) -> u64 {
-        let names = self.schema.fields().iter().map(|field| field.name());
-        let key = names.fold(Key::new(0), |key, name| key.named(name));
-        let contents = self.files.iter().map(|file| file.table.fingerprint());
-        contents.chain(self.blocks.iter().map(|block| block.ids.end)).fold(key, Key::with).bits()
+    /// For the row that is one too many.
+    pub(crate) fn refuse_bad_row(&self, id: u64, problem: &str) -> Error {
+        let advice = match self.source.bad_rows {
+            0 => "--skip-bad-rows would leave such rows out".to_owned(),
+            most => format!("that is more bad rows than --skip-bad-rows {most} allows"),
+        };
+        Error::data(format!("{}: {problem} ({advice})", self.name_rows(id..id + 1)))
     }
 
-    /// Each file's path and fingerprint.
-    pub(crate) fn files(&self) -> impl Iterator<Item = (&str, u64)> {
-        self.files.iter().map(|file| (&file.name[..], file.table.fingerprint()))
+    /// A hash of the contents and the layout, which ignores where the files are.
+    pub(crate) fn fingerprint(&self) -> u64 {
+        let key = self.schema.fields().iter().fold(Key::new(0), |key, field| key.named(field.name()));
+        let key = self.files.iter().fold(key, |key, file| key.named(&file.record.fingerprint));
+        self.blocks.iter().map(|block| block.ids.end).fold(key, Key::with).bits()
     }
 
     pub(crate) fn to_json(&self) -> Value {
-        let files = self.files.iter().map(|file| {
-            json!({
-                "path": file.name,
-                "first_sample_id": file.ids.start,
-                "rows": file.ids.end - file.ids.start,
-                "fingerprint": format!("{:016x}", file.table.fingerprint()),
-            })
-        });
-        let columns = self.schema.fields().iter();
-        let columns = columns.map(|one| json!({"name": one.name(), "type": one.data_type().to_string()}));
+        let columns = self
+            .schema
+            .fields()
+            .iter()
+            .map(|one| json!({"name": one.name(), "type": one.data_type().to_string()}));
         json!({
             "rows": self.rows(),
             "blocks": self.blocks.len(),
             "columns": columns.collect::<Vec<_>>(),
-            "files": files.collect::<Vec<_>>(),
+            "files": self.files.iter().map(|file| file.record.to_json()).collect::<Vec<_>>(),
         })
     }
 }
 
-fn open_file(path: &Path) -> Result<Box<dyn Table>> {
-    let mut magic = Vec::new();
-    Pinned::new(path)?.1.take(4).read_to_end(&mut magic)?;
-    match &magic[..] {
-        [] => Err(Error::data("the file is empty; write it again or remove it")),
-        b"PAR1" => Ok(Box::new(Parquet::open(path)?)),
-        _ if magic.starts_with(&idx::GZIP_MAGIC) || idx::value_type(&magic).is_some() => {
-            Ok(Box::new(idx::Idx::open(path)?))
-        }
-        _ => Err(Error::data("is neither Parquet nor IDX; convert it to one of those or leave it out")),
+fn shortened(mut warnings: Vec<String>) -> Vec<String> {
+    if let more @ 2.. = warnings.len().saturating_sub(WARNINGS_SHOWN) {
+        warnings.truncate(WARNINGS_SHOWN);
+        warnings.push(format!("there are {more} more such warnings about files"));
     }
-}
-
-/// Why a file may lack a column that the user expects.
-fn lacking(path: &str, schema: &Schema) -> &'static str {
-    if Path::new(path).parent().is_some_and(|directory| directory.to_string_lossy().contains('=')) {
-        " (a directory's name=value gives no column)"
-    } else if path.contains("idx3") && schema.fields().len() == 1 {
-        " (no file named with labels-idx1 is beside it)"
-    } else {
-        ""
-    }
-}
-
-fn positions(schema: &Schema) -> HashMap<&str, usize> {
-    schema.fields().iter().enumerate().map(|(at, field)| (field.name().as_str(), at)).collect()
-}
-
-/// The wanted columns in the first file's order.
-fn wanted_schema(first: &Schema, wanted: Option<&[String]>) -> Result<Schema> {
-    let mut chosen = match wanted {
-        Some(wanted) => {
-            let each = wanted.iter().map(|one| columns::select(first, one));
-            each.collect::<Result<Vec<_>>>()?.concat()
-        }
-        None => (0..first.fields().len()).collect(),
-    };
-    if chosen.is_empty() {
-        return Err(Error::settings("no column is chosen; name at least one"));
-    }
-    chosen.sort_unstable();
-    chosen.dedup();
-    let fields = chosen.into_iter().map(|at| first.field(at));
-    let fields: Vec<_> = fields.map(|one| columns::canonical(one.name(), one.data_type())).collect();
-    let schema = Schema::new(fields);
-    if positions(&schema).len() < schema.fields().len() {
-        return Err(Error::data("two columns have the same name; rename one"));
-    }
-    Ok(schema)
-}
-
-/// Reads blocks on one thread.
-pub(crate) struct Reader {
-    manifest: Arc<Manifest>,
-    cursor: Cursor,
-}
-
-impl Reader {
-    pub(crate) fn new(manifest: Arc<Manifest>) -> Self {
-        Self { manifest, cursor: None }
-    }
-
-    /// The block's rows under the manifest's schema.
-    pub(crate) fn read(&mut self, block: u32) -> Result<RecordBatch> {
-        let manifest = &self.manifest;
-        let block = &manifest.blocks[block as usize];
-        let file = &manifest.files[block.file];
-        let rows = block.ids.end - block.ids.start;
-        let range = block.first_row..block.first_row + rows;
-        file.table
-            .read(&file.columns, block.group, range, &mut self.cursor)
-            .and_then(|stored| conform(&stored, &manifest.schema, rows))
-            .map_err(|error| error.within(manifest.name_rows(block.ids.clone())))
-    }
-}
-
-fn conform(stored: &RecordBatch, schema: &SchemaRef, rows: u64) -> Result<RecordBatch> {
-    if stored.num_rows() as u64 != rows {
-        return Err(Error::data(format!(
-            "{} rows were there to read; replace the file or leave it out",
-            stored.num_rows()
-        )));
-    }
-    let by_name = positions(stored.schema_ref());
-    let strict = CastOptions { safe: false, ..CastOptions::default() };
-    let columns = schema.fields().iter().map(|field| {
-        cast_with_options(stored.column(by_name[field.name().as_str()]), field.data_type(), &strict)
-    });
-    let options = RecordBatchOptions::new().with_row_count(Some(stored.num_rows()));
-    Ok(RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_, _>>()?, &options)?)
+    warnings
 }

@@ -1,19 +1,48 @@
-//! Files to Arrow batches to tensors. Nothing here knows Timely.
+//! Files to Arrow batches to tensors: sources and their formats, rules for nulls, images, and the fit pass.
 
+mod cache;
+mod changes;
 mod columns;
-mod idx;
+mod constants;
+mod fit;
+mod formats;
+mod images;
+mod limits;
 mod listing;
 mod manifest;
-mod memory;
+mod nesting;
+mod opening;
 mod outputs;
-mod parquet;
+mod permuted;
+mod reader;
+mod rules;
 mod samples;
+mod schema;
 mod source;
-mod table;
+mod storage;
 mod tensors;
+mod vectors;
 
-pub(crate) use manifest::{Manifest, Reader};
+pub(crate) use changes::FileRecord;
+pub(crate) use fit::Summary;
+pub use fit::{Fit, Fitted, Statistics, Vocabulary};
+pub(crate) use formats::record_checksum;
+pub use formats::{Csv, DateOrder, Format, Table};
+pub use images::Pixels;
+pub(crate) use manifest::Manifest;
+pub(crate) use nesting::sum_of_numbers;
+pub(crate) use permuted::{Permuted, Ranked};
+pub(crate) use reader::{Flaws, Reader};
+pub use rules::Nulls;
 pub(crate) use samples::Place;
 pub use samples::Samples;
+pub(crate) use source::Lineage;
 pub use source::Source;
 pub(crate) use tensors::Suspect;
+
+/// The same cases in every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch};
+use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions};
 use arrow::buffer::ScalarBuffer;
 use arrow::compute::{concat_batches, interleave_record_batch};
 use arrow::datatypes::{Field, Schema};
@@ -68,7 +68,10 @@ impl Samples {
 
     /// The column of this name, or an error that lists the columns there are.
     pub fn column(&self, name: &str) -> Result<&ArrayRef> {
-        self.records.column_by_name(name).ok_or_else(|| columns::missing(self.records.schema_ref(), name))
+        let schema = self.records.schema_ref();
+        columns::find(schema, name)?
+            .map(|at| self.records.column(at))
+            .ok_or_else(|| columns::missing(schema, name))
     }
 
     /// Each row's id: its number across the manifest, or a hash if it was made from another row.
@@ -114,7 +117,7 @@ impl Samples {
         let mut arrays = self.records.columns().to_vec();
         self.expect_rows(values.len(), "new column")?;
         let field = Arc::new(Field::new(name, values.data_type().clone(), true));
-        match fields.iter().position(|field| field.name() == name) {
+        match columns::find(self.records.schema_ref(), name)? {
             Some(at) => (fields[at], arrays[at]) = (field, values),
             None => {
                 fields.push(field);
@@ -182,6 +185,20 @@ impl Samples {
         Self::gather(&[&derived], &picks)
     }
 
+    /// None was made from another row.
+    pub(super) fn are_source_rows(&self) -> bool {
+        self.origins.is_none()
+    }
+
+    /// Other source rows of the same epoch.
+    pub(super) fn beside(&self, records: RecordBatch, ids: ScalarBuffer<u64>) -> Self {
+        Self { records, ids, origins: None, ..*self }
+    }
+
+    pub(crate) fn without_columns(&self) -> Self {
+        Self { records: self.records.project(&[]).expect("it names no column"), ..self.clone() }
+    }
+
     /// A row's id, and the source row behind it.
     pub(crate) fn identity(&self, row: usize) -> (u64, u64) {
         (self.ids[row], self.origins()[row])
@@ -194,8 +211,16 @@ impl Samples {
     /// Copies the rows that `picks` name, each as a run in `runs` and a row in that run.
     pub(crate) fn gather(runs: &[&Self], picks: &[(usize, usize)]) -> Result<Self> {
         let pick = |of: fn(&Self) -> &[u64]| picks.iter().map(|&(run, row)| of(runs[run])[row]).collect();
+        let records = match runs[0].records.num_columns() {
+            0 => RecordBatch::try_new_with_options(
+                runs[0].records.schema(),
+                Vec::new(),
+                &RecordBatchOptions::new().with_row_count(Some(picks.len())),
+            )?,
+            _ => interleave_record_batch(&alike(runs)?, picks)?,
+        };
         Ok(Self {
-            records: interleave_record_batch(&alike(runs)?, picks)?,
+            records,
             ids: pick(Self::ids),
             origins: runs.iter().any(|run| run.origins.is_some()).then(|| pick(Self::origins)),
             ..*runs[0]
@@ -228,7 +253,7 @@ impl Samples {
 }
 
 /// The runs' records, after checking that no stage gave some of them other columns.
-fn alike<'a>(runs: &[&'a Samples]) -> Result<Vec<&'a RecordBatch>> {
+pub(super) fn alike<'a>(runs: &[&'a Samples]) -> Result<Vec<&'a RecordBatch>> {
     let first = runs[0].records.schema_ref();
     for other in runs.iter().map(|run| run.records.schema_ref()) {
         if !Arc::ptr_eq(first, other) && first.fields() != other.fields() {

@@ -1,14 +1,14 @@
 //! Columns to tensors. A null or a row of another width is an error, never a silent zero.
 
-use std::sync::Arc;
-
-use arrow::array::{Array, ArrayRef, AsArray, UInt8Array};
+use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::*;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
-use super::{Samples, columns};
+use super::formats::excerpt;
+use super::nesting::unnest;
+use super::{Samples, columns, vectors};
 use crate::device::{all_finite, fill_floats, tensor_from_bytes, vectorised};
 use crate::{Error, Result};
 
@@ -16,6 +16,7 @@ impl Samples {
     /// One column in its stored type, with a dimension for the rows and one per level of lists.
     ///
     /// Unsigned integers wider than a byte become `Int64`, and binary values rows of bytes.
+    /// Spark's vectors and Petastorm's arrays count as lists.
     pub fn tensor(&self, column: &str) -> Result<Tensor> {
         let Flattened { values, shape } = self.flatten(column, self.column(column)?, None)?;
         let (kind, stored) = match values.data_type() {
@@ -49,7 +50,7 @@ impl Samples {
         let parts = parts.collect::<Result<Vec<_>>>()?;
         let found: usize = parts.iter().map(|(_, part)| part.width()).sum();
         if found != width && rows > 0 {
-            return Err(Error::data(wrong_width(columns, found, width)));
+            return Err(Error::data(format!("{columns:?} {}", wrong_width(found, width))));
         }
         fill_floats(&[rows as i64, width as i64], |floats| {
             let mut at = 0;
@@ -65,15 +66,12 @@ impl Samples {
     pub fn classes(&self, column: &str, count: usize) -> Result<Tensor> {
         let flat = self.flatten(column, self.column(column)?, Some(1))?;
         if flat.width() != 1 && !self.is_empty() {
-            return Err(Error::data(wrong_width(column, flat.width(), 1)));
+            return Err(Error::data(format!("{column:?} {}", wrong_width(flat.width(), 1))));
         }
         let values = convert(column, &flat.values, &DataType::Float64)?;
         let values = values.as_primitive::<Float64Type>().values();
-        let is_class = |value: &f64| value.fract() == 0.0 && (0.0..count as f64).contains(value);
-        if let Some(row) = values.iter().position(|value| !is_class(value)) {
-            let (value, last) = (values[row], count.saturating_sub(1));
-            let problem = format!("column {column:?} is {value}; a class is a whole number from 0 to {last}");
-            return Err(self.error(row, problem));
+        if let Some((row, problem)) = not_classes(values, count).next() {
+            return Err(self.error(row, format!("column {column:?} {problem}")));
         }
         Ok(Tensor::f_from_slice(&values.iter().map(|&value| value as i64).collect::<Vec<_>>())?)
     }
@@ -89,22 +87,30 @@ impl Samples {
     }
 
     /// Strips the lists off a column. `expected` is the width of a row, where the caller knows it.
-    fn flatten(&self, name: &str, column: &ArrayRef, expected: Option<usize>) -> Result<Flattened> {
+    pub(super) fn flatten(
+        &self,
+        name: &str,
+        column: &ArrayRef,
+        expected: Option<usize>,
+    ) -> Result<Flattened> {
         let mut flat = Flattened { values: column.clone(), shape: vec![self.len() as i64] };
         loop {
             let (values, per_row) = (&flat.values, flat.width().max(1));
             let nulls = values.logical_nulls().filter(|nulls| nulls.null_count() > 0);
             if let Some(at) = nulls.and_then(|nulls| nulls.iter().position(|valid| !valid)) {
-                let problem = format!("column {name:?} holds a null; fill it or filter the row out");
+                let problem = format!("column {name:?} {NULL}");
                 return Err(self.error(at / per_row, problem));
             }
-            let Some((items, lengths)) = unnest(values) else { return Ok(flat) };
+            let expanded = vectors::expand(values, expected.filter(|_| flat.shape.len() == 1));
+            let expanded = expanded
+                .map_err(|(at, problem)| self.error(at / per_row, format!("column {name:?} {problem}")))?;
+            let Some((items, lengths)) = unnest(expanded.as_ref().unwrap_or(values)) else { return Ok(flat) };
             // With nested lists only the product is known, so each level follows its first list.
             let known = expected.filter(|_| flat.shape.len() == 1 && !items.data_type().is_nested());
             let length = known.or(lengths.first().copied()).unwrap_or(0);
             if let Some(at) = lengths.iter().position(|&other| other != length) {
                 let problem = match known {
-                    Some(_) => wrong_width(name, lengths[at], length),
+                    Some(_) => format!("column {name:?} {}", wrong_width(lengths[at], length)),
                     None => format!(
                         "column {name:?} has a list of {} beside a list of {length}; pad them in a map after batch",
                         lengths[at]
@@ -156,50 +162,48 @@ fn not_finite(array: &ArrayRef) -> Option<(usize, f64)> {
     }
 }
 
-struct Flattened {
-    values: ArrayRef,
+pub(super) struct Flattened {
+    pub(super) values: ArrayRef,
     shape: Vec<i64>,
 }
 
 impl Flattened {
-    fn width(&self) -> usize {
+    pub(super) fn width(&self) -> usize {
         self.shape[1..].iter().product::<i64>() as usize
     }
 }
 
-fn wrong_width(columns: &str, found: usize, width: usize) -> String {
-    format!("{columns:?} has a width of {found}, but the model needs {width}; check the column or the row")
+pub(super) fn wrong_width(found: usize, width: usize) -> String {
+    let advice = match found.checked_div(width) {
+        Some(rows @ 2..) if found == rows * width => {
+            format!(", or give --prebatch-size if a TFRecord holds {rows} rows")
+        }
+        _ => String::new(),
+    };
+    format!("has a width of {found}, but the model needs {width}; check the column or the row{advice}")
 }
 
-/// The items of a list or binary array, and each list's length.
-fn unnest(array: &ArrayRef) -> Option<(ArrayRef, Vec<usize>)> {
-    fn between<O: ArrowNativeType>(items: &dyn Array, offsets: &[O]) -> (ArrayRef, Vec<usize>) {
-        let lengths: Vec<_> =
-            offsets.windows(2).map(|pair| pair[1].as_usize() - pair[0].as_usize()).collect();
-        (items.slice(offsets[0].as_usize(), lengths.iter().sum()), lengths)
-    }
-    let bytes = |buffer: &arrow::buffer::Buffer| UInt8Array::new(buffer.clone().into(), None);
-    Some(match array.data_type() {
-        DataType::List(_) => between(array.as_list::<i32>().values(), array.as_list::<i32>().offsets()),
-        DataType::LargeList(_) => between(array.as_list::<i64>().values(), array.as_list::<i64>().offsets()),
-        DataType::Binary => {
-            between(&bytes(array.as_binary::<i32>().values()), array.as_binary::<i32>().offsets())
-        }
-        DataType::FixedSizeList(_, length) => {
-            (array.as_fixed_size_list().values().clone(), vec![*length as usize; array.len()])
-        }
-        DataType::FixedSizeBinary(length) => {
-            (Arc::new(bytes(array.as_fixed_size_binary().values())), vec![*length as usize; array.len()])
-        }
-        _ => return None,
+pub(super) const NULL: &str = "holds a null; give a rule with --nulls, or filter the row out";
+
+/// The rows that hold no class number from 0 to `count - 1`, given one value a row.
+pub(super) fn not_classes(values: &[f64], count: usize) -> impl Iterator<Item = (usize, String)> {
+    let wrong = values
+        .iter()
+        .enumerate()
+        .filter(move |(_, value)| value.fract() != 0.0 || !(0.0..count as f64).contains(value));
+    wrong.map(move |(row, value)| {
+        (row, format!("is {value}; a class is a whole number from 0 to {}", count.saturating_sub(1)))
     })
 }
 
-fn convert(name: &str, values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
+pub(super) fn convert(name: &str, values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     let from = values.data_type();
     if !from.is_numeric() && *from != DataType::Boolean {
+        let words = values.as_string_opt::<i32>().into_iter().flatten().flatten();
+        let example = words.clone().find(|word| word.parse::<f64>().is_err()).or(words.clone().next());
+        let example = example.map(|word| format!(" such as {}", excerpt(word))).unwrap_or_default();
         return Err(Error::data(format!(
-            "column {name:?} holds {from}, not numbers; choose another or convert it in a map"
+            "column {name:?} holds {from}{example}, not numbers; choose another or convert it in a map"
         )));
     }
     cast_with_options(values, to, &CastOptions { safe: false, ..CastOptions::default() })
@@ -214,6 +218,13 @@ fn spread(name: &str, part: &Flattened, floats: &mut [f32], stride: usize) -> Re
             vectorised(
                 #[inline(always)]
                 || {
+                    if part.width() == 1 {
+                        return floats
+                            .iter_mut()
+                            .step_by(stride)
+                            .zip(values)
+                            .for_each(|(out, &value)| *out = value as f32);
+                    }
                     for (row, out) in values.chunks(part.width()).zip(floats.chunks_mut(stride)) {
                         out.iter_mut().zip(row).for_each(|(out, &value)| *out = value as f32);
                     }

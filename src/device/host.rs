@@ -39,6 +39,27 @@ pub(crate) fn resident_bytes() -> Option<u64> {
     Some(line.trim().strip_suffix("kB")?.trim().parse::<u64>().ok()? * 1024)
 }
 
+/// Has the calling thread run mostly while others wait. Only Linux has a priority for each thread.
+pub(crate) fn give_way() {
+    #[cfg(target_os = "linux")]
+    // SAFETY: `nice` takes an integer.
+    unsafe {
+        libc::nice(10);
+    }
+}
+
+/// How many files the process may have open, once that is raised as far as it can be.
+pub(crate) fn most_open_files() -> u64 {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls take a pointer to a live `rlimit`.
+    unsafe {
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
+        let raised =
+            libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: limit.rlim_max, ..limit }) == 0;
+        if raised { limit.rlim_max } else { limit.rlim_cur }
+    }
+}
+
 /// Ends the process without running libtorch's destructors, which crash under a running kernel.
 pub(crate) fn exit_now(status: u8) -> ! {
     let _ = std::io::stdout().flush();

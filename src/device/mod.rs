@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+#[cfg(feature = "arrow2")]
+mod arrow2;
 mod autograd;
 mod flat;
 mod host;
@@ -10,9 +12,14 @@ mod product;
 mod shim;
 mod signals;
 
+#[cfg(feature = "arrow2")]
+pub(crate) use arrow2::from_arrow2;
 pub(crate) use autograd::{Saved, attach_backward, gradients};
 pub(crate) use flat::{ALIGNMENT, Flat};
-pub(crate) use host::{all_finite, exit_now, keep_freed_memory, resident_bytes, stop_pacing, vectorised};
+pub(crate) use host::{
+    all_finite, exit_now, give_way, keep_freed_memory, most_open_files, resident_bytes, stop_pacing,
+    vectorised,
+};
 pub(crate) use memory::{Floats, bytes_of, fill_floats, overwrite, tensor_from_bytes};
 pub(crate) use product::product;
 pub(crate) use shim::{

@@ -8,6 +8,7 @@ use tch::{Device, nn};
 
 use super::vars::Declared;
 use super::{Meter, Model, Vars};
+use crate::data::Fitted;
 use crate::plan::Key;
 use crate::{Error, Result};
 
@@ -20,14 +21,16 @@ static GENERATOR: Mutex<()> = Mutex::new(());
 pub(crate) struct Factory {
     build: Arc<Build>,
     key: Key,
+    pub(super) fitted: Arc<Fitted>,
 }
 
 impl Factory {
     pub(crate) fn new<M: Model>(
         build: impl Fn(&Vars) -> Result<M> + Send + Sync + 'static,
         key: Key,
+        fitted: Arc<Fitted>,
     ) -> Self {
-        Self { build: Arc::new(move |vars| Ok(Box::new(build(vars)?))), key }
+        Self { build: Arc::new(move |vars| Ok(Box::new(build(vars)?))), key, fitted }
     }
 
     /// Plain tch code draws from libtorch's one generator. So builds take turns, each from the
@@ -37,10 +40,10 @@ impl Factory {
 
         let (store, declared) = (nn::VarStore::new(Device::Cpu), RefCell::default());
         seed(self.key.named("libtorch weights"));
-        let model = (self.build)(&Vars::new(&store, self.key, &declared));
+        let model = (self.build)(&Vars::new(&store, self.key, &declared, &self.fitted));
 
         let (declared, mut names): (Declared, _) =
-            (declared.into_inner(), BTreeSet::from(["rows", "loss", "heads", "steps", "phase"]));
+            (declared.into_inner(), BTreeSet::from(["rows", "bad_rows", "loss", "heads", "steps", "phase"]));
         if let Some(Meter { name, .. }) = declared.meters.iter().find(|meter| !names.insert(&meter.name)) {
             return Err(Error::user(format!("the name {name:?} is taken; give the metric another")));
         }

@@ -30,4 +30,4 @@ pub(crate) use replica::{HeadShare, Observation, Replica};
 pub use torch_script::TorchScript;
 pub use vars::{Convention, Vars};
 pub use weights::Weights;
-pub(crate) use weights_file::{name_matches, to_safetensors};
+pub(crate) use weights_file::{Entry, name_matches, to_safetensors};

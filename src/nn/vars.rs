@@ -9,6 +9,7 @@ use std::sync::Arc;
 use tch::{Tensor, nn};
 
 use super::{Init, Meter};
+use crate::data::Fitted;
 use crate::metrics::Metric;
 use crate::plan::Key;
 
@@ -39,6 +40,7 @@ pub struct Vars<'a> {
     key: Key,
     pub(super) convention: Convention,
     declared: &'a RefCell<Declared>,
+    fitted: &'a Arc<Fitted>,
 }
 
 /// What a model declares besides its tensors.
@@ -50,8 +52,13 @@ pub(super) struct Declared {
 }
 
 impl<'a> Vars<'a> {
-    pub(super) fn new(store: &'a nn::VarStore, key: Key, declared: &'a RefCell<Declared>) -> Self {
-        Self { path: store.root(), key, convention: Convention::default(), declared }
+    pub(super) fn new(
+        store: &'a nn::VarStore,
+        key: Key,
+        declared: &'a RefCell<Declared>,
+        fitted: &'a Arc<Fitted>,
+    ) -> Self {
+        Self { path: store.root(), key, convention: Convention::default(), declared, fitted }
     }
 
     /// The same place, with other defaults for the layers in and below it.
@@ -84,6 +91,12 @@ impl<'a> Vars<'a> {
     /// Also saves the tensor of the full name `original` as `name`, as PyTorch does with tied weights.
     pub fn alias(&self, name: &str, original: &str) {
         self.declared.borrow_mut().aliases.push((self.path.path(name), original.to_owned()));
+    }
+
+    /// What the [fit pass](crate::Pipeline::fit) has learnt: a vocabulary's size for an embedding, or
+    /// a target's mean to predict in its units.
+    pub fn fitted(&self) -> &Arc<Fitted> {
+        self.fitted
     }
 
     /// The place as tch knows it.

@@ -10,7 +10,8 @@ use bytes::Bytes;
 use tch::{Kind, Tensor, nn};
 
 use super::vars::Declared;
-use super::{Factory, Meter};
+use super::{Entry, Factory, Meter};
+use crate::data::Fitted;
 use crate::device::{
     ALIGNMENT, Flat, Floats, all_finite, bytes_of, overwrite, share_memory, tensor_from_bytes,
 };
@@ -28,6 +29,7 @@ struct Shared {
     buffers: Vec<Buffer>,
     flat: Flat,
     declared: Declared,
+    fitted: Arc<Fitted>,
     /// For each parameter.
     frozen: RwLock<Vec<bool>>,
     finished: AtomicBool,
@@ -68,6 +70,7 @@ impl Weights {
             buffers,
             flat: Flat::new(len, shards)?,
             declared,
+            fitted: factory.fitted.clone(),
             frozen: RwLock::default(),
             finished: AtomicBool::new(false),
         }));
@@ -87,12 +90,22 @@ impl Weights {
 
     /// A copy of every parameter and buffer, by name.
     pub fn tensors(&self) -> Result<BTreeMap<String, Tensor>> {
+        self.check_finished()?;
+        self.tensors_between_steps()
+    }
+
+    pub(super) fn check_finished(&self) -> Result<()> {
         if !self.0.finished.load(Ordering::Acquire) {
             return Err(Error::user(
                 "the weights are still being trained; read them when the dataflow has finished",
             ));
         }
-        self.tensors_between_steps()
+        Ok(())
+    }
+
+    /// What the [fit pass](crate::Pipeline::fit) has learnt. It is saved with the tensors.
+    pub fn fitted(&self) -> &Arc<Fitted> {
+        &self.0.fitted
     }
 
     /// No step is left, on any worker.
@@ -111,15 +124,25 @@ impl Weights {
     }
 
     pub(crate) fn tensors_between_steps(&self) -> Result<BTreeMap<String, Tensor>> {
-        let parameters = self.0.parameters.iter().map(|one| Ok((one.name.clone(), self.view(one)?.copy())));
-        let buffers = self.0.buffers.iter().map(|one| {
-            Ok((one.name.clone(), tensor_from_bytes(&one.value.read().unwrap(), &one.shape, one.kind)?))
+        let tensor =
+            |(name, one): (_, Entry)| Ok((name, tensor_from_bytes(&one.pieces[0], &one.shape, one.kind)?));
+        self.entries()?.into_iter().map(tensor).collect()
+    }
+
+    /// A copy of every tensor, each in one piece.
+    pub(super) fn entries(&self) -> Result<BTreeMap<String, Entry>> {
+        let entry = |kind, shape: &[i64], bytes| Entry { kind, shape: shape.to_vec(), pieces: vec![bytes] };
+        let parameters = self.0.parameters.iter().map(|one| {
+            Ok((one.name.clone(), entry(Kind::Float, &one.shape, bytes_of(&self.view(one)?)?.into())))
         });
-        let mut tensors: BTreeMap<_, _> = parameters.chain(buffers).collect::<Result<_>>()?;
+        let buffers = self.0.buffers.iter().map(|one| {
+            Ok((one.name.clone(), entry(one.kind, &one.shape, one.value.read().unwrap().clone())))
+        });
+        let mut entries: BTreeMap<_, _> = parameters.chain(buffers).collect::<Result<_>>()?;
         for (alias, original) in &self.0.declared.aliases {
-            tensors.insert(alias.clone(), tensors[original].shallow_clone());
+            entries.insert(alias.clone(), entries[original].clone());
         }
-        Ok(tensors)
+        Ok(entries)
     }
 
     pub(crate) fn parameters(&self) -> &[Parameter] {

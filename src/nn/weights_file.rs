@@ -1,17 +1,20 @@
 //! Weights as safetensors, under the names and shapes that PyTorch's `state_dict` has.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fs;
 
 use std::path::Path;
 
+use bytes::Bytes;
 use glob::Pattern;
-use safetensors::tensor::TensorView;
+use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
-use tch::{Kind, Tensor};
+use tch::Kind;
 
 use super::Weights;
-use crate::device::{bytes_of, tensor_from_bytes};
+use crate::data::Fitted;
+use crate::device::tensor_from_bytes;
 use crate::whole_file::{self, Synced};
 use crate::{Error, Result};
 
@@ -31,7 +34,13 @@ const TYPES: [(Kind, Dtype); 10] = [
 impl Weights {
     /// Writes a safetensors file, whole or not at all. Equal weights give equal bytes.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        whole_file::write(path.as_ref(), &to_safetensors(&self.tensors()?)?, Synced::Now)
+        self.check_finished()?;
+        whole_file::write(path.as_ref(), &self.encode()?.concat(), Synced::Now)
+    }
+
+    /// A copy as a safetensors file, in pieces. No step may be under way.
+    pub(crate) fn encode(&self) -> Result<Vec<Bytes>> {
+        to_safetensors(self.entries()?, self.fitted())
     }
 
     /// Takes every tensor from a safetensors file, but those whose names match one of `new`.
@@ -76,19 +85,40 @@ impl Weights {
     }
 }
 
-pub(crate) fn to_safetensors(tensors: &BTreeMap<String, Tensor>) -> Result<Vec<u8>> {
-    let mut stored = Vec::new();
-    for (name, tensor) in tensors {
-        let found = TYPES.iter().find(|(kind, _)| *kind == tensor.kind());
-        let (_, dtype) =
-            found.ok_or_else(|| Error::user(format!("cannot save {name:?}, a {:?}", tensor.kind())))?;
-        let shape: Vec<_> = tensor.size().into_iter().map(|len| len as usize).collect();
-        stored.push((name, *dtype, shape, bytes_of(tensor)?));
+/// A tensor for a safetensors file. Its bytes are in pieces, so that saving need not copy them again.
+#[derive(Clone)]
+pub(crate) struct Entry {
+    pub(crate) kind: Kind,
+    pub(crate) shape: Vec<i64>,
+    pub(crate) pieces: Vec<Bytes>,
+}
+
+/// The pieces of the file, in order.
+pub(crate) fn to_safetensors(entries: BTreeMap<String, Entry>, fitted: &Fitted) -> Result<Vec<Bytes>> {
+    // The widest types come first, which aligns them all.
+    let mut entries: Vec<_> = entries.into_iter().collect();
+    entries.sort_by_key(|(_, entry)| Reverse(entry.kind.elt_size_in_bytes()));
+    let (mut infos, mut pieces, mut end) = (Vec::new(), Vec::new(), 0);
+    for (name, Entry { kind, shape, pieces: own }) in entries {
+        let found = TYPES.iter().find(|(known, _)| *known == kind);
+        let (_, dtype) = *found.ok_or_else(|| Error::user(format!("cannot save {name:?}, a {kind:?}")))?;
+        let start = end;
+        end += own.iter().map(Bytes::len).sum::<usize>();
+        infos.push((
+            name,
+            TensorInfo {
+                dtype,
+                shape: shape.into_iter().map(|len| len as usize).collect(),
+                data_offsets: (start, end),
+            },
+        ));
+        pieces.extend(own);
     }
-    let views = stored.iter().map(|(name, dtype, shape, bytes)| {
-        Ok((name, TensorView::new(*dtype, shape.clone(), bytes).map_err(Error::user)?))
-    });
-    safetensors::serialize(views.collect::<Result<Vec<_>>>()?, None).map_err(Error::user)
+    let metadata = Metadata::new(fitted.metadata()?, infos).map_err(Error::user)?;
+    let mut header = serde_json::to_vec(&metadata).map_err(Error::user)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    pieces.insert(0, [&(header.len() as u64).to_le_bytes()[..], &header].concat().into());
+    Ok(pieces)
 }
 
 /// Whether `pattern` is a tensor's name, or a glob pattern that covers it.

@@ -31,8 +31,16 @@ impl<'scope> Batch<'scope> for SampleStream<'scope> {
     fn batch(self, flow: &Flow<'scope>) -> Self {
         flow.link(Link::Batch, &[Link::Partition, Link::ShuffleBuffer]);
         let (cut, from) = (flow.plan.cut(flow.scope.peers()), flow.plan.cursor());
-        let (sent, taken) = (from.batched, from.batched_before);
-        let cutter = Cutter { cut, sent, taken, own: VecDeque::new(), marks: VecDeque::new(), window: None };
+        let (sent, round_rows) = (from.batched, flow.plan.round_rows());
+        // Where no stage between them changes the count, the shuffle's positions are ours.
+        if flow.gates.changers_before_shuffle.get() == Some(flow.gates.changers()) {
+            flow.gates.trained_rounds.set(sent / round_rows * round_rows);
+        }
+        let (taken, window) = (
+            from.batched_before.max(flow.gates.trained_rounds.get()),
+            Some((from.window, from.batched_before)),
+        );
+        let cutter = Cutter { cut, sent, taken, own: VecDeque::new(), marks: VecDeque::new(), window };
         let first = (from.epoch, sent.div_ceil(cut.batch_rows));
         let slices = regroup(census(self), Pipeline, flow, "Batch", first, cutter);
 

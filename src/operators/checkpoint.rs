@@ -7,13 +7,14 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
+
+use safetensors::SafeTensors;
 use serde::{Deserialize, Serialize};
-use tch::Tensor;
+use tch::Kind;
 
 use super::audit::{Entry, Totals};
-use crate::nn::to_safetensors;
+use crate::data::Fitted;
+use crate::nn::{self, Weights, to_safetensors};
 use crate::{Error, Result};
 
 /// The oldest row that has not been trained, or the end of the epoch's last batch.
@@ -84,11 +85,11 @@ pub(crate) struct Checkpoint {
     pub(crate) optimizer: Bytes,
 }
 
-/// A checkpoint as it was copied, with the encoding left to another thread.
+/// A checkpoint to save. Both files are in pieces.
 pub(crate) struct Snapshot {
     pub(crate) state: State,
-    pub(crate) weights: BTreeMap<String, Tensor>,
-    pub(crate) shares: Vec<Share>,
+    pub(crate) weights: Vec<Bytes>,
+    pub(crate) optimizer: Vec<Bytes>,
 }
 
 /// The optimizer state of a run of one parameter's weights.
@@ -108,30 +109,31 @@ pub(crate) struct Share {
 }
 
 impl Snapshot {
-    pub(crate) fn encode(self) -> Result<Checkpoint> {
-        let Self { mut state, weights, shares } = self;
+    /// From every worker's share, while training rests.
+    pub(crate) fn new(mut state: State, weights: &Weights, shares: Vec<Share>) -> Result<Self> {
+        weights.check_finite()?;
         let (parts, ledgers): (Vec<_>, Vec<_>) =
             shares.into_iter().map(|one| (one.parts, one.ledger)).unzip();
-        let mut parts: Vec<_> = parts.into_iter().flatten().collect();
         state.ledger = Entry::consolidate(ledgers.concat());
+        let mut parts: Vec<_> = parts.into_iter().flatten().collect();
         parts.sort_by_key(|part| part.offset);
-        let mut entries = BTreeMap::<_, Vec<u8>>::new();
-        for part in parts {
-            for (entry, bytes) in part.entries {
-                entries.entry((part.parameter.clone(), entry)).or_default().extend_from_slice(&bytes);
+        let (shapes, mut entries): (BTreeMap<_, _>, _) = (weights.shapes().collect(), BTreeMap::new());
+        for StatePart { parameter, count, entries: own, .. } in parts {
+            for (entry, bytes) in own {
+                let empty = || nn::Entry {
+                    kind: Kind::Float,
+                    shape: shapes[&parameter[..]].to_vec(),
+                    pieces: Vec::new(),
+                };
+                entries.entry(format!("{parameter}.{entry}")).or_insert_with(empty).pieces.push(bytes);
             }
-            state.updates.insert(part.parameter, part.count);
+            state.updates.insert(parameter, count);
         }
-        let views = entries.iter().map(|((parameter, entry), bytes)| {
-            let shape = weights[parameter].size().into_iter().map(|len| len as usize).collect();
-            Ok((
-                format!("{parameter}.{entry}"),
-                TensorView::new(Dtype::F32, shape, bytes).map_err(Error::user)?,
-            ))
-        });
-        let optimizer =
-            safetensors::serialize(views.collect::<Result<Vec<_>>>()?, None).map_err(Error::user)?;
-        Ok(Checkpoint { state, weights: to_safetensors(&weights)?.into(), optimizer: optimizer.into() })
+        Ok(Self {
+            state,
+            weights: weights.encode()?,
+            optimizer: to_safetensors(entries, &Fitted::default())?,
+        })
     }
 }
 

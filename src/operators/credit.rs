@@ -23,7 +23,12 @@ pub(super) struct Gates {
     gates: RefCell<Vec<Rc<Credit>>>,
     stopped_after: Cell<Option<u64>>,
     stopped: Arc<AtomicBool>,
-    rows_may_change: Cell<bool>,
+    /// The operators so far that may drop or add rows.
+    changers: Cell<usize>,
+    /// That count where the shuffle is.
+    pub(super) changers_before_shuffle: Cell<Option<usize>>,
+    /// On a resume, the position up to which the shuffle need not hand on its first window.
+    pub(super) trained_rounds: Cell<u64>,
 }
 
 /// What a timestamp stands for. Each gate fills in more of the cursor.
@@ -82,11 +87,15 @@ impl Gates {
 
     /// Notes that some operator may drop or add rows.
     pub(super) fn expect_changes(&self) {
-        self.rows_may_change.set(true);
+        self.changers.set(self.changers() + 1);
     }
 
     pub(super) fn rows_may_change(&self) -> bool {
-        self.rows_may_change.get()
+        self.changers() > 0
+    }
+
+    pub(super) fn changers(&self) -> usize {
+        self.changers.get()
     }
 
     /// Set on a stop, for other threads.

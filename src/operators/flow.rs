@@ -66,6 +66,17 @@ impl<'scope> Flow<'scope> {
         plan: &Plan,
         wire: impl for<'inner> FnOnce(&Flow<'inner>) -> StreamVec<'inner, Time, Step>,
     ) -> Outputs<'scope> {
+        let (epochs, weights, pause) = Self::assemble(scope, plan, wire);
+        let process = Process::of(scope.worker()).expect("the flow was built");
+        Outputs { epochs, weights: process.or_abort(weights.ok_or_else(miswired)), pause }
+    }
+
+    /// The same, for a dataflow that may have no model.
+    pub(crate) fn assemble(
+        scope: Scope<'scope, u64>,
+        plan: &Plan,
+        wire: impl for<'inner> FnOnce(&Flow<'inner>) -> StreamVec<'inner, Time, Step>,
+    ) -> (StreamVec<'scope, u64, Epoch>, Option<Weights>, Rc<Pause>) {
         let process = Process::of(scope.worker()).expect("start the workers with Cluster::execute");
         let (ledger, gates) = (Ledger::new(plan.manifest.clone()), Rc::new(Gates::default()));
         let State { totals, ledger: entries, .. } =
@@ -91,16 +102,16 @@ impl<'scope> Flow<'scope> {
             flow.or_abort(plan.check());
             flow.agree("plan", || plan.terms());
             let steps = wire(&flow).leave(scope);
-            (steps, flow.or_abort(flow.weights.get().cloned().ok_or_else(miswired)))
+            (steps, flow.weights.get().cloned())
         });
-        let trained = plan.weights.is_none().then(|| weights.clone());
+        let trained = weights.clone().filter(|_| plan.weights.is_none());
         let steps = steps.inspect_core(move |event| {
             if event.is_err_and(<[u64]>::is_empty) {
                 trained.iter().for_each(Weights::finish);
             }
         });
         let books = Books { ledger, gates, tracker, pause: pause.clone() };
-        Outputs { pause, epochs: audit::audit(steps, plan, &process, books), weights }
+        (audit::audit(steps, plan, &process, books), weights, pause)
     }
 
     /// Reads each epoch's blocks in that epoch's order, as fast as they are trained.

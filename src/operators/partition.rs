@@ -1,13 +1,16 @@
 //! The source: deals each window's blocks to the workers, and reads this worker's.
 //!
 //! Emits a block at the time (epoch, window). Reads one window ahead of the one in use, or a few
-//! if they are too small to keep every reader busy. The next epoch is read ahead like any window.
+//! if they are too small to keep every reader busy. The next epoch is read ahead like any window,
+//! unless its files may change.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 
 use timely::dataflow::StreamVec;
+use timely::dataflow::operators::Concatenate;
 use timely::dataflow::operators::generic::operator::source;
+use timely::dataflow::operators::vec::{Map, Partition};
 
 use super::checkpoint::Cursor;
 use super::credit::Mark;
@@ -19,24 +22,42 @@ use crate::data::{Place, Reader};
 use crate::plan::{Order, deal};
 
 const MOST_WINDOWS_AHEAD: usize = 64;
+/// On each worker, so that some decode while others wait for the network.
+const REMOTE_READERS: u64 = 4;
 
 pub(super) fn partition<'scope>(flow: &Flow<'scope>) -> SampleStream<'scope> {
     flow.link(Link::Partition, &[Link::Nothing]);
+    if flow.plan.manifest.may_drop_rows() {
+        flow.gates.expect_changes();
+    }
+    let blocks = deal_blocks(flow);
+    if !flow.plan.manifest.is_remote() {
+        return read(blocks, flow);
+    }
+    let mut turn = 0;
+    let dealt = blocks.map(move |block| {
+        turn = (turn + 1) % REMOTE_READERS;
+        (turn, block)
+    });
+    flow.scope.concatenate(
+        dealt.partition(REMOTE_READERS, |dealt| dealt).into_iter().map(|blocks| read(blocks, flow)),
+    )
+}
+
+fn read<'scope>(blocks: StreamVec<'scope, Time, (u64, u32)>, flow: &Flow<'scope>) -> SampleStream<'scope> {
     let (ledger, key, stopped) = (flow.ledger.clone(), flow.plan.key(), flow.gates.stop_flag());
-    let manifest = flow.plan.manifest.clone();
-    let training = flow.trains();
+    let (manifest, training) = (flow.plan.manifest.clone(), flow.trains());
     let mut reader = Reader::new(manifest.clone());
-    let helper = Helper::spawn(&flow.process, "reader");
-    offload(deal_blocks(flow), "Read", helper, move |(epoch, block)| {
+    offload(blocks, "Read", Helper::spawn(&flow.process, "reader"), move |(epoch, block)| {
         if stopped.load(Relaxed) {
             ledger.unread(epoch, block);
             return Ok(Vec::new());
         }
         ledger.reading(epoch, block);
-        let first_id = manifest.ids(block).start;
-        let mut samples = Samples::new(reader.read(block)?, first_id, Place::new(block.into()), epoch, key);
+        let (rows, first_id) = (reader.read(block)?, manifest.ids(block).start);
+        let mut samples = Samples::new(rows.records.clone(), first_id, Place::new(block.into()), epoch, key);
         samples.training = training;
-        Ok(vec![samples])
+        ledger.sift(samples, &rows.flaws)
     })
 }
 
@@ -50,7 +71,9 @@ fn deal_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, (u64, u32
         index: flow.scope.index(),
         workers,
     };
+    let pause = flow.plan.manifest.source.follows.then(|| flow.pause.clone()).filter(|_| flow.plan.driven);
     source(flow.scope, "Partition", |capability, info| {
+        pause.iter().for_each(|pause| pause.wake(flow.scope.activator_for(info.address.clone())));
         let mut outstanding = gates.open::<(usize, u64)>(flow.scope.activator_for(info.address));
         let Cursor { epoch, window, .. } = flow.plan.cursor();
         let mut windows = dealer.windows(epoch).split_off(window as usize);
@@ -64,6 +87,9 @@ fn deal_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, (u64, u32
                         .flat_map(|window| window.own)
                         .for_each(|block| ledger.unread(epoch, block));
                     next = None;
+                    break;
+                }
+                if pause.as_ref().is_some_and(|pause| !pause.allows(epoch)) {
                     break;
                 }
                 let ahead = outstanding.sizes();

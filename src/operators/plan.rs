@@ -7,8 +7,8 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::checkpoint::Cursor;
-use super::{Checkpoint, Origin, Standing};
-use crate::data::Manifest;
+use super::{Checkpoint, Origin, Share, Standing};
+use crate::data::{Fitted, Manifest};
 use crate::nn::Weights;
 use crate::optim::{check_fraction, check_learning_rate, check_positive};
 use crate::plan::{Cut, Key, Order};
@@ -18,8 +18,8 @@ use crate::{Error, Result, Source};
 const BUFFER_BYTES: u64 = 256 << 20;
 /// A row's id and its place in the shuffle, which count against that budget.
 const ROW_OVERHEAD_BYTES: u64 = 32;
-/// The shuffle hands on about this much at a time, in whole batches.
-const ROUND_BYTES: u64 = 1 << 20;
+/// The shuffle hands on an eighth of its buffer at a time, within these bounds and in whole batches.
+const ROUND_BYTES: (u64, u64) = (1 << 20, 8 << 20);
 const MOST_BATCHES_IN_ROUND: u64 = 16;
 const MOST_MICRO_BATCHES: u64 = 1 << 16;
 const MOST_THREADS: u64 = 4096;
@@ -33,6 +33,9 @@ pub struct Plan {
     pub(crate) manifest: Arc<Manifest>,
     pub(crate) settings: Settings,
     pub(crate) resume: Option<Arc<Checkpoint>>,
+    /// Where an earlier dataflow of the phase stood on this worker, when its manifest changed.
+    pub(crate) carried: Option<Arc<(Standing, Share)>>,
+    pub(crate) fitted: Arc<Fitted>,
     pub(crate) origin: Origin,
     /// Whether training rests for a [`Pause`](super::Pause) to be released.
     pub(crate) driven: bool,
@@ -44,6 +47,7 @@ pub struct Plan {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Purpose {
     Train,
+    Fit,
     Evaluate,
     /// The predictions carry these columns of the data.
     Predict {
@@ -121,17 +125,27 @@ impl Settings {
 }
 
 impl Plan {
-    /// Lists the files and checks their columns. No rows are read yet.
+    /// Lists the files and checks their columns.
     pub fn new(source: impl Into<Source>) -> Result<Self> {
-        Ok(Self {
-            manifest: Arc::new(Manifest::open(&source.into())?),
+        let source = source.into();
+        if source.follows {
+            return Err(Error::settings("only a trainer can follow files; make a new plan when they change"));
+        }
+        Manifest::open(&source).map(Self::over)
+    }
+
+    pub(crate) fn over(manifest: Manifest) -> Self {
+        Self {
+            manifest: Arc::new(manifest),
+            carried: None,
+            fitted: Arc::default(),
             settings: Settings::default(),
             resume: None,
             origin: Origin::default(),
             driven: false,
             purpose: Purpose::Train,
             weights: None,
-        })
+        }
     }
 
     /// See [`Pipeline::shuffle_buffer`](crate::Pipeline::shuffle_buffer).
@@ -235,7 +249,9 @@ impl Plan {
     pub(crate) fn standing(&self) -> Standing {
         let Origin { epoch, steps, samples, .. } = self.origin;
         let fresh = Standing { steps, samples, ..Standing::default() }.at_start_of(epoch, &self.origin);
-        self.resume.as_ref().map_or(fresh, |checkpoint| checkpoint.state.standing)
+        self.resume.as_ref().map_or(self.carried.as_ref().map_or(fresh, |carried| carried.0), |checkpoint| {
+            checkpoint.state.standing
+        })
     }
 
     pub(super) fn cursor(&self) -> Cursor {
@@ -261,10 +277,22 @@ impl Plan {
         Key::new(self.settings.seed)
     }
 
+    /// It may be more than the rows that there are.
+    pub(crate) fn buffer_rows(&self) -> u64 {
+        self.settings
+            .shuffle_buffer
+            .unwrap_or((BUFFER_BYTES / (self.manifest.row_bytes() + ROW_OVERHEAD_BYTES)).max(1))
+    }
+
     pub(crate) fn order(&self) -> Order {
-        let fitting = || (BUFFER_BYTES / (self.manifest.row_bytes() + ROW_OVERHEAD_BYTES)).max(1);
-        let asked = self.settings.shuffle_buffer.unwrap_or_else(fitting);
-        Order { key: self.key(), buffer_rows: asked.min(self.rows()) }
+        Order { key: self.key(), buffer_rows: self.buffer_rows().min(self.rows()) }
+    }
+
+    /// A file that is gone, though the rest of the epoch needs it.
+    pub(crate) fn lacks(&self) -> Option<&str> {
+        let cursor = Some(self.cursor()).filter(|cursor| cursor.batched > 0)?;
+        let windows = self.order().windows(&self.manifest.block_rows(), cursor.epoch);
+        self.manifest.gone_among(windows.into_iter().skip(cursor.window as usize).flatten())
     }
 
     pub(crate) fn cut(&self, workers: usize) -> Cut {
@@ -273,7 +301,9 @@ impl Plan {
     }
 
     pub(crate) fn round_rows(&self) -> u64 {
-        let batches = ROUND_BYTES / self.manifest.row_bytes() / self.settings.batch_size;
+        let row_bytes = self.manifest.row_bytes();
+        let rows = (self.order().buffer_rows / 8).clamp(ROUND_BYTES.0 / row_bytes, ROUND_BYTES.1 / row_bytes);
+        let batches = rows / self.settings.batch_size;
         batches.clamp(1, MOST_BATCHES_IN_ROUND) * self.settings.batch_size
     }
 
@@ -307,6 +337,9 @@ impl Plan {
             ("epochflow", env!("CARGO_PKG_VERSION").to_owned()),
             ("the task", format!("{:?}", self.purpose)),
             ("the data", self.describe_data()),
+            ("the way to read it", self.manifest.source.describe_rules()),
+            ("--skip-bad-rows", self.manifest.source.bad_rows.to_string()),
+            ("--follow-files", self.manifest.source.follows.to_string()),
         ];
         facts
             .into_iter()

@@ -5,8 +5,8 @@
 //! moves rows again. Pieces are copied out on credit, so a stage that decodes or enlarges rows
 //! sees a few batches at a time. Holds the window in use and the next.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -14,12 +14,12 @@ use timely::dataflow::channels::pact::Exchange;
 
 use super::census::{Census, census};
 use super::checkpoint::Cursor;
-use super::credit::Mark;
+use super::credit::{Gates, Mark};
 use super::flow::Link;
 use super::offload::{Helper, offload};
 use super::regroup::{Regroup, regroup};
 use super::{Flow, Ledger, SampleStream};
-use crate::data::Place;
+use crate::data::{Permuted, Place, Ranked};
 use crate::plan::{Cut, Order};
 use crate::{Error, Result, Samples};
 
@@ -41,10 +41,18 @@ impl<'scope> ShuffleBuffer<'scope> for SampleStream<'scope> {
         let helper = |name| Helper::spawn(&flow.process, name);
 
         let parts = offload(census(self), "Scatter", helper("scatter"), move |window| scatter.run(window));
-        let buffer = Buffer { cut, index, round_rows: flow.plan.round_rows(), window: Window::default() };
+        flow.gates.changers_before_shuffle.set(Some(flow.gates.changers()));
+        let buffer = Buffer {
+            gates: flow.gates.clone(),
+            cut,
+            index,
+            round_rows: flow.plan.round_rows(),
+            window: Window::default(),
+        };
         let to_trainer = Exchange::new(|(worker, _): &(usize, Part)| *worker as u64);
         let rounds = regroup(parts, to_trainer, flow, "ShuffleBuffer", (epoch, 0), buffer);
-        offload(rounds, "Gather", helper("gather"), |round: Round| round.gather())
+        let mut current = None;
+        offload(rounds, "Gather", helper("gather"), move |round: Round| round.gather(&mut current))
     }
 }
 
@@ -106,6 +114,7 @@ impl Scatter {
 }
 
 struct Buffer {
+    gates: Rc<Gates>,
     cut: Cut,
     index: usize,
     round_rows: u64,
@@ -118,16 +127,21 @@ struct Window {
     all: Range<u64>,
     /// The positions not yet sent, over all workers.
     positions: Range<u64>,
-    runs: Arc<[Samples]>,
+    /// Until the first round takes them.
+    runs: Vec<Ranked>,
+    /// The same without their columns.
+    ids: Vec<Samples>,
     /// This worker's rows in shuffled order, as (run, row), and how many of them are sent.
-    rows: Vec<(u32, u32)>,
+    rows: Arc<[(u32, u32)]>,
     sent: usize,
 }
 
 struct Round {
-    runs: Arc<[Samples]>,
+    /// In this worker's first round of a window.
+    runs: Vec<Ranked>,
+    rows: Arc<[(u32, u32)]>,
     /// Each with its first position.
-    pieces: Vec<(u64, Vec<(u32, u32)>)>,
+    pieces: Vec<(u64, Range<usize>)>,
 }
 
 impl Regroup for Buffer {
@@ -137,21 +151,25 @@ impl Regroup for Buffer {
 
     fn take(&mut self, parts: Vec<Self::In>, mark: Mark) {
         let len = |(_, part): &Self::In| if let Part::Rows { ranks, .. } = part { ranks.len() } else { 0 };
-        let mut window = Window { rows: vec![(0, 0); parts.iter().map(len).sum()], ..Window::default() };
+        let (mut window, mut rows) = (Window::default(), vec![(0, 0); parts.iter().map(len).sum()]);
         let mut runs = Vec::new();
         for (_, part) in parts {
             match part {
                 Part::Positions(positions) => window.positions = positions,
                 Part::Rows { samples, ranks } => {
-                    for (row, rank) in ranks {
-                        window.rows[rank as usize] = (runs.len() as u32, row);
+                    for &(row, rank) in &ranks {
+                        rows[rank as usize] = (runs.len() as u32, row);
                     }
-                    runs.push(samples);
+                    runs.push((samples, ranks));
                 }
             }
         }
         let mark = Mark { cursor: Cursor { shuffled_before: window.positions.start, ..mark.cursor }, ..mark };
-        self.window = Window { mark, all: window.positions.clone(), runs: runs.into(), ..window };
+        let (all, share) = (window.positions, self.cut.share(self.index));
+        let start = self.gates.trained_rounds.take().clamp(all.start, all.end);
+        let sent = (self.cut.rank_in(&share, start) - self.cut.rank_in(&share, all.start)) as usize;
+        let ids = runs.iter().map(|(run, _)| run.without_columns()).collect();
+        self.window = Window { mark, positions: start..all.end, all, runs, ids, rows: rows.into(), sent };
     }
 
     fn ready(&self, _closing: bool) -> bool {
@@ -159,18 +177,19 @@ impl Regroup for Buffer {
     }
 
     fn emit(&mut self) -> (Vec<Round>, Mark) {
-        let (cut, Window { mark, all, positions, runs, rows, sent }) = (self.cut, &mut self.window);
+        let (cut, Window { mark, all, positions, runs, rows, sent, .. }) = (self.cut, &mut self.window);
         let round_end = (positions.start + 1).next_multiple_of(self.round_rows).min(positions.end);
         let mark =
             Mark { source: (mark.source_at(all, positions.start), mark.source_at(all, round_end)), ..*mark };
-        let mut round = Round { runs: runs.clone(), pieces: Vec::new() };
+        let mut round = Round { runs: Vec::new(), rows: rows.clone(), pieces: Vec::new() };
         while positions.start < round_end {
             let row = positions.start % cut.batch_rows;
             let micro_batch = cut.micro_batch_of(cut.batch_rows, row);
             let len =
                 (cut.micro_batch(cut.batch_rows, micro_batch).end - row).min(round_end - positions.start);
             if cut.worker_of(micro_batch) == self.index {
-                round.pieces.push((positions.start, rows[*sent..][..len as usize].to_vec()));
+                round.pieces.push((positions.start, *sent..*sent + len as usize));
+                round.runs.append(runs);
                 *sent += len as usize;
             }
             positions.start += len;
@@ -182,7 +201,8 @@ impl Regroup for Buffer {
     }
 
     fn reset(&mut self, ledger: &Ledger) {
-        let Window { runs, rows, sent, .. } = std::mem::take(&mut self.window);
+        self.gates.trained_rounds.take();
+        let Window { ids: runs, rows, sent, .. } = std::mem::take(&mut self.window);
         if let Some(first) = runs.first() {
             let left = rows[sent..].iter().map(|&(run, row)| runs[run as usize].identity(row as usize));
             ledger.untrained_rows(first.epoch(), left);
@@ -191,21 +211,19 @@ impl Regroup for Buffer {
 }
 
 impl Round {
-    fn gather(self) -> Result<Vec<Samples>> {
-        let piece = |(position, rows): (u64, Vec<(u32, u32)>)| {
-            // Arrow does work for every run that it is shown, and a window may have thousands.
-            let (mut runs, mut numbers) = (Vec::new(), BTreeMap::new());
-            let mut renumber = |run: u32| {
-                *numbers.entry(run).or_insert_with(|| {
-                    runs.push(&self.runs[run as usize]);
-                    runs.len() - 1
-                })
-            };
-            let picks: Vec<_> = rows.into_iter().map(|(run, row)| (renumber(run), row as usize)).collect();
-            let mut samples = Samples::gather(&runs, &picks)?;
+    fn gather(self, current: &mut Option<Permuted>) -> Result<Vec<Samples>> {
+        if !self.runs.is_empty() {
+            *current = Some(Permuted::new(self.runs, self.rows.clone())?);
+        }
+        let is_last = self.pieces.last().is_some_and(|(_, range)| range.end == self.rows.len());
+        let window = current.as_ref().expect("a window's first round brings its runs");
+        let piece = |(position, range)| {
+            let mut samples = window.piece(range)?;
             samples.place = Place::new(position);
             Ok(samples)
         };
-        self.pieces.into_iter().map(piece).collect()
+        let pieces = self.pieces.into_iter().map(piece).collect();
+        current.take_if(|_| is_last);
+        pieces
     }
 }

@@ -1,10 +1,13 @@
 //! The user's functions over Arrow batches, each on a thread of its own.
 
+use std::sync::Arc;
+
 use arrow::array::{BooleanArray, RecordBatch};
 
 use super::offload::{Helper, offload};
-use super::{Flow, SampleStream};
+use super::{Flow, Purpose, SampleStream};
 use crate::cluster::catch;
+use crate::data::{Fit, Pixels};
 use crate::{Result, Samples};
 
 /// Stages on a stream of samples. They declare what they drop and add to the audit themselves.
@@ -77,13 +80,39 @@ pub(crate) fn validation_split<'scope>(
     flow: &Flow<'scope>,
     fraction: f64,
 ) -> SampleStream<'scope> {
-    let ledger = flow.ledger();
+    let (ledger, evaluates) = (flow.ledger(), !matches!(flow.plan.purpose, Purpose::Train | Purpose::Fit));
     offload(stream, "Split", Helper::spawn(&flow.process, "split"), move |samples: Samples| {
-        let keep = samples.in_split(fraction).map(|held_out| Some(held_out != samples.is_training()));
+        let keep = samples.in_split(fraction).map(|held_out| Some(held_out == evaluates));
         let (kept, dropped) = samples.split(&keep.collect())?;
         ledger.dropped(&dropped);
         Ok(Vec::from_iter(Some(kept).filter(|kept| !kept.is_empty())))
     })
+}
+
+pub(crate) fn decode_images<'scope>(
+    stream: SampleStream<'scope>,
+    flow: &Flow<'scope>,
+    column: &str,
+    pixels: Pixels,
+) -> SampleStream<'scope> {
+    if !Pixels::may_apply(&flow.plan.manifest.schema, column) {
+        return stream;
+    }
+    let ledger = if flow.plan.manifest.source.bad_rows > 0 { flow.ledger() } else { flow.ledger.clone() };
+    let column = column.to_owned();
+    offload(stream, "Decode", Helper::spawn(&flow.process, "images"), move |samples: Samples| {
+        let (decoded, flaws) = pixels.decode(&samples, &column)?;
+        ledger.sift(decoded, &flaws)
+    })
+}
+
+pub(crate) fn apply_fit<'scope>(
+    stream: SampleStream<'scope>,
+    flow: &Flow<'scope>,
+    fit: Arc<Fit>,
+) -> SampleStream<'scope> {
+    let fitted = flow.plan.fitted.clone();
+    stage(stream, flow, "fit", move |samples, _| samples.with_records(fit.apply(&samples, &fitted)?))
 }
 
 fn stage<'scope>(

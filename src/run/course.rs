@@ -9,6 +9,8 @@ use serde_json::Value;
 pub(super) struct Course {
     /// The lines of `evaluations.jsonl`.
     pub(super) evaluations: u64,
+    /// The lines of `files.jsonl`.
+    pub(super) file_lines: u64,
     /// By phase, the steps of the checkpoint that is never pruned.
     pub(super) best: BTreeMap<u64, u64>,
 
@@ -35,6 +37,7 @@ impl Course {
     pub(super) fn after(earlier: Option<&Self>, learning_rate: f64) -> Self {
         Self {
             evaluations: earlier.map_or(0, |earlier| earlier.evaluations),
+            file_lines: earlier.map_or(0, |earlier| earlier.file_lines),
             best: earlier.map(|earlier| earlier.best.clone()).unwrap_or_default(),
             stopped_by: None,
             evaluates: false,

@@ -16,6 +16,7 @@ use super::recorder::Recorder;
 use super::scoring::score;
 use super::{Evaluation, Report, Trainer};
 use crate::cluster::Process;
+use crate::data::{FileRecord, Manifest};
 use crate::nn::Weights;
 use crate::operators::{Allreduce, Epoch, Flow, Origin, Pause, Plan, Release, Settings, Share};
 use crate::{Error, Result};
@@ -29,6 +30,8 @@ pub(super) enum Order {
     Release(Release),
     /// Load the weights that worker 0 has kept.
     Restore,
+    /// The phase goes on with these files, and with the first id that has never been issued.
+    Revise(Arc<Vec<FileRecord>>, u64),
     /// The next phase.
     Begin(Origin),
     /// With an error that must not cut the last checkpoint short.
@@ -50,6 +53,7 @@ pub(super) struct Crew<'a> {
     warnings: Vec<String>,
     /// Empty on all workers but the first.
     pub(super) recorder: Rc<RefCell<Recorder>>,
+    revised: Option<Arc<Manifest>>,
     /// A safetensors file, on worker 0.
     pub(super) kept: Option<Bytes>,
 }
@@ -74,7 +78,7 @@ impl Training {
         let process = Process::of(worker).expect("the cluster started this worker");
         let (weights, pause) = worker.dataflow::<u64, _, _>(|scope| {
             let outputs = Flow::build(scope, &plan, |flow| {
-                (trainer.model)(phase.pipeline.wire(flow, plan.settings.validation_split), flow)
+                (trainer.model)(phase.pipeline.wire(flow, plan.settings.validation_split, None), flow)
                     .allreduce(flow, phase.recipe.clone())
                     .inspect(move |step| process.or_abort(recorder.borrow_mut().step(step)))
             });
@@ -106,6 +110,7 @@ impl<'a> Crew<'a> {
             evaluations,
             recorder,
             kept: None,
+            revised: None,
             warnings: Vec::new(),
         }
     }
@@ -155,7 +160,11 @@ impl<'a> Crew<'a> {
         }
     }
 
+    /// Each is given once.
     pub(super) fn warn(&mut self, warning: String) {
+        if self.warnings.contains(&warning) {
+            return;
+        }
         self.recorder.borrow().say(&format!("warning: {warning}"));
         self.warnings.push(warning);
     }
@@ -170,16 +179,53 @@ impl<'a> Crew<'a> {
             Order::Begin(origin) => {
                 let weights = Some(self.training.weights.clone());
                 let plan = Plan { origin, weights, ..self.plans[origin.phase as usize].training.clone() };
-                self.training = Training::new(
-                    self.worker,
-                    self.trainer,
-                    plan,
-                    self.epochs.clone(),
-                    self.recorder.clone(),
-                );
+                self.begin(plan);
             }
+            Order::Revise(records, next_id) => self.revise(&records, next_id)?,
             Order::Leave(_) => {}
         }
+        Ok(())
+    }
+
+    fn begin(&mut self, plan: Plan) {
+        self.training =
+            Training::new(self.worker, self.trainer, plan, self.epochs.clone(), self.recorder.clone());
+    }
+
+    /// Has all workers go on with `manifest`. The dataflow must have ended between two epochs.
+    pub(super) fn announce(&mut self, manifest: Manifest) -> Result<()> {
+        let order = Order::Revise(Arc::new(manifest.records()), manifest.next_id);
+        self.revised = Some(self.process.share(&self.revision(), || Ok(Arc::new(manifest)))?);
+        self.command(order)
+    }
+
+    fn revision(&self) -> String {
+        format!("files after dataflow {}", self.training.dataflow)
+    }
+
+    fn revise(&mut self, records: &[FileRecord], next_id: u64) -> Result<()> {
+        let (Training { plan, pause, weights, .. }, revised) = (&self.training, self.revised.take());
+        let replay = || {
+            Manifest::replay(&plan.manifest.next_source(), Some(&plan.manifest), records, next_id)
+                .map(Arc::new)
+        };
+        let manifest = revised.map_or_else(|| self.process.share(&self.revision(), replay), Ok)?;
+        let plan = Plan {
+            settings: Settings { shuffle_buffer: Some(plan.buffer_rows()), ..plan.settings.clone() },
+            manifest,
+            resume: None,
+            carried: Some(Arc::new((pause.standing(), pause.share()))),
+            weights: Some(weights.clone()),
+            ..plan.clone()
+        };
+        let plans = &mut self.plans[plan.origin.phase as usize];
+        for held in [&mut plans.training]
+            .into_iter()
+            .chain(plans.held_out.as_mut().filter(|_| plan.settings.validation_split.is_some()))
+        {
+            held.manifest = plan.manifest.clone();
+        }
+        self.begin(plan);
         Ok(())
     }
 

@@ -12,19 +12,22 @@ use super::course::Course;
 use super::sample_log::SampleLog;
 use super::store::{Saved, Store};
 use super::tensorboard::Board;
+use crate::data::FileRecord;
 use crate::nn::Weights;
 use crate::operators::{Epoch, Standing, Step};
 use crate::whole_file::{self, Synced};
 use crate::{Error, Result};
 
 pub(super) const MODEL: &str = "model.safetensors";
-pub(super) const RUN: &str = "run.json";
+pub(crate) const RUN: &str = "run.json";
 /// Exists from a start's first step until its model is saved.
 pub(super) const UNFINISHED: &str = ".training";
-const STEPS: &str = "steps.jsonl";
-const EPOCHS: &str = "epochs.jsonl";
+pub(crate) const FILES: &str = "files.jsonl";
+pub(crate) const FAILURE: &str = "error.txt";
+pub(crate) const STEPS: &str = "steps.jsonl";
+pub(crate) const EPOCHS: &str = "epochs.jsonl";
 const EVALUATION: &str = "eval.json";
-const SAMPLES: &str = "samples";
+pub(crate) const SAMPLES: &str = "samples";
 const CHECKPOINTS: &str = "checkpoints";
 
 /// A directory that is locked, and as yet unchanged.
@@ -77,11 +80,13 @@ impl Claim {
         let below = |field: &'static str, end: u64| {
             move |_, line: &Value| line[field].as_u64().is_some_and(|number| number < end)
         };
-        let evaluations = course.map_or(0, |course| course.evaluations);
+        let (evaluations, files) = course.map_or((0, 0), |course| (course.evaluations, course.file_lines));
+        let _ = fs::remove_file(self.path.join(FAILURE));
         Ok(Directory {
             steps: Log::open(self.path.join(STEPS), below("step", start.steps))?,
             epochs: Log::open(self.path.join(EPOCHS), below("epoch", start.cursor.epoch))?,
             evaluations: Log::open(self.path.join("evaluations.jsonl"), |index, _| index < evaluations)?,
+            files: Log::open(self.path.join(FILES), |index, _| index < files)?,
             samples: SampleLog::new(self.path.join(SAMPLES), start.steps)?,
             board: Board::create(&self.path.join("tensorboard"), start.steps)?,
             claim: self,
@@ -95,6 +100,7 @@ pub(super) struct Directory {
     steps: Log,
     epochs: Log,
     evaluations: Log,
+    files: Log,
     samples: SampleLog,
     board: Board,
     stepped: bool,
@@ -133,8 +139,8 @@ impl Directory {
 
     pub(super) fn unsynced(&mut self) -> Result<Vec<PathBuf>> {
         self.samples.flush()?;
-        let logs = [&self.steps, &self.epochs, &self.evaluations].map(|log| log.path.clone());
-        Ok(self.samples.unsynced.drain(..).chain(logs).collect())
+        let logs = [&self.steps, &self.epochs, &self.evaluations, &self.files].map(|log| log.path.clone());
+        Ok(self.samples.unsynced.drain(..).chain(logs).chain([self.claim.path.join(RUN)]).collect())
     }
 
     pub(super) fn epoch(&mut self, epoch: &Epoch, evaluation: Option<&Evaluation>) -> Result<()> {
@@ -148,7 +154,7 @@ impl Directory {
             "seconds": epoch.seconds,
             "rows_per_s": epoch.rows as f64 / epoch.seconds,
             "rss_bytes": crate::device::resident_bytes(),
-            "audit": {"planned": epoch.audit.planned, "added": epoch.audit.added, "dropped": epoch.audit.dropped},
+            "audit": {"planned": epoch.audit.planned, "added": epoch.audit.added, "dropped": epoch.audit.dropped, "bad": epoch.audit.bad},
         });
         if let Some(evaluation) = evaluation {
             line["eval"] = evaluation.to_json();
@@ -171,6 +177,14 @@ impl Directory {
         self.evaluations.append(&line)
     }
 
+    pub(super) fn files(&mut self, phase: u64, epoch: u64, updates: &[(FileRecord, i64)]) -> Result<()> {
+        updates.iter().try_for_each(|(file, change)| {
+            let mut line = file.to_json();
+            (line["epoch"], line["phase"], line["change"]) = (json!(epoch), json!(phase), json!(change));
+            self.files.append(&line)
+        })
+    }
+
     pub(super) fn plot(&mut self, name: &str, steps: u64, value: f64) -> Result<()> {
         self.board.add("own", steps.saturating_sub(1), [(name, value)], &[])
     }
@@ -185,12 +199,31 @@ impl Directory {
     }
 }
 
+/// The run directory that a file of weights lies in, and its `run.json`.
+pub(super) fn run_of(weights: &Path) -> Option<(&Path, Value)> {
+    // A checkpoint's weights are three levels below their run.
+    let run = weights.ancestors().skip(1).take(3).find(|folder| folder.join(RUN).exists())?;
+    Some((run, serde_json::from_slice(&fs::read(run.join(RUN)).ok()?).ok()?))
+}
+
+/// The columns that a file of weights was trained on, in order, if it still lies in its run.
+pub(super) fn columns_of(weights: &Path) -> Vec<String> {
+    let about = run_of(weights).map_or(Value::Null, |(_, about)| about);
+    let columns = about["manifest"]["columns"].as_array().into_iter().flatten();
+    columns.filter_map(|column| column["name"].as_str().map(str::to_owned)).collect()
+}
+
+/// If the disk allows.
+pub(super) fn note_failure(directory: &Path, error: &Error) {
+    let _ = fs::write(directory.join(FAILURE), format!("{error}\n"));
+}
+
 pub(super) fn write_evaluation(directory: &Path, evaluation: &Evaluation) -> Result<()> {
     write_json(directory, EVALUATION, &evaluation.to_json())
 }
 
 fn write_json(directory: &Path, name: &str, value: &Value) -> Result<()> {
-    whole_file::write(&directory.join(name), format!("{value:#}\n").as_bytes(), Synced::Now)
+    whole_file::write(&directory.join(name), format!("{value:#}\n").as_bytes(), Synced::Later)
 }
 
 /// Creates the directory if need be.
@@ -208,7 +241,7 @@ pub(super) fn lock(directory: &Path) -> Result<File> {
 }
 
 /// The entries of `directory` that are named `step-N` and `suffix`, by that number.
-pub(super) fn numbered(directory: &Path, suffix: &str) -> Result<BTreeMap<u64, PathBuf>> {
+pub(crate) fn numbered(directory: &Path, suffix: &str) -> Result<BTreeMap<u64, PathBuf>> {
     let paths = match fs::read_dir(directory) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         entries => entries.and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect()),

@@ -177,6 +177,10 @@ pub(super) fn evaluation(evaluation: &Evaluation) -> String {
     format!("evaluation: {} rows, {}{metrics}", evaluation.rows, losses(evaluation.loss, &evaluation.heads))
 }
 
+pub(super) fn bad_rows(data: &str, count: u64, places: &str) -> String {
+    format!("{count} of the rows of {data} are bad and were left out, among them {places}")
+}
+
 pub(super) fn one_line(text: &str) -> String {
     printable(text).replace('\n', "\\n")
 }

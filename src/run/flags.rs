@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::Trainer;
 use super::callbacks::{EarlyStopping, Goal, KeepBest};
 use super::phase::Intervals;
+use super::{Reading, Trainer};
 use crate::cluster::parse_arguments;
 use crate::{Cluster, Result};
 
@@ -32,11 +32,11 @@ use crate::{Cluster, Result};
 #[command(about = None, long_about = None, next_help_heading = "Training", allow_negative_numbers = true)]
 #[non_exhaustive]
 pub struct Flags {
-    /// Files, directories or globs to train on
+    /// Files, directories, globs or URLs to train on
     #[arg(long, value_name = "PATH", num_args = 1..)]
     pub train: Vec<PathBuf>,
 
-    /// Files, directories or globs to evaluate on
+    /// Files, directories, globs or URLs to evaluate on
     #[arg(long, value_name = "PATH", num_args = 1..)]
     pub eval: Vec<PathBuf>,
 
@@ -144,6 +144,14 @@ pub struct Flags {
     #[arg(long)]
     pub log_samples: bool,
 
+    /// List the training files again before each epoch, and take in those added and removed
+    #[arg(long)]
+    pub follow_files: bool,
+
+    /// How the files are read
+    #[command(flatten)]
+    pub reading: Reading,
+
     /// Where the workers are
     #[command(flatten)]
     pub cluster: Cluster,
@@ -195,6 +203,11 @@ impl Flags {
                 *split = split.and(Some(fraction)).filter(|&fraction| fraction != 0.0);
             }
         }
+        let phase = trainer.last_mut();
+        phase.pipeline.source.follows |= self.follow_files;
+        for source in [&mut phase.pipeline.source].into_iter().chain(&mut phase.held_out) {
+            *source = self.reading.apply_to(source.clone());
+        }
         if let Some(goal) = self.keep_best.clone() {
             trainer.roster().replace(KeepBest::new(goal));
         }
@@ -236,6 +249,8 @@ impl From<Cluster> for Flags {
             early_stop: None,
             patience: None,
             log_samples: false,
+            follow_files: false,
+            reading: Reading::default(),
             cluster,
         }
     }

@@ -5,6 +5,8 @@
 
 use std::time::{Duration, Instant};
 
+use differential_dataflow::consolidation::consolidate;
+
 use super::callbacks::{Callback, Roster, Run};
 use super::course::Course;
 use super::crew::{Crew, Order};
@@ -12,6 +14,7 @@ use super::phase::next_multiple;
 use super::saver::{Job, Saver};
 use super::terms::Terms;
 
+use crate::data::FileRecord;
 use crate::operators::{Agenda, Epoch, Plan, Release, Snapshot, Standing, Step};
 use crate::{Error, ErrorKind, Result};
 
@@ -30,6 +33,8 @@ pub(super) struct Leader<'a, 'b> {
     interrupted: bool,
     /// How many of the crew's epochs have been seen here.
     seen_epochs: usize,
+    /// The epoch for which the files were last listed.
+    listed: Option<u64>,
 }
 
 impl<'a, 'b> Leader<'a, 'b> {
@@ -50,6 +55,7 @@ impl<'a, 'b> Leader<'a, 'b> {
             checkpoint_wanted: false,
             interrupted: false,
             seen_epochs: 0,
+            listed: None,
         }
     }
 
@@ -90,11 +96,19 @@ impl<'a, 'b> Leader<'a, 'b> {
             self.crew.warn(warning);
         }
         self.crew.kept.take_if(|_| self.course.kept.is_none());
+        if self.crew.training.plan.resume.is_none() {
+            // Only the first phase's files have just been listed.
+            self.listed = (phase == 0).then_some(0);
+            self.log_files(&[])?;
+        }
         self.call(|callback, run| callback.on_start(run))?;
         while self.crew.come_to_rest()? {
             let step = self.crew.recorder.borrow_mut().last_step.take();
             let epoch = self.closed_epoch();
             let release = self.rest(step, epoch)?;
+            if matches!(release, Release::Train(_)) && self.follow_files()? {
+                continue;
+            }
             self.crew.training.pause.set_agenda(self.agenda());
             self.crew.command(Order::Release(release))?;
         }
@@ -132,6 +146,49 @@ impl<'a, 'b> Leader<'a, 'b> {
             self.save()?;
         }
         Ok(if self.phase_is_over() { Release::Stop } else { Release::Train(self.course.rate_factor) })
+    }
+
+    /// Before an epoch's first step, takes in the files that have changed. True if any have.
+    fn follow_files(&mut self) -> Result<bool> {
+        let (cursor, before) = (self.standing().cursor, self.crew.training.plan.manifest.clone());
+        if !before.source.follows
+            || cursor.batched > 0
+            || self.listed.replace(cursor.epoch) == Some(cursor.epoch)
+        {
+            return Ok(false);
+        }
+        let (started, mut warnings) = (Instant::now(), Vec::new());
+        let now = before.rescan(&mut warnings)?;
+        warnings.into_iter().for_each(|warning| self.crew.warn(warning));
+        self.crew.training.pause.exclude(started.elapsed());
+        let Some(now) = now else { return Ok(false) };
+        if now.rows() == 0 {
+            return Err(Error::data("no file with rows is left to train on; add some, and resume"));
+        }
+        self.crew.command(Order::Release(Release::Stop))?;
+        self.crew.come_to_rest()?;
+        self.crew.announce(now)?;
+        self.crew.recorder.borrow_mut().begin(&self.crew.training.plan, self.crew.plans.len());
+        self.log_files(&before.records()).map(|()| true)
+    }
+
+    /// The manifest is a collection over epochs, and these are its updates at this one.
+    fn log_files(&mut self, before: &[FileRecord]) -> Result<()> {
+        let (plan, epoch) = (&self.crew.training.plan, self.standing().cursor.epoch);
+        let now = plan.manifest.records().into_iter().map(|file| (file, 1_i64));
+        let mut updates: Vec<_> = before.iter().map(|file| (file.clone(), -1)).chain(now).collect();
+        consolidate(&mut updates);
+        self.course.file_lines += updates.len() as u64;
+        let mut recorder = self.crew.recorder.borrow_mut();
+        if !before.is_empty() && !updates.is_empty() {
+            let added = updates.iter().filter(|(_, change)| *change > 0).count();
+            recorder.say(&format!(
+                "the files have changed: {added} added and {} removed, which makes {} rows",
+                updates.len() - added,
+                plan.rows()
+            ));
+        }
+        recorder.log_files(plan.origin.phase, epoch, &updates)
     }
 
     /// The next rest that is needed before the epoch ends.
@@ -184,6 +241,12 @@ impl<'a, 'b> Leader<'a, 'b> {
             let started = Instant::now();
             self.crew.command(Order::Evaluate(steps))?;
             self.crew.recorder.borrow_mut().show_evaluation(self.crew.evaluations.last(), started.elapsed());
+            self.crew
+                .evaluations
+                .last()
+                .and_then(super::Evaluation::warning)
+                .into_iter()
+                .for_each(|warning| self.crew.warn(warning));
         }
         Ok(self.crew.evaluations.last().cloned())
     }
@@ -206,13 +269,8 @@ impl<'a, 'b> Leader<'a, 'b> {
     fn snapshot(&mut self) -> Result<()> {
         let shares = self.crew.gather_shares()?;
         let Crew { training, trainer, plans, recorder, kept, .. } = &*self.crew;
-        training.weights.check_finite()?;
         let job = Job {
-            snapshot: Snapshot {
-                state: training.pause.state(),
-                weights: training.weights.tensors_between_steps()?,
-                shares,
-            },
+            snapshot: Snapshot::new(training.pause.state(), &training.weights, shares)?,
             terms: Terms::of(&training.plan, plans, trainer),
             course: self.course.clone(),
             kept: kept.clone(),
@@ -272,6 +330,9 @@ impl<'a, 'b> Leader<'a, 'b> {
         let epoch = self.crew.epochs.borrow().get(self.seen_epochs).cloned()?;
         self.seen_epochs += 1;
         self.crew.recorder.borrow_mut().show_epoch(&epoch);
+        if epoch.audit.bad > 0 {
+            self.crew.warn(super::display::bad_rows("the training data", epoch.audit.bad, &epoch.bad_places));
+        }
         Some(epoch)
     }
 

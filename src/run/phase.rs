@@ -1,7 +1,8 @@
 //! One stretch of a run, with its own data, optimizer and length.
 
 use super::Pipeline;
-use crate::operators::{Agenda, Plan, Purpose, Settings, Standing};
+use crate::data::{Lineage, Manifest};
+use crate::operators::{Agenda, Origin, Plan, Purpose, Settings, Standing};
 use crate::optim::{Recipe, check_positive};
 use crate::{Error, Result, Source};
 
@@ -35,22 +36,30 @@ impl Phase {
         Self { pipeline: pipeline.batched(), recipe, held_out: None, intervals: Intervals::default() }
     }
 
-    pub(super) fn open(&self) -> Result<Plans> {
+    /// What can be checked without opening a file.
+    pub(super) fn check(&self) -> Result<()> {
+        [&self.pipeline.source].into_iter().chain(&self.held_out).try_for_each(Source::check)?;
         self.recipe.check()?;
         if self.pipeline.settings.lr.is_some() && !self.recipe.uses_base_rate() {
             return Err(Error::settings("the schedule gives its rates outright; leave out --lr"));
         }
         self.intervals.steps.map_or(Ok(()), |steps| check_positive("--eval-every", steps as f64))?;
-        self.intervals.epochs.map_or(Ok(()), |epochs| check_positive("--eval-epochs", epochs))?;
-        let settings = self.pipeline.settings.clone();
-        let training = Plan { settings, driven: true, ..Plan::new(self.pipeline.source.clone())? };
+        self.intervals.epochs.map_or(Ok(()), |epochs| check_positive("--eval-epochs", epochs))
+    }
+
+    /// `manifest` is that of the training data.
+    pub(super) fn open(&self, manifest: Manifest) -> Result<Plans> {
+        let training =
+            Plan { settings: self.pipeline.settings.clone(), driven: true, ..Plan::over(manifest) };
         training.check()?;
         if training.rows() == 0 {
-            return Err(Error::data("the training data has no rows; check the path"));
+            let why =
+                training.manifest.warnings.iter().map(|warning| format!(" ({warning})")).collect::<String>();
+            return Err(Error::data(format!("the training data has no rows{why}; check the path")));
         }
         let held_out = match self.pipeline.settings.validation_split {
-            Some(_) => Some(self.one_pass(&training, Purpose::Evaluate)),
-            None => self.open_held_out(Purpose::Evaluate)?,
+            Some(_) => Some(one_pass(&training, &training.settings, Purpose::Evaluate)),
+            None => self.open_held_out(Purpose::Evaluate, training.manifest.next_source().lineage)?,
         };
         let intervals = match (&held_out, self.intervals == Intervals::default()) {
             (Some(_), true) => Intervals { steps: None, epochs: Some(1.0) },
@@ -65,35 +74,42 @@ impl Phase {
     }
 
     /// The evaluation data, if there is any.
-    pub(super) fn open_held_out(&self, purpose: Purpose) -> Result<Option<Plan>> {
+    pub(super) fn open_held_out(&self, purpose: Purpose, lineage: Lineage) -> Result<Option<Plan>> {
         let mut source = match (&self.held_out, self.pipeline.settings.validation_split) {
             (Some(source), _) => source.clone(),
             (None, Some(_)) => self.pipeline.source.clone(),
             (None, None) => return Ok(None),
         };
-        source.held_out = self.held_out.is_some();
+        (source.held_out, source.lineage, source.follows) = (self.held_out.is_some(), lineage, false);
         let keys = if let Purpose::Predict { keys } = &purpose { &keys[..] } else { &[] };
         let data = Plan::new(source.widened(keys))?;
         if data.rows() == 0 {
             return Err(Error::data("the evaluation data has no rows; check the path"));
         }
-        Ok(Some(self.one_pass(&data, purpose)))
+        Ok(Some(one_pass(&data, &self.pipeline.settings, purpose)))
     }
+}
 
-    /// In file order.
-    fn one_pass(&self, data: &Plan, purpose: Purpose) -> Plan {
-        let Settings { seed, batch_size, micro_batches, threads_per_worker, validation_split, .. } =
-            self.pipeline.settings;
-        let settings = Settings {
-            seed,
-            batch_size,
-            micro_batches,
-            threads_per_worker,
-            validation_split,
-            shuffle_buffer: Some(0),
-            ..Settings::default()
-        };
-        Plan { settings, purpose, driven: false, ..data.clone() }
+/// Over the files of `data`, in their order.
+pub(super) fn one_pass(data: &Plan, settings: &Settings, purpose: Purpose) -> Plan {
+    let Settings { seed, batch_size, micro_batches, threads_per_worker, validation_split, .. } = *settings;
+    let settings = Settings {
+        seed,
+        batch_size,
+        micro_batches,
+        threads_per_worker,
+        validation_split,
+        shuffle_buffer: Some(0),
+        ..Settings::default()
+    };
+    Plan {
+        settings,
+        purpose,
+        driven: false,
+        resume: None,
+        carried: None,
+        origin: Origin::default(),
+        ..data.clone()
     }
 }
 

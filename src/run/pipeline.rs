@@ -5,8 +5,11 @@ use std::sync::Arc;
 use arrow::array::{BooleanArray, RecordBatch};
 
 use super::Trainer;
+use crate::data::{Fit, Pixels};
 use crate::nn::{Model, Vars};
-use crate::operators::{Batch, Flow, SampleStream, Settings, ShuffleBuffer, Stages, validation_split};
+use crate::operators::{
+    Batch, Flow, SampleStream, Settings, ShuffleBuffer, Stages, apply_fit, decode_images, validation_split,
+};
 use crate::optim::Recipe;
 use crate::{Result, Samples, Source};
 
@@ -14,7 +17,7 @@ type Operator = dyn for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> Sampl
 
 /// The stages from the files to the model, in the order that the data goes through them.
 ///
-/// A stage before [`shuffle_buffer`](Self::shuffle_buffer) sees blocks of up to a few megabytes.
+/// A stage before [`shuffle_buffer`](Self::shuffle_buffer) sees blocks of up to 16 MiB.
 /// After it, a stage sees about a micro-batch at a time, so that is the place for one that makes
 /// rows larger. After [`batch`](Self::batch) it sees exactly the micro-batches.
 #[must_use = "a pipeline does nothing until it is trained and run"]
@@ -27,6 +30,7 @@ pub struct Pipeline {
 enum Stage {
     ShuffleBuffer,
     Batch,
+    Fit(Arc<Fit>),
     Operator(Box<Operator>),
 }
 
@@ -65,6 +69,26 @@ impl Pipeline {
         self.operator(move |stream, flow| stream.flat_map_samples(flow, shared(&expand)))
     }
 
+    /// Learns statistics and vocabularies from the training rows that reach this point, in one pass
+    /// before the first step, and then changes the columns as `fit` says.
+    ///
+    /// What is learnt is the same on any workers, and is saved with the model. So a resume, an
+    /// evaluation, a prediction and a run with `--init-weights` use it again, and do not fit.
+    pub fn fit(mut self, fit: Fit) -> Self {
+        self.stages.push(Stage::Fit(Arc::new(fit)));
+        self
+    }
+
+    /// Decodes a column of PNG or JPEG to bytes of the shape `[channels, height, width]`. One that
+    /// cannot be decoded is a [bad row](Source::skip_bad_rows).
+    ///
+    /// The shuffle comes first, so call [`shuffle_buffer`](Self::shuffle_buffer) before this if at all.
+    /// A column of numbers stays as it is, so that one program can take both.
+    pub fn decode_images(self, column: &str, pixels: Pixels) -> Self {
+        let column = column.to_owned();
+        self.shuffled().operator(move |stream, flow| decode_images(stream, flow, &column, pixels))
+    }
+
     /// Adds Timely operators of your own. `wire` is called once on each worker.
     ///
     /// They must emit at their input's time, let go of a time once the frontier has passed it, and
@@ -96,10 +120,15 @@ impl Pipeline {
     /// Without this call, batches of 32 are cut after the last stage.
     pub fn batch(mut self, rows: u64) -> Self {
         self.settings.batch_size = rows;
+        self = self.shuffled();
+        self.stages.push(Stage::Batch);
+        self
+    }
+
+    fn shuffled(mut self) -> Self {
         if !self.stages.iter().any(|stage| matches!(stage, Stage::ShuffleBuffer)) {
             self.stages.push(Stage::ShuffleBuffer);
         }
-        self.stages.push(Stage::Batch);
         self
     }
 
@@ -119,15 +148,30 @@ impl Pipeline {
         if self.stages.iter().any(|stage| matches!(stage, Stage::Batch)) { self } else { self.batch(rows) }
     }
 
+    /// Each with its place among the stages.
+    pub(super) fn fits(&self) -> impl Iterator<Item = (usize, &Arc<Fit>)> {
+        self.stages
+            .iter()
+            .enumerate()
+            .filter_map(|(at, stage)| if let Stage::Fit(fit) = stage { Some((at, fit)) } else { None })
+    }
+
     /// With `split`, training takes the rows outside a validation split and evaluation those in it.
-    pub(super) fn wire<'scope>(&self, flow: &Flow<'scope>, split: Option<f64>) -> SampleStream<'scope> {
+    /// With `until`, only the stages before that place are wired, and no batches are cut.
+    pub(super) fn wire<'scope>(
+        &self,
+        flow: &Flow<'scope>,
+        split: Option<f64>,
+        until: Option<usize>,
+    ) -> SampleStream<'scope> {
         let blocks = split
             .into_iter()
             .fold(flow.partition(), |blocks, fraction| validation_split(blocks, flow, fraction));
-        self.stages.iter().fold(blocks, |stream, stage| match stage {
+        self.stages.iter().take(until.unwrap_or(usize::MAX)).fold(blocks, |stream, stage| match stage {
             Stage::ShuffleBuffer if flow.trains() => stream.shuffle_buffer(flow),
-            Stage::ShuffleBuffer => stream,
-            Stage::Batch => stream.batch(flow),
+            Stage::Batch if until.is_none() => stream.batch(flow),
+            Stage::ShuffleBuffer | Stage::Batch => stream,
+            Stage::Fit(fit) => apply_fit(stream, flow, fit.clone()),
             Stage::Operator(wire) => wire(stream, flow),
         })
     }

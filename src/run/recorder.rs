@@ -7,6 +7,7 @@ use super::Evaluation;
 use super::directory::Directory;
 use super::display::Display;
 use crate::Result;
+use crate::data::FileRecord;
 use crate::nn::Weights;
 use crate::operators::{Epoch, Plan, Step};
 
@@ -53,6 +54,10 @@ impl Recorder {
 
     pub(super) fn log_evaluation(&mut self, evaluation: &Evaluation) -> Result<()> {
         self.write(|directory| directory.evaluation(evaluation))
+    }
+
+    pub(super) fn log_files(&mut self, phase: u64, epoch: u64, updates: &[(FileRecord, i64)]) -> Result<()> {
+        self.write(|directory| directory.files(phase, epoch, updates))
     }
 
     pub(super) fn plot(&mut self, name: &str, steps: u64, value: f64) -> Result<()> {

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use crossbeam_channel::{Receiver, Sender, bounded};
 
 use super::course::Course;
-use super::store::{Saved, Store};
+use super::store::Store;
 use super::terms::Terms;
 use crate::cluster::Process;
 use crate::operators::Snapshot;
@@ -41,15 +41,16 @@ impl Saver {
         let (jobs, waiting) = bounded::<(Job, Sender<PathBuf>)>(1);
         let queue = waiting.clone();
         process.spawn("saver", move || {
+            crate::device::give_way();
             for (Job { snapshot, terms, course, kept, logs }, written) in queue {
                 for log in logs {
                     File::open(&log)
                         .and_then(|file| file.sync_all())
                         .map_err(|cause| Error::file("write", &log, cause))?;
                 }
-                let saved = Saved { terms, course, kept, checkpoint: snapshot.encode()? };
+
                 // Nobody need be waiting for it.
-                let _ = written.send(store.save(saved, keep)?);
+                let _ = written.send(store.save(snapshot, terms, course, kept, keep)?);
             }
             Ok(())
         });

@@ -12,7 +12,7 @@ use super::Trainer;
 use super::predictions::Predictions;
 use crate::cluster::Process;
 use crate::nn::Weights;
-use crate::operators::{Flow, Plan, Scores};
+use crate::operators::{Epoch, Flow, Plan, Scores};
 use crate::{Error, Result};
 
 /// The model's results on the whole evaluation set.
@@ -25,6 +25,9 @@ pub struct Evaluation {
     pub phase: u64,
     /// The rows that were evaluated, each once.
     pub rows: u64,
+    /// The [bad rows](crate::Source::skip_bad_rows) that were left out.
+    pub bad_rows: u64,
+    pub(super) bad_places: String,
     /// The weighted sum of the heads.
     pub loss: f64,
     /// Each head's sum over all rows, divided by its count over all rows.
@@ -39,19 +42,29 @@ impl Evaluation {
         self.metrics.iter().find(|(known, _)| known == name).map(|(_, value)| *value)
     }
 
+    pub(super) fn warning(&self) -> Option<String> {
+        (self.bad_rows > 0)
+            .then(|| super::display::bad_rows("the held-out data", self.bad_rows, &self.bad_places))
+    }
+
     pub(super) fn to_json(&self) -> Value {
         let fixed = [
             ("rows", json!(self.rows)),
             ("loss", json!(self.loss)),
             ("heads", self.heads.iter().cloned().collect()),
         ];
-        fixed.into_iter().chain(self.metrics.iter().map(|(name, value)| (&name[..], json!(value)))).collect()
+        let bad = (self.bad_rows > 0).then(|| ("bad_rows", json!(self.bad_rows)));
+        fixed
+            .into_iter()
+            .chain(bad)
+            .chain(self.metrics.iter().map(|(name, value)| (&name[..], json!(value))))
+            .collect()
     }
 }
 
 #[derive(Default)]
 struct Totals {
-    rows: u64,
+    pass: Epoch,
     heads: Vec<Head>,
     metrics: BTreeMap<usize, Vec<f64>>,
     predictions: Option<Predictions>,
@@ -98,7 +111,9 @@ impl Totals {
         Ok(Evaluation {
             steps: 0,
             phase: 0,
-            rows: self.rows,
+            rows: self.pass.rows,
+            bad_rows: self.pass.audit.bad,
+            bad_places: self.pass.bad_places,
             loss: values.reduce(|loss, value| loss + value).unwrap_or(f64::NAN),
             heads: self.heads.iter().map(|head| (head.name.clone(), head.sum / head.count)).collect(),
             metrics: metrics.collect(),
@@ -121,20 +136,20 @@ pub(super) fn score(
         let (sums, rows) = (totals.clone(), totals.clone());
         let outputs = Flow::build(scope, plan, |flow| {
             let results = (trainer.model)(
-                trainer.phases[phase].pipeline.wire(flow, plan.settings.validation_split),
+                trainer.phases[phase].pipeline.wire(flow, plan.settings.validation_split, None),
                 flow,
             );
             let weights = results.weights.clone();
             results.score(flow, move |scores| sums.borrow_mut().add(scores, &weights))
         });
-        outputs.epochs.inspect(move |pass| rows.borrow_mut().rows = pass.rows);
+        outputs.epochs.inspect(move |pass| rows.borrow_mut().pass = pass.clone());
         outputs.weights
     });
     while worker.installed_dataflows().contains(&dataflow) {
         worker.step_or_park(None);
     }
     process.check()?;
-    if totals.borrow().rows == 0 {
+    if totals.borrow().pass.rows == 0 {
         return Err(Error::data("no row was left to evaluate; check --validation-split and the filters"));
     }
     Ok((Evaluation { phase: phase as u64, ..totals.take().finish(&weights)? }, weights))

@@ -9,6 +9,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
+use std::hash::Hasher;
 use std::io::{self, Write};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -20,7 +21,7 @@ use twox_hash::XxHash3_64;
 use super::course::Course;
 use super::directory::numbered;
 use super::terms::Terms;
-use crate::operators::{Checkpoint, State};
+use crate::operators::{Checkpoint, Snapshot, State};
 use crate::{Error, Result};
 
 const FORMAT: u64 = 1;
@@ -87,18 +88,20 @@ impl Store {
     /// Adds a checkpoint, and only then removes those beyond the newest `keep` and the best.
     pub(super) fn save(
         &self,
-        Saved { terms, course, kept, checkpoint }: Saved,
+        snapshot: Snapshot,
+        terms: Terms,
+        course: Course,
+        kept: Option<Bytes>,
         keep: usize,
     ) -> Result<PathBuf> {
-        let (steps, best) = (checkpoint.state.standing.steps, course.best.clone());
-        let index = serde_json::to_vec(&Index { format: FORMAT, terms, state: checkpoint.state, course })
+        let (steps, best) = (snapshot.state.standing.steps, course.best.clone());
+        let index = serde_json::to_vec(&Index { format: FORMAT, terms, state: snapshot.state, course })
             .map_err(io::Error::from)?;
-        let contents = [&index[..], &checkpoint.weights, &checkpoint.optimizer];
-        let files: Vec<_> =
-            FILES.into_iter().zip(contents).chain(kept.as_deref().map(|kept| (KEPT, kept))).collect();
+        let contents = [vec![index.into()], snapshot.weights, snapshot.optimizer];
+        let files = FILES.into_iter().zip(contents).chain(kept.map(|kept| (KEPT, vec![kept]))).collect();
 
         let folder = self.0.join(name(steps));
-        self.write(&folder, &files).map_err(|cause| {
+        self.write(&folder, files).map_err(|cause| {
             let _ = fs::remove_dir_all(self.0.join(UNFINISHED));
             Error::file("write", &folder, cause)
         })?;
@@ -126,14 +129,15 @@ impl Store {
         self.link_best(best)
     }
 
-    fn write(&self, folder: &Path, files: &[(&str, &[u8])]) -> io::Result<()> {
+    fn write(&self, folder: &Path, mut files: Vec<(&str, Vec<Bytes>)>) -> io::Result<()> {
         let sums: BTreeMap<_, _> = files.iter().map(|(name, content)| (name, checksum(content))).collect();
-        let (sums, unfinished) = (serde_json::to_vec_pretty(&sums)?, self.0.join(UNFINISHED));
+        files.push((CHECKSUMS, vec![serde_json::to_vec_pretty(&sums)?.into()]));
+        let unfinished = self.0.join(UNFINISHED);
         let _ = fs::remove_dir_all(&unfinished);
         fs::create_dir_all(&unfinished)?;
-        for (name, content) in files.iter().chain([&(CHECKSUMS, &sums[..])]) {
+        for (name, content) in files {
             let mut file = File::create(unfinished.join(name))?;
-            file.write_all(content).and_then(|()| file.sync_all())?;
+            content.iter().try_for_each(|piece| file.write_all(piece)).and_then(|()| file.sync_all())?;
         }
         File::open(&unfinished)?.sync_all()?;
         if folder.exists() {
@@ -194,8 +198,10 @@ fn name(steps: u64) -> String {
     format!("step-{steps:012}")
 }
 
-fn checksum(bytes: &[u8]) -> String {
-    format!("{:016x}", XxHash3_64::oneshot(bytes))
+fn checksum(pieces: &[impl AsRef<[u8]>]) -> String {
+    let mut hasher = XxHash3_64::new();
+    pieces.iter().for_each(|piece| hasher.write(piece.as_ref()));
+    format!("{:016x}", hasher.finish())
 }
 
 /// Those of [`FILES`], and of [`KEPT`].
@@ -205,7 +211,7 @@ fn read_checked(folder: &Path) -> io::Result<Contents> {
     let sums: BTreeMap<String, String> = serde_json::from_slice(&fs::read(folder.join(CHECKSUMS))?)?;
     let read = |name: &str| {
         let content = fs::read(folder.join(name))?;
-        if sums.get(name) != Some(&checksum(&content)) {
+        if sums.get(name) != Some(&checksum(&[&content])) {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidData,
                 format!("{name} does not match its checksum"),

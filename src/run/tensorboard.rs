@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use prost::Message;
 
+use crate::data::record_checksum as checksum;
 use crate::{Error, Result};
 
 #[derive(Clone, PartialEq, Message)]
@@ -82,8 +83,6 @@ impl Board {
     }
 
     fn write(&mut self, event: Event) -> Result<()> {
-        let checksum =
-            |bytes: &[u8]| crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xA282_EAD8).to_le_bytes();
         let payload = Event { wall_time: now().as_secs_f64(), ..event }.encode_to_vec();
         let length = (payload.len() as u64).to_le_bytes();
         let record = [&length[..], &checksum(&length), &payload, &checksum(&payload)].concat();

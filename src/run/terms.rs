@@ -9,12 +9,14 @@ use serde::{Deserialize, Serialize};
 use super::Trainer;
 use super::phase::Plans;
 use crate::Result;
+use crate::data::FileRecord;
 use crate::operators::{Plan, Settings, refusal};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Terms {
     seed: u64,
     batch_size: u64,
+    /// As it was asked for, or by default. It may be more than the rows.
     shuffle_buffer: u64,
     validation_split: Option<f64>,
     micro_batches: Option<u64>,
@@ -27,7 +29,14 @@ pub(super) struct Terms {
     own: BTreeMap<String, String>,
     /// The manifest's fingerprint, which decides; the files only serve to say what changed.
     data: String,
-    files: Vec<(String, String)>,
+    pub(super) files: Vec<FileRecord>,
+    pub(super) columns: Vec<String>,
+    pub(super) next_id: u64,
+    pub(super) follows: bool,
+    rules: String,
+    /// All files of the last epoch are gone.
+    #[serde(skip)]
+    has_no_columns: bool,
 }
 
 impl Terms {
@@ -35,12 +44,12 @@ impl Terms {
         let phase = plan.origin.phase as usize;
         let later = all[phase + 1..].iter().map(|plans| &plans.training.settings);
         let Settings { seed, batch_size, micro_batches, threads_per_worker, lr, .. } = plan.settings;
-        let hex = |fingerprint: u64| format!("{fingerprint:016x}");
+
         Self {
             validation_split: plan.settings.validation_split,
             seed,
             batch_size,
-            shuffle_buffer: plan.order().buffer_rows,
+            shuffle_buffer: plan.buffer_rows(),
             micro_batches,
             threads_per_worker: threads_per_worker.or(micro_batches.map(|_| 1)),
             lr,
@@ -48,12 +57,13 @@ impl Terms {
             later: later.map(|settings| (settings.lr, settings.shuffle_buffer)).collect(),
             keep: trainer.checkpoints.keep,
             own: plan.settings.own.clone(),
-            data: hex(plan.manifest.fingerprint()),
-            files: plan
-                .manifest
-                .files()
-                .map(|(name, fingerprint)| (name.to_owned(), hex(fingerprint)))
-                .collect(),
+            data: format!("{:016x}", plan.manifest.fingerprint()),
+            files: plan.manifest.records(),
+            columns: plan.manifest.column_names(),
+            has_no_columns: plan.manifest.schema.fields().is_empty(),
+            next_id: plan.manifest.next_id,
+            follows: plan.manifest.source.follows,
+            rules: plan.manifest.source.describe_rules(),
         }
     }
 
@@ -72,7 +82,7 @@ impl Terms {
 
     /// Refuses a change that would break a guarantee, and warns of any other.
     pub(super) fn check(&self, now: &Self) -> Result<Vec<String>> {
-        if self.data != now.data {
+        if self.data != now.data && !now.has_no_columns {
             return Err(refusal(self.change_of_data(now)));
         }
         same("--seed", self.seed, now.seed)?;
@@ -82,7 +92,8 @@ impl Terms {
             self.validation_split.unwrap_or(0.0),
             now.validation_split.unwrap_or(0.0),
         )?;
-        same("--shuffle-buffer", self.shuffle_buffer, now.shuffle_buffer)?;
+        let rows = self.files.iter().map(FileRecord::rows).sum();
+        same("--shuffle-buffer", self.shuffle_buffer.min(rows), now.shuffle_buffer.min(rows))?;
         if let Some(micro_batches) = self.micro_batches {
             same("--micro-batches", micro_batches, now.micro_batches.unwrap_or(0))?;
             same(
@@ -96,8 +107,12 @@ impl Terms {
         };
         let (before, after) = (describe(self), describe(now));
         let own = self.own.iter().filter_map(|(name, before)| Some((&name[..], before, now.own.get(name)?)));
-        let changed =
-            own.chain([("the optimizer", &before, &after)]).filter(|(_, before, after)| before != after);
+        let changed = own
+            .chain([
+                ("the optimizer", &before, &after),
+                ("the way to read the data", &self.rules, &now.rules),
+            ])
+            .filter(|(_, before, after)| before != after);
         Ok(changed
             .map(|(name, before, after)| format!("{name} was {before}, and goes on as {after}"))
             .collect())
@@ -113,19 +128,25 @@ impl Terms {
         });
         let changes: Vec<_> = added.chain(others).collect();
         match changes.len() {
-            0 => "the columns to read have changed".to_owned(),
-            1..=3 => changes.join(" and "),
-            count => format!("{}, and {} more files have changed", changes[..2].join(", "), count - 2),
+            0 => "the columns to read, or the way to read them, have changed".to_owned(),
+            1..=3 => {
+                format!("{} (--follow-files takes such changes in at the next epoch)", changes.join(" and "))
+            }
+            count => format!(
+                "{}, and {} more files have changed (--follow-files takes such changes in)",
+                changes[..2].join(", "),
+                count - 2
+            ),
         }
     }
 
     /// Below the directory that they have in common, since the mount point may differ.
     fn by_relative_path(&self) -> BTreeMap<&Path, &str> {
-        let paths = || self.files.iter().map(|(name, _)| Path::new(name));
+        let paths = || self.files.iter().map(|file| Path::new(&file.path));
         let mut above = paths().next().into_iter().flat_map(|first| first.ancestors().skip(1));
         let root = above.find(|root| paths().all(|path| path.starts_with(root))).unwrap_or(Path::new(""));
         let relative = paths().map(|path| path.strip_prefix(root).unwrap_or(path));
-        relative.zip(self.files.iter().map(|(_, fingerprint)| fingerprint.as_str())).collect()
+        relative.zip(self.files.iter().map(|file| file.fingerprint.as_str())).collect()
     }
 }
 

@@ -225,9 +225,13 @@ impl Trainer {
     pub fn run(self, flags: impl Into<Flags>) -> Result<Report> {
         let flags = flags.into();
         let mut trainer = flags.apply_to(self);
-        let whole_run = trainer.settings().clone();
-        for Phase { pipeline, .. } in &mut trainer.phases {
+        let (whole_run, budget) = (trainer.settings().clone(), trainer.last().pipeline.source.budget.clone());
+        for Phase { pipeline, held_out, .. } in &mut trainer.phases {
             pipeline.settings = pipeline.settings.clone().within(&whole_run);
+            [&mut pipeline.source]
+                .into_iter()
+                .chain(held_out)
+                .for_each(|source| source.budget = budget.clone());
         }
         match (flags.evaluate, flags.predict) {
             (true, _) => applying::run(trainer, Purpose::Evaluate, &flags.cluster),

@@ -1,24 +1,24 @@
 //! Runs a trainer: opens the data and the run directory, and sets each worker to its part.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Instant;
 
 use serde_json::{Value, json};
 use timely::worker::Worker;
 
 use super::callbacks::Setup;
 use super::crew::Crew;
-use super::directory::Claim;
+use super::directory::{self, Claim};
 use super::display::Display;
 use super::leader::Leader;
+use super::opening::{Opened, Start};
 use super::phase::Plans;
 use super::saver::Saver;
 use super::store::Saved;
-use super::terms::Terms;
-use super::{Report, Trainer, checks};
+use super::{Report, Trainer, checks, fitting};
 use crate::cluster::{Layout, Process};
 use crate::device::{CatchSignals, LIBTORCH_VERSION};
-use crate::operators::{Checkpoint, Plan, refusal};
+use crate::error::without_secrets;
 use crate::{Cluster, Error, Result};
 
 /// The version of the run directory's layout, in `run.json`.
@@ -27,10 +27,11 @@ const FORMAT: u64 = 1;
 /// What a process's workers share.
 struct Run {
     trainer: Trainer,
-    plans: Vec<Plans>,
     warnings: Vec<String>,
-    open_seconds: f64,
-    /// Both are process 0's, until its first worker takes them.
+    /// The run directory has been changed.
+    begun: AtomicBool,
+    /// These are process 0's, until its workers take them.
+    start: Mutex<Option<Start>>,
     claim: Mutex<Option<Claim>>,
     saved: Mutex<Option<Saved>>,
 }
@@ -40,90 +41,61 @@ pub(super) fn run(trainer: Trainer, cluster: &Cluster) -> Result<Report> {
     let shared = run.clone();
     let outcome = cluster.execute(move |worker| shared.work(worker));
     drop(run.claim.lock().unwrap_or_else(PoisonError::into_inner).take());
+    if let (Err(error), Some(out)) = (&outcome, run.trainer.out.as_ref().filter(|_| run.begun.load(Relaxed)))
+    {
+        directory::note_failure(out, error);
+    }
     let (report, interruption) = outcome?.swap_remove(0);
     interruption.map_or(Ok(report), Err)
 }
 
 impl Run {
     fn prepare(mut trainer: Trainer, layout: Layout) -> Result<Self> {
-        let (started, leads) = (Instant::now(), layout.process == 0);
+        let leads = layout.process == 0;
         if leads {
             checks::training_flags(&trainer)?;
         }
-        let opened = trainer
+        trainer
             .phases
             .iter()
             .enumerate()
-            .map(|(at, phase)| phase.open().map_err(|error| trainer.in_phase(at, error)));
-        let mut plans = opened.collect::<Result<Vec<_>>>()?;
-
+            .try_for_each(|(at, phase)| phase.check().map_err(|error| trainer.in_phase(at, error)))?;
         let (out, mut warnings) = (trainer.out.as_ref().filter(|_| leads), checks::layout_warnings(layout));
         let claimed =
             out.map(|path| Claim::new(path, trainer.checkpoints.resume, &mut warnings)).transpose()?;
         let (claim, saved) = claimed.map_or((None, None), |(claim, saved)| (Some(claim), saved));
-        if let Some(Saved { terms, checkpoint, .. }) = &saved {
-            let at = checkpoint.state.origin.phase as usize;
-            let gone = || {
-                refusal(format!("the checkpoint is in phase {at}, counted from 0, which the program lacks"))
-            };
-            trainer.phases.get(at).ok_or_else(gone)?;
-            trainer.checkpoints.keep = trainer.checkpoints.keep.or(terms.keep);
-            terms.adopt(&mut plans, at);
-            warnings.extend(terms.check(&Terms::of(
-                &Plan { origin: checkpoint.state.origin, ..plans[at].training.clone() },
-                &plans,
-                &trainer,
-            ))?);
-        }
-        warnings
-            .extend(plans.iter().flat_map(|plans| plans.training.warnings()).chain(checks::leaks(&plans)));
-        let (claim, saved, open_seconds) =
-            (Mutex::new(claim), Mutex::new(saved), started.elapsed().as_secs_f64());
-        Ok(Self { trainer, plans, warnings, open_seconds, claim, saved })
+        trainer.checkpoints.keep =
+            trainer.checkpoints.keep.or(saved.as_ref().and_then(|saved| saved.terms.keep));
+        let start = Mutex::new(leads.then(|| Start::new(&trainer, saved.as_ref())).transpose()?);
+        Ok(Self {
+            trainer,
+            warnings,
+            begun: AtomicBool::new(false),
+            start,
+            claim: Mutex::new(claim),
+            saved: Mutex::new(saved),
+        })
     }
 
     /// Gives the error of a signal apart, since that run has ended in good order.
     fn work(&self, worker: &mut Worker) -> Result<(Report, Option<Error>)> {
         let (process, leads) =
             (Process::of(worker).expect("the cluster started this worker"), worker.index() == 0);
-        let (plans, phase) = self.plans_to_follow(&process)?;
+        checks::leader_has_the_paths(&self.trainer, &process)?;
+        let start =
+            process.broadcast("start", || self.start.lock().unwrap().take())?.expect("process 0 has it");
+        let Opened { mut plans, phase, warnings, seconds } =
+            process.share("data", || start.open(&self.trainer, &process))?;
+        fitting::fit(worker, &self.trainer, &mut plans, start.into_fitted())?;
+
         let mut crew = Crew::new(worker, &self.trainer, plans, phase);
         let _signals = CatchSignals::new();
-        let interruption = if leads { self.lead(&mut crew) } else { crew.follow() }?;
+        let interruption = if leads { self.lead(&mut crew, warnings, seconds) } else { crew.follow() }?;
         Ok((crew.report(), interruption))
     }
 
-    /// With process 0's checkpoint and the settings that this fills in; and the phase to begin in.
-    fn plans_to_follow(&self, process: &Process) -> Result<(Vec<Plans>, usize)> {
-        checks::leader_has_the_paths(&self.trainer, process)?;
-        let resumed: Option<(Terms, Arc<Checkpoint>)> = process.broadcast("checkpoint", || {
-            let saved = self.saved.lock().unwrap();
-            saved.as_ref().map(|saved| (saved.terms.clone(), Arc::new(saved.checkpoint.clone())))
-        })?;
-        let count = [("the number of phases".to_owned(), self.plans.len().to_string())];
-        process.share("phases", || process.agree("phases", &count))?;
-
-        let (mut plans, mut phase) = (self.plans.clone(), 0);
-        if let Some((terms, checkpoint)) = resumed {
-            phase = checkpoint.state.origin.phase as usize;
-            terms.adopt(&mut plans, phase);
-            plans[phase].training.origin = checkpoint.state.origin;
-            plans[phase].training.resume = Some(checkpoint);
-        }
-        for (at, plans) in plans.iter().enumerate().skip(phase) {
-            let (topic, mut terms) = (format!("phase {at}"), plans.training.terms());
-            terms.extend(
-                plans.held_out.iter().map(|plan| ("the evaluation data".to_owned(), plan.describe_data())),
-            );
-            process
-                .share(&topic, || process.agree(&topic, &terms))
-                .map_err(|error| self.trainer.in_phase(at, error))?;
-        }
-        Ok((plans, phase))
-    }
-
     /// Only now is it certain that the checkpoint fits, and that the directory may be changed.
-    fn lead(&self, crew: &mut Crew) -> Result<Option<Error>> {
+    fn lead(&self, crew: &mut Crew, warnings: Vec<String>, open_seconds: f64) -> Result<Option<Error>> {
         let names: Vec<_> = crew.training.weights.parameters().iter().map(|one| one.name.as_str()).collect();
         let callbacks = std::mem::take(&mut *self.trainer.callbacks.lock().unwrap());
         for (at, phase) in self.trainer.phases.iter().enumerate() {
@@ -145,20 +117,24 @@ impl Run {
         let mut saver = None;
         if let Some(claim) = self.claim.lock().unwrap().take() {
             let store = claim.store.clone();
-            let directory =
-                claim.begin(&self.about(crew), &crew.training.plan.standing(), course.as_ref())?;
+            let directory = claim.begin(
+                &self.about(crew, open_seconds),
+                &crew.training.plan.standing(),
+                course.as_ref(),
+            )?;
+            self.begun.store(true, Relaxed);
             crew.recorder.borrow_mut().directory = Some(directory);
             saver = Some(Saver::start(&crew.process, store, self.trainer.checkpoints.keep.unwrap_or(2)));
         }
         if !self.trainer.quiet {
             crew.recorder.borrow_mut().display = Some(Display::new(self.trainer.out.clone()));
         }
-        self.warnings.iter().for_each(|warning| crew.warn(warning.clone()));
+        self.warnings.iter().chain(&warnings).for_each(|warning| crew.warn(warning.clone()));
         Leader::new(crew, callbacks, course, saver).lead()
     }
 
     /// The last phase stands at the top, where the flags act.
-    fn about(&self, crew: &Crew) -> Value {
+    fn about(&self, crew: &Crew, open_seconds: f64) -> Value {
         let phases = crew.plans.iter().zip(&self.trainer.phases).map(
             |(Plans { training: plan, intervals, .. }, phase)| {
                 let mut settings = plan.resolved();
@@ -177,14 +153,14 @@ impl Run {
         json!({
             "format": FORMAT,
             "versions": {"epochflow": env!("CARGO_PKG_VERSION"), "libtorch": LIBTORCH_VERSION},
-            "command": std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect::<Vec<_>>(),
+            "command": std::env::args_os().map(|word| without_secrets(&word.to_string_lossy())).collect::<Vec<_>>(),
             "settings": last["settings"],
             "cluster": {
                 "processes": layout.processes,
                 "workers_per_process": layout.workers,
                 "threads_per_worker": crew.training.plan.threads(layout.workers_on_host),
             },
-            "open_seconds": self.open_seconds,
+            "open_seconds": open_seconds,
             "manifest": last["manifest"],
             "earlier_phases": phases,
         })

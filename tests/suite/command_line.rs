@@ -24,7 +24,9 @@ fn with_images() -> Scratch {
     write_parquet(&scratch.path("lists.parquet"), &table([("image".to_owned(), images), labels.clone()]), 7);
     let column = |at| Arc::new(UInt8Array::from_iter_values((0..50).map(|row| pixel(row, at)))) as ArrayRef;
     let columns = (0..784).map(|at| (format!("pixel{at}"), column(at)));
-    write_parquet(&scratch.path("wide.parquet"), &table(columns.chain([labels])), 7);
+    let columns: Vec<_> = columns.chain([labels]).collect();
+    write_parquet(&scratch.path("wide.parquet"), &table(columns.clone()), 7);
+    write_parquet(&scratch.path("reversed.parquet"), &table(columns.into_iter().rev()), 7);
     scratch
 }
 
@@ -78,6 +80,21 @@ fn every_kind_of_cluster_writes_the_same_samples_and_the_same_model() {
     let about: Value = serde_json::from_slice(&fs::read(scratch.path("c/run.json")).unwrap()).unwrap();
     assert_eq!(fields(&about["settings"], &["seed", "shuffle_buffer", "batch_size"]), json!([5, 50, 16]));
     assert_eq!(fields(&about["manifest"]["files"][0], &["path", "rows"]), json!(["lists.parquet", 50]));
+}
+
+#[test]
+fn a_pattern_gives_held_out_columns_in_the_order_that_was_trained_on() {
+    let scratch = with_images();
+    let score = |arguments: &str, run: &str| {
+        scratch.autoencoder(&format!("--image pixel* --batch-size 16 {arguments} --out {run}")).succeeded();
+        serde_json::from_slice::<Value>(&fs::read(scratch.path(run).join("eval.json")).unwrap()).unwrap()
+    };
+    let expected = score("--epochs 1 --train wide.parquet --eval wide.parquet", "a");
+    assert_eq!(score("--epochs 1 --train wide.parquet --eval reversed.parquet", "b"), expected);
+    assert_eq!(score("--evaluate --eval reversed.parquet", "a"), expected);
+    let onward =
+        "--max-steps 0 --init-weights a/model.safetensors --train reversed.parquet --eval reversed.parquet";
+    assert_eq!(score(onward, "c")["loss"], expected["loss"]);
 }
 
 #[test]
@@ -176,6 +193,7 @@ fn the_examples_run() {
         ("quickstart", "done after 235 steps"),
         ("custom_stage", "trained on 5410 rows and dropped 590"),
         ("custom_operator", "epoch 2: 2000 of 6000 rows"),
+        ("custom_source", "is 1.80 Fahrenheit"),
         ("by_hand", "epoch 2: 6000 rows"),
     ] {
         let program = Path::new(env!("CARGO_BIN_EXE_autoencoder")).with_file_name("examples").join(name);

@@ -74,7 +74,7 @@ fn bad_files_are_refused_by_name_before_any_step() {
     for (content, message) in [
         (Vec::new(), "the file is empty"),
         (whole[..whole.len() - 9].to_vec(), "cannot be read as Parquet"),
-        (b"value\n1\n".to_vec(), "neither Parquet nor IDX"),
+        (b"value\n1\n".to_vec(), "cannot be read as Parquet"),
         (
             other("worth", Arc::new(Int64Array::from(vec![1]))),
             "no column \"value\"; the columns are \"worth\"",
@@ -98,8 +98,13 @@ fn a_file_that_changes_during_the_run_is_named() {
         fs::rename(path.with_file_name(".new"), &path)?;
         Ok(samples.records().clone())
     };
-    let error =
-        run(Witness::default().train(Pipeline::read(files.path()).map(rewrite)).epochs(100), 1).unwrap_err();
+    let error = run(
+        Witness::default()
+            .train(Pipeline::read(Source::from(files.path()).cache_bytes(0)).map(rewrite))
+            .epochs(100),
+        1,
+    )
+    .unwrap_err();
     assert_says(error, &["000.parquet", "changed during the run"]);
 }
 
@@ -165,12 +170,12 @@ fn a_bad_value_is_named_with_its_file_row_and_column() {
         (
             lists(&[&[1, 2], &[3, 4], &[5], &[6, 7]]),
             pairs,
-            "row 2: \"x\" has a width of 1, but the model needs 2",
+            "row 2: column \"x\" has a width of 1, but the model needs 2",
         ),
         (Arc::new(Int8Array::from(vec![0, 1, 2, -100])), class, "row 3: column \"x\" is -100"),
         (Arc::new(Float32Array::from(vec![0.0, 1.5, 2.0, 1.0])), class, "row 1: column \"x\" is 1.5"),
         (Arc::new(Int8Array::from(vec![0])), pairs, "worker 0: \"x\" has a width of 1"),
-        (Arc::new(StringArray::from(vec!["1"])), class, "column \"x\" holds Utf8, not numbers"),
+        (Arc::new(StringArray::from(vec!["1"])), class, "column \"x\" holds Utf8 such as \"1\", not numbers"),
     ];
     for (column, convert, message) in cases {
         let file = tempfile::NamedTempFile::new().unwrap();
@@ -236,7 +241,7 @@ fn an_idx_file_that_is_cut_padded_or_mismatched_is_refused() {
         write_digits(files.path(), &bad, &labels);
         let error = read(files.path(), |samples| samples.tensor("image")).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Data, "{error}");
-        assert_says(error, &["train-images", "IDX"]);
+        assert_says(error, &["train-images", "replace the file"]);
     }
     write_digits(files.path(), &images, &idx(0x08, &[2], &[1; 2]));
     assert_says(

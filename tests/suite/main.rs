@@ -1,14 +1,20 @@
 //! All integration tests, in one binary because each takes long to link.
 
 mod audit;
+mod bad_rows;
 mod callbacks;
 mod command_line;
 mod evaluation;
 mod failures;
+mod fit;
+mod following;
+mod formats;
 mod gradients;
 mod inputs;
 mod kills;
 mod layers;
+#[cfg(feature = "object-stores")]
+mod object_stores;
 mod once;
 mod optimizers;
 mod oracle;
@@ -20,4 +26,6 @@ mod recipes;
 mod resume;
 mod schedules;
 mod support;
+mod text;
+mod tools;
 mod torch_script;

@@ -103,6 +103,17 @@ impl Scratch {
         self.launch(env!("CARGO_BIN_EXE_autoencoder"), arguments)
     }
 
+    pub fn tool(&self, arguments: &str) -> Ended {
+        self.launch(env!("CARGO_BIN_EXE_epochflow"), arguments).wait()
+    }
+
+    /// Also makes the directories above it.
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(&path, content)).unwrap();
+        path
+    }
+
     pub fn classifier(&self, arguments: &str) -> Ended {
         self.launch(env!("CARGO_BIN_EXE_classifier"), arguments).wait()
     }

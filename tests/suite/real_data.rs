@@ -70,20 +70,93 @@ fn the_classifier_passes_98_5_percent_on_mnist_in_five_epochs() {
 
 #[test]
 #[ignore = "needs the real data sets"]
-fn digits_written_by_pandas_have_their_known_sums() {
-    let model = |vars: &Vars| {
-        let zero = vars.parameter("zero", &[], Init::Constant(0.0));
-        Ok(move |batch: &MicroBatch| {
-            let sum = |values: Tensor| Loss::counted(&(values.sum(None) + &zero), batch.len() as f64 / 503.0);
-            Ok(sum(batch.floats("image", 784)?)?.named("pixels")
-                + sum(batch.classes("label", 10)?)?.named("labels"))
-        })
-    };
-    let report =
-        run(Pipeline::read(data("same-digits/pandas.parquet")).batch(1000).train(model, Sgd::new(0.0)), 3)
+fn the_same_digits_train_to_the_same_bytes_from_every_format() {
+    let (scratch, mut models) = (Scratch::new(), Vec::new());
+    std::os::unix::fs::symlink(data("same-digits"), scratch.path("digits")).unwrap();
+    for entry in std::fs::read_dir(data("same-digits")).unwrap() {
+        let name = entry.unwrap().file_name().into_string().unwrap();
+        let (image, prebatch) =
+            (if name.contains("csv") { "pixel*" } else { "image" }, name.starts_with("prebatched"));
+        let source = Source::from(data("same-digits").join(&name));
+        let samples =
+            collect(Pipeline::read(if prebatch { source.prebatch_size(64) } else { source }), 3).unwrap().0;
+        let sums = [samples.floats(image, 784), samples.classes("label", 10)]
+            .map(|values| values.unwrap().sum(epochflow::tch::Kind::Double).double_value(&[]));
+        assert_eq!((samples.len(), sums), (503, [12_148_064.0, 2206.0]), "{name}");
+
+        let flags = format!("--image {image} {}", if prebatch { "--prebatch-size 64" } else { "" });
+        scratch.train(1, &format!("--train digits/{name} {flags} --shuffle-buffer 0 --batch-size 100 --epochs 2 -w 2 --out {name}"));
+        assert_eq!(scratch.lines(&format!("{name}/epochs.jsonl"))[1]["rows"], 503);
+        models.extend(
+            (!name.starts_with("spark"))
+                .then(|| std::fs::read(scratch.path(&name).join("model.safetensors")).unwrap()),
+        );
+    }
+    assert!(models.len() == 8 && models.iter().all(|model| *model == models[0]));
+}
+
+#[test]
+#[ignore = "needs the real data sets"]
+fn sparks_directories_have_pyarrows_values() {
+    let hive = |name: &str| rows_of(data("spark-hive").join(format!("delta-0.8.0-{name}"))).unwrap();
+    assert_eq!(hive("special-partition"), ["1|A/A", "2|B B"]);
+    assert_eq!(hive("numeric-partition"), ["b|10|10.0", "a|9|9.9"]);
+    assert_eq!(hive("null-partition"), ["1|A", "2|null"]);
+    assert_eq!(
+        hive("partitioned"),
+        [
+            "1|2020|1|1",
+            "2|2020|2|3",
+            "3|2020|2|5",
+            "6|2021|12|20",
+            "7|2021|12|20",
+            "5|2021|12|4",
+            "4|2021|4|5"
+        ]
+    );
+    let vectors = [[3.0, 10.1, 3.0], [2.0, 1.1, 1.0], [1.0, 0.1, -1.0], [2.0, 4.1, 1.0]];
+    for (name, order) in [
+        ("clustering", [0, 1, 2, 2, 3]),
+        ("binary-classification", [2, 1, 2, 1, 0]),
+        ("regression", [0, 2, 2, 1, 3]),
+        ("multiclass-classification", [2, 1, 2, 3, 0]),
+        ("simple-ml-scaling", [2, 1, 2, 1, 0]),
+    ] {
+        let found = collect(Pipeline::read(data("spark-vectorudt").join(name)), 2)
+            .unwrap()
+            .0
+            .tensor("features")
             .unwrap();
-    let sums: Vec<_> = report.epochs[0].heads.iter().map(|(_, sum)| sum.round()).collect();
-    assert_eq!((report.epochs[0].rows, sums), (503, vec![12_148_064.0, 2206.0]));
+        assert_eq!(Vec::<Vec<f64>>::try_from(found).unwrap(), order.map(|at| vectors[at]), "{name}");
+    }
+}
+
+#[test]
+#[ignore = "needs the real data sets"]
+fn parquet_files_have_their_published_values_and_published_csv_is_read_unedited() {
+    for name in ["binary_packed", "byte_array", "encoding_optional_column", "encoding_required_column"] {
+        let file = |ending| data(&format!("parquet-testing/delta_{name}{ending}"));
+        let expected = csv::Reader::from_path(file("_expect.csv")).unwrap().into_records().map(|record| {
+            record
+                .unwrap()
+                .iter()
+                .map(|cell| if cell.is_empty() { "null" } else { cell })
+                .collect::<Vec<_>>()
+                .join("|")
+        });
+        let found = rows_of(file(".parquet")).unwrap();
+        assert_eq!(found, expected.collect::<Vec<_>>(), "{name}");
+        assert_eq!(rows_of(file("_expect.csv")).unwrap(), found, "{name}");
+    }
+    for (name, rows, first) in [
+        ("adult/adult.data", 32_561, "39|State-gov|77516|"),
+        ("adult/adult.test", 16_281, "25|Private|226802|"),
+        ("river/river.csv", 4508, "2007|2003-09-15|0.7|"),
+    ] {
+        let found = rows_of(data(name)).unwrap();
+        assert!(found.len() == rows && found[0].starts_with(first), "{name}");
+    }
+    assert_eq!(rows_of(data("river/obs_temp.csv")).unwrap()[0], "2012|2004-09-15|20.3");
 }
 
 #[test]

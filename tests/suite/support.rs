@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::net::TcpListener;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use epochflow::arrow::array::{ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch};
 use epochflow::arrow::datatypes::Int64Type;
+use epochflow::arrow::util::display::{ArrayFormatter, FormatOptions};
 use epochflow::nn::Weights;
 use epochflow::prelude::*;
 use epochflow::{Report, Trainer};
@@ -137,6 +138,37 @@ impl Witness {
     pub fn epoch(&self, epoch: u64) -> Vec<i64> {
         self.steps().into_iter().filter(|step| step.0 == epoch).flat_map(|step| step.1).collect()
     }
+}
+
+/// What a model is given in one epoch, in file order, and the report.
+pub fn collect(pipeline: Pipeline, workers: usize) -> Result<(Samples, Report)> {
+    let seen = Arc::new(Mutex::new(None));
+    let shared = seen.clone();
+    let model = move |vars: &Vars| {
+        let (seen, weight) = (shared.clone(), vars.parameter("weight", &[], Init::Constant(0.0)));
+        Ok(move |batch: &MicroBatch| {
+            *seen.lock().unwrap() = Some(Samples::clone(batch));
+            Loss::global(&weight)
+        })
+    };
+    let mut flags = Flags::from(Cluster::workers(workers));
+    (flags.shuffle_buffer, flags.batch_size, flags.micro_batches) = (Some(0), Some(1 << 30), Some(1));
+    let report = in_time(move || pipeline.train(model, Sgd::new(0.0)).quiet().run(flags))?;
+    Ok((seen.lock().unwrap().take().expect("there are rows"), report))
+}
+
+/// Each row as text.
+pub fn rows_of(source: impl Into<Source>) -> Result<Vec<String>> {
+    let records = collect(Pipeline::read(source), 2)?.0.records().clone();
+    let options = FormatOptions::new().with_null("null");
+    let columns: Vec<_> =
+        records.columns().iter().map(|column| ArrayFormatter::try_new(column, &options).unwrap()).collect();
+    let row = |row| columns.iter().map(|column| column.value(row).to_string()).collect::<Vec<_>>().join("|");
+    Ok((0..records.num_rows()).map(row).collect())
+}
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
 }
 
 pub type Closure = dyn Fn(&MicroBatch) -> Result<Loss> + Send;

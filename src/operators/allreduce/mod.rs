@@ -83,6 +83,8 @@ fn updater(flow: &Flow, weights: &Weights, recipe: Recipe) -> Result<Updater> {
     let mut shard = Shard::new(weights, flow.scope.index(), &recipe)?;
     if let Some(checkpoint) = &flow.plan.resume {
         shard.restore(checkpoint)?;
+    } else if let Some(carried) = &flow.plan.carried {
+        shard.adopt(&carried.1.parts);
     }
     let (learning_rate, manifest) = (flow.plan.settings.lr, flow.plan.manifest.clone());
     Ok(Updater { shard, recipe, learning_rate, weights: weights.clone(), manifest })

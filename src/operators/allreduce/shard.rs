@@ -167,6 +167,16 @@ impl Shard {
         self.owned.iter().map(part).collect()
     }
 
+    /// Takes back what [`save`](Self::save) gave on this worker.
+    pub(super) fn adopt(&mut self, parts: &[StatePart]) {
+        for (owned, part) in self.owned.iter_mut().zip(parts) {
+            owned.count = part.count;
+            for ((_, values), (_, bytes)) in owned.state.iter_mut().zip(&part.entries) {
+                bytemuck::cast_slice_mut(values).copy_from_slice(bytes);
+            }
+        }
+    }
+
     pub(super) fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let stored = checkpoint.optimizer_state()?;
         for owned in &mut self.owned {

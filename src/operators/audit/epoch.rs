@@ -30,6 +30,8 @@ pub struct Epoch {
     pub seconds: f64,
     /// What became of the other rows.
     pub audit: Audit,
+    /// Where some of the bad rows are.
+    pub(crate) bad_places: String,
 }
 
 /// An epoch's balance: `planned + added − dropped − untrained` rows were trained, each once.
@@ -42,6 +44,8 @@ pub struct Audit {
     pub added: u64,
     /// Declared by stages and operators. A `flat_map` drops all that it takes, and a skipped step its batch.
     pub dropped: u64,
+    /// Those of the dropped rows that were [bad](crate::Source::skip_bad_rows).
+    pub bad: u64,
     /// Left when a step limit, a callback or a signal ended it. An epoch that has none is complete.
     pub untrained: u64,
 }
@@ -154,7 +158,7 @@ impl Tracker {
             loss: loss.value(),
             heads,
             seconds,
-            audit: Audit::default(),
+            ..Epoch::default()
         })
     }
 }

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Samples;
-use crate::data::Manifest;
+use crate::data::{Flaws, Manifest};
 use crate::plan::Key;
+use crate::{Result, Samples};
 
 /// Rows, and the sum of their ids' hashes. It is the difference type of the audit's collection.
 pub(super) type Tally = (i64, Wrapping<i64>);
@@ -18,6 +18,8 @@ pub(super) enum Account {
     Planned,
     Added,
     Dropped,
+    /// Dropped, and counted against the limit.
+    Bad,
     /// Left over when the run was stopped.
     Untrained,
     Trained,
@@ -54,6 +56,7 @@ struct Book {
     /// By batch, until its step is over.
     batched: BTreeMap<u64, Page>,
     settled: Page,
+    bad_rows: u64,
 }
 
 fn add(page: &mut Page, lines: impl IntoIterator<Item = ((Account, u32), Tally)>) {
@@ -90,6 +93,31 @@ impl Ledger {
     /// These samples will be trained besides those that were planned.
     pub fn added(&self, samples: &Samples) {
         self.enter(samples.epoch(), samples.batch, Account::Added, identities(samples));
+    }
+
+    /// The samples without their flawed rows, if any are left. One worker's bad rows may be past the
+    /// limit already; the audit adds up those of all.
+    pub(in crate::operators) fn sift(&self, samples: Samples, flaws: &Flaws) -> Result<Vec<Samples>> {
+        let Some(stays) = flaws.mask(samples.len()) else { return Ok(vec![samples]) };
+        let before = {
+            let mut books = self.books.lock().unwrap();
+            let count = &mut books.entry(samples.epoch()).or_default().bad_rows;
+            std::mem::replace(count, *count + flaws.bad.len() as u64)
+        };
+        let allowed =
+            usize::try_from(self.manifest.source.bad_rows.saturating_sub(before)).unwrap_or(usize::MAX);
+        if let Some((&row, problem)) = flaws.bad.iter().nth(allowed) {
+            return Err(self.manifest.refuse_bad_row(samples.identity(row).1, problem));
+        }
+        let identity = |&row: &usize| samples.identity(row);
+        self.enter(samples.epoch(), samples.batch, Account::Bad, flaws.bad.keys().map(identity));
+        self.enter(
+            samples.epoch(),
+            samples.batch,
+            Account::Dropped,
+            flaws.skipped.iter().filter(|row| !flaws.bad.contains_key(row)).map(identity),
+        );
+        Ok(Vec::from_iter(Some(samples.split(&stays)?.0).filter(|kept| !kept.is_empty())))
     }
 
     /// `epoch` is the step's, which an operator that delays rows may have made another than theirs.
@@ -163,8 +191,23 @@ impl Ledger {
         account: Account,
         rows: impl Iterator<Item = (u64, u64)>,
     ) {
-        let tallies = rows.map(|(id, origin)| (self.manifest.block_of(origin), (1, hash(id))));
-        self.post(epoch, batch, account, tallies);
+        // A batch comes from the few blocks of its window, so most rows are added up here and not in the page.
+        const RECENT: usize = 64;
+        let (mut recent, mut evicted) = ([(0, Tally::default()); RECENT], Vec::new());
+        for (id, origin) in rows {
+            let block = self.manifest.block_of(origin);
+            let slot = &mut recent[block as usize % RECENT];
+            if slot.0 != block {
+                evicted.push(std::mem::replace(slot, (block, Tally::default())));
+            }
+            slot.1 = (slot.1.0 + 1, slot.1.1 + hash(id));
+        }
+        self.post(
+            epoch,
+            batch,
+            account,
+            evicted.into_iter().chain(recent).filter(|(_, (rows, _))| *rows > 0),
+        );
     }
 
     fn post(

@@ -36,6 +36,7 @@ enum Finding {
     /// What is left of a block. There should be none.
     Remainder(u32),
     Total(Account),
+    BadRows(u32),
 }
 
 /// Epochs that have been entered and await their verdict.
@@ -62,8 +63,12 @@ pub(super) fn audit<'scope>(
     let due = entries.clone().filter(is_due);
     let settled = entries.clone().filter(move |entry| !is_due(entry));
     let remainders = due.concat(settled.negate()).map(|(_, block)| Finding::Remainder(block));
+    let bad = entries
+        .clone()
+        .filter(|(account, _)| *account == Account::Bad)
+        .map(|(_, block)| Finding::BadRows(block));
     let totals = entries.map(|(account, _)| Finding::Total(account));
-    let findings = remainders.concat(totals).consolidate();
+    let findings = remainders.concat(totals).concat(bad).consolidate();
 
     verdicts(findings.inner.broadcast(), plan.manifest.clone(), process.clone(), entered)
         .inspect(move |epoch| pause.audited(epoch.epoch))
@@ -123,6 +128,7 @@ fn verdicts<'scope>(
             while let Some((time, mut epoch)) = decided(&mut next, frontier, &entered) {
                 let findings = found.remove(&epoch.epoch).unwrap_or_default();
                 epoch.audit = process.or_abort(judge(epoch.epoch, &findings, &manifest));
+                epoch.bad_places = process.or_abort(bad_places(epoch.audit.bad, &findings, &manifest));
                 output.session(&time).give_container(&mut vec![epoch]);
             }
             next.take_if(|_| frontier.is_empty());
@@ -148,7 +154,7 @@ fn decided(
 fn judge(epoch: u64, findings: &BTreeMap<Finding, Tally>, manifest: &Manifest) -> Result<Audit> {
     let mut remainders = findings.iter().filter_map(|(finding, tally)| match finding {
         Finding::Remainder(block) => Some((*block, *tally)),
-        Finding::Total(_) => None,
+        _ => None,
     });
     if let Some((block, tally)) = remainders.next() {
         let others = match remainders.count() {
@@ -168,16 +174,38 @@ fn judge(epoch: u64, findings: &BTreeMap<Finding, Tally>, manifest: &Manifest) -
     Ok(Audit {
         planned: total(Account::Planned),
         added: total(Account::Added),
-        dropped: total(Account::Dropped),
+        dropped: total(Account::Dropped) + total(Account::Bad),
+        bad: total(Account::Bad),
         untrained: total(Account::Untrained),
     })
 }
 
-fn describe(block: u32, (rows, hashes): Tally, manifest: &Manifest) -> String {
-    let ids = manifest.ids(block);
-    // If one source row is at fault, the sum of hashes tells which.
-    let culprit = ids.clone().find(|&id| rows != 0 && hash(id) * std::num::Wrapping(rows) == hashes);
-    match (culprit.map(|id| manifest.name_rows(id..id + 1)), manifest.name_rows(ids)) {
+/// The first few, unless there are too many.
+fn bad_places(bad: u64, findings: &BTreeMap<Finding, Tally>, manifest: &Manifest) -> Result<String> {
+    let places = findings.iter().filter_map(|(finding, tally)| match finding {
+        Finding::BadRows(block) => Some(
+            culprit(*block, *tally, manifest)
+                .unwrap_or_else(|| format!("{} in {}", tally.0, manifest.name_rows(manifest.ids(*block)))),
+        ),
+        _ => None,
+    });
+    let (places, most) = (places.take(3).collect::<Vec<_>>().join("; "), manifest.source.bad_rows);
+    if bad > most {
+        return Err(Error::data(format!(
+            "{bad} rows are bad, more than --skip-bad-rows {most} allows, among them {places}; `epochflow inspect --check` says why"
+        )));
+    }
+    Ok(places)
+}
+
+/// If one source row is all that a tally has, the sum of hashes tells which.
+fn culprit(block: u32, (rows, hashes): Tally, manifest: &Manifest) -> Option<String> {
+    let id = manifest.ids(block).find(|&id| rows != 0 && hash(id) * std::num::Wrapping(rows) == hashes)?;
+    Some(manifest.name_rows(id..id + 1))
+}
+
+fn describe(block: u32, tally @ (rows, _): Tally, manifest: &Manifest) -> String {
+    match (culprit(block, tally, manifest), manifest.name_rows(manifest.ids(block))) {
         (Some(row), _) if rows > 0 => format!("{row} was lost"),
         (Some(row), _) => format!("{row} was repeated"),
         (None, block) if rows > 0 => format!("{rows} of {block} were lost"),

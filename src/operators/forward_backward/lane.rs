@@ -150,7 +150,7 @@ impl Common {
         let batch = MicroBatch::new(task.samples, task.step, task.batch_rows, peers);
         let outcome = match &self.purpose {
             Purpose::Train => replica.train(&batch),
-            Purpose::Evaluate => replica.apply(&batch, None),
+            Purpose::Evaluate | Purpose::Fit => replica.apply(&batch, None),
             Purpose::Predict { keys } => replica.apply(&batch, Some(keys)),
         }?;
         self.ledger.trained(task.epoch, &batch);

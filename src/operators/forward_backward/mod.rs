@@ -26,7 +26,8 @@ use super::flow::Link;
 use super::offload::Helper;
 use super::stash::{earliest, time_of};
 use super::{Flow, SampleStream, Time, refusal};
-use crate::nn::{Factory, Model, Vars, Weights, to_safetensors};
+
+use crate::nn::{Factory, Model, Vars, Weights};
 use crate::{Error, Result};
 
 /// The model, on a stream from `batch`.
@@ -59,7 +60,7 @@ impl<'scope> ForwardBackward<'scope> for SampleStream<'scope> {
         build: impl Fn(&Vars) -> Result<M> + Send + Sync + 'static,
     ) -> Gradients<'scope> {
         flow.link(Link::ForwardBackward, &[Link::Batch]);
-        let factory = Factory::new(build, flow.plan.key());
+        let factory = Factory::new(build, flow.plan.key(), flow.plan.fitted.clone());
         let weights = flow.process.share(&flow.topic("model"), || initial_weights(flow, &factory));
         let weights = flow.or_abort(weights.map_err(|error| error.within("building the model")));
         let _ = flow.weights.set(weights.clone());
@@ -89,11 +90,7 @@ fn initial_weights(flow: &Flow, factory: &Factory) -> Result<Weights> {
         let shapes =
             shapes.map(|(at, (name, shape))| (format!("tensor {at}"), format!("{name:?} {shape:?}")));
         process.agree(&flow.topic("shapes"), &shapes.collect::<Vec<_>>())?;
-        let own = if process.layout.process == 0 {
-            to_safetensors(&weights.tensors_between_steps()?)?
-        } else {
-            Vec::new()
-        };
+        let own = if process.layout.process == 0 { weights.encode()?.concat() } else { Vec::new() };
         weights.load_safetensors(
             &process.all_gather(&flow.topic("weights"), own.into())?[0],
             &[],

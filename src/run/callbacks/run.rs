@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tch::Tensor;
 
-use crate::nn::{Weights, to_safetensors};
+use crate::nn::Weights;
 use crate::optim::check_positive;
 use crate::run::course::Course;
 use crate::run::recorder::Recorder;
@@ -62,7 +62,7 @@ impl Run<'_> {
 
     /// Has the phase end with the weights of this moment, unless later ones are kept.
     pub fn keep_weights(&mut self) -> Result<()> {
-        *self.kept = Some(to_safetensors(&self.weights()?)?.into());
+        *self.kept = Some(self.weights.encode()?.concat().into());
         self.course.kept = Some((self.steps, self.caller.clone()));
         Ok(())
     }

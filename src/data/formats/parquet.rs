@@ -1,28 +1,25 @@
 //! Parquet files. Only the footer is read at the start, and only the wanted columns later.
 
 use std::fmt::Display;
-use std::hash::Hasher;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::path::Path;
 
-use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, SchemaRef};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
 };
-use parquet::file::metadata::{ColumnChunkMetaData, FileMetaData, PageIndexPolicy, ParquetMetaData};
-use twox_hash::XxHash3_64;
+use parquet::basic::Type;
+use parquet::file::metadata::{
+    ColumnChunkMetaData, FileMetaData, PageIndexPolicy, ParquetMetaData, ParquetStatisticsPolicy,
+};
 
-use super::table::{Cursor, Group, Pinned, Table};
+use super::pieces::Pieces;
+use super::{Cursor, Decoded, Group, Stored};
+use crate::data::storage::Blob;
 use crate::{Error, Result};
 
-/// The end of the file, which holds the footer or its last part, is what the fingerprint covers.
-const FINGERPRINTED_BYTES: u64 = 64 << 10;
-
 pub(super) struct Parquet {
-    file: Pinned,
+    blob: Blob,
     footer: ArrowReaderMetadata,
     fingerprint: u64,
 }
@@ -31,6 +28,7 @@ pub(super) struct Parquet {
 /// before it, unless the file has a page index.
 struct Midway {
     reader: ParquetRecordBatchReader,
+    pieces: Pieces,
     table: usize,
     group: usize,
     next_row: u64,
@@ -38,34 +36,39 @@ struct Midway {
 }
 
 fn damaged(cause: impl Display) -> Error {
-    Error::data(format!("cannot be read as Parquet ({cause}); replace the file or leave it out"))
+    super::damaged("Parquet", cause)
 }
 
 impl Parquet {
-    pub(super) fn open(path: &Path) -> Result<Self> {
-        let (pinned, file) = Pinned::new(path)?;
-        let options = ArrowReaderOptions::new().with_offset_index_policy(PageIndexPolicy::Optional);
-        let footer = with_true_total(ArrowReaderMetadata::load(&file, options).map_err(damaged)?)?;
-
-        let mut tail = vec![0; pinned.len().min(FINGERPRINTED_BYTES) as usize];
-        let from = pinned.len() - tail.len() as u64;
-        file.read_exact_at(&mut tail, from)?;
-        let mut hasher = XxHash3_64::with_seed(pinned.len());
-        hasher.write(&tail);
-        Ok(Self { file: pinned, footer, fingerprint: hasher.finish() })
+    pub(super) fn open(blob: Blob) -> Result<Self> {
+        // Statistics would take most of the memory of the footers, which all stay in it.
+        let options = ArrowReaderOptions::new()
+            .with_offset_index_policy(PageIndexPolicy::Optional)
+            .with_column_stats_policy(ParquetStatisticsPolicy::SkipAll);
+        let tail = blob.len().saturating_sub(64 << 10)..blob.len();
+        let pieces = Pieces::new(&blob, 1, &[tail])?;
+        let footer = ArrowReaderMetadata::load(&pieces, options)
+            .map_err(|cause| pieces.failure().unwrap_or_else(|| damaged(cause)))?;
+        Ok(Self { footer: with_true_total(footer)?, fingerprint: blob.fingerprint()?, blob })
     }
 
     fn start(&self, columns: &[usize], group: usize, rows: &Range<u64>) -> Result<Midway> {
-        let block_rows = rows.end - rows.start;
+        let (block_rows, stored) = (rows.end - rows.start, self.footer.metadata().row_group(group));
         let mask = ProjectionMask::roots(self.footer.parquet_schema(), columns.iter().copied());
-        let file = self.file.reopen()?;
-        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, self.footer.clone())
+        let chunks = stored.columns().iter().enumerate().filter(|(leaf, _)| mask.leaf_included(*leaf));
+        let ranges: Vec<_> = chunks
+            .map(|(_, chunk)| chunk.byte_range())
+            .map(|(start, len)| start..start.saturating_add(len).min(self.blob.len()))
+            .collect();
+        let is_whole = block_rows == stored.num_rows() as u64;
+        let pieces = Pieces::new(&self.blob, ranges.len(), if is_whole { &ranges } else { &[] })?;
+        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(pieces.clone(), self.footer.clone())
             .with_projection(mask)
             .with_row_groups(vec![group])
             .with_batch_size(block_rows as usize);
         let builder = if rows.start > 0 { builder.with_offset(rows.start as usize) } else { builder };
         let reader = builder.build().map_err(damaged)?;
-        Ok(Midway { reader, table: self.identity(), group, next_row: rows.start, block_rows })
+        Ok(Midway { reader, pieces, table: self.identity(), group, next_row: rows.start, block_rows })
     }
 
     fn identity(&self) -> usize {
@@ -73,7 +76,7 @@ impl Parquet {
     }
 }
 
-impl Table for Parquet {
+impl Stored for Parquet {
     fn schema(&self) -> SchemaRef {
         self.footer.schema().clone()
     }
@@ -92,7 +95,11 @@ impl Table for Parquet {
         };
         let groups = self.footer.metadata().row_groups().iter().map(|group| {
             let sizes = group.columns().iter().enumerate().filter_map(bytes_of);
-            Group { rows: group.num_rows() as u64, bytes: sizes.fold(0, u64::saturating_add) }
+            Group {
+                rows: group.num_rows() as u64,
+                bytes: sizes.fold(0, u64::saturating_add),
+                divisible: true,
+            }
         });
         groups.collect()
     }
@@ -103,7 +110,10 @@ impl Table for Parquet {
         group: usize,
         rows: Range<u64>,
         cursor: &mut Cursor,
-    ) -> Result<RecordBatch> {
+    ) -> Result<Decoded> {
+        if columns.is_empty() {
+            return Ok(Decoded::default());
+        }
         let left = cursor.take().and_then(|any| any.downcast::<Midway>().ok());
         // Decoding through a short gap is cheaper than skipping from the group's start.
         let left = left.filter(|left| {
@@ -119,13 +129,13 @@ impl Table for Parquet {
         };
         loop {
             let next = midway.reader.next().ok_or_else(|| damaged("fewer rows than its footer says"));
-            let records = next?.map_err(damaged)?;
+            let records = next?.map_err(|cause| midway.pieces.failure().unwrap_or_else(|| damaged(cause)))?;
             midway.next_row += midway.block_rows;
             if midway.next_row > rows.start {
                 if rows.end < self.footer.metadata().row_group(group).num_rows() as u64 {
                     *cursor = Some(midway);
                 }
-                return Ok(records);
+                return Ok(records.into_parts().1.into());
             }
         }
     }
@@ -156,7 +166,11 @@ fn decoded_bytes(data_type: &DataType, chunk: &ColumnChunkMetaData) -> u64 {
             decoded_bytes(item.data_type(), chunk)
         }
         DataType::Boolean => values,
-        other => match other.primitive_width() {
+        other => match other.primitive_width().or(match chunk.column_type() {
+            Type::INT32 | Type::FLOAT => Some(4),
+            Type::INT64 | Type::DOUBLE => Some(8),
+            _ => None,
+        }) {
             Some(width) => values.saturating_mul(width as u64),
             None => {
                 let stored = chunk.unencoded_byte_array_data_bytes();

@@ -1,0 +1,141 @@
+//! Manifests that follow their files: what a checkpoint keeps of one, and the next one after it.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::manifest::Member;
+use super::opening::{self, Opened};
+use super::{Lineage, Manifest, Source};
+use crate::Result;
+
+/// Enough of a file to find it again at another mount point, or to go on without it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct FileRecord {
+    pub(crate) first_sample_id: u64,
+    pub(crate) path: String,
+    pub(crate) relative: String,
+    pub(crate) fingerprint: String,
+    /// The rows of each.
+    pub(crate) blocks: Vec<u64>,
+}
+
+impl FileRecord {
+    pub(super) fn new(file: &Opened, first_sample_id: u64, blocks: Vec<u64>) -> Self {
+        let (relative, fingerprint) = identity(file);
+        Self { first_sample_id, path: file.path.clone(), relative, fingerprint, blocks }
+    }
+
+    pub(crate) fn rows(&self) -> u64 {
+        self.blocks.iter().sum()
+    }
+
+    pub(crate) fn to_json(&self) -> Value {
+        json!({"path": self.path, "first_sample_id": self.first_sample_id, "rows": self.rows(), "fingerprint": self.fingerprint})
+    }
+}
+
+fn identity(file: &Opened) -> (String, String) {
+    (file.relative.clone(), format!("{:016x}", file.fingerprint))
+}
+
+/// A member for each record, and the files that are in none.
+fn match_up(records: &[FileRecord], files: Vec<Arc<Opened>>) -> (Vec<Member>, Vec<Arc<Opened>>) {
+    let mut by_identity = HashMap::<_, Vec<_>>::new();
+    files
+        .iter()
+        .enumerate()
+        .rev()
+        .for_each(|(at, file)| by_identity.entry(identity(file)).or_default().push(at));
+    let mut files: Vec<_> = files.into_iter().map(Some).collect();
+    let members = records.iter().cloned().map(|record| {
+        let found =
+            by_identity.get_mut(&(record.relative.clone(), record.fingerprint.clone())).and_then(Vec::pop);
+        match found.and_then(|at| files[at].take()) {
+            Some(file) => Member::Known(file, record),
+            None => Member::Gone(record),
+        }
+    });
+    (members.collect(), files.into_iter().flatten().collect())
+}
+
+impl Manifest {
+    pub(crate) fn records(&self) -> Vec<FileRecord> {
+        self.files.iter().map(|file| file.record.clone()).collect()
+    }
+
+    /// The manifest that had these `records`. Other files are left alone, and missing ones cannot be read.
+    pub(crate) fn replay(
+        source: &Source,
+        before: Option<&Self>,
+        records: &[FileRecord],
+        next_id: u64,
+    ) -> Result<Self> {
+        let wanted: BTreeSet<_> = records.iter().map(|record| &record.relative[..]).collect();
+        let found = opening::open(source, before.into_iter().flat_map(Self::opened), |relative| {
+            wanted.contains(relative)
+        })?;
+        // A file that is being written again counts as gone, but one that the network withholds does not.
+        let files = found
+            .files
+            .into_iter()
+            .filter(|file| !file.as_ref().is_err_and(|error| error.exit_status() == 2));
+        Self::assemble(source, match_up(records, files.collect::<Result<_>>()?).0, next_id, Vec::new())
+    }
+
+    /// The files as they are now, if they have changed. A new one that does not fit is left out, with a warning.
+    pub(crate) fn rescan(&self, warnings: &mut Vec<String>) -> Result<Option<Self>> {
+        let (source, records) = (self.next_source(), self.records());
+        let mut leave_out = |error| warnings.push(format!("a file is left out for now: {error}"));
+        let found = opening::open(&source, self.opened(), |_| true)?.files;
+        let (mut members, mut new) = match_up(
+            &records,
+            found.into_iter().filter_map(|file| file.map_err(&mut leave_out).ok()).collect(),
+        );
+        members.retain(|member| !matches!(member, Member::Gone(_)));
+        if let Some(Member::Known(model, _)) = members.first() {
+            let beside = |file: &Arc<Opened>| {
+                Self::assemble(
+                    &source,
+                    [model, file].map(|one| Member::New(one.clone())).into(),
+                    0,
+                    Vec::new(),
+                )
+            };
+            new.retain(|file| beside(file).map_err(&mut leave_out).is_ok());
+        }
+        // A file that was written again with the same content must be read through its new handle.
+        let is_same = |(member, old): (&Member, &Arc<Opened>)| matches!(member, Member::Known(file, _) if Arc::ptr_eq(file, old));
+        if new.is_empty()
+            && members.len() == records.len()
+            && self.opened().count() == records.len()
+            && members.iter().zip(self.opened()).all(is_same)
+        {
+            return Ok(None);
+        }
+        members.extend(new.into_iter().map(Member::New));
+        Self::assemble(&source, members, self.next_id, Vec::new()).map(Some)
+    }
+
+    /// Its source, with the labels of the image folders and the order of the columns fixed.
+    pub(crate) fn next_source(&self) -> Source {
+        let classes = self.source.lineage.classes.clone().or(self.classes());
+
+        Source { lineage: Lineage { classes, columns: self.column_names() }, ..self.source.clone() }
+    }
+
+    pub(crate) fn column_names(&self) -> Vec<String> {
+        self.schema.fields().iter().map(|field| field.name().clone()).collect()
+    }
+
+    /// A file that is gone, and that one of `blocks` is in.
+    pub(crate) fn gone_among(&self, mut blocks: impl Iterator<Item = u32>) -> Option<&str> {
+        blocks
+            .find_map(|block| {
+                Some(&self.files[self.blocks[block as usize].file]).filter(|file| file.content.is_none())
+            })
+            .map(|file| &file.record.path[..])
+    }
+}

@@ -1,0 +1,148 @@
+//! Columns that a file's path gives: Hive's `name=value` directories, and an image's class.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use arrow::array::{ArrayRef, StringArray, UInt32Array};
+use arrow::compute::take;
+use arrow::datatypes::DataType;
+use percent_encoding::percent_decode_str;
+
+use super::listing::Entry;
+use super::schema::cast_strictly;
+use super::{Source, columns};
+use crate::{Error, Result};
+
+const NO_VALUE: &str = "__HIVE_DEFAULT_PARTITION__";
+
+/// One file's.
+#[derive(Default)]
+pub(super) struct Constants {
+    pub(super) partitions: Vec<(String, Option<String>)>,
+    /// An image's folder, and its path below the directory that the user gave.
+    pub(super) image: Option<(String, String)>,
+}
+
+impl Constants {
+    /// As in Spark, only the directories below the given one count. Others do if `source` names them.
+    pub(super) fn of(entry: &Entry, is_image: bool, source: &Source) -> Self {
+        let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let is_named = |name: &str| {
+            source
+                .columns
+                .iter()
+                .flatten()
+                .flat_map(|one| one.split(','))
+                .any(|one| columns::alike(one, name))
+        };
+        let directories: Vec<_> = entry.path.rsplit('/').skip(1).collect();
+        let partitions = directories.iter().enumerate().rev().filter_map(|(up, directory)| {
+            let (name, value) = directory.split_once('=').filter(|(name, _)| !name.is_empty())?;
+            let name = decode(name);
+            (up + 1 < entry.depth || is_named(&name))
+                .then(|| (name, (value != NO_VALUE).then(|| decode(value))))
+        });
+        // As in torchvision, folders within a class's folder belong to it.
+        let class = directories
+            .get(if entry.in_directory { entry.depth.saturating_sub(2) } else { 0 })
+            .copied()
+            .unwrap_or_default();
+        Self {
+            partitions: partitions.collect(),
+            image: is_image.then(|| (class.to_owned(), entry.relative().to_owned())),
+        }
+    }
+
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        let of_image = self.image.iter().flat_map(|_| ["label", "class", "path"]);
+        self.partitions.iter().map(|(name, _)| &name[..]).chain(of_image)
+    }
+}
+
+/// What all files' constants have in common.
+#[derive(Default)]
+pub(super) struct Catalogue {
+    types: BTreeMap<String, DataType>,
+    /// In the order of their labels. Empty if the folders are named by their labels.
+    pub(super) classes: Vec<String>,
+}
+
+impl Catalogue {
+    pub(super) fn new<'a>(all: impl Iterator<Item = &'a Constants> + Clone, source: &Source) -> Self {
+        let mut values = BTreeMap::<_, BTreeSet<_>>::new();
+        for (name, value) in all.clone().flat_map(|constants| &constants.partitions) {
+            values.entry(name).or_default().extend(value.as_deref());
+        }
+        let types = values.into_iter().map(|(name, values)| {
+            let is_number =
+                |value: &&str| value.parse::<f64>().is_ok_and(|number| number.abs() < 2_f64.powi(53));
+            let data_type = match () {
+                () if values.iter().all(|value| value.parse::<i64>().is_ok()) => DataType::Int64,
+                () if values.iter().all(is_number) => DataType::Float64,
+                () if values.iter().all(|value| value.parse::<chrono::NaiveDate>().is_ok()) => {
+                    DataType::Date32
+                }
+                () => DataType::Utf8,
+            };
+            (name.clone(), data_type)
+        });
+        let folders: BTreeSet<_> =
+            all.flat_map(|constants| &constants.image).map(|(class, _)| class).collect();
+        let is_named = folders
+            .iter()
+            .any(|folder| folder.parse::<u32>().is_err() || (folder.starts_with('0') && folder.len() > 1));
+        let classes = source
+            .lineage
+            .classes
+            .clone()
+            .unwrap_or_else(|| folders.into_iter().filter(|_| is_named).cloned().collect());
+        Self { types: types.collect(), classes }
+    }
+
+    pub(super) fn data_type(&self, name: &str) -> DataType {
+        self.types.get(name).cloned().unwrap_or(if name == "label" {
+            DataType::Int64
+        } else {
+            DataType::Utf8
+        })
+    }
+
+    /// `rows` times the value of the constant `name`, as `to`.
+    pub(super) fn column(
+        &self,
+        constants: &Constants,
+        name: &str,
+        to: &DataType,
+        rows: usize,
+    ) -> Result<ArrayRef> {
+        let partition =
+            constants.partitions.iter().rfind(|(known, _)| known == name).map(|(_, value)| Ok(value.clone()));
+        let value = partition.unwrap_or_else(|| {
+            let (class, path) = constants.image.as_ref().expect("it is among the names");
+            match name {
+                "label" => self.label(class),
+                "class" => Ok(class.clone()),
+                _ => Ok(path.clone()),
+            }
+            .map(Some)
+        });
+        Ok(take(
+            &cast_strictly(&StringArray::from(vec![value?]), to)?,
+            &UInt32Array::from(vec![0; rows]),
+            None,
+        )?)
+    }
+
+    fn label(&self, class: &str) -> Result<String> {
+        let label = if self.classes.is_empty() {
+            class.parse().ok()
+        } else {
+            self.classes.binary_search_by(|known| known[..].cmp(class)).ok()
+        };
+        let unknown = || {
+            Error::data(format!(
+                "its folder {class:?} is no class of the training data; move it or leave it out"
+            ))
+        };
+        label.map(|label: usize| label.to_string()).ok_or_else(unknown)
+    }
+}

@@ -1,0 +1,138 @@
+//! What the fit pass has learnt, and its place in a safetensors file.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io::Read;
+
+use serde::{Deserialize, Serialize};
+
+use super::Fit;
+use crate::{Error, Result};
+
+/// The entry of a safetensors file's metadata.
+const KEY: &str = "epochflow.fitted";
+/// The most that the safetensors format allows in a header, less room for the tensors' names.
+const HEADER_BYTES: u64 = 90_000_000;
+
+/// What has been learnt from the training data. It is saved with the model, as JSON in its metadata.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Fitted {
+    pub(super) statistics: BTreeMap<String, Vec<Statistics>>,
+    pub(super) vocabularies: BTreeMap<String, Vocabulary>,
+    /// By phase, if it has image files.
+    pub(crate) classes: BTreeMap<usize, Vec<String>>,
+    pub(super) tasks: BTreeSet<String>,
+}
+
+/// Of one column, or of one place in its lists. With no values all are 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// The values that are neither null nor NaN.
+    pub count: u64,
+    /// Their mean.
+    pub mean: f64,
+    /// The root of their mean squared distance from that.
+    pub deviation: f64,
+    /// The least.
+    pub min: f64,
+    /// The greatest.
+    pub max: f64,
+}
+
+/// Words by falling count, and then by their text. They have the indices from 1 on. Nulls and all other words have 0.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "Vec<String>", into = "Vec<String>")]
+pub struct Vocabulary {
+    words: Vec<String>,
+    indices: HashMap<String, i64>,
+}
+
+impl From<Vec<String>> for Vocabulary {
+    fn from(words: Vec<String>) -> Self {
+        Self { indices: words.iter().cloned().zip(1..).collect(), words }
+    }
+}
+
+impl From<Vocabulary> for Vec<String> {
+    fn from(vocabulary: Vocabulary) -> Self {
+        vocabulary.words
+    }
+}
+
+impl Vocabulary {
+    /// The number of indices, with 0: the rows of an embedding table.
+    pub fn size(&self) -> usize {
+        self.words.len() + 1
+    }
+
+    /// The word at `i` has the index `i + 1`.
+    pub fn words(&self) -> &[String] {
+        &self.words
+    }
+
+    /// 0 if it is not among them.
+    pub fn index(&self, word: &str) -> i64 {
+        self.indices.get(word).copied().unwrap_or(0)
+    }
+}
+
+fn lookup<'a, T>(all: &'a BTreeMap<String, T>, column: &str, what: &str) -> Result<&'a T> {
+    let found = all.get(column).or_else(|| {
+        all.iter().find(|(name, _)| crate::data::columns::alike(name, column)).map(|(_, one)| one)
+    });
+    found.ok_or_else(|| {
+        Error::settings(format!(
+            "the model has no {what} of {column:?}; name it in Pipeline::fit, and train again"
+        ))
+    })
+}
+
+impl Fitted {
+    /// One for a plain column, and one for each place in a column of lists.
+    pub fn statistics(&self, column: &str) -> Result<&[Statistics]> {
+        lookup(&self.statistics, column, "statistics").map(Vec::as_slice)
+    }
+
+    /// That of a column that is [indexed](Fit::index).
+    pub fn vocabulary(&self, column: &str) -> Result<&Vocabulary> {
+        lookup(&self.vocabularies, column, "vocabulary")
+    }
+
+    /// The folders of the training images, in the order of their labels. Empty if their names are their labels.
+    pub fn classes(&self) -> &[String] {
+        self.classes.values().next_back().map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether a pass for `fit` would add nothing.
+    pub(crate) fn has(&self, fit: &Fit) -> bool {
+        fit.tasks().all(|task| self.tasks.contains(&task))
+    }
+
+    /// `None` if nothing was learnt, so that such a model's file has only its tensors.
+    pub(crate) fn metadata(&self) -> Result<Option<HashMap<String, String>>> {
+        let text = serde_json::to_string(self).map_err(Error::user)?;
+        // It is quoted once more in the header.
+        if serde_json::to_string(&text).map_err(Error::user)?.len() as u64 > HEADER_BYTES {
+            return Err(Error::settings(
+                "the vocabularies are too large to save with the model; bound them with Fit::index_common",
+            ));
+        }
+        Ok((*self != Self::default()).then(|| [(KEY.to_owned(), text)].into()))
+    }
+
+    /// From the header of a safetensors file. What is no such file has none, and is refused when it is loaded.
+    pub(crate) fn read(mut file: impl Read) -> Result<Self> {
+        let (mut len, mut header) = ([0; 8], Vec::new());
+        let read = file
+            .read_exact(&mut len)
+            .and_then(|()| file.take(u64::from_le_bytes(len).min(2 * HEADER_BYTES)).read_to_end(&mut header));
+        let header: serde_json::Value =
+            read.ok().and_then(|_| serde_json::from_slice(&header).ok()).unwrap_or_default();
+        let damaged = |cause| {
+            Error::data(format!("the model's {KEY} cannot be read ({cause}); use the file as it was saved"))
+        };
+        header["__metadata__"][KEY]
+            .as_str()
+            .map_or(Ok(Self::default()), |text| serde_json::from_str(text).map_err(damaged))
+    }
+}

@@ -1,0 +1,58 @@
+//! Files on a disk.
+
+use std::fs::{File, Metadata};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use bytes::Bytes;
+
+use super::{Blob, Medium, changed};
+use crate::{Error, Result};
+
+struct Local {
+    path: PathBuf,
+    stamp: Stamp,
+    /// Otherwise it is opened for each read, so that thousands of files need no descriptor each.
+    held: Option<File>,
+}
+
+type Stamp = (u64, Option<SystemTime>);
+
+fn stamp(about: &Metadata) -> Stamp {
+    (about.len(), about.modified().ok())
+}
+
+/// Also gives a text that changes when the file does. A file that is `held` stays readable when it is removed.
+pub(in crate::data) fn open_local(path: &Path, about: &Metadata, held: bool) -> (Blob, String) {
+    let local = Local {
+        path: path.to_owned(),
+        stamp: stamp(about),
+        held: held.then(|| File::open(path).ok()).flatten(),
+    };
+    (Blob::new(local, about.len()), format!("{:?}", stamp(about)))
+}
+
+impl Medium for Local {
+    fn read(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let failed = |cause| Error::file("read", &self.path, cause);
+        let opened;
+        let file = match &self.held {
+            Some(file) => file,
+            None => {
+                opened = File::open(&self.path).map_err(failed)?;
+                &opened
+            }
+        };
+        let read = |range: &Range<u64>| {
+            let mut bytes = vec![0; (range.end - range.start) as usize];
+            file.read_exact_at(&mut bytes, range.start).map(|()| bytes.into())
+        };
+        let found: std::io::Result<_> = ranges.iter().map(read).collect();
+        if stamp(&file.metadata().map_err(failed)?) != self.stamp {
+            return Err(changed());
+        }
+        found.map_err(failed)
+    }
+}

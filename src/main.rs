@@ -1,0 +1,5 @@
+//! The `epochflow` command.
+
+fn main() {
+    epochflow::command_line().unwrap_or_else(|error| error.exit());
+}

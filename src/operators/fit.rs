@@ -1,0 +1,58 @@
+//! The end of the fit pass: each worker summarises its runs, and worker 0 merges them in their order.
+//!
+//! Credit follows that merge, so only a few summaries ever wait.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use timely::container::CapacityContainerBuilder;
+use timely::dataflow::StreamVec;
+use timely::dataflow::channels::pact::{Exchange, Pipeline};
+use timely::dataflow::operators::Operator;
+
+use super::offload::{Helper, offload};
+use super::stash::{Stash, earliest};
+use super::{Flow, SampleStream, Step, Time};
+use crate::Samples;
+use crate::data::{Fit, Place, Summary};
+
+/// A run's place and its first id, which order the runs of one timestamp.
+type Placed = ((Place, u64), Summary);
+
+type NoSteps = CapacityContainerBuilder<Vec<Step>>;
+
+/// The stream has no steps. Its frontier tells the audit when the pass is over.
+pub(crate) fn summarise<'scope>(
+    stream: SampleStream<'scope>,
+    flow: &Flow<'scope>,
+    fit: Arc<Fit>,
+    total: Rc<RefCell<Summary>>,
+) -> StreamVec<'scope, Time, Step> {
+    let (ledger, manifest, process, credit) =
+        (flow.ledger.clone(), flow.plan.manifest.clone(), flow.process.clone(), flow.gates.upstream());
+    let summaries =
+        offload(stream, "Summarise", Helper::spawn(&flow.process, "fit"), move |samples: Samples| {
+            ledger.trained(samples.epoch(), &samples);
+            let Some(&first_id) = samples.ids().first() else { return Ok(Vec::new()) };
+            let summary =
+                Summary::of(&fit, &samples).map_err(|error| manifest.locate(error).within("the fit pass"))?;
+            Ok(vec![((samples.place, first_id), summary)])
+        });
+    let merged =
+        summaries.unary_frontier::<NoSteps, _, _, _>(Exchange::new(|_: &Placed| 0), "Merge", |_, _| {
+            let mut stash = Stash::<Vec<Placed>>::new();
+            move |(input, frontier), _| {
+                input.for_each(|message, summaries| stash.at(&message).append(summaries));
+                while let Some((_, mut summaries)) = stash.pop_if(|time, _| time < earliest(frontier)) {
+                    summaries.sort_by_key(|(place, _)| *place);
+                    process.or_abort(
+                        summaries.into_iter().try_for_each(|(_, summary)| total.borrow_mut().merge(summary)),
+                    );
+                }
+            }
+        });
+    merged.unary_frontier::<NoSteps, _, _, _>(Pipeline, "Credit", |_, _| {
+        move |(_, frontier), _| credit.grant(earliest(frontier))
+    })
+}
