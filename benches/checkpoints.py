@@ -29,24 +29,37 @@ def write_table(folder: Path) -> None:
 
 
 def first_step(folder: Path, out: str, max_steps: int) -> float:
-    command = [CHECKOUT / "target/release/examples/bench_table", "--shuffle-buffer", "100000", "-w", "2", "--resume"]
+    command = [
+        str(CHECKOUT / "target/release/examples/bench_table"),
+        "--shuffle-buffer",
+        "100000",
+        "-w",
+        "2",
+        "--resume",
+    ]
     command += ["--out", out, "--max-steps", str(max_steps)]
     done = subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=DEADLINE_SECONDS)
     return float(done.stdout.split()[0])
 
 
 def resuming(folder: Path, rounds: int) -> None:
+    """The batch at 90% has rows of two shuffle windows, which is the slowest case. Ten steps on, it has those of one."""
     write_table(folder / "table")
-    steps = int(0.9 * FILES * FILE_ROWS / BATCH)
-    first_step(folder, "late", steps)
-    fresh, resumed = [], []
+    late = int(0.9 * FILES * FILE_ROWS / BATCH)
+    starts = {"a fresh start": 0, "a resume at 90%": late, "a resume 10 steps later": late + 10}
+    seconds: dict[str, list[float]] = {name: [] for name in starts}
+    for steps in filter(None, starts.values()):
+        first_step(folder, f"saved-{steps}", steps)
     for turn in range(rounds):
-        fresh.append(first_step(folder, f"fresh-{turn}", 1))
-        shutil.copytree(folder / "late", folder / f"resumed-{turn}")
-        resumed.append(first_step(folder, f"resumed-{turn}", steps + 1))
-    before, after = statistics.median(fresh), statistics.median(resumed)
-    print("| seconds to the first step | a fresh start | a resume at 90% | ratio |\n|---|---|---|---|")
-    print(f"| median of {rounds} | {before:.3f} | {after:.3f} | {after / before:.2f} |\n", flush=True)
+        for name, steps in starts.items():
+            if steps:
+                shutil.copytree(folder / f"saved-{steps}", folder / f"{steps}-{turn}")
+            seconds[name].append(first_step(folder, f"{steps}-{turn}", steps + 1))
+    print("| to the first step | median seconds | ratio |\n|---|---|---|")
+    for name, found in seconds.items():
+        median = statistics.median(found)
+        print(f"| {name} | {median:.3f} | {median / statistics.median(seconds['a fresh start']):.2f} |")
+    print(flush=True)
 
 
 def saving(mnist: Path, rounds: int) -> None:

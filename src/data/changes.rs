@@ -97,12 +97,14 @@ impl Manifest {
         members.retain(|member| !matches!(member, Member::Gone(_)));
         if let Some(Member::Known(model, _)) = members.first() {
             let beside = |file: &Arc<Opened>| {
-                Self::assemble(
+                let pair = Self::assemble(
                     &source,
                     [model, file].map(|one| Member::New(one.clone())).into(),
                     0,
                     Vec::new(),
-                )
+                )?;
+                // Its rows may have another width, which the schema does not show.
+                pair.try_block(pair.blocks.len() as u32 - 1)
             };
             new.retain(|file| beside(file).map_err(&mut leave_out).is_ok());
         }

@@ -135,13 +135,19 @@ impl Manifest {
         }
         manifest.cache = Cache::new(source.budget.clone(), manifest.blocks.len());
         // Better now than in the middle of an epoch.
-        for block in suspects.into_iter().filter(|_| source.bad_rows == 0) {
-            if let Some((row, problem)) = manifest.decode(block, &mut None)?.flaws.bad.pop_first() {
-                let id = manifest.ids(block).start + row as u64;
-                return Err(manifest.refuse_bad_row(id, &problem));
-            }
-        }
+        suspects.into_iter().try_for_each(|block| manifest.try_block(block))?;
         Ok(manifest)
+    }
+
+    /// Refuses a block's first bad row, unless those may be skipped.
+    pub(super) fn try_block(&self, block: u32) -> Result<()> {
+        if self.source.bad_rows > 0 {
+            return Ok(());
+        }
+        let first = self.decode(block, &mut None)?.flaws.bad.pop_first();
+        first.map_or(Ok(()), |(row, problem)| {
+            Err(self.refuse_bad_row(self.ids(block).start + row as u64, &problem))
+        })
     }
 
     /// Gives a block that may have a bad row.

@@ -98,6 +98,16 @@ fn a_file_that_goes_in_mid_epoch_is_read_to_its_end_but_a_resume_needs_it() {
 }
 
 #[test]
+fn a_new_file_whose_rows_do_not_fit_is_left_out() {
+    let files = counting_files(&[20], 5);
+    let source = Source::from(files.path()).follow_files().expect_classes("value", 20);
+    let trainer = Witness::default().train(Pipeline::read(source).batch(10));
+    let report = run(trainer.epochs(2).callback(Meddler(files.path().into())), 2).unwrap();
+    assert_eq!(report.epochs[1].rows, 20);
+    assert_says(report.warnings.concat(), &["left out for now", "from 0 to 19"]);
+}
+
+#[test]
 fn a_change_of_files_keeps_the_optimizers_state() {
     let model = |vars: &Vars| {
         let x = vars.parameter("x", &[1], Init::Constant(0.0));
