@@ -114,7 +114,7 @@ pub(super) fn open<'a>(
     for file in files.extract_if(.., is_empty).flatten() {
         // Any stray line of text passes for a header.
         let is_part = file.path.rsplit('/').next().is_some_and(|name| name.starts_with("part-"));
-        if file.format.contains("CSV") && !is_part {
+        if file.format.contains("csv") && !is_part {
             warnings.push(format!("{:?} has no rows, read as CSV", file.path));
         }
     }
@@ -271,8 +271,11 @@ fn wanted_names(first: &Schema, source: &Source) -> Result<Vec<String>> {
     chosen.dedup();
     // A pattern takes its columns in order, so a model must find them in the one that it was trained on.
     let plain = |name: &str| name.trim().to_lowercase();
-    let ranks: HashMap<_, _> = source.lineage.columns.iter().map(|name| plain(name)).zip(0..).collect();
-    chosen.sort_by_cached_key(|&at| ranks.get(&plain(first.field(at).name())).copied().unwrap_or(usize::MAX));
+    let trained = || source.lineage.columns.iter();
+    let exact: HashMap<_, _> = trained().zip(0..).collect();
+    let loose: HashMap<_, _> = trained().map(|name| plain(name)).zip(0..).collect();
+    let rank = |name: &String| exact.get(name).or_else(|| loose.get(&plain(name))).copied();
+    chosen.sort_by_cached_key(|&at| rank(first.field(at).name()).unwrap_or(usize::MAX));
     let mut names: HashMap<_, _> = chosen.iter().map(|&at| (at, &first.field(at).name()[..])).collect();
     for name in source.columns.iter().flatten().flat_map(|one| one.split(',')).map(str::trim) {
         if let Some(spelling) = columns::find(first, name)?.and_then(|at| names.get_mut(&at)) {
@@ -280,4 +283,17 @@ fn wanted_names(first: &Schema, source: &Source) -> Result<Vec<String>> {
         }
     }
     Ok(chosen.iter().map(|at| names[at].to_owned()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_that_differ_only_in_case_keep_their_trained_places() {
+        let file = Schema::new(["a", "X", "A"].map(|name| Field::new(name, DataType::Int64, true)).to_vec());
+        let mut source = Source::from("any");
+        source.lineage.columns = ["A", "x", "a"].map(String::from).into();
+        assert_eq!(wanted_names(&file, &source).unwrap(), ["A", "X", "a"]);
+    }
 }

@@ -149,6 +149,7 @@ fn lines_and_files_that_may_not_be_what_they_seem_are_named() {
     let scratch = Scratch::new();
     let image = std::fs::read_dir(fixture("folders").join("ant")).unwrap().next().unwrap().unwrap().path();
     for (name, text) in [
+        ("stray.csv", "a,b\n"),
         ("blank.csv", "a,b\n1,2\n,\n3,4\n"),
         ("quotes.tsv", "a\tb\n1\t\"hi\n2\tyo\n3\tbye\"\n4\tz\n"),
         ("grown/a.csv", "f1,f2\n1,2\n"),
@@ -165,6 +166,7 @@ fn lines_and_files_that_may_not_be_what_they_seem_are_named() {
         ended.stdout + &ended.stderr
     };
     assert_says(said("blank.csv"), &["rows: 2", "no value in any column, which are not rows: 1"]);
+    assert_says(said("blank.csv stray.csv"), &["stray.csv\" has no rows, read as CSV"]);
     assert_says(said("quotes.tsv"), &["span what look like rows: 1"]);
     assert_says(said("grown --columns f*"), &["b.csv\": column \"f3\"", "a.csv\" lacks it"]);
     assert_says(said("loose"), &["b.png\" lies beside the folders"]);
