@@ -85,19 +85,19 @@ fn prepare(trainer: &Trainer, predicts: bool, layout: Layout) -> Result<Option<P
     let model = model.ok_or_else(|| {
         Error::settings("give --out, the run directory that holds the model and takes the results")
     })?;
-    directory::run_of(&model).map_or(Ok(()), |(run, about)| check_split(run, &about, trainer.settings()))?;
+    let run = directory::run_of(&model);
+    run.as_ref().map_or(Ok(()), |(run, about)| check_split(run, about, trainer.settings()))?;
     if let Some(out) = trainer.out.as_ref().filter(|out| out.join(directory::UNFINISHED).exists()) {
         return Err(Error::settings(format!(
             "the run in {out:?} has not ended; finish it with --resume, or give a checkpoint's \
              weights.safetensors as --init-weights and another --out"
         )));
     }
-    let fitted =
-        Arc::new(Fitted::read(File::open(&model).map_err(|cause| Error::file("read", &model, cause))?)?);
+    let fitted = Arc::new(Fitted::load(&model)?);
     let _lock = trainer.out.as_deref().map(directory::lock).transpose()?;
     let predictions = trainer.out.as_deref().filter(|_| predicts).map(Predictions::create).transpose()?;
     Ok(Some(Prepared {
-        columns: directory::columns_of(&model),
+        columns: run.map(|(_, about)| directory::columns_in(&about)).unwrap_or_default(),
         model,
         fitted,
         predictions: Mutex::new(predictions),

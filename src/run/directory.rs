@@ -206,9 +206,8 @@ pub(super) fn run_of(weights: &Path) -> Option<(&Path, Value)> {
     Some((run, serde_json::from_slice(&fs::read(run.join(RUN)).ok()?).ok()?))
 }
 
-/// The columns that a file of weights was trained on, in order, if it still lies in its run.
-pub(super) fn columns_of(weights: &Path) -> Vec<String> {
-    let about = run_of(weights).map_or(Value::Null, |(_, about)| about);
+/// The columns that a `run.json` says were trained on, in order.
+pub(super) fn columns_in(about: &Value) -> Vec<String> {
     let columns = about["manifest"]["columns"].as_array().into_iter().flatten();
     columns.filter_map(|column| column["name"].as_str().map(str::to_owned)).collect()
 }

@@ -1,6 +1,5 @@
 //! Opens all phases' data once the processes have joined, since indexing may take any time.
 
-use std::fs::File;
 use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,10 +11,10 @@ use super::phase::Plans;
 use super::store::Saved;
 use super::terms::Terms;
 use super::{Trainer, checks, directory};
+use crate::Result;
 use crate::cluster::Process;
 use crate::data::{Fitted, Manifest};
 use crate::operators::{Checkpoint, refusal};
-use crate::{Error, Result};
 
 /// What process 0 has found on its disk, for all.
 #[derive(Clone, Serialize, Deserialize)]
@@ -37,22 +36,20 @@ pub(super) struct Opened {
 
 impl Start {
     pub(super) fn new(trainer: &Trainer, saved: Option<&Saved>) -> Result<Self> {
-        let mut fitted = match (saved, &trainer.settings().init_weights) {
-            (Some(saved), _) => Fitted::read(&saved.checkpoint.weights[..])?,
-            (None, Some(path)) => {
-                Fitted::read(File::open(path).map_err(|cause| Error::file("read", path, cause))?)?
-            }
-            (None, None) => Fitted::default(),
+        let (mut fitted, columns) = match (saved, &trainer.settings().init_weights) {
+            (Some(saved), _) => (Fitted::read(&saved.checkpoint.weights[..])?, saved.terms.columns.clone()),
+            (None, Some(path)) => (
+                Fitted::load(path)?,
+                directory::run_of(path).map(|(_, about)| directory::columns_in(&about)).unwrap_or_default(),
+            ),
+            (None, None) => Default::default(),
         };
         // A new run may have other classes, under a new head.
         fitted.classes.retain(|_, _| saved.is_some());
         Ok(Self {
             resumed: saved.map(|saved| (saved.terms.clone(), Arc::new(saved.checkpoint.clone()))),
             fitted: Arc::new(fitted),
-            columns: match (saved, &trainer.settings().init_weights) {
-                (Some(saved), _) => saved.terms.columns.clone(),
-                (None, path) => path.as_deref().map(directory::columns_of).unwrap_or_default(),
-            },
+            columns,
         })
     }
 

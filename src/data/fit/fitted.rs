@@ -1,7 +1,9 @@
 //! What the fit pass has learnt, and its place in a safetensors file.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::File;
 use std::io::Read;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
@@ -118,6 +120,10 @@ impl Fitted {
             ));
         }
         Ok((*self != Self::default()).then(|| [(KEY.to_owned(), text)].into()))
+    }
+
+    pub(crate) fn load(path: &Path) -> Result<Self> {
+        Self::read(File::open(path).map_err(|cause| Error::file("read", path, cause))?)
     }
 
     /// From the header of a safetensors file. What is no such file has none, and is refused when it is loaded.

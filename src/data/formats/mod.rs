@@ -116,3 +116,9 @@ pub(super) fn excerpt(text: &str) -> String {
         None => format!("{text:?}"),
     }
 }
+
+/// A file with no good record has no column to ask for, so its first bad one, in the group `all_bad`, is the best message.
+fn unless_all_bad<S: Stored>(file: S, all_bad: Option<usize>) -> Result<S> {
+    let Some(group) = all_bad else { return Ok(file) };
+    Err(Error::data(file.read(&[], group, 0..0, &mut None)?.bad.into_values().next().unwrap_or_default()))
+}

@@ -103,13 +103,7 @@ impl JsonLines {
         };
         let schema = Arc::new(Schema::new(shape.fields().iter().map(as_asked).collect::<Fields>()));
         let file = Self { text, schema, values, first_bad, fingerprint };
-        // With no good line there is no column to ask for, so the line itself is the best message.
-        match first_bad.filter(|_| shape.objects == 0) {
-            Some(chunk) => Err(Error::data(
-                file.read(&[], chunk, 0..0, &mut None)?.bad.into_values().next().unwrap_or_default(),
-            )),
-            None => Ok(file),
-        }
+        super::unless_all_bad(file, first_bad.filter(|_| shape.objects == 0))
     }
 }
 

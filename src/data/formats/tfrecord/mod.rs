@@ -158,13 +158,8 @@ impl TfRecords {
             first_bad,
             fingerprint,
         };
-        // With no good record there is no column to ask for, so the record itself is the best message.
-        match first_bad.filter(|_| file.seen.is_empty()) {
-            Some(chunk) => Err(Error::data(
-                file.read(&[], chunk, 0..0, &mut None)?.bad.into_values().next().unwrap_or_default(),
-            )),
-            None => Ok(file),
-        }
+        let all_bad = first_bad.filter(|_| file.seen.is_empty());
+        super::unless_all_bad(file, all_bad)
     }
 }
 
