@@ -51,8 +51,8 @@ pub struct Cluster {
     progress_mode: Option<ProgressMode>,
 
     /// How long an idle worker polls before it sleeps
-    #[arg(long, value_name = "MICROSECONDS", hide = true)]
-    idle_spin: Option<u64>,
+    #[arg(long, value_name = "MICROSECONDS", hide = true, default_value_t = 0)]
+    idle_spin: u64,
 
     /// The longest wait for a peer to join or to show life
     #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_TIMEOUT_SECONDS)]
@@ -90,7 +90,7 @@ impl Cluster {
             report: false,
             zerocopy: false,
             progress_mode: None,
-            idle_spin: None,
+            idle_spin: 0,
             timeout: DEFAULT_TIMEOUT_SECONDS,
             help: None,
             addresses: None,
@@ -137,11 +137,9 @@ impl Cluster {
     }
 
     pub(super) fn worker_config(&self) -> timely::WorkerConfig {
-        let config = timely::WorkerConfig::default().progress_mode(self.progress_mode.unwrap_or_default());
-        match self.idle_spin {
-            Some(micros) => config.idle_spin(Duration::from_micros(micros)),
-            None => config,
-        }
+        timely::WorkerConfig::default()
+            .progress_mode(self.progress_mode.unwrap_or_default())
+            .idle_spin(Duration::from_micros(self.idle_spin))
     }
 
     /// Checks the arguments, and gives each process's address. A lone process has none.

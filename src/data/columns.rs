@@ -6,8 +6,13 @@ use glob::{MatchOptions, Pattern};
 
 use crate::{Error, Result};
 
+/// What is left of a name without its case and the spaces around it.
+pub(super) fn folded(name: &str) -> impl Iterator<Item = char> {
+    name.trim().chars().flat_map(char::to_lowercase)
+}
+
 pub(super) fn alike(left: &str, right: &str) -> bool {
-    left.trim().chars().flat_map(char::to_lowercase).eq(right.trim().chars().flat_map(char::to_lowercase))
+    folded(left).eq(folded(right))
 }
 
 fn matching(schema: &Schema, matches: impl Fn(&str) -> bool) -> Vec<usize> {

@@ -15,7 +15,7 @@ use super::limits::{BLOCKS, DECODED_BYTES};
 use super::opening::{self, Opened, Origin, Places, common_columns};
 use super::rules::{self, Rule};
 use super::{FileRecord, Source};
-use crate::plan::Key;
+use crate::plan::{BlockIndex, Key};
 use crate::{Error, Result};
 
 /// Of each kind of warning about single files.
@@ -223,8 +223,8 @@ impl Manifest {
         self.blocks[block as usize].ids.clone()
     }
 
-    pub(crate) fn block_of(&self, id: u64) -> u32 {
-        self.blocks.partition_point(|block| block.ids.end <= id) as u32
+    pub(crate) fn block_index(&self) -> BlockIndex {
+        BlockIndex::new(self.blocks.iter().map(|block| block.ids.end).collect())
     }
 
     /// The names of the image folders, in the order of their labels. `None` if there are no image files.
@@ -253,8 +253,10 @@ impl Manifest {
 
     /// The file and the rows in it, counted from 0, of some ids within one file.
     pub(crate) fn name_rows(&self, ids: Range<u64>) -> String {
-        let Some(block) =
-            self.blocks.get(self.block_of(ids.start) as usize).filter(|block| block.ids.start <= ids.start)
+        let Some(block) = self
+            .blocks
+            .get(self.blocks.partition_point(|block| block.ids.end <= ids.start))
+            .filter(|block| block.ids.start <= ids.start)
         else {
             return format!("sample {}", ids.start);
         };

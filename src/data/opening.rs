@@ -270,7 +270,7 @@ fn wanted_names(first: &Schema, source: &Source) -> Result<Vec<String>> {
     chosen.sort_unstable();
     chosen.dedup();
     // A pattern takes its columns in order, so a model must find them in the one that it was trained on.
-    let plain = |name: &str| name.trim().to_lowercase();
+    let plain = |name: &str| columns::folded(name).collect::<String>();
     let trained = || source.lineage.columns.iter();
     let exact: HashMap<_, _> = trained().zip(0..).collect();
     let loose: HashMap<_, _> = trained().map(|name| plain(name)).zip(0..).collect();

@@ -74,7 +74,7 @@ impl Start {
                     .held_out
                     .iter()
                     .flat_map(|plan| plan.warnings())
-                    .filter(|warning| !warnings.contains(warning) && !warning.contains(" set, so "))
+                    .filter(|warning| !warnings.contains(warning))
                     .collect::<Vec<_>>(),
             );
         }

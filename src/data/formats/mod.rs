@@ -11,7 +11,7 @@ mod json;
 mod npy;
 mod own;
 mod parquet;
-mod pieces;
+
 mod raw;
 mod text;
 mod tfrecord;

@@ -113,7 +113,7 @@ impl Listing {
                 .collect()
         };
         let both = &having("train-images") & &having("t10k-images");
-        let (other, role) = if held_out { ("train-", "training") } else { ("t10k-", "test") };
+        let other = if held_out { "train-" } else { "t10k-" };
         entries.retain(|entry @ Entry { path, .. }| {
             let (is_note, is_other) = (
                 names::is_note(entry.name()),
@@ -124,8 +124,8 @@ impl Listing {
             }
             if is_note {
                 self.warnings.push(format!("{path:?} is not data, so it is left out"));
-            } else if entry.name().contains("images") {
-                self.warnings.push(format!("{path:?} is the {role} set, so it is left out"));
+            } else if entry.name().contains("images") && !held_out {
+                self.warnings.push(format!("{path:?} is the test set, so it is left out"));
             }
             false
         });

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use serde::{Deserialize, Serialize};
 
 use crate::data::{Flaws, Manifest};
-use crate::plan::Key;
+use crate::plan::{BlockIndex, Key};
 use crate::{Result, Samples};
 
 /// Rows, and the sum of their ids' hashes. It is the difference type of the audit's collection.
@@ -72,6 +72,7 @@ fn add(page: &mut Page, lines: impl IntoIterator<Item = ((Account, u32), Tally)>
 #[derive(Clone)]
 pub struct Ledger {
     manifest: Arc<Manifest>,
+    index: Arc<BlockIndex>,
     /// One for each epoch in flight.
     books: Arc<Mutex<BTreeMap<u64, Book>>>,
 }
@@ -82,7 +83,7 @@ pub(super) fn hash(id: u64) -> Wrapping<i64> {
 
 impl Ledger {
     pub(in crate::operators) fn new(manifest: Arc<Manifest>) -> Self {
-        Self { manifest, books: Arc::default() }
+        Self { index: Arc::new(manifest.block_index()), manifest, books: Arc::default() }
     }
 
     /// These samples will not be trained in their epoch.
@@ -195,7 +196,7 @@ impl Ledger {
         const RECENT: usize = 64;
         let (mut recent, mut evicted) = ([(0, Tally::default()); RECENT], Vec::new());
         for (id, origin) in rows {
-            let block = self.manifest.block_of(origin);
+            let block = self.index.block_of(origin);
             let slot = &mut recent[block as usize % RECENT];
             if slot.0 != block {
                 evicted.push(std::mem::replace(slot, (block, Tally::default())));

@@ -44,8 +44,9 @@ impl Pieces {
         })))
     }
 
-    pub(super) fn failure(&self) -> Option<Error> {
-        self.0.failure.lock().unwrap().take()
+    /// The failed read behind an error, or else that the file is damaged.
+    pub(super) fn explain(&self, cause: ParquetError) -> Error {
+        self.0.failure.lock().unwrap().take().unwrap_or_else(|| super::damaged(cause))
     }
 
     /// At least `len` bytes from `start` on.

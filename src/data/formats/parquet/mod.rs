@@ -1,19 +1,28 @@
 //! Parquet files. Only the footer is read at the start, and only the wanted columns later.
 
+mod numbers;
+mod pieces;
+mod runs;
+
 use std::fmt::Display;
 use std::ops::Range;
+use std::sync::Arc;
 
+use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, SchemaRef};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
 };
 use parquet::basic::Type;
+use parquet::errors::ParquetError;
 use parquet::file::metadata::{
     ColumnChunkMetaData, FileMetaData, PageIndexPolicy, ParquetMetaData, ParquetStatisticsPolicy,
 };
+use parquet::file::serialized_reader::SerializedPageReader;
 
-use super::pieces::Pieces;
+use self::numbers::Column;
+use self::pieces::Pieces;
 use super::{Cursor, Decoded, Group, Stored};
 use crate::data::storage::Blob;
 use crate::{Error, Result};
@@ -22,17 +31,42 @@ pub(super) struct Parquet {
     blob: Blob,
     footer: ArrowReaderMetadata,
     fingerprint: u64,
+    /// The last leaf of each column, which for a flat one is the only.
+    leaves: Vec<Option<usize>>,
 }
 
 /// A reader left in the middle of a row group. Seeking there again would decompress the pages
 /// before it, unless the file has a page index.
 struct Midway {
-    reader: ParquetRecordBatchReader,
+    /// For each wanted column; `None` for those that `reader` gives.
+    numbers: Vec<Option<Box<dyn Column>>>,
+    reader: Option<ParquetRecordBatchReader>,
     pieces: Pieces,
     table: usize,
     group: usize,
     next_row: u64,
     block_rows: u64,
+}
+
+impl Midway {
+    /// The block that starts at `rows.start`, a whole number of blocks ahead.
+    fn read(&mut self, rows: &Range<u64>) -> Result<Vec<ArrayRef>, ParquetError> {
+        let mut others = Vec::new().into_iter();
+        if let Some(reader) = &mut self.reader {
+            for _ in (self.next_row..=rows.start).step_by(self.block_rows as usize) {
+                let short = || ParquetError::General("fewer rows than its footer says".to_owned());
+                others = reader.next().ok_or_else(short)??.into_parts().1.into_iter();
+            }
+        }
+        let gap = rows.start - std::mem::replace(&mut self.next_row, rows.end);
+        let columns = self.numbers.iter_mut().filter_map(|column| match column {
+            Some(column) => {
+                Some(column.skip(gap as usize).and_then(|()| column.read((rows.end - rows.start) as usize)))
+            }
+            None => others.next().map(Ok),
+        });
+        columns.collect()
+    }
 }
 
 fn damaged(cause: impl Display) -> Error {
@@ -47,9 +81,14 @@ impl Parquet {
             .with_column_stats_policy(ParquetStatisticsPolicy::SkipAll);
         let tail = blob.len().saturating_sub(64 << 10)..blob.len();
         let pieces = Pieces::new(&blob, 1, &[tail])?;
-        let footer = ArrowReaderMetadata::load(&pieces, options)
-            .map_err(|cause| pieces.failure().unwrap_or_else(|| damaged(cause)))?;
-        Ok(Self { footer: with_true_total(footer)?, fingerprint: blob.fingerprint()?, blob })
+        let footer = ArrowReaderMetadata::load(&pieces, options).map_err(|cause| pieces.explain(cause))?;
+        let (schema, mut leaves) = (footer.parquet_schema(), vec![None; footer.schema().fields().len()]);
+        for leaf in 0..schema.num_columns() {
+            if let Some(slot) = leaves.get_mut(schema.get_column_root_idx(leaf)) {
+                *slot = Some(leaf);
+            }
+        }
+        Ok(Self { leaves, footer: with_true_total(footer)?, fingerprint: blob.fingerprint()?, blob })
     }
 
     fn start(&self, columns: &[usize], group: usize, rows: &Range<u64>) -> Result<Midway> {
@@ -62,13 +101,47 @@ impl Parquet {
             .collect();
         let is_whole = block_rows == stored.num_rows() as u64;
         let pieces = Pieces::new(&self.blob, ranges.len(), if is_whole { &ranges } else { &[] })?;
-        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(pieces.clone(), self.footer.clone())
-            .with_projection(mask)
-            .with_row_groups(vec![group])
-            .with_batch_size(block_rows as usize);
-        let builder = if rows.start > 0 { builder.with_offset(rows.start as usize) } else { builder };
-        let reader = builder.build().map_err(damaged)?;
-        Ok(Midway { reader, pieces, table: self.identity(), group, next_row: rows.start, block_rows })
+        let numbers = columns.iter().map(|&column| self.numbers(column, group, rows.start, &pieces));
+        let numbers = numbers.collect::<Result<Vec<_>, _>>();
+        let numbers = numbers.map_err(|cause| pieces.explain(cause))?;
+        let others = columns.iter().zip(&numbers).filter(|(_, own)| own.is_none()).map(|(&column, _)| column);
+        let reader = numbers.iter().any(Option::is_none).then(|| {
+            let builder =
+                ParquetRecordBatchReaderBuilder::new_with_metadata(pieces.clone(), self.footer.clone())
+                    .with_projection(ProjectionMask::roots(self.footer.parquet_schema(), others))
+                    .with_row_groups(vec![group])
+                    .with_batch_size(block_rows as usize);
+            if rows.start > 0 { builder.with_offset(rows.start as usize) } else { builder }.build()
+        });
+        let reader = reader.transpose().map_err(damaged)?;
+        Ok(Midway {
+            numbers,
+            reader,
+            pieces,
+            table: self.identity(),
+            group,
+            next_row: rows.start,
+            block_rows,
+        })
+    }
+
+    /// A column of plain numbers, from `first_row` on.
+    fn numbers(
+        &self,
+        column: usize,
+        group: usize,
+        first_row: u64,
+        pieces: &Pieces,
+    ) -> Result<Option<Box<dyn Column>>, ParquetError> {
+        let (metadata, field) = (self.footer.metadata(), self.footer.schema().field(column));
+        let Some(leaf) = self.leaves[column] else { return Ok(None) };
+        let (chunk, rows) = (metadata.row_group(group).column(leaf), metadata.row_group(group).num_rows());
+        let Some(open) = numbers::opener(field.data_type(), chunk) else { return Ok(None) };
+        let locations = metadata.page_index_for_row_group(group).page_locations(leaf).cloned();
+        let pages = SerializedPageReader::new(Arc::new(pieces.clone()), chunk, rows as usize, locations)?;
+        let mut column = open(Box::new(pages), chunk.column_descr().max_def_level() > 0);
+        column.skip(first_row as usize)?;
+        Ok(Some(column))
     }
 
     fn identity(&self) -> usize {
@@ -127,17 +200,12 @@ impl Stored for Parquet {
             Some(left) => left,
             None => Box::new(self.start(columns, group, &rows)?),
         };
-        loop {
-            let next = midway.reader.next().ok_or_else(|| damaged("fewer rows than its footer says"));
-            let records = next?.map_err(|cause| midway.pieces.failure().unwrap_or_else(|| damaged(cause)))?;
-            midway.next_row += midway.block_rows;
-            if midway.next_row > rows.start {
-                if rows.end < self.footer.metadata().row_group(group).num_rows() as u64 {
-                    *cursor = Some(midway);
-                }
-                return Ok(records.into_parts().1.into());
-            }
+        let arrays = midway.read(&rows);
+        let arrays = arrays.map_err(|cause| midway.pieces.explain(cause))?;
+        if rows.end < self.footer.metadata().row_group(group).num_rows() as u64 {
+            *cursor = Some(midway);
         }
+        Ok(arrays.into())
     }
 }
 
