@@ -40,3 +40,4 @@ bench: build
 	.venv/bin/python benches/checkpoints.py --mnist "$(DATA)/mnist"
 	.venv/bin/python benches/run.py --mnist "$(DATA)/mnist"
 	.venv/bin/python benches/flat.py --mnist "$(DATA)/mnist"
+	.venv/bin/python benches/workloads.py

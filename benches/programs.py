@@ -1,4 +1,4 @@
-"""Runs the built autoencoder, and reads its logs."""
+"""Runs the built programs and their peers, and reads their logs."""
 
 import json
 import socket
@@ -12,13 +12,19 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 DEADLINE_SECONDS = 600
 
 
-def train(directory: Path, processes: int, *flags: object) -> None:
+def peer_rate(script: str, *flags: object) -> float:
+    command = [sys.executable, CHECKOUT / "benches/peers" / script, *flags]
+    done = subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, timeout=DEADLINE_SECONDS)
+    return float(json.loads(done.stdout)["rows_per_s"])
+
+
+def train(directory: Path, processes: int, *flags: object, program: str = "autoencoder") -> None:
     """Its run directory is `run` in `directory`."""
     hostfile = directory / "hosts"
     with ExitStack() as stack:
         listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(processes)]
         hostfile.write_text("".join(f"127.0.0.1:{listener.getsockname()[1]}\n" for listener in listeners))
-    command = [CHECKOUT / "target/release/autoencoder", *flags, "--out", directory / "run"]
+    command = [CHECKOUT / "target/release" / program, *flags, "--out", directory / "run"]
     command += ["-n", processes, "-h", hostfile]
     with ExitStack() as stack:
         children = []

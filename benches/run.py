@@ -5,16 +5,14 @@ The peers have their data in memory and are timed after a warm-up. Run nothing e
 """
 
 import argparse
-import json
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from programs import CHECKOUT, DEADLINE_SECONDS, rate, train
+from programs import peer_rate, rate, train
 
 MNIST_ROWS = 60_000
 DDP = "PyTorch DDP, 2 processes, tuned"
@@ -23,10 +21,8 @@ PRODUCTS = "the matrix products alone"
 
 
 def peer(mnist: Path, batch: int, *flags: str) -> float:
-    command = [sys.executable, str(CHECKOUT / "benches/peers/autoencoder.py"), "--mnist", str(mnist), *flags]
-    steps = ["--batch-size", str(batch), "--steps", str(min(300, MNIST_ROWS // batch))]
-    done = subprocess.run([*command, *steps], check=True, stdout=subprocess.PIPE, timeout=DEADLINE_SECONDS)
-    return float(json.loads(done.stdout)["rows_per_s"])
+    steps = min(300, MNIST_ROWS // batch)
+    return peer_rate("autoencoder.py", "--mnist", mnist, "--batch-size", batch, "--steps", steps, *flags)
 
 
 def epochflow(mnist: Path, batch: int, epochs: int, workers: int, processes: int) -> float:

@@ -21,6 +21,7 @@ mod cluster;
 pub mod data;
 mod device;
 mod error;
+pub mod features;
 pub mod metrics;
 pub mod nn;
 pub mod operators;
@@ -44,8 +45,10 @@ pub use timely;
 pub mod prelude {
     pub use tch::Tensor;
 
-    pub use crate::nn::{BatchNorm, Convention, Dense, Dropout, Init, Loss, MicroBatch, Model, Vars};
+    pub use crate::nn::{
+        BatchNorm, Convention, Dense, Dropout, Embedding, Init, Loss, MicroBatch, Model, Vars,
+    };
     pub use crate::optim::schedule::Length;
-    pub use crate::optim::{Adam, Recipe, RmsProp, Sgd};
+    pub use crate::optim::{Adagrad, Adam, Ftrl, Recipe, RmsProp, Sgd};
     pub use crate::{Cluster, Error, Flags, Pipeline, Result, Samples, Source};
 }

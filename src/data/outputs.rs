@@ -37,14 +37,19 @@ impl Samples {
     }
 }
 
-fn column(tensor: &Tensor) -> Result<ArrayRef> {
+pub(crate) fn column(tensor: &Tensor) -> Result<ArrayRef> {
     let flat = tensor.f_reshape([-1])?;
-    let mut values: ArrayRef = if tensor.f_is_floating_point()? {
+    let values: ArrayRef = if tensor.f_is_floating_point()? {
         Arc::new(Float32Array::from(Vec::<f32>::try_from(flat.f_to_kind(Kind::Float)?)?))
     } else {
         Arc::new(Int64Array::from(Vec::<i64>::try_from(flat.f_to_kind(Kind::Int64)?)?))
     };
-    for &len in tensor.size()[1..].iter().rev() {
+    nested(values, &tensor.size()[1..])
+}
+
+/// In lists, so that each row has this shape.
+pub(super) fn nested(mut values: ArrayRef, shape: &[i64]) -> Result<ArrayRef> {
+    for &len in shape.iter().rev() {
         let item = Arc::new(Field::new_list_field(values.data_type().clone(), true));
         values = Arc::new(FixedSizeListArray::try_new(item, len as i32, values, None)?);
     }

@@ -14,6 +14,7 @@ use super::{Csv, Format, Nulls, Table};
 use crate::{Error, Result};
 
 const CACHE_BYTES: u64 = 256 << 20;
+const MOST_READERS: u64 = 256;
 const MOST_PREBATCHED: u64 = 1 << 24;
 
 /// Files, Arrow batches or tables of your own to train on, and how to read them.
@@ -42,6 +43,7 @@ pub struct Source {
     pub(crate) bad_rows: u64,
     pub(crate) budget: Arc<Budget>,
     pub(crate) follows: bool,
+    pub(crate) readers: Option<u64>,
     pub(super) store_options: Secrets,
     /// In a directory with a training set and a test set, this takes the test set.
     pub(crate) held_out: bool,
@@ -139,6 +141,7 @@ impl Source {
             bad_rows: 0,
             budget: Budget::new(CACHE_BYTES),
             follows: false,
+            readers: None,
             store_options: Secrets::default(),
             held_out: false,
             lineage: Lineage::default(),
@@ -207,6 +210,11 @@ impl Source {
         Self { budget: Budget::new(bytes), ..self }
     }
 
+    /// The threads that read and decode on each worker. The default is 1, or 4 for an object store.
+    pub fn readers(self, threads: u64) -> Self {
+        Self { readers: Some(threads), ..self }
+    }
+
     /// Has a trainer list the files again before each epoch. Files that stay keep their sample ids.
     pub fn follow_files(self) -> Self {
         Self { follows: true, ..self }
@@ -229,6 +237,9 @@ impl Source {
             return Err(Error::settings(format!(
                 "--prebatch-size is {rows}; choose from 1 to {MOST_PREBATCHED}"
             )));
+        }
+        if let Some(threads) = self.readers.filter(|threads| !(1..=MOST_READERS).contains(threads)) {
+            return Err(Error::settings(format!("--readers is {threads}; choose from 1 to {MOST_READERS}")));
         }
         match &self.location {
             Location::Files(paths) => super::listing::check_paths(paths),

@@ -30,9 +30,10 @@ unsafe impl Send for Flat {}
 unsafe impl Sync for Flat {}
 
 impl Flat {
-    pub(crate) fn new(len: usize, shards: usize) -> Result<Self> {
+    /// Each shard starts at a multiple of `unit`.
+    pub(crate) fn new(len: usize, shards: usize, unit: usize) -> Result<Self> {
         let owner = Tensor::f_zeros([len as i64], (Kind::Float, Device::Cpu))?;
-        let edge = |shard: usize| (len.div_ceil(ALIGNMENT) * shard / shards * ALIGNMENT).min(len);
+        let edge = |shard: usize| (len.div_ceil(unit) * shard / shards * unit).min(len);
         Ok(Self {
             start: start_of(&owner),
             owner: Mutex::new(owner),
@@ -59,6 +60,14 @@ impl Flat {
         let _guard = lock.read().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the range lies in the buffer, and the lock keeps its writer out.
         reader(unsafe { slice::from_raw_parts(self.start.as_ptr().add(range.start), range.len()) })
+    }
+
+    pub(crate) fn read_all<R>(&self, reader: impl FnOnce(&[f32]) -> R) -> R {
+        let _guards: Vec<_> =
+            self.shards.iter().map(|(_, lock)| lock.read().unwrap_or_else(PoisonError::into_inner)).collect();
+        let len = self.shards.last().map_or(0, |(range, _)| range.end);
+        // SAFETY: the shards make up the buffer, and the locks keep their writers out.
+        reader(unsafe { slice::from_raw_parts(self.start.as_ptr(), len) })
     }
 
     pub(crate) fn write<R>(&self, shard: usize, writer: impl FnOnce(&mut [f32]) -> R) -> R {

@@ -7,6 +7,7 @@ mod arrow2;
 mod autograd;
 mod flat;
 mod host;
+mod matrix;
 mod memory;
 mod product;
 mod shim;
@@ -20,6 +21,7 @@ pub(crate) use host::{
     all_finite, exit_now, give_way, keep_freed_memory, most_open_files, resident_bytes, stop_pacing,
     vectorised,
 };
+pub(crate) use matrix::{Aligned, Matrix};
 pub(crate) use memory::{Floats, bytes_of, fill_floats, overwrite, tensor_from_bytes};
 pub(crate) use product::product;
 pub(crate) use shim::{

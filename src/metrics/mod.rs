@@ -18,12 +18,16 @@
 
 mod accuracy;
 mod auc;
+mod average_precision;
+mod nse;
 mod rmse;
 
 use std::fmt::Debug;
 
 pub use accuracy::{Accuracy, BinaryAccuracy, TopK};
 pub use auc::Auc;
+pub use average_precision::MeanAveragePrecision;
+pub use nse::Nse;
 pub use rmse::Rmse;
 use tch::{Kind, Tensor};
 
@@ -35,6 +39,11 @@ use crate::{Error, Result};
 pub trait Metric: Debug + Send + Sync + 'static {
     /// The state of one micro-batch, such as a sum and a count.
     fn measure(&self, prediction: &Tensor, target: &Tensor) -> Result<Vec<f64>>;
+
+    /// The same for a metric over groups of rows, given a number for each row's group.
+    fn measure_by(&self, _prediction: &Tensor, _target: &Tensor, _groups: &[u64]) -> Result<Vec<f64>> {
+        Err(Error::user("it has no use for groups; feed it with Meter::update"))
+    }
 
     /// Adds a state to the total, which starts empty. The default adds element by element.
     fn merge(&self, total: &mut Vec<f64>, state: &[f64]) {

@@ -28,6 +28,10 @@ impl Dropout {
         Ok(Self { name, probability })
     }
 
+    pub(super) fn acts_on(&self, batch: &MicroBatch) -> bool {
+        batch.is_training() && self.probability > 0.0
+    }
+
     /// The first dimension of `input` must be the rows of `batch`. Outside training it changes nothing.
     pub fn forward(&self, input: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
         let shape = input.size();
@@ -38,7 +42,7 @@ impl Dropout {
                 batch.len()
             )));
         }
-        if !batch.is_training() || self.probability == 0.0 || input.numel() == 0 {
+        if !self.acts_on(batch) || input.numel() == 0 {
             return Ok(input.shallow_clone());
         }
         let purpose = format!("dropout {} {}", self.name, batch.earlier_uses(&self.name));

@@ -42,8 +42,10 @@ impl Factory {
         seed(self.key.named("libtorch weights"));
         let model = (self.build)(&Vars::new(&store, self.key, &declared, &self.fitted));
 
-        let (declared, mut names): (Declared, _) =
-            (declared.into_inner(), BTreeSet::from(["rows", "bad_rows", "loss", "heads", "steps", "phase"]));
+        let (declared, mut names): (Declared, _) = (
+            declared.into_inner(),
+            BTreeSet::from(["rows", "bad_rows", "unscored_rows", "loss", "heads", "steps", "phase"]),
+        );
         if let Some(Meter { name, .. }) = declared.meters.iter().find(|meter| !names.insert(&meter.name)) {
             return Err(Error::user(format!("the name {name:?} is taken; give the metric another")));
         }

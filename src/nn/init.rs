@@ -28,7 +28,14 @@ pub enum Init {
 }
 
 impl Init {
-    pub(super) fn draw(self, shape: &[i64], mut rng: Rng) -> Tensor {
+    pub(super) fn draw(self, shape: &[i64], rng: Rng) -> Tensor {
+        let mut values = vec![0.0; shape.iter().product::<i64>() as usize];
+        self.fill(shape, rng, &mut values);
+        Tensor::from_slice(&values).view(shape).detach()
+    }
+
+    /// Some values of a parameter of `shape`.
+    pub(super) fn fill(self, shape: &[i64], mut rng: Rng, values: &mut [f32]) {
         let (fan_in, fan_out) = match shape {
             [] => (1, 1),
             [len] => (*len, *len),
@@ -54,9 +61,7 @@ impl Init {
             Self::GlorotNormal => ((2.0 / fans).sqrt() / TRUNCATED_DEVIATION, truncated),
             Self::HeNormal => ((2.0 / fan_in).sqrt() / TRUNCATED_DEVIATION, truncated),
         };
-        let len: i64 = shape.iter().product();
-        let values: Vec<f32> = (0..len).map(|_| (scale * draw(&mut rng)) as f32).collect();
-        Tensor::from_slice(&values).view(shape).detach()
+        values.fill_with(|| (scale * draw(&mut rng)) as f32);
     }
 }
 

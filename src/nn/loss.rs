@@ -4,6 +4,7 @@ use std::ops::Add;
 
 use tch::{Kind, Reduction, Tensor};
 
+use super::MicroBatch;
 use crate::{Error, Result};
 
 /// One micro-batch's part of the loss: one or more named and weighted heads, joined by `+`.
@@ -61,7 +62,7 @@ impl Loss {
 
     /// Like [`counted`](Self::counted), given the whole batch's count.
     ///
-    /// Take that from a [global sum](super::MicroBatch::global_sum) before running the model. A
+    /// Take that from a [global sum](MicroBatch::global_sum) before running the model. A
     /// worker's micro-batches then go forward and backward one at a time, which bounds memory.
     pub fn out_of(sum: &Tensor, total_count: f64) -> Result<Self> {
         Ok(Self::head("loss", scalar(sum)?, Count::Total(checked(total_count)?)))
@@ -83,7 +84,7 @@ impl Loss {
     }
 
     /// A value that is the same in every micro-batch: a penalty on the weights, or a function of
-    /// [global sums](super::MicroBatch::global_sum) such as a root mean square. It counts once.
+    /// [global sums](MicroBatch::global_sum) such as a root mean square. It counts once.
     pub fn global(value: &Tensor) -> Result<Self> {
         Ok(Self::head("loss", scalar(value)?, Count::Whole))
     }
@@ -92,6 +93,27 @@ impl Loss {
     pub fn mse(prediction: &Tensor, target: &Tensor) -> Result<Self> {
         same_shape(prediction, target)?;
         Ok(Self::head("mse", prediction.f_mse_loss(target, Reduction::Sum)?, per_row(target)?))
+    }
+
+    /// The root of the whole batch's mean squared error, over the targets that are not NaN. A batch
+    /// with none leaves the head out. It costs a [global sum](MicroBatch::global_sum).
+    ///
+    /// An evaluation reports the mean over its batches, so use [`Rmse`](crate::metrics::Rmse) there.
+    pub fn rmse(prediction: &Tensor, target: &Tensor, batch: &MicroBatch) -> Result<Self> {
+        same_shape(prediction, target)?;
+        let missing = target.f_isnan()?;
+        let squares = prediction.f_sub(target)?.f_masked_fill(&missing, 0.0)?.f_square()?.f_sum(None)?;
+        let count = missing.f_logical_not()?.f_sum(Kind::Double)?.f_double_value(&[])?;
+        let [total, count]: [f64; 2] = batch
+            .round()
+            .forward(vec![squares.f_double_value(&[])?, count])?
+            .try_into()
+            .expect("two went in");
+        // Divided by the count, this adds up to the root, and has its gradient.
+        let root = (total / count).sqrt();
+        let sum =
+            squares.f_add(&squares.f_detach()?)?.f_mul_scalar(if root == 0.0 { 0.0 } else { 0.5 / root })?;
+        Ok(Self::head("rmse", sum, Count::Total(count)))
     }
 
     /// The mean cross-entropy of `logits`, `[rows, classes]`, against class numbers, `[rows]`.

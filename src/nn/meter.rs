@@ -20,9 +20,23 @@ pub struct Meter {
 impl Meter {
     /// Measures some predictions during an evaluation. During training it does nothing.
     pub fn update(&self, batch: &MicroBatch, prediction: &Tensor, target: &Tensor) -> Result<()> {
+        self.record(batch, || self.metric.measure(prediction, target))
+    }
+
+    /// The same for a metric over groups: the rows with equal whole numbers or words in `column`.
+    pub fn update_by(
+        &self,
+        batch: &MicroBatch,
+        prediction: &Tensor,
+        target: &Tensor,
+        column: &str,
+    ) -> Result<()> {
+        self.record(batch, || self.metric.measure_by(prediction, target, &batch.groups(column)?))
+    }
+
+    fn record(&self, batch: &MicroBatch, measure: impl FnOnce() -> Result<Vec<f64>>) -> Result<()> {
         if !batch.is_training() {
-            let state = self.metric.measure(prediction, target);
-            let state = state.map_err(|error| error.within(format!("the metric {:?}", self.name)))?;
+            let state = measure().map_err(|error| error.within(format!("the metric {:?}", self.name)))?;
             batch.measurements.borrow_mut().push((self.index, state));
         }
         Ok(())

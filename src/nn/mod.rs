@@ -3,30 +3,38 @@
 //! A model is ordinary tch code. The layers here add what `tch::nn` cannot: results that do not
 //! depend on the worker count.
 
+mod bags;
 mod batch_norm;
 mod dense;
 mod dropout;
+mod embedding;
 mod factory;
 mod init;
 mod loss;
+mod lstm;
 mod meter;
 mod model;
 mod replica;
+mod rows;
 mod torch_script;
 mod vars;
 mod weights;
 mod weights_file;
 
+pub use bags::Bags;
 pub use batch_norm::BatchNorm;
 pub use dense::Dense;
 pub use dropout::Dropout;
+pub use embedding::Embedding;
 pub(crate) use factory::Factory;
 pub use init::Init;
 pub use loss::Loss;
+pub use lstm::Lstm;
 pub use meter::Meter;
 pub(crate) use model::{Counts, Peers, SumTag};
 pub use model::{MicroBatch, Model};
-pub(crate) use replica::{HeadShare, Observation, Replica};
+pub(crate) use replica::{HeadShare, Observation, Part, Replica};
+pub(crate) use rows::{Rows, RowsRef};
 pub use torch_script::TorchScript;
 pub use vars::{Convention, Vars};
 pub use weights::Weights;

@@ -1,12 +1,14 @@
 //! One copy of the model, bound to its process's weights: the forward and the backward pass.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
+use super::embedding::Table;
 use super::loss::{Count, Head};
-use super::{Counts, Factory, MicroBatch, Model, Weights};
+use super::{Counts, Factory, MicroBatch, Model, Rows, Weights};
 use crate::device::{self, Floats};
 use crate::{Error, Result, Samples};
 
@@ -16,12 +18,37 @@ pub(crate) struct Replica {
     /// In the order of the weights' own lists.
     parameters: Vec<Tensor>,
     buffers: Vec<Tensor>,
+    /// The last of the parameters are their anchors.
+    tables: Vec<Arc<Table>>,
+}
+
+/// The gradient of one parameter.
+pub(crate) enum Part {
+    Dense(Floats),
+    Table(Rows),
+}
+
+impl Part {
+    pub(crate) fn floats(&self) -> &[f32] {
+        match self {
+            Self::Dense(floats) => floats,
+            Self::Table(rows) => &rows.values,
+        }
+    }
+
+    /// Empty unless it is a table's.
+    pub(crate) fn ids(&self) -> &[u32] {
+        match self {
+            Self::Dense(_) => &[],
+            Self::Table(rows) => &rows.ids,
+        }
+    }
 }
 
 /// What a micro-batch adds to its step.
 pub(crate) struct Outcome {
     /// For each parameter; `None` if the loss does not depend on it.
-    pub(crate) gradients: Vec<Option<Floats>>,
+    pub(crate) gradients: Vec<Option<Part>>,
     pub(crate) heads: Vec<HeadShare>,
     pub(crate) observation: Option<Observation>,
 }
@@ -48,9 +75,9 @@ pub(crate) struct HeadShare {
 
 impl Replica {
     pub(crate) fn new(factory: &Factory, weights: &Weights) -> Result<Self> {
-        let (model, store, _) = factory.build()?;
-        let (parameters, buffers) = weights.bind(&store)?;
-        Ok(Self { model, weights: weights.clone(), parameters, buffers })
+        let (model, store, declared) = factory.build()?;
+        let (parameters, buffers) = weights.bind(&store, &declared.tables)?;
+        Ok(Self { model, weights: weights.clone(), parameters, buffers, tables: declared.tables })
     }
 
     pub(crate) fn train(&mut self, batch: &MicroBatch) -> Result<Outcome> {
@@ -75,11 +102,13 @@ impl Replica {
             Some(loss) if !wanted.is_empty() => device::gradients(&loss, &wanted)?.into_iter(),
             _ => Vec::new().into_iter(),
         };
-        let gradients = self.parameters.iter().map(|parameter| {
+        let dense = self.parameters[..self.parameters.len() - self.tables.len()].iter().map(|parameter| {
             let gradient = if parameter.requires_grad() { found.next().flatten() } else { None };
-            gradient.map(Floats::new).transpose()
+            gradient.map(|gradient| Floats::new(gradient).map(Part::Dense)).transpose()
         });
-        Ok(Outcome { gradients: gradients.collect::<Result<_>>()?, heads, observation: None })
+        let tables =
+            self.tables.iter().map(|table| Ok(table.gradient.lock().unwrap().take().map(Part::Table)));
+        Ok(Outcome { gradients: dense.chain(tables).collect::<Result<_>>()?, heads, observation: None })
     }
 
     /// Scores the micro-batch, or with `keys` predicts for it.

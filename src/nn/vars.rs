@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use tch::{Tensor, nn};
 
+use super::embedding::Table;
 use super::{Init, Meter};
 use crate::data::Fitted;
 use crate::metrics::Metric;
@@ -49,6 +50,7 @@ pub(super) struct Declared {
     pub(super) meters: Vec<Meter>,
     /// A second name of a tensor, and its first.
     pub(super) aliases: Vec<(String, String)>,
+    pub(super) tables: Vec<Arc<Table>>,
 }
 
 impl<'a> Vars<'a> {
@@ -68,7 +70,7 @@ impl<'a> Vars<'a> {
 
     /// Declares a parameter. Its initial value depends only on the seed, its full name and shape.
     pub fn parameter(&self, name: &str, shape: &[i64], init: Init) -> Tensor {
-        let tensor = init.draw(shape, self.key.named("weights").named(&self.path.path(name)).rng());
+        let tensor = init.draw(shape, self.key_of(&self.path.path(name)).rng());
         self.path.add(name, tensor, true)
     }
 
@@ -102,6 +104,15 @@ impl<'a> Vars<'a> {
     /// The place as tch knows it.
     pub fn path(&self) -> &nn::Path<'a> {
         &self.path
+    }
+
+    /// That of the initial values of the parameter with this full name.
+    pub(super) fn key_of(&self, name: &str) -> Key {
+        self.key.named("weights").named(name)
+    }
+
+    pub(super) fn declare(&self, table: Arc<Table>) {
+        self.declared.borrow_mut().tables.push(table);
     }
 
     pub(super) fn name(&self) -> String {

@@ -1,4 +1,5 @@
-//! A process's one copy of the model's state: parameters in a flat buffer, and buffers as bytes.
+//! A process's one copy of the model's state: parameters in a flat buffer, each embedding table in
+//! one of its own, and buffers as bytes.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
@@ -7,8 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, RwLock};
 
 use bytes::Bytes;
+use rayon::prelude::*;
 use tch::{Kind, Tensor, nn};
 
+use super::embedding::Table;
 use super::vars::Declared;
 use super::{Entry, Factory, Meter};
 use crate::data::Fitted;
@@ -38,8 +41,10 @@ struct Shared {
 pub(crate) struct Parameter {
     pub(crate) name: String,
     pub(crate) shape: Vec<i64>,
-    /// Its place in the flat buffer.
+    /// Its place in its flat buffer.
     pub(crate) range: Range<usize>,
+    /// The buffer of an embedding table, whose shards are whole rows. Tables come after all other parameters.
+    pub(crate) table: Option<Flat>,
 }
 
 struct Buffer {
@@ -50,7 +55,8 @@ struct Buffer {
 }
 
 impl Weights {
-    /// Builds the model once for its initial values, and lays them out in `shards`.
+    /// Builds the model once for its initial values, and lays them out in `shards`. The tables
+    /// are zero until they are [drawn](Self::draw_tables) or loaded.
     pub(crate) fn new(factory: &Factory, shards: usize) -> Result<Self> {
         let (_, store, declared) = factory.build()?;
         let (named_parameters, named_buffers) = variables(&store)?;
@@ -58,7 +64,35 @@ impl Weights {
         for (name, tensor) in &named_parameters {
             let start = len.next_multiple_of(ALIGNMENT);
             len = start + tensor.numel();
-            parameters.push(Parameter { name: name.clone(), shape: tensor.size(), range: start..len });
+            parameters.push(Parameter {
+                name: name.clone(),
+                shape: tensor.size(),
+                range: start..len,
+                table: None,
+            });
+        }
+        for Table { name, shape: [rows, width], .. } in declared.tables.iter().map(|table| &**table) {
+            if parameters.iter().any(|other| other.name == *name) {
+                return Err(twice(name));
+            }
+            let len = (rows * width) as usize;
+            let too_large = |_| {
+                Error::settings(format!(
+                    "the table {name:?} of {rows} × {width} does not fit in memory; make it smaller"
+                ))
+            };
+            let table = Some(Flat::new(len, shards, *width as usize).map_err(too_large)?);
+            parameters.push(Parameter {
+                name: name.clone(),
+                shape: vec![*rows, *width],
+                range: 0..len,
+                table,
+            });
+        }
+        if parameters.is_empty() {
+            return Err(Error::user(
+                "it has no parameters; declare its layers on the `Vars` that it is given",
+            ));
         }
         let buffers = named_buffers.iter().map(|(name, tensor)| {
             let value = RwLock::new(bytes_of(tensor)?.into());
@@ -68,7 +102,7 @@ impl Weights {
         let weights = Self(Arc::new(Shared {
             parameters,
             buffers,
-            flat: Flat::new(len, shards)?,
+            flat: Flat::new(len, shards, ALIGNMENT)?,
             declared,
             fitted: factory.fitted.clone(),
             frozen: RwLock::default(),
@@ -86,6 +120,23 @@ impl Weights {
             weights.set(name, tensor)?;
         }
         Ok(weights)
+    }
+
+    /// Gives the `wanted` tables their initial values. Each row has a generator of its own.
+    pub(crate) fn draw_tables(&self, wanted: impl Fn(&str) -> bool) {
+        let flats = self.parameters().iter().filter_map(|parameter| parameter.table.as_ref());
+        for (table, flat) in self.0.declared.tables.iter().zip(flats).filter(|(table, _)| wanted(&table.name))
+        {
+            let width = table.shape[1] as usize;
+            for shard in 0..flat.shards() {
+                let first = flat.range(shard).start / width;
+                flat.write(shard, |floats| {
+                    floats.par_chunks_mut(width).enumerate().for_each(|(at, row)| {
+                        table.init.fill(&table.shape, table.key.with((first + at) as u64).rng(), row);
+                    });
+                });
+            }
+        }
     }
 
     /// A copy of every parameter and buffer, by name.
@@ -166,6 +217,11 @@ impl Weights {
         &self.0.flat
     }
 
+    /// The buffer that a parameter lies in.
+    pub(crate) fn flat_of(&self, parameter: usize) -> &Flat {
+        self.parameters()[parameter].table.as_ref().unwrap_or(self.flat())
+    }
+
     /// The name and shape of every parameter, and then of every buffer.
     pub(crate) fn shapes(&self) -> impl Iterator<Item = (&str, &[i64])> {
         let parameters = self.0.parameters.iter().map(|one| (&one.name[..], &one.shape[..]));
@@ -187,15 +243,29 @@ impl Weights {
         *self.0.buffers[index].value.write().unwrap() = value;
     }
 
-    /// Makes the parameters in `store` views of these. Returns them, and its buffers.
-    pub(super) fn bind(&self, store: &nn::VarStore) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
+    /// Makes the parameters in `store` views of these, and links `tables`. Returns the parameters,
+    /// with each table's anchor, and the buffers.
+    pub(super) fn bind(
+        &self,
+        store: &nn::VarStore,
+        tables: &[Arc<Table>],
+    ) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
+        fn shaped(named: &Named) -> impl Iterator<Item = (&str, Vec<i64>)> {
+            named.iter().map(|(name, tensor)| (&name[..], tensor.size()))
+        }
         let (mut parameters, mut buffers) = variables(store)?;
-        let found = parameters.iter().chain(&buffers).map(|(name, tensor)| (&name[..], tensor.size()));
+        let found = shaped(&parameters)
+            .chain(tables.iter().map(|table| (&table.name[..], table.shape.to_vec())))
+            .chain(shaped(&buffers));
         if !found.eq(self.shapes().map(|(name, shape)| (name, shape.to_vec()))) {
             return Err(Error::user("two builds have different parameters; build the same model every time"));
         }
         for ((_, tensor), parameter) in parameters.iter_mut().zip(self.parameters()) {
             share_memory(tensor, &self.view(parameter)?)?;
+        }
+        for table in tables {
+            let _ = table.weights.set((self.clone(), parameters.len()));
+            parameters.push((table.name.clone(), table.anchor.lock().unwrap().shallow_clone()));
         }
         for (_, tensor) in &mut buffers {
             let own = tensor.f_detach()?.f_contiguous()?;
@@ -225,7 +295,7 @@ impl Weights {
     }
 
     fn view(&self, parameter: &Parameter) -> Result<Tensor> {
-        self.0.flat.view(parameter.range.start, &parameter.shape)
+        parameter.table.as_ref().unwrap_or(self.flat()).view(parameter.range.start, &parameter.shape)
     }
 }
 
@@ -246,7 +316,7 @@ fn variables(store: &nn::VarStore) -> Result<(Named, Named)> {
     let mut renamed =
         renamed.filter(|(stem, number)| names.contains(stem) && number.parse::<usize>().is_ok());
     if let Some((name, _)) = renamed.next() {
-        return Err(Error::user(format!("two parameters are called {name:?}; give each layer its own name")));
+        return Err(twice(name));
     }
 
     let mut parameters = Vec::new();
@@ -259,8 +329,9 @@ fn variables(store: &nn::VarStore) -> Result<(Named, Named)> {
         }
         parameters.push((name, tensor));
     }
-    if parameters.is_empty() {
-        return Err(Error::user("it has no parameters; declare its layers on the `Vars` that it is given"));
-    }
     Ok((parameters, named.into_iter().collect()))
+}
+
+fn twice(name: &str) -> Error {
+    Error::user(format!("two parameters are called {name:?}; give each layer its own name"))
 }

@@ -40,7 +40,9 @@ impl<'scope> Batch<'scope> for SampleStream<'scope> {
             from.batched_before.max(flow.gates.trained_rounds.get()),
             Some((from.window, from.batched_before)),
         );
-        let cutter = Cutter { cut, sent, taken, own: VecDeque::new(), marks: VecDeque::new(), window };
+        let prefetch = flow.plan.settings.prefetch as usize;
+        let cutter =
+            Cutter { cut, prefetch, sent, taken, own: VecDeque::new(), marks: VecDeque::new(), window };
         let first = (from.epoch, sent.div_ceil(cut.batch_rows));
         let slices = regroup(census(self), Pipeline, flow, "Batch", first, cutter);
 
@@ -68,6 +70,7 @@ fn assemble(mut slices: Vec<Samples>) -> Result<Vec<Samples>> {
 
 struct Cutter {
     cut: Cut,
+    prefetch: usize,
     /// The epoch's rows that are sent and that are taken up, over all workers. A resume starts with
     /// more sent than taken up, and throws the difference away.
     sent: u64,
@@ -94,7 +97,11 @@ impl Cutter {
 impl Regroup for Cutter {
     type In = Census;
     type Out = (usize, Samples);
-    const AHEAD: usize = 4;
+
+    /// With the batch that is being trained.
+    fn ahead(&self) -> usize {
+        self.prefetch + 1
+    }
 
     fn take(&mut self, censuses: Vec<Census>, mut mark: Mark) {
         let window = self.window.filter(|(window, _)| *window == mark.cursor.window);

@@ -31,17 +31,18 @@ pub(super) fn partition<'scope>(flow: &Flow<'scope>) -> SampleStream<'scope> {
         flow.gates.expect_changes();
     }
     let blocks = deal_blocks(flow);
-    if !flow.plan.manifest.is_remote() {
+    let manifest = &flow.plan.manifest;
+    let readers = manifest.source.readers.unwrap_or(if manifest.is_remote() { REMOTE_READERS } else { 1 });
+    if readers == 1 {
         return read(blocks, flow);
     }
     let mut turn = 0;
     let dealt = blocks.map(move |block| {
-        turn = (turn + 1) % REMOTE_READERS;
+        turn = (turn + 1) % readers;
         (turn, block)
     });
-    flow.scope.concatenate(
-        dealt.partition(REMOTE_READERS, |dealt| dealt).into_iter().map(|blocks| read(blocks, flow)),
-    )
+    flow.scope
+        .concatenate(dealt.partition(readers, |dealt| dealt).into_iter().map(|blocks| read(blocks, flow)))
 }
 
 fn read<'scope>(blocks: StreamVec<'scope, Time, (u64, u32)>, flow: &Flow<'scope>) -> SampleStream<'scope> {

@@ -22,6 +22,7 @@ const ROW_OVERHEAD_BYTES: u64 = 32;
 const ROUND_BYTES: (u64, u64) = (1 << 20, 8 << 20);
 const MOST_BATCHES_IN_ROUND: u64 = 16;
 const MOST_MICRO_BATCHES: u64 = 1 << 16;
+const MOST_PREFETCHED: u64 = 1024;
 const MOST_THREADS: u64 = 4096;
 
 /// Opened data, and the settings that every worker's operators follow.
@@ -68,6 +69,10 @@ pub(crate) struct Settings {
     pub(crate) lr: Option<f64>,
     pub(crate) log_samples: bool,
     pub(crate) validation_split: Option<f64>,
+    pub(crate) eval_batch_size: Option<u64>,
+    pub(crate) eval_steps: Option<u64>,
+    #[serde(skip)]
+    pub(crate) prefetch: u64,
     /// The program's own.
     #[serde(skip)]
     pub(crate) own: BTreeMap<String, String>,
@@ -92,6 +97,9 @@ impl Default for Settings {
             lr: None,
             log_samples: false,
             validation_split: None,
+            eval_batch_size: None,
+            eval_steps: None,
+            prefetch: 3,
 
             own: BTreeMap::new(),
             threads_per_worker: None,
@@ -104,9 +112,10 @@ impl Default for Settings {
 impl Settings {
     /// With the settings of `run` that hold for all phases.
     pub(crate) fn within(self, run: &Self) -> Self {
-        let Self { seed, max_steps, micro_batches, log_samples, threads_per_worker, .. } = *run;
+        let Self { seed, max_steps, micro_batches, log_samples, threads_per_worker, prefetch, .. } = *run;
         Self {
             seed,
+            prefetch,
             max_steps,
             micro_batches,
             log_samples,
@@ -235,6 +244,9 @@ impl Plan {
             Err(Error::settings(format!("{flag} is {value}; choose from {least} to {most}")))
         };
         within("--batch-size", batch_size, 1, u32::MAX.into())?;
+        within("--eval-batch-size", self.settings.eval_batch_size.unwrap_or(1), 1, u32::MAX.into())?;
+        within("--eval-steps", self.settings.eval_steps.unwrap_or(1), 1, u64::MAX)?;
+        within("--prefetch", self.settings.prefetch, 0, MOST_PREFETCHED)?;
         within("--shuffle-buffer", self.order().buffer_rows, 0, u32::MAX.into())?;
         within("--micro-batches", micro_batches.unwrap_or(1), 1, MOST_MICRO_BATCHES)?;
         within("--threads-per-worker", threads_per_worker.unwrap_or(1) as u64, 1, MOST_THREADS)?;

@@ -21,7 +21,7 @@ pub(super) trait Regroup: 'static {
     type Out: 'static;
 
     /// The most timestamps that may be sent and not yet taken up.
-    const AHEAD: usize;
+    fn ahead(&self) -> usize;
 
     /// Takes up all input of one timestamp.
     fn take(&mut self, items: Vec<Self::In>, mark: Mark);
@@ -86,7 +86,7 @@ impl<R: Regroup> Gate<R> {
             let pending = self.waiting.keys().next().map_or(open, |&first| open.min(first));
             self.upstream.grant(pending);
             if self.logic.ready(pending.0 > epoch) {
-                if self.outstanding.sizes().len() >= R::AHEAD {
+                if self.outstanding.sizes().len() >= self.logic.ahead() {
                     break;
                 }
                 let (items, mark) = self.logic.emit();

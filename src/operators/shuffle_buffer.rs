@@ -147,7 +147,10 @@ struct Round {
 impl Regroup for Buffer {
     type In = (usize, Part);
     type Out = Round;
-    const AHEAD: usize = 3;
+
+    fn ahead(&self) -> usize {
+        3
+    }
 
     fn take(&mut self, parts: Vec<Self::In>, mark: Mark) {
         let len = |(_, part): &Self::In| if let Part::Rows { ranks, .. } = part { ranks.len() } else { 0 };

@@ -2,7 +2,9 @@
 //!
 //! Each worker keeps the state of one slice of the parameters, and updates that slice.
 
+mod adagrad;
 mod adam;
+mod ftrl;
 mod recipe;
 mod rmsprop;
 pub mod schedule;
@@ -10,7 +12,9 @@ mod sgd;
 
 use std::fmt::Debug;
 
+pub use adagrad::Adagrad;
 pub use adam::Adam;
+pub use ftrl::Ftrl;
 pub use recipe::Recipe;
 pub use rmsprop::RmsProp;
 pub use sgd::Sgd;
@@ -57,7 +61,8 @@ pub trait Optimizer: Debug + Send + Sync + 'static {
     fn update(&self, update: Update<'_>);
 }
 
-/// A run of weights, with everything that belongs to them. All slices have the same length.
+/// A run of weights, or some rows of a table, with everything that belongs to them.
+/// All slices have the same length.
 #[non_exhaustive]
 pub struct Update<'a> {
     /// The weights to change.
@@ -80,7 +85,7 @@ fn check_weight_decay(decay: f64) -> Result<()> {
     check_not_negative("the weight decay", decay)
 }
 
-fn check_not_negative(name: &str, value: f64) -> Result<()> {
+pub(crate) fn check_not_negative(name: &str, value: f64) -> Result<()> {
     check(name, value, value >= 0.0 && value.is_finite(), "from 0 up")
 }
 

@@ -52,6 +52,11 @@ pub struct Rng {
 }
 
 impl Rng {
+    /// One that depends only on these numbers, for generating data.
+    pub fn keyed(coordinates: &[u64]) -> Self {
+        coordinates.iter().copied().fold(Key::new(0), Key::with).rng()
+    }
+
     /// 64 random bits.
     #[inline]
     pub fn bits(&mut self) -> u64 {

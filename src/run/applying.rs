@@ -14,7 +14,7 @@ use super::{Report, Trainer, checks, directory, display};
 use crate::cluster::{Layout, Process};
 use crate::data::{Fitted, Lineage};
 use crate::operators::{Purpose, Settings};
-use crate::{Cluster, Error, Result};
+use crate::{Cluster, Error, Result, Source};
 
 /// Process 0's.
 struct Prepared {
@@ -42,24 +42,25 @@ pub(super) fn run(trainer: Trainer, purpose: Purpose, cluster: &Cluster) -> Resu
             prepared.as_ref().map(|one| (one.fitted.clone(), one.columns.clone())).unwrap_or_default()
         })?;
         let (phase, classes) = (trainer.phases.len() - 1, fitted.classes.values().next_back().cloned());
-        let open = || trainer.last().open_held_out(purpose.clone(), Lineage { classes, columns });
-        let mut plan =
-            process.share("data", || patiently(&trainer, &process, open))?.expect("there is evaluation data");
+        let open = || {
+            trainer.last().open_held_out(held_out(&trainer), purpose.clone(), Lineage { classes, columns })
+        };
+        let mut plan = process.share("data", || patiently(&trainer, &process, open))?;
         (plan.fitted, plan.settings.init_weights) = (fitted, prepared.as_ref().map(|one| one.model.clone()));
         let mut warnings = [checks::layout_warnings(layout), plan.warnings()].concat();
         warnings.iter().filter(|_| leads).for_each(|warning| say(format!("warning: {warning}")));
 
         let files = prepared.as_ref().and_then(|one| one.predictions.lock().unwrap().take_if(|_| leads));
         let (evaluation, weights) = score(worker, &trainer, phase, &plan, files)?;
-        if let Some(warning) = evaluation.warning().filter(|_| leads) {
+        for warning in evaluation.warnings().filter(|_| leads) {
             say(format!("warning: {warning}"));
             warnings.push(warning);
         }
         if leads && predicts {
-            say(format!("wrote {} predictions", evaluation.rows));
+            say(format!("wrote {} predictions", evaluation.predictions));
         } else if leads {
             trainer.out.as_ref().map_or(Ok(()), |out| directory::write_evaluation(out, &evaluation))?;
-            say(display::evaluation(&evaluation));
+            say(display::evaluation("evaluation", &evaluation));
         }
         let evaluations = if predicts { Vec::new() } else { vec![evaluation] };
         Ok(Report { epochs: Vec::new(), evaluations, weights, warnings, steps: 0 })
@@ -67,10 +68,15 @@ pub(super) fn run(trainer: Trainer, purpose: Purpose, cluster: &Cluster) -> Resu
     Ok(results?.swap_remove(0))
 }
 
+/// `None` leaves the validation split.
+fn held_out(trainer: &Trainer) -> Option<&Source> {
+    trainer.last().test.as_ref().or(trainer.last().held_out.as_ref())
+}
+
 fn prepare(trainer: &Trainer, predicts: bool, layout: Layout) -> Result<Option<Prepared>> {
     let split = trainer.settings().validation_split.map(|_| &trainer.last().pipeline.source);
     let nothing = || Error::settings("there are no rows to run the model on; give --eval");
-    trainer.last().held_out.as_ref().or(split).ok_or_else(nothing)?.check()?;
+    held_out(trainer).or(split).ok_or_else(nothing)?.check()?;
     if layout.process > 0 {
         return Ok(None);
     }
@@ -86,7 +92,9 @@ fn prepare(trainer: &Trainer, predicts: bool, layout: Layout) -> Result<Option<P
         Error::settings("give --out, the run directory that holds the model and takes the results")
     })?;
     let run = directory::run_of(&model);
-    run.as_ref().map_or(Ok(()), |(run, about)| check_split(run, about, trainer.settings()))?;
+    run.as_ref()
+        .filter(|_| held_out(trainer).is_none())
+        .map_or(Ok(()), |(run, about)| check_split(run, about, trainer.settings()))?;
     if let Some(out) = trainer.out.as_ref().filter(|out| out.join(directory::UNFINISHED).exists()) {
         return Err(Error::settings(format!(
             "the run in {out:?} has not ended; finish it with --resume, or give a checkpoint's \
@@ -95,7 +103,12 @@ fn prepare(trainer: &Trainer, predicts: bool, layout: Layout) -> Result<Option<P
     }
     let fitted = Arc::new(Fitted::load(&model)?);
     let _lock = trainer.out.as_deref().map(directory::lock).transpose()?;
-    let predictions = trainer.out.as_deref().filter(|_| predicts).map(Predictions::create).transpose()?;
+    let predictions = trainer
+        .out
+        .as_deref()
+        .filter(|_| predicts)
+        .map(|out| Predictions::create(out, trainer.reshape.clone()))
+        .transpose()?;
     Ok(Some(Prepared {
         columns: run.map(|(_, about)| directory::columns_in(&about)).unwrap_or_default(),
         model,

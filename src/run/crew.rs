@@ -25,6 +25,8 @@ use crate::{Error, Result};
 pub(super) enum Order {
     /// The model, which is that of so many steps.
     Evaluate(u64),
+    /// The same on the test data.
+    Test(u64),
     /// Send worker 0 a share of a checkpoint.
     Save,
     Release(Release),
@@ -172,7 +174,8 @@ impl<'a> Crew<'a> {
     fn obey(&mut self, order: Order) -> Result<()> {
         self.come_to_rest()?;
         match order {
-            Order::Evaluate(steps) => self.evaluate(steps)?,
+            Order::Evaluate(steps) => self.evaluate(steps, |plans| &plans.held_out)?,
+            Order::Test(steps) => self.evaluate(steps, |plans| &plans.test)?,
             Order::Save => self.shares.send([0], self.training.pause.share()),
             Order::Release(release) => self.training.pause.release(release),
             Order::Restore => self.restore()?,
@@ -229,9 +232,9 @@ impl<'a> Crew<'a> {
         Ok(())
     }
 
-    fn evaluate(&mut self, steps: u64) -> Result<()> {
+    fn evaluate(&mut self, steps: u64, data: fn(&Plans) -> &Option<Plan>) -> Result<()> {
         let (started, phase) = (Instant::now(), self.phase());
-        let held_out = self.plans[phase].held_out.clone().expect("the processes agreed on the held-out data");
+        let held_out = data(&self.plans[phase]).clone().expect("the processes agreed on the held-out data");
         // A resume may have filled these in.
         let Settings { micro_batches, threads_per_worker, .. } = self.training.plan.settings;
         let settings = Settings { micro_batches, threads_per_worker, ..held_out.settings };

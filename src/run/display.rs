@@ -140,10 +140,10 @@ impl Display {
     }
 
     /// Its time counts neither as training nor as a stall.
-    pub(super) fn evaluated(&mut self, result: &Evaluation, took: Duration) {
+    pub(super) fn evaluated(&mut self, title: &str, result: &Evaluation, took: Duration) {
         self.started += took;
         self.stalled = (Instant::now(), 0);
-        self.line(&format!("after {} steps, {}", result.steps, evaluation(result)));
+        self.line(&format!("after {} steps, {}", result.steps, evaluation(title, result)));
     }
 
     pub(super) fn finish(self, steps: u64, already: bool, stopped_by: Option<&str>) {
@@ -171,10 +171,10 @@ impl Display {
     }
 }
 
-pub(super) fn evaluation(evaluation: &Evaluation) -> String {
+pub(super) fn evaluation(title: &str, evaluation: &Evaluation) -> String {
     let metrics: String =
         evaluation.metrics.iter().map(|(name, value)| format!(", {name} {value:.4}")).collect();
-    format!("evaluation: {} rows, {}{metrics}", evaluation.rows, losses(evaluation.loss, &evaluation.heads))
+    format!("{title}: {} rows, {}{metrics}", evaluation.rows, losses(evaluation.loss, &evaluation.heads))
 }
 
 pub(super) fn bad_rows(data: &str, count: u64, places: &str) -> String {

@@ -59,8 +59,9 @@ pub(super) fn fit(
             })?;
         }
     }
-    for plan in
-        plans.iter_mut().flat_map(|plans| [&mut plans.training].into_iter().chain(&mut plans.held_out))
+    for plan in plans
+        .iter_mut()
+        .flat_map(|plans| [&mut plans.training].into_iter().chain(&mut plans.held_out).chain(&mut plans.test))
     {
         plan.fitted = fitted.clone();
     }

@@ -40,6 +40,10 @@ pub struct Flags {
     #[arg(long, value_name = "PATH", num_args = 1..)]
     pub eval: Vec<PathBuf>,
 
+    /// Data to evaluate on once, when training has ended
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    pub test: Vec<PathBuf>,
+
     /// Evaluate on about this share of the training data, and train on the rest; 0 for none
     #[arg(long, value_name = "FRACTION", conflicts_with = "eval")]
     pub validation_split: Option<f64>,
@@ -51,6 +55,14 @@ pub struct Flags {
     /// Evaluate every so many epochs, fractions included; by default every one
     #[arg(long, value_name = "EPOCHS")]
     pub eval_epochs: Option<f64>,
+
+    /// Rows in a batch outside training, over all workers
+    #[arg(long, value_name = "N")]
+    pub eval_batch_size: Option<u64>,
+
+    /// Evaluate or predict only the first so many batches
+    #[arg(long, value_name = "N")]
+    pub eval_steps: Option<u64>,
 
     /// Do not train: score the run directory's model on --eval
     #[arg(long, conflicts_with = "predict")]
@@ -91,6 +103,10 @@ pub struct Flags {
     /// Rows that are shuffled together, over all workers; 0 keeps file order
     #[arg(long, value_name = "ROWS")]
     pub shuffle_buffer: Option<u64>,
+
+    /// Batches that are made ready ahead of the model; by default 3
+    #[arg(long, value_name = "BATCHES")]
+    pub prefetch: Option<u64>,
 
     /// Parts of a batch; fixes the arithmetic at any worker count
     #[arg(long, value_name = "N")]
@@ -170,6 +186,9 @@ impl Flags {
         settings.seed = self.seed.unwrap_or(settings.seed);
         settings.batch_size = self.batch_size.unwrap_or(settings.batch_size);
         settings.max_steps = self.max_steps.or(settings.max_steps);
+        settings.eval_batch_size = self.eval_batch_size.or(settings.eval_batch_size);
+        settings.eval_steps = self.eval_steps.or(settings.eval_steps);
+        settings.prefetch = self.prefetch.unwrap_or(settings.prefetch);
         settings.lr = self.lr.or(settings.lr);
         settings.shuffle_buffer = self.shuffle_buffer.or(settings.shuffle_buffer);
         settings.micro_batches = self.micro_batches.or(settings.micro_batches);
@@ -187,9 +206,15 @@ impl Flags {
 
         let phase = trainer.last_mut();
         if !self.train.is_empty() {
-            (phase.pipeline.source, phase.held_out) =
-                (phase.pipeline.source.clone().relocated(&self.train), None);
+            (phase.pipeline.source, phase.held_out, phase.test) =
+                (phase.pipeline.source.clone().relocated(&self.train), None, None);
         }
+        if !self.test.is_empty() {
+            phase.test = Some(phase.pipeline.source.clone().relocated(&self.test));
+        }
+        phase
+            .test
+            .take_if(|_| (self.evaluate || self.predict) && self.test.is_empty() && !self.eval.is_empty());
         if self.eval_every.is_some() || self.eval_epochs.is_some() {
             phase.intervals = Intervals { steps: self.eval_every, epochs: self.eval_epochs };
         }
@@ -205,7 +230,9 @@ impl Flags {
         }
         let phase = trainer.last_mut();
         phase.pipeline.source.follows |= self.follow_files;
-        for source in [&mut phase.pipeline.source].into_iter().chain(&mut phase.held_out) {
+        for source in
+            [&mut phase.pipeline.source].into_iter().chain(&mut phase.held_out).chain(&mut phase.test)
+        {
             *source = self.reading.apply_to(source.clone());
         }
         if let Some(goal) = self.keep_best.clone() {
@@ -223,6 +250,10 @@ impl From<Cluster> for Flags {
         Self {
             train: Vec::new(),
             eval: Vec::new(),
+            test: Vec::new(),
+            eval_batch_size: None,
+            eval_steps: None,
+            prefetch: None,
             validation_split: None,
             eval_every: None,
             eval_epochs: None,

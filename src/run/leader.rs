@@ -238,17 +238,18 @@ impl<'a, 'b> Leader<'a, 'b> {
             return Ok(None);
         }
         if self.crew.evaluations.last().is_none_or(|last| (last.phase, last.steps) != (phase as u64, steps)) {
-            let started = Instant::now();
-            self.crew.command(Order::Evaluate(steps))?;
-            self.crew.recorder.borrow_mut().show_evaluation(self.crew.evaluations.last(), started.elapsed());
-            self.crew
-                .evaluations
-                .last()
-                .and_then(super::Evaluation::warning)
-                .into_iter()
-                .for_each(|warning| self.crew.warn(warning));
+            self.score(Order::Evaluate(steps), "evaluation")?;
         }
         Ok(self.crew.evaluations.last().cloned())
+    }
+
+    fn score(&mut self, order: Order, title: &str) -> Result<super::Evaluation> {
+        let started = Instant::now();
+        self.crew.command(order)?;
+        let evaluation = self.crew.evaluations.last().expect("the order adds one").clone();
+        self.crew.recorder.borrow_mut().show_evaluation(title, &evaluation, started.elapsed());
+        evaluation.warnings().for_each(|warning| self.crew.warn(warning));
+        Ok(evaluation)
     }
 
     fn save(&mut self) -> Result<()> {
@@ -293,7 +294,11 @@ impl<'a, 'b> Leader<'a, 'b> {
     fn finish(&mut self, first: Standing) -> Result<()> {
         let now = self.standing();
         self.crew.training.weights.check_finite()?;
-        let evaluation = self.evaluate(self.kept_steps().unwrap_or(now.steps))?;
+        let steps = self.kept_steps().unwrap_or(now.steps);
+        let evaluation = match self.crew.plans[self.crew.phase()].test {
+            Some(_) => Some(self.score(Order::Test(steps), "test")?),
+            None => self.evaluate(steps)?,
+        };
         self.saver.as_mut().map(Saver::wait).transpose()?;
         let already = now.steps > 0 && now == first;
         self.crew.recorder.borrow_mut().finish(

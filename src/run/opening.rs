@@ -67,12 +67,14 @@ impl Start {
             terms.extend(
                 plans.held_out.iter().map(|plan| ("the evaluation data".to_owned(), plan.describe_data())),
             );
+            terms.extend(plans.test.iter().map(|plan| ("the test data".to_owned(), plan.describe_data())));
             process.agree(&format!("phase {at}"), &terms).map_err(|error| trainer.in_phase(at, error))?;
             warnings.extend(plans.training.warnings());
             warnings.extend(
                 plans
                     .held_out
                     .iter()
+                    .chain(&plans.test)
                     .flat_map(|plan| plan.warnings())
                     .filter(|warning| !warnings.contains(warning))
                     .collect::<Vec<_>>(),

@@ -13,6 +13,8 @@ pub(super) struct Phase {
     pub(super) pipeline: Pipeline,
     pub(super) recipe: Recipe,
     pub(super) held_out: Option<Source>,
+    /// For the final model alone.
+    pub(super) test: Option<Source>,
     pub(super) intervals: Intervals,
 }
 
@@ -28,17 +30,28 @@ pub(super) struct Intervals {
 pub(super) struct Plans {
     pub(super) training: Plan,
     pub(super) held_out: Option<Plan>,
+    pub(super) test: Option<Plan>,
     pub(super) intervals: Intervals,
 }
 
 impl Phase {
     pub(super) fn new(pipeline: Pipeline, recipe: Recipe) -> Self {
-        Self { pipeline: pipeline.batched(), recipe, held_out: None, intervals: Intervals::default() }
+        Self {
+            pipeline: pipeline.batched(),
+            recipe,
+            held_out: None,
+            test: None,
+            intervals: Intervals::default(),
+        }
     }
 
     /// What can be checked without opening a file.
     pub(super) fn check(&self) -> Result<()> {
-        [&self.pipeline.source].into_iter().chain(&self.held_out).try_for_each(Source::check)?;
+        [&self.pipeline.source]
+            .into_iter()
+            .chain(&self.held_out)
+            .chain(&self.test)
+            .try_for_each(Source::check)?;
         self.recipe.check()?;
         if self.pipeline.settings.lr.is_some() && !self.recipe.uses_base_rate() {
             return Err(Error::settings("the schedule gives its rates outright; leave out --lr"));
@@ -57,10 +70,14 @@ impl Phase {
                 training.manifest.warnings.iter().map(|warning| format!(" ({warning})")).collect::<String>();
             return Err(Error::data(format!("the training data has no rows{why}; check the path")));
         }
+        let open = |source| {
+            self.open_held_out(Some(source), Purpose::Evaluate, training.manifest.next_source().lineage)
+        };
         let held_out = match self.pipeline.settings.validation_split {
             Some(_) => Some(one_pass(&training, &training.settings, Purpose::Evaluate)),
-            None => self.open_held_out(Purpose::Evaluate, training.manifest.next_source().lineage)?,
+            None => self.held_out.as_ref().map(open).transpose()?,
         };
+        let test = self.test.as_ref().map(open).transpose()?;
         let intervals = match (&held_out, self.intervals == Intervals::default()) {
             (Some(_), true) => Intervals { steps: None, epochs: Some(1.0) },
             (None, false) => {
@@ -70,32 +87,40 @@ impl Phase {
             }
             _ => self.intervals,
         };
-        Ok(Plans { training, held_out, intervals })
+        Ok(Plans { training, held_out, test, intervals })
     }
 
-    /// The evaluation data, if there is any.
-    pub(super) fn open_held_out(&self, purpose: Purpose, lineage: Lineage) -> Result<Option<Plan>> {
-        let mut source = match (&self.held_out, self.pipeline.settings.validation_split) {
-            (Some(source), _) => source.clone(),
-            (None, Some(_)) => self.pipeline.source.clone(),
-            (None, None) => return Ok(None),
-        };
-        (source.held_out, source.lineage, source.follows) = (self.held_out.is_some(), lineage, false);
+    /// `None` is the validation split of the training data.
+    pub(super) fn open_held_out(
+        &self,
+        given: Option<&Source>,
+        purpose: Purpose,
+        lineage: Lineage,
+    ) -> Result<Plan> {
+        let (mut source, mut settings) =
+            (given.unwrap_or(&self.pipeline.source).clone(), self.pipeline.settings.clone());
+        settings.validation_split.take_if(|_| given.is_some());
+        (source.held_out, source.lineage, source.follows) = (given.is_some(), lineage, false);
         let keys = if let Purpose::Predict { keys } = &purpose { &keys[..] } else { &[] };
         let data = Plan::new(source.widened(keys))?;
         if data.rows() == 0 {
             return Err(Error::data("the evaluation data has no rows; check the path"));
         }
-        Ok(Some(one_pass(&data, &self.pipeline.settings, purpose)))
+        Plan { settings: settings.clone(), ..data.clone() }.check()?;
+        Ok(one_pass(&data, &settings, purpose))
     }
 }
 
 /// Over the files of `data`, in their order.
 pub(super) fn one_pass(data: &Plan, settings: &Settings, purpose: Purpose) -> Plan {
-    let Settings { seed, batch_size, micro_batches, threads_per_worker, validation_split, .. } = *settings;
+    let Settings { seed, batch_size, micro_batches, threads_per_worker, validation_split, prefetch, .. } =
+        *settings;
+    let scores = purpose != Purpose::Fit;
     let settings = Settings {
         seed,
-        batch_size,
+        batch_size: settings.eval_batch_size.filter(|_| scores).unwrap_or(batch_size),
+        max_steps: settings.eval_steps.filter(|_| scores),
+        prefetch,
         micro_batches,
         threads_per_worker,
         validation_split,

@@ -3,18 +3,24 @@
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
-use crate::{Error, Result};
+use crate::cluster::catch;
+use crate::{Error, Result, Samples};
 
 /// A row group waits in memory until it has this many bytes, and then ends its file.
 const FILE_BYTES: usize = 64 << 20;
 
+pub(super) type Reshape = Arc<dyn Fn(&Samples) -> Result<RecordBatch> + Send + Sync>;
+
 pub(super) struct Predictions {
+    reshape: Option<Reshape>,
+    rows: u64,
     finished: PathBuf,
     unfinished: PathBuf,
     files: usize,
@@ -22,7 +28,7 @@ pub(super) struct Predictions {
 }
 
 impl Predictions {
-    pub(super) fn create(run: &Path) -> Result<Self> {
+    pub(super) fn create(run: &Path, reshape: Option<Reshape>) -> Result<Self> {
         let (finished, unfinished) = (run.join("predictions"), run.join(".predictions"));
         if finished.exists() {
             return Err(Error::settings(format!(
@@ -31,16 +37,24 @@ impl Predictions {
         }
         let _ = fs::remove_dir_all(&unfinished);
         fs::create_dir(&unfinished).map_err(|cause| Error::file("create", &unfinished, cause))?;
-        Ok(Self { finished, unfinished, files: 0, writer: None })
+        Ok(Self { reshape, rows: 0, finished, unfinished, files: 0, writer: None })
     }
 
-    pub(super) fn add(&mut self, records: &RecordBatch) -> Result<()> {
-        self.write(records).map_err(|cause| Error::file("write", &self.finished, cause))
+    pub(super) fn add(&mut self, samples: &Samples) -> Result<()> {
+        let records = match &self.reshape {
+            Some(reshape) => {
+                catch(|| reshape(samples)).map_err(|error| error.within("reshaping the predictions"))?
+            }
+            None => samples.records().clone(),
+        };
+        self.rows += records.num_rows() as u64;
+        self.write(&records).map_err(|cause| Error::file("write", &self.finished, cause))
     }
 
-    pub(super) fn finish(mut self) -> Result<()> {
+    /// Gives the rows that were written.
+    pub(super) fn finish(mut self) -> Result<u64> {
         let renamed = self.close().and_then(|()| fs::rename(&self.unfinished, &self.finished));
-        renamed.map_err(|cause| Error::file("write", &self.finished, cause))
+        renamed.map(|()| self.rows).map_err(|cause| Error::file("write", &self.finished, cause))
     }
 
     fn write(&mut self, records: &RecordBatch) -> io::Result<()> {

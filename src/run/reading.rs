@@ -1,18 +1,24 @@
 //! The flags about how files are read.
 
-use clap::Args;
 use clap::builder::BoolishValueParser;
+use clap::{Args, ValueEnum};
+
+use serde::{Deserialize, Deserializer, de};
 
 use crate::Source;
 use crate::data::{DateOrder, Format, Nulls};
 
 /// How to read the data: the part of [`Flags`](crate::Flags) that goes to a [`Source`].
-#[derive(Args, Clone, Debug, Default)]
+///
+/// It also deserializes, from the flags' names with underscores.
+#[derive(Args, Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[command(about = None, long_about = None, next_help_heading = "Reading")]
 #[non_exhaustive]
 pub struct Reading {
     /// The format of all files, instead of what their content and names show
     #[arg(long, value_enum)]
+    #[serde(deserialize_with = "by_name")]
     pub format: Option<Format>,
 
     /// The rows in each TFRecord, if it holds several
@@ -57,6 +63,7 @@ pub struct Reading {
 
     /// What comes first in a date such as 01/02/2024
     #[arg(long, value_enum, value_name = "ORDER")]
+    #[serde(deserialize_with = "by_name")]
     pub dates: Option<DateOrder>,
 
     /// One more mark of a missing value in CSV. May be repeated
@@ -66,6 +73,14 @@ pub struct Reading {
     /// Each process's memory for decoded blocks; by default 256, and 0 keeps none
     #[arg(long, value_name = "MIB")]
     pub cache_mb: Option<u64>,
+
+    /// Each worker's threads for reading and decoding; by default 1, or 4 for an object store
+    #[arg(long, value_name = "N")]
+    pub readers: Option<u64>,
+}
+
+fn by_name<'de, D: Deserializer<'de>, T: ValueEnum>(deserializer: D) -> Result<Option<T>, D::Error> {
+    T::from_str(&String::deserialize(deserializer)?, true).map(Some).map_err(de::Error::custom)
 }
 
 fn separator(text: &str) -> Result<char, std::char::ParseCharError> {
@@ -86,6 +101,7 @@ impl Reading {
 
         source = self.format.into_iter().fold(source, Source::format);
         source = self.prebatch_size.into_iter().fold(source, Source::prebatch_size);
+        source = self.readers.into_iter().fold(source, Source::readers);
         source = self.skip_bad_rows.into_iter().fold(source, Source::skip_bad_rows);
         source = self
             .cache_mb

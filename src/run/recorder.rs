@@ -45,11 +45,8 @@ impl Recorder {
         self.write(|directory| directory.epoch(epoch, evaluation))
     }
 
-    pub(super) fn show_evaluation(&mut self, evaluation: Option<&Evaluation>, took: Duration) {
-        self.display
-            .iter_mut()
-            .zip(evaluation)
-            .for_each(|(display, evaluation)| display.evaluated(evaluation, took));
+    pub(super) fn show_evaluation(&mut self, title: &str, evaluation: &Evaluation, took: Duration) {
+        self.display.iter_mut().for_each(|display| display.evaluated(title, evaluation, took));
     }
 
     pub(super) fn log_evaluation(&mut self, evaluation: &Evaluation) -> Result<()> {

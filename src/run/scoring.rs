@@ -15,7 +15,7 @@ use crate::nn::Weights;
 use crate::operators::{Epoch, Flow, Plan, Scores};
 use crate::{Error, Result};
 
-/// The model's results on the whole evaluation set.
+/// The model's results on an evaluation set.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Evaluation {
@@ -28,6 +28,9 @@ pub struct Evaluation {
     /// The [bad rows](crate::Source::skip_bad_rows) that were left out.
     pub bad_rows: u64,
     pub(super) bad_places: String,
+    /// The rows after the [prefix](crate::Trainer::eval_steps), if only that was scored.
+    pub unscored_rows: u64,
+    pub(super) predictions: u64,
     /// The weighted sum of the heads.
     pub loss: f64,
     /// Each head's sum over all rows, divided by its count over all rows.
@@ -42,9 +45,16 @@ impl Evaluation {
         self.metrics.iter().find(|(known, _)| known == name).map(|(_, value)| *value)
     }
 
-    pub(super) fn warning(&self) -> Option<String> {
-        (self.bad_rows > 0)
-            .then(|| super::display::bad_rows("the held-out data", self.bad_rows, &self.bad_places))
+    pub(super) fn warnings(&self) -> impl Iterator<Item = String> + use<> {
+        let bad = (self.bad_rows > 0)
+            .then(|| super::display::bad_rows("the held-out data", self.bad_rows, &self.bad_places));
+        let prefix = (self.unscored_rows > 0).then(|| {
+            format!(
+                "--eval-steps takes only the first {} held-out rows, and leaves out {}",
+                self.rows, self.unscored_rows
+            )
+        });
+        bad.into_iter().chain(prefix)
     }
 
     pub(super) fn to_json(&self) -> Value {
@@ -53,10 +63,12 @@ impl Evaluation {
             ("loss", json!(self.loss)),
             ("heads", self.heads.iter().cloned().collect()),
         ];
-        let bad = (self.bad_rows > 0).then(|| ("bad_rows", json!(self.bad_rows)));
+        let left_out = [("bad_rows", self.bad_rows), ("unscored_rows", self.unscored_rows)]
+            .into_iter()
+            .filter(|(_, rows)| *rows > 0);
         fixed
             .into_iter()
-            .chain(bad)
+            .chain(left_out.map(|(name, rows)| (name, json!(rows))))
             .chain(self.metrics.iter().map(|(name, value)| (&name[..], json!(value))))
             .collect()
     }
@@ -96,14 +108,14 @@ impl Totals {
                 weights.meters()[index].metric.merge(self.metrics.entry(index).or_default(), &state);
             }
             if let (Some(files), Some(samples)) = (&mut self.predictions, observation.predictions) {
-                files.add(samples.records())?;
+                files.add(&samples)?;
             }
         }
         Ok(())
     }
 
     fn finish(self, weights: &Weights) -> Result<Evaluation> {
-        self.predictions.map_or(Ok(()), Predictions::finish)?;
+        let predictions = self.predictions.map_or(Ok(0), Predictions::finish)?;
         let values = self.heads.iter().map(|head| head.weight * head.sum / head.count);
         let metrics = weights.meters().iter().enumerate().map(|(index, meter)| {
             (meter.name.clone(), self.metrics.get(&index).map_or(f64::NAN, |total| meter.metric.value(total)))
@@ -114,6 +126,8 @@ impl Totals {
             rows: self.pass.rows,
             bad_rows: self.pass.audit.bad,
             bad_places: self.pass.bad_places,
+            unscored_rows: self.pass.audit.untrained,
+            predictions,
             loss: values.reduce(|loss, value| loss + value).unwrap_or(f64::NAN),
             heads: self.heads.iter().map(|head| (head.name.clone(), head.sum / head.count)).collect(),
             metrics: metrics.collect(),

@@ -4,14 +4,17 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use arrow::array::RecordBatch;
+
 use super::callbacks::{Callback, Roster};
 use super::phase::{Intervals, Phase};
+use super::predictions::Reshape;
 use super::{Evaluation, Flags, Pipeline, applying, training};
 use crate::nn::{Model, Vars, Weights};
 use crate::operators::{Epoch, Flow, ForwardBackward, Gradients, Purpose, SampleStream, Settings};
 use crate::optim::Recipe;
 use crate::optim::schedule::Length;
-use crate::{Error, Result, Source};
+use crate::{Error, Result, Samples, Source};
 
 type WireModel = dyn for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> Gradients<'scope> + Send + Sync;
 
@@ -26,6 +29,7 @@ pub struct Trainer {
     pub(super) checkpoints: Checkpoints,
     pub(super) out: Option<PathBuf>,
     pub(super) quiet: bool,
+    pub(super) reshape: Option<Reshape>,
 }
 
 #[derive(Clone, Copy)]
@@ -42,7 +46,8 @@ pub(super) struct Checkpoints {
 pub struct Report {
     /// Every epoch since the start or the resume, with one that a step limit cut short.
     pub epochs: Vec<Epoch>,
-    /// Every evaluation since the start or the resume. The last is that of the trained model.
+    /// Every evaluation since the start or the resume. The last is that of the trained model, on the
+    /// [test data](Trainer::test_on) if there is any.
     pub evaluations: Vec<Evaluation>,
     /// The steps of the whole run.
     pub steps: u64,
@@ -65,7 +70,7 @@ impl Trainer {
         });
         let checkpoints = Checkpoints { resume: false, every_steps: None, every_minutes: None, keep: None };
         let (phases, callbacks) = (vec![Phase::new(pipeline, recipe)], Mutex::new(vec![Roster::default()]));
-        Self { phases, callbacks, model, checkpoints, out: None, quiet: false }
+        Self { phases, callbacks, model, checkpoints, out: None, quiet: false, reshape: None }
     }
 
     /// Passes over the data. The default is 1.
@@ -158,6 +163,40 @@ impl Trainer {
         self
     }
 
+    /// Evaluates on `source` once, when the run ends, so that nothing in training depends on it. That
+    /// result is then the one in `eval.json`, and `--evaluate` and `--predict` take this data.
+    pub fn test_on(mut self, source: impl Into<Source>) -> Self {
+        self.last_mut().test = Some(source.into());
+        self
+    }
+
+    /// The rows of a batch outside training, over all workers. The default is training's.
+    pub fn eval_batch(mut self, rows: u64) -> Self {
+        self.settings_mut().eval_batch_size = Some(rows);
+        self
+    }
+
+    /// Evaluates and predicts only the first so many batches, with a warning if that leaves rows out.
+    pub fn eval_steps(mut self, steps: u64) -> Self {
+        self.settings_mut().eval_steps = Some(steps);
+        self
+    }
+
+    /// Writes what `reshape` makes of the predictions, which may be any number of rows. It is called on
+    /// process 0 for each micro-batch, in the order of the data, and must give the same columns each time.
+    pub fn map_predictions(
+        self,
+        reshape: impl Fn(&Samples) -> Result<RecordBatch> + Send + Sync + 'static,
+    ) -> Self {
+        Self { reshape: Some(Arc::new(reshape)), ..self }
+    }
+
+    /// How many batches are made ready ahead of the one in the model. The default is 3.
+    pub fn prefetch(mut self, batches: u64) -> Self {
+        self.settings_mut().prefetch = batches;
+        self
+    }
+
     /// Evaluates every so many steps or epochs, instead of after every epoch.
     pub fn evaluate_every(mut self, interval: Length) -> Self {
         self.last_mut().intervals = match interval {
@@ -226,11 +265,12 @@ impl Trainer {
         let flags = flags.into();
         let mut trainer = flags.apply_to(self);
         let (whole_run, budget) = (trainer.settings().clone(), trainer.last().pipeline.source.budget.clone());
-        for Phase { pipeline, held_out, .. } in &mut trainer.phases {
+        for Phase { pipeline, held_out, test, .. } in &mut trainer.phases {
             pipeline.settings = pipeline.settings.clone().within(&whole_run);
             [&mut pipeline.source]
                 .into_iter()
                 .chain(held_out)
+                .chain(test)
                 .for_each(|source| source.budget = budget.clone());
         }
         match (flags.evaluate, flags.predict) {

@@ -7,9 +7,12 @@
 //! 4. It sends the shard to its counterpart in each other process, which copies it in.
 //! 5. It tells the workers of its process. When all have, the step is over.
 //!
+//! Each embedding table has shards of its own, and of those only the rows that were looked up travel.
+//!
 //! Each stage counts its messages rather than wait for the frontier, which would cost a round.
 
 mod parcel;
+mod rule;
 mod score;
 mod shard;
 mod slice;
@@ -35,7 +38,7 @@ use self::update::Updater;
 use super::offload::{Helper, offload};
 use super::{Flow, Gradients, Time};
 use crate::Result;
-use crate::nn::Weights;
+use crate::nn::{Part, Weights};
 use crate::optim::Recipe;
 
 /// The update, on the gradients from `forward_backward`.
@@ -57,10 +60,16 @@ impl<'scope> Allreduce<'scope> for Gradients<'scope> {
 
         let (weights, own) = (self.weights.clone(), updater.clone());
         let shards = offload(ready, "Update", self.compute, move |(slices, norm)| {
-            let step = own.lock().unwrap().update(&slices, norm)?;
+            let (step, changed) = own.lock().unwrap().update(&slices, norm)?;
             let others = (index % local..peers).step_by(local).filter(|&to| to != index);
-            let run = || vec![FloatRun::Shard(weights.clone(), index)];
-            let copies = others.map(|to| Parcel { to, header: Updated::Shard(index), runs: run() });
+            let (tables, rows): (Vec<_>, Vec<_>) =
+                changed.into_iter().map(|(table, rows)| (table, Arc::new(Part::Table(rows)))).unzip();
+            let runs = || {
+                let rows = rows.iter().flat_map(|rows| FloatRun::of_rows(rows, 0..rows.ids().len()));
+                [FloatRun::Shard(weights.clone(), index)].into_iter().chain(rows).collect()
+            };
+            let copies =
+                others.map(|to| Parcel { to, header: Updated::Shard(index, tables.clone()), runs: runs() });
             Ok(Parcels(copies.chain([Parcel::note(index, Updated::Own(Box::new(step)))]).collect()))
         });
 
@@ -103,7 +112,7 @@ fn with_norm<'scope>(
     let (peers, updater, kept) = (complete.scope().peers(), updater.clone(), waiting.clone());
     let parts = offload(complete, "Squares", compute.clone(), move |(slices, _)| {
         let shard = &updater.lock().unwrap().shard;
-        let squares = shard.squares(&addends(&slices, shard.segments()));
+        let squares = shard.squares(&addends(&slices, shard));
         *kept.lock().unwrap() = slices;
         Ok(Parcels((0..peers).map(|to| Parcel::note(to, squares.clone())).collect()))
     });
@@ -118,8 +127,8 @@ fn with_norm<'scope>(
 enum Updated {
     /// From this worker to itself.
     Own(Box<Step>),
-    /// Another process's shard, which comes as the one run.
-    Shard(usize),
+    /// Another process's shard, which is the first run. The changed rows of these tables follow.
+    Shard(usize, Vec<usize>),
     /// A sibling has written all shards that it is to write.
     Landed,
 }
@@ -132,14 +141,26 @@ fn all_gather<'scope>(
     let (index, local) = (flow.scope.index(), flow.process.layout.workers);
     collect(shards, "AllGather", flow.process.layout.processes, move |shards| {
         for parcel in &shards {
-            if let Updated::Shard(shard) = parcel.header {
-                weights.flat().write(shard, |floats| floats.copy_from_slice(parcel.runs[0].floats()));
+            if let Updated::Shard(shard, tables) = &parcel.header {
+                land(&weights, *shard, tables, &parcel.runs);
             }
         }
         let siblings = (0..local).map(|at| index - index % local + at).filter(|&to| to != index);
         let notices = siblings.map(|to| Parcel::note(to, Updated::Landed));
         Parcels(notices.chain([Parcel::note(index, Updated::Own(own_step(shards)))]).collect())
     })
+}
+
+fn land(weights: &Weights, shard: usize, tables: &[usize], runs: &[FloatRun]) {
+    weights.flat().write(shard, |floats| floats.copy_from_slice(runs[0].floats()));
+    for (&table, [ids, values]) in tables.iter().zip(runs[1..].as_chunks().0) {
+        let flat = weights.flat_of(table);
+        flat.write(shard, |floats| {
+            for (id, row) in FloatRun::rows(ids, values).iter() {
+                floats[id * row.len() - flat.range(shard).start..][..row.len()].copy_from_slice(row);
+            }
+        });
+    }
 }
 
 fn own_step(parcels: Vec<Parcel<Updated>>) -> Box<Step> {

@@ -22,8 +22,7 @@ use timely::dataflow::channels::{ContainerBytes, Message, Stamp};
 use timely::dataflow::operators::Operator;
 use timely::{Accountable, Container};
 
-use crate::device::Floats;
-use crate::nn::Weights;
+use crate::nn::{Part, RowsRef, Weights};
 use crate::operators::Time;
 use crate::operators::stash::Stash;
 
@@ -35,7 +34,9 @@ pub(super) struct Parcel<H> {
 }
 
 pub(super) enum FloatRun {
-    Gradient(Arc<Floats>, Range<usize>),
+    Values(Arc<Part>, Range<usize>),
+    /// Those of a table's rows, whose values are the next run.
+    Ids(Arc<Part>, Range<usize>),
     Shard(Weights, usize),
     Received(Bytes),
 }
@@ -44,10 +45,25 @@ impl FloatRun {
     /// The floats of anything but a shard, which only [`ContainerBytes::into_bytes`] reads.
     pub(super) fn floats(&self) -> &[f32] {
         match self {
-            Self::Gradient(floats, range) => &floats[range.clone()],
+            Self::Values(part, range) => &part.floats()[range.clone()],
+            Self::Ids(part, range) => bytemuck::cast_slice(&part.ids()[range.clone()]),
+            Self::Received(bytes) if bytes.is_empty() => &[],
             Self::Received(bytes) => bytemuck::cast_slice(bytes),
             Self::Shard(..) => unreachable!("shards go only to other processes"),
         }
+    }
+
+    /// The two runs of some of a table's rows, by their places in `part`.
+    pub(super) fn of_rows(part: &Arc<Part>, places: Range<usize>) -> [Self; 2] {
+        let width = part.floats().len().checked_div(part.ids().len()).unwrap_or(0);
+        [
+            Self::Ids(part.clone(), places.clone()),
+            Self::Values(part.clone(), places.start * width..places.end * width),
+        ]
+    }
+
+    pub(super) fn rows<'a>(ids: &'a Self, values: &'a Self) -> RowsRef<'a> {
+        RowsRef { ids: bytemuck::cast_slice(ids.floats()), values: values.floats() }
     }
 
     fn read<R>(&self, reader: impl FnOnce(&[u8]) -> R) -> R {

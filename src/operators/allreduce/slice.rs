@@ -6,12 +6,13 @@ use timely::dataflow::operators::Operator;
 use timely::dataflow::{Stream, StreamVec};
 
 use super::parcel::{FloatRun, Parcel, Parcels};
-use super::shard::{Addends, Segment, segments};
-use crate::nn::Weights;
+use super::shard::{Addends, Segment, Shard, segments};
+use crate::nn::{Part, Weights};
 use crate::operators::Time;
 use crate::operators::forward_backward::{Gradient, Summary};
 
 /// Comes with a run for each subtree, and within that for each segment that the subtree used.
+/// A table has two.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Slice {
     pub(super) summary: Summary,
@@ -42,25 +43,39 @@ fn slice(gradient: &Gradient, to: usize, shard: &[Segment], local: usize) -> Par
     let (mut subtrees, mut runs) = (Vec::new(), Vec::new());
     for (&first, (_, sums)) in &gradient.subtrees.0 {
         subtrees.push((first, shard.iter().map(|segment| sums[segment.parameter].is_some()).collect()));
-        let run = |segment: &Segment| {
-            Some(FloatRun::Gradient(sums[segment.parameter].clone()?, segment.in_parameter.clone()))
-        };
-        runs.extend(shard.iter().filter_map(run));
+        for (segment, part) in
+            shard.iter().filter_map(|segment| Some((segment, sums[segment.parameter].as_ref()?)))
+        {
+            match (&**part, segment.rows()) {
+                (Part::Table(rows), Some(ids)) => runs.extend(FloatRun::of_rows(part, rows.places(ids))),
+                _ => runs.push(FloatRun::Values(part.clone(), segment.in_parameter.clone())),
+            }
+        }
     }
     let summary = gradient.summary.for_worker(to, local);
     Parcel { to, header: Slice { summary, subtrees }, runs }
 }
 
 /// Sorts all workers' slices for one shard by its segments.
-pub(super) fn addends(slices: &[Parcel<Slice>], segments: usize) -> Vec<Addends<'_>> {
-    let mut addends = vec![Addends::new(); segments];
+pub(super) fn addends<'a>(slices: &'a [Parcel<Slice>], shard: &Shard) -> Vec<Addends<'a>> {
+    let mut addends: Vec<_> = shard.segments().map(|_| Addends::default()).collect();
     for slice in slices {
         let mut runs = slice.runs.iter();
+        let mut next = || runs.next().expect("the header counts the runs");
         for (first, used) in &slice.header.subtrees {
-            let segments = addends.iter_mut().zip(used).filter(|(_, used)| **used);
-            segments.zip(&mut runs).for_each(|((addends, _), run)| addends.push((*first, run.floats())));
+            for ((addends, segment), _) in
+                addends.iter_mut().zip(shard.segments()).zip(used).filter(|(_, used)| **used)
+            {
+                match segment.rows() {
+                    Some(_) => addends.rows.push((*first, FloatRun::rows(next(), next()))),
+                    None => addends.dense.push((*first, next().floats())),
+                }
+            }
         }
     }
-    addends.iter_mut().for_each(|addends| addends.sort_by_key(|(first, _)| *first));
+    for Addends { dense, rows } in &mut addends {
+        dense.sort_by_key(|(first, _)| *first);
+        rows.sort_by_key(|(first, _)| *first);
+    }
     addends
 }

@@ -18,10 +18,10 @@ const MANTISSA: u64 = 52;
 pub(super) struct Squares(BTreeMap<u64, u128>);
 
 impl Squares {
-    /// `values` must start on a line of its parameter.
-    pub(super) fn add(&mut self, values: &[f32]) {
+    /// Each run must start on a line of its parameter, or be a row of a table.
+    pub(super) fn add<'a>(&mut self, runs: impl IntoIterator<Item = &'a [f32]>) {
         let mut bins = [0_u128; 2048 / BIN as usize];
-        for line in values.chunks(ALIGNMENT) {
+        for line in runs.into_iter().flat_map(|values| values.chunks(ALIGNMENT)) {
             let mut lanes = [0.0; 4];
             for quarter in line.chunks(4) {
                 lanes.iter_mut().zip(quarter).for_each(|(lane, &value)| *lane += f64::from(value).powi(2));
@@ -54,7 +54,7 @@ mod tests {
 
     fn norm(values: &[f32]) -> f64 {
         let mut squares = Squares::default();
-        squares.add(values);
+        squares.add([values]);
         squares.norm()
     }
 

@@ -9,9 +9,10 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::device::{Floats, fill_floats, vectorised};
+use crate::nn::{Part, Rows, RowsRef};
 
 /// For each parameter; `None` if no micro-batch used it.
-pub(crate) type PerParameter = Vec<Option<Arc<Floats>>>;
+pub(crate) type PerParameter = Vec<Option<Arc<Part>>>;
 
 /// A worker's gradients, as the fewest whole subtrees: by first rank, with the count of ranks.
 #[derive(Default)]
@@ -22,7 +23,7 @@ impl Subtrees {
         self.0.values().all(|(_, sums)| sums.iter().all(Option::is_none))
     }
 
-    pub(crate) fn add(&mut self, rank: usize, gradients: Vec<Option<Floats>>) -> Result<()> {
+    pub(crate) fn add(&mut self, rank: usize, gradients: Vec<Option<Part>>) -> Result<()> {
         let mut sum: PerParameter = gradients.into_iter().map(|one| one.map(Arc::new)).collect();
         let (mut first, mut ranks) = (rank, 1);
         while self.0.get(&(first ^ ranks)).is_some_and(|(theirs, _)| *theirs == ranks) {
@@ -36,13 +37,20 @@ impl Subtrees {
 }
 
 /// Not in place: autograd may return one tensor as the gradient of two parameters.
-fn add_pair(pair: (Option<Arc<Floats>>, Option<Arc<Floats>>)) -> Result<Option<Arc<Floats>>> {
+fn add_pair(pair: (Option<Arc<Part>>, Option<Arc<Part>>)) -> Result<Option<Arc<Part>>> {
     let (Some(left), Some(right)) = &pair else { return Ok(pair.0.or(pair.1)) };
+    let (left, right) = match (&**left, &**right) {
+        (Part::Dense(left), Part::Dense(right)) => (left, right),
+        (Part::Table(left), Part::Table(right)) => {
+            return Ok(Some(Arc::new(Part::Table(left.borrowed().plus(right.borrowed())))));
+        }
+        _ => unreachable!("a parameter is a table in every replica or in none"),
+    };
     let sum = fill_floats(&[left.len() as i64], |sum| {
         add(sum, left, right);
         Ok(())
     });
-    Ok(Some(Arc::new(Floats::new(sum?)?)))
+    Ok(Some(Arc::new(Part::Dense(Floats::new(sum?)?))))
 }
 
 fn add(sum: &mut [f32], left: &[f32], right: &[f32]) {
@@ -57,16 +65,29 @@ pub(super) fn scratch_per_element(highest: usize) -> usize {
     2 * (usize::BITS - highest.leading_zeros()) as usize
 }
 
+type Halves<'a, T> = (&'a [(usize, T)], &'a [(usize, T)]);
+
+/// The root parts the ranks at the highest bit in which they differ. `None` if there is only one.
+fn halves<T>(subtrees: &[(usize, T)]) -> Option<Halves<'_, T>> {
+    let [(first, _), .., (last, _)] = subtrees else { return None };
+    let bit = 1 << (first ^ last).ilog2();
+    Some(subtrees.split_at(subtrees.partition_point(|(rank, _)| rank & bit == 0)))
+}
+
+/// Like [`sum`], for a table. It may leave the result in `scratch`.
+pub(super) fn sum_rows<'a>(subtrees: &[(usize, RowsRef<'a>)], scratch: &'a mut Rows) -> RowsRef<'a> {
+    let Some((left, right)) = halves(subtrees) else { return subtrees[0].1 };
+    *scratch = sum_rows(left, &mut Rows::default()).plus(sum_rows(right, &mut Rows::default()));
+    scratch.borrowed()
+}
+
 /// The sum over `range` of subtrees, which come sorted by first rank.
 pub(super) fn sum<'a>(
     subtrees: &[(usize, &'a [f32])],
     range: Range<usize>,
     scratch: &'a mut [f32],
 ) -> &'a [f32] {
-    let [(first, _), .., (last, _)] = subtrees else { return &subtrees[0].1[range] };
-    // The root parts the ranks at the highest bit in which they differ.
-    let bit = 1 << (first ^ last).ilog2();
-    let (left, right) = subtrees.split_at(subtrees.partition_point(|(rank, _)| rank & bit == 0));
+    let Some((left, right)) = halves(subtrees) else { return &subtrees[0].1[range] };
     let (total, scratch) = scratch.split_at_mut(range.len());
     let (kept, scratch) = scratch.split_at_mut(range.len());
     let left = match left {
@@ -104,11 +125,11 @@ mod tests {
             let mut all: Vec<_> = (0..workers).map(|_| Subtrees::default()).collect();
             for rank in (0..count).rev() {
                 let gradient = Floats::new(tch::Tensor::from_slice(&[value(rank)])).unwrap();
-                all[rank * workers / count].add(rank, vec![Some(gradient)]).unwrap();
+                all[rank * workers / count].add(rank, vec![Some(Part::Dense(gradient))]).unwrap();
             }
             let sent = all.iter().flat_map(|own| &own.0);
             let sent: Vec<_> =
-                sent.map(|(&first, (_, sum))| (first, &sum[0].as_ref().unwrap()[..])).collect();
+                sent.map(|(&first, (_, sum))| (first, sum[0].as_ref().unwrap().floats())).collect();
             let mut scratch = vec![0.0; scratch_per_element(count - 1)];
             assert_eq!(Some(sum(&sent, 0..1, &mut scratch)[0]), by_definition(0..32, count));
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::parcel::Parcel;
-use super::shard::Shard;
+use super::shard::{Changed, Shard};
 use super::slice::{Slice, addends};
 use crate::cluster::catch;
 use crate::data::Manifest;
@@ -55,7 +55,7 @@ pub(super) struct Updater {
 
 impl Updater {
     /// `norm` is the whole gradient's, if the recipe needs it.
-    pub(super) fn update(&mut self, slices: &[Parcel<Slice>], norm: Option<f64>) -> Result<Step> {
+    pub(super) fn update(&mut self, slices: &[Parcel<Slice>], norm: Option<f64>) -> Result<(Step, Changed)> {
         let summaries: Vec<_> = slices.iter().map(|slice| &slice.header.summary).collect();
         let mut step = report(&summaries, norm);
         check_widths(&summaries).map_err(|error| error.within(format!("the model, step {}", step.step)))?;
@@ -66,7 +66,7 @@ impl Updater {
             let finite = step.loss.is_finite() && norm.is_none_or(f64::is_finite);
             step.skipped = self.recipe.skip_non_finite && !finite;
             if step.skipped {
-                return Ok(());
+                return Ok(Changed::new());
             }
             if !step.loss.is_finite() {
                 let head = step.heads.iter().find(|(_, value)| !value.is_finite()).unwrap_or(&step.heads[0]);
@@ -74,16 +74,16 @@ impl Updater {
             }
             let scale =
                 self.recipe.clip_norm.zip(norm).map_or(1.0, |(most, norm)| (most / (norm + 1e-6)).min(1.0));
-            self.shard.update(&addends(slices, self.shard.segments()), &rates, scale as f32)?;
+            let changed = self.shard.update(&addends(slices, &self.shard), &rates, scale as f32)?;
             for (index, value) in summaries.iter().flat_map(|summary| &summary.buffers) {
                 self.weights.set_buffer(*index, value.clone());
             }
-            Ok(())
+            Ok(changed)
         });
-        outcome.map_err(|error| {
+        let changed = outcome.map_err(|error| {
             self.explain(error, &summaries).within(format!("step {} (epoch {})", step.step, step.epoch))
         })?;
-        Ok(step)
+        Ok((step, changed))
     }
 
     fn explain(&self, error: Error, summaries: &[&Summary]) -> Error {

@@ -27,7 +27,7 @@ use super::offload::Helper;
 use super::stash::{earliest, time_of};
 use super::{Flow, SampleStream, Time, refusal};
 
-use crate::nn::{Factory, Model, Vars, Weights};
+use crate::nn::{Factory, Model, Vars, Weights, name_matches};
 use crate::{Error, Result};
 
 /// The model, on a stream from `batch`.
@@ -82,8 +82,10 @@ fn initial_weights(flow: &Flow, factory: &Factory) -> Result<Weights> {
         })?;
         return Ok(weights);
     }
-    if let Some(file) = settings.init_weights.as_ref().filter(|_| process.layout.process == 0) {
-        weights.load(file, &settings.new_weights)?;
+    if process.layout.process == 0 {
+        let is_new = |name: &str| settings.new_weights.iter().any(|pattern| name_matches(pattern, name));
+        weights.draw_tables(|name| settings.init_weights.is_none() || is_new(name));
+        settings.init_weights.iter().try_for_each(|file| weights.load(file, &settings.new_weights))?;
     }
     if process.layout.processes > 1 {
         let shapes = weights.shapes().enumerate();

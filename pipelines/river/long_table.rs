@@ -1,0 +1,223 @@
+//! A table with a row for each segment and date, cut by date into training, validation and test.
+
+use std::path::{Path, PathBuf};
+
+use chrono::NaiveDate;
+use clap::Args;
+use epochflow::arrow::datatypes::Date32Type;
+use epochflow::data::{Panel, Sequences};
+use epochflow::prelude::*;
+use epochflow::tch::{Device, Kind};
+
+use crate::basin::{Basin, DAY, INPUTS, Layout, TARGETS, Variable};
+use crate::graph;
+
+const WINDOW: usize = 365;
+
+#[derive(Args)]
+#[command(about = None, long_about = None, next_help_heading = "A long table")]
+pub struct LongTable {
+    /// An npz with the distances between the segments, and their names in rowcolnames
+    #[arg(long, value_name = "FILE")]
+    distances: Option<PathBuf>,
+
+    /// Its array to use
+    #[arg(long, value_name = "NAME", default_value = "updown")]
+    distance_kind: String,
+
+    /// The first date of the test, such as 2005-09-14. Nothing from then on is used before it
+    #[arg(long, value_name = "DATE")]
+    pub split_date: Option<NaiveDate>,
+
+    /// The last days before that, which decide when to stop; by default a fifth of them
+    #[arg(long, value_name = "N")]
+    validation_days: Option<usize>,
+
+    /// The days in a sample
+    #[arg(long, value_name = "DAYS", default_value_t = WINDOW)]
+    window: usize,
+
+    /// The days between the starts of training samples; by default half a window
+    #[arg(long, value_name = "DAYS")]
+    stride: Option<usize>,
+
+    /// The column of the segments
+    #[arg(long, value_name = "COLUMN", default_value = "seg_id_nat")]
+    segment: String,
+
+    /// The column of the dates
+    #[arg(long, value_name = "COLUMN", default_value = "date")]
+    date: String,
+
+    /// The drivers, less any targets and simulated columns
+    #[arg(long, value_name = "COLUMNS", default_value = "seg_*")]
+    inputs: String,
+
+    /// What is observed, with gaps
+    #[arg(long, value_name = "COLUMNS", default_value = "temp_c", value_delimiter = ',')]
+    targets: Vec<String>,
+
+    /// A process model's value for each target, to pretrain on
+    #[arg(long, value_name = "COLUMNS", default_value = "seg_tave_water", value_delimiter = ',')]
+    simulated: Vec<String>,
+}
+
+impl LongTable {
+    /// A prepared file has its own split, windows and graph, so giving others is a mistake.
+    pub fn refuse_with(&self, prepared: &Path) -> Result<()> {
+        let given = [
+            self.split_date.is_some(),
+            self.distances.is_some(),
+            self.validation_days.is_some(),
+            self.stride.is_some(),
+            self.window != WINDOW,
+        ];
+        if given.contains(&true) {
+            return Err(Error::user(format!(
+                "{prepared:?} has its own split, windows and graph; leave out the flags for a long table"
+            )));
+        }
+        Ok(())
+    }
+
+    /// `distances` are for a table that comes with its own.
+    pub fn read(
+        &self,
+        source: Source,
+        distances: Option<Tensor>,
+        flags: &Flags,
+        pretrains: bool,
+    ) -> Result<Basin> {
+        if pretrains && self.simulated.len() != self.targets.len() {
+            return Err(Error::user(
+                "--simulated needs a column for each of --targets; give those, or --pretrain-steps 0",
+            ));
+        }
+        let (targets, process) =
+            (self.targets.iter().filter(|_| !flags.predict), self.simulated.iter().filter(|_| pretrains));
+        let wanted: Vec<_> =
+            [&self.inputs].into_iter().chain(targets).chain(process).map(String::as_str).collect();
+        let panel = Panel::pivot(flags.reading.apply_to(source), &self.segment, &self.date, &wanted)?;
+        let days = panel.values.size()[1] as usize;
+        let split = self.split(&panel, days, flags)?;
+        let trained = split
+            .checked_sub(self.validation_days.unwrap_or(split / 5))
+            .filter(|&trained| trained > 0 || split == 0);
+        let trained = trained.ok_or_else(|| {
+            Error::user(format!("only {split} days come before the split; lower --validation-days"))
+        })?;
+
+        // By name, so that the order of a file's columns does not matter.
+        let others: Vec<_> =
+            self.targets.iter().chain(&self.simulated).flat_map(|name| panel.find(name)).flatten().collect();
+        let mut names: Vec<_> = panel
+            .find(&self.inputs)?
+            .into_iter()
+            .filter(|at| !others.contains(at))
+            .map(|at| panel.columns[at].clone())
+            .collect();
+        names.sort();
+        names.dedup();
+        let inputs = columns(&panel, &names, true)?;
+        let observed =
+            if flags.predict { inputs.narrow(2, 0, 1) } else { columns(&panel, &self.targets, false)? };
+        let trains = !flags.evaluate && !flags.predict;
+        let variables = |names: &[String], values: &Tensor| {
+            let variable = |(name, at): (&String, i64)| {
+                match trains {
+                true => Variable::of(name, &values.select(2, at).narrow(1, 0, trained as i64))
+                    .ok_or_else(|| Error::user(format!("column {name:?} has no value in the {trained} days of training; check --split-date"))),
+                // The saved model has the scales.
+                false => Ok(Variable::new(name, 0.0, 1.0)),
+            }
+            };
+            names.iter().zip(0..).map(variable).collect::<Result<Vec<_>>>()
+        };
+        let from_file =
+            self.distances.as_ref().map(|path| graph::read_distances(path, &self.distance_kind, &panel.keys));
+        let layout = Layout {
+            segment_column: self.segment.clone(),
+            date_column: self.date.clone(),
+            segments: panel.keys.clone(),
+            adjacency: from_file.transpose()?.or(distances).as_ref().map(graph::adjacency).transpose()?,
+            inputs: variables(&names, &inputs)?,
+            targets: variables(&self.targets, &observed)?,
+        };
+
+        let day = (Tensor::arange(days as i64, (Kind::Float, Device::Cpu)) + f64::from(panel.first_day))
+            .view([1, -1, 1]);
+        let cut = |targets: &Tensor| {
+            Sequences::new(&[(INPUTS, &inputs), (TARGETS, targets), (DAY, &day)], self.window)
+        };
+        let (windows, half) = (cut(&observed)?, self.window.div_ceil(2));
+        let stride = self.stride.unwrap_or(half);
+        let scored = |days: std::ops::Range<usize>, what: &str| {
+            let period = observed.narrow(1, days.start as i64, days.len() as i64).select(2, 0);
+            if !days.is_empty() && !flags.predict && Variable::of("", &period).is_none() {
+                return Err(Error::user(format!(
+                    "column {:?} has no value in the {} days of {what}",
+                    self.targets[0],
+                    days.len()
+                )));
+            }
+            (!days.is_empty()).then(|| windows.for_scoring(days, half)).transpose()
+        };
+        Ok(Basin {
+            layout,
+            pretraining: pretrains
+                .then(|| cut(&columns(&panel, &self.simulated, false)?)?.for_training(0..split, stride))
+                .transpose()?,
+            training: windows.for_training(0..trained.max(1), stride)?,
+            validation: scored(
+                if trains { trained..split } else { 0..0 },
+                "validation; change --validation-days",
+            )?,
+            test: scored(split..days, "the test; check --split-date")?,
+        })
+    }
+
+    /// The first day of the test. With no date, training takes all days, and so do scoring and predicting.
+    fn split(&self, panel: &Panel, days: usize, flags: &Flags) -> Result<usize> {
+        let trains = !flags.evaluate && !flags.predict;
+        let Some(date) = self.split_date else { return Ok(if trains { days } else { 0 }) };
+        match i64::from(Date32Type::from_naive_date(date)) - i64::from(panel.first_day) {
+            ..=0 if !trains => Ok(0),
+            day if (1..days as i64).contains(&day) => Ok(day as usize),
+            _ => Err(Error::user(format!(
+                "--split-date is {date}; choose one after {}, up to {}",
+                date_of(panel, 0),
+                date_of(panel, days as i64 - 1)
+            ))),
+        }
+    }
+}
+
+fn date_of(panel: &Panel, day: i64) -> String {
+    Date32Type::to_naive_date_opt(panel.first_day + day as i32).unwrap_or_default().to_string()
+}
+
+/// `[segments, days, names]`. Only what need not be `whole` may have gaps.
+fn columns(panel: &Panel, names: &[String], whole: bool) -> Result<Tensor> {
+    let places = names.iter().map(|name| panel.find(name)).collect::<Result<Vec<_>>>()?.concat();
+    if places.is_empty() || places.len() != names.len() {
+        return Err(Error::user(
+            "name at least one input besides the targets, and each target and simulated column in full",
+        ));
+    }
+    let values = panel
+        .values
+        .index_select(2, &Tensor::from_slice(&places.iter().map(|&at| at as i64).collect::<Vec<_>>()));
+    let bad = if whole { values.isfinite().logical_not() } else { values.isinf() }.nonzero();
+    if bad.numel() > 0 {
+        let [segment, day, column] = [0, 1, 2].map(|axis| bad.int64_value(&[0, axis]));
+        return Err(Error::user(format!(
+            "column {:?} has no finite value for segment {:?} on {}, nor in {} more places; add the rows, \
+             fill empty cells with --nulls COLUMN=VALUE, or leave the column out of --inputs",
+            names[column as usize],
+            graph::texts(&panel.keys)?[segment as usize],
+            date_of(panel, day),
+            bad.size()[0] - 1
+        )));
+    }
+    Ok(values)
+}

@@ -1,0 +1,177 @@
+//! river-dl's `prepped.npz`, whose arrays are scaled, and have a row for each window and segment.
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use epochflow::arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
+use epochflow::arrow::compute::{cast, take};
+use epochflow::arrow::datatypes::{DataType, Date32Type};
+use epochflow::data::Sequences;
+use epochflow::prelude::*;
+use epochflow::tch::Kind;
+
+use crate::basin::{Basin, DAY, INPUTS, Layout, TARGETS, Variable};
+use crate::graph::texts;
+
+struct Prepared<'a> {
+    path: &'a Path,
+    /// Its arrays, but those that are None.
+    names: HashSet<String>,
+}
+
+pub fn read(path: &Path, pretrains: bool) -> Result<Basin> {
+    let file = Prepared::open(path)?;
+    if pretrains && !file.names.contains("y_pre_trn") {
+        return Err(Error::user(format!(
+            "{path:?} has no y_pre_trn to pretrain on; give --pretrain-steps 0"
+        )));
+    }
+    let firsts = file.segments("trn")?;
+    let segments = firsts.slice(0, texts(&firsts)?.iter().collect::<HashSet<_>>().len());
+    let adjacency = file.names.contains("dist_matrix").then(|| file.floats("dist_matrix")).transpose()?;
+    if let Some(shape) =
+        adjacency.as_ref().map(Tensor::size).filter(|shape| *shape != [segments.len() as i64; 2])
+    {
+        return Err(
+            file.refuse(format!("dist_matrix has the shape {shape:?} for {} segments", segments.len()))
+        );
+    }
+    let layout = Layout {
+        segment_column: "seg_id_nat".to_owned(),
+        date_column: "date".to_owned(),
+        segments,
+        adjacency: adjacency.map(|matrix| matrix.reshape([-1]).try_into()).transpose()?,
+        inputs: file.variables("x_vars", "x")?,
+        targets: file.variables("y_obs_vars", "y")?,
+    };
+    let scored =
+        |part| file.names.contains(&format!("x_{part}")).then(|| file.scored(part, &layout)).transpose();
+    // `y_pre_full` covers the dates of the test too.
+    let pretraining = pretrains.then(|| file.windows("trn", "y_pre_trn", &layout, None)).transpose()?;
+    let training = file.windows("trn", "y_obs_trn", &layout, None)?;
+    Ok(Basin { pretraining, training, validation: scored("val")?, test: scored("tst")?, layout })
+}
+
+impl<'a> Prepared<'a> {
+    fn open(path: &'a Path) -> Result<Self> {
+        let unreadable = |cause: &dyn Display| {
+            Error::user(format!("cannot read {path:?} as an npz: {cause}; check the path"))
+        };
+        let file = File::open(path).map_err(|cause| unreadable(&cause))?;
+        let (mut archive, mut names) =
+            (zip::ZipArchive::new(file).map_err(|cause| unreadable(&cause))?, HashSet::new());
+        for at in 0..archive.len() {
+            let (member, mut header) =
+                (archive.by_index(at).map_err(|cause| unreadable(&cause))?, Vec::new());
+            let name = member.name().map_err(|cause| unreadable(&cause))?.trim_end_matches(".npy").to_owned();
+            member.take(32).read_to_end(&mut header).map_err(|cause| unreadable(&cause))?;
+            // NumPy stores None as an array of objects.
+            names.extend((!header.windows(4).any(|text| text == b"'|O'")).then_some(name));
+        }
+        Ok(Self { path, names })
+    }
+
+    fn refuse(&self, problem: String) -> Error {
+        Error::user(format!("{:?}: {problem}; give the file as river-dl's prep_all_data wrote it", self.path))
+    }
+
+    fn load(&self, name: &str) -> Result<Samples> {
+        Source::files([self.path]).columns([name]).load()
+    }
+
+    fn floats(&self, name: &str) -> Result<Tensor> {
+        Ok(self.load(name)?.tensor(name)?.to_kind(Kind::Float))
+    }
+
+    /// The values of an array `[rows, days, 1]`, and the days.
+    fn coordinates(&self, name: &str) -> Result<(ArrayRef, usize)> {
+        let rows = self.load(name)?;
+        let mut values = rows.column(name)?.clone();
+        while let Some(lists) = values.as_fixed_size_list_opt() {
+            values = lists.values().clone();
+        }
+        let length = values.len() / rows.len();
+        Ok((values, length.max(1)))
+    }
+
+    /// That of each row.
+    fn segments(&self, part: &str) -> Result<ArrayRef> {
+        let (ids, length) = self.coordinates(&format!("ids_{part}"))?;
+        Ok(take(&ids, &UInt32Array::from_iter_values((0..ids.len() as u32).step_by(length)), None)?)
+    }
+
+    fn variables(&self, names: &str, prefix: &str) -> Result<Vec<Variable>> {
+        let names = texts(self.load(names)?.column(names)?)?;
+        let [means, deviations] = ["mean", "std"].map(|what| self.floats(&format!("{prefix}_{what}")));
+        let (means, deviations) = (means?, deviations?);
+        if [&means, &deviations].iter().any(|values| values.size() != [names.len() as i64]) {
+            return Err(
+                self.refuse(format!("{prefix}_mean and {prefix}_std do not go with the variables {names:?}"))
+            );
+        }
+        Ok(names
+            .iter()
+            .zip(0..)
+            .map(|(name, at)| Variable::new(name, means.double_value(&[at]), deviations.double_value(&[at])))
+            .collect())
+    }
+
+    /// `[segments, windows × days, variables]`, in the variables' units, and the days of a window.
+    fn series(&self, name: &str, variables: &[Variable], layout: &Layout) -> Result<(Tensor, i64)> {
+        let (values, segments, width) =
+            (self.floats(name)?, layout.segments.len() as i64, variables.len() as i64);
+        let length = match values.size()[..] {
+            [rows, length, own] if rows % segments == 0 && own == width && length > 0 => length,
+            ref shape => {
+                return Err(self.refuse(format!(
+                    "{name} has the shape {shape:?} for {segments} segments and {width} variables"
+                )));
+            }
+        };
+        let of = |field: fn(&Variable) -> f32| {
+            Tensor::from_slice(&variables.iter().map(field).collect::<Vec<_>>())
+        };
+        let values = values * of(|variable| variable.deviation) + of(|variable| variable.mean);
+        Ok((
+            values.view([-1, segments, length, width]).transpose(0, 1).reshape([segments, -1, width]),
+            length,
+        ))
+    }
+
+    /// The windows as they are. `days` has an entry for each day of each.
+    fn windows(&self, part: &str, targets: &str, layout: &Layout, days: Option<Vec<f32>>) -> Result<Source> {
+        let firsts = texts(&self.segments(part)?)?;
+        if !texts(&layout.segments)?.iter().cycle().zip(&firsts).all(|(expected, found)| expected == found) {
+            return Err(self.refuse(format!("ids_{part} does not repeat the segments in one order")));
+        }
+        let (inputs, length) = self.series(&format!("x_{part}"), &layout.inputs, layout)?;
+        let (targets, steps) = (self.series(targets, &layout.targets, layout)?.0, inputs.size()[1] as usize);
+        let day = Tensor::from_slice(&days.unwrap_or(vec![0.0; steps])).view([1, -1, 1]);
+        Sequences::new(&[(INPUTS, &inputs), (TARGETS, &targets), (DAY, &day)], length as usize)?
+            .for_training(0..steps, length as usize)
+    }
+
+    /// Where windows overlap, a date counts in the first, which has the most days before it. Padding never counts.
+    fn scored(&self, part: &str, layout: &Layout) -> Result<Source> {
+        let ((times, length), padded) =
+            (self.coordinates(&format!("times_{part}"))?, format!("padded_{part}"));
+        let padded = self
+            .names
+            .contains(&padded)
+            .then(|| Vec::<f32>::try_from(self.floats(&padded)?.reshape([-1])).map_err(Error::from))
+            .transpose()?;
+        let (dates, mut seen) = (cast(&times, &DataType::Date32)?, HashSet::new());
+        let places =
+            (0..dates.len()).step_by(length * layout.segments.len()).flat_map(|first| first..first + length);
+        let day = |at: usize| {
+            let is_real =
+                dates.is_valid(at) && padded.as_ref().is_none_or(|padded| padded.get(at) == Some(&0.0));
+            let day = dates.as_primitive::<Date32Type>().value(at);
+            if is_real && seen.insert(day) { day as f32 } else { f32::NAN }
+        };
+        self.windows(part, &format!("y_obs_{part}"), layout, Some(places.map(day).collect()))
+    }
+}

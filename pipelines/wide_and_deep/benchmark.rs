@@ -1,0 +1,44 @@
+//! Each step's rows a second, as NVIDIA's benchmark hook takes them.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use epochflow::callbacks::{Callback, Run};
+use epochflow::operators::Step;
+use epochflow::prelude::*;
+
+/// The start of each step, and the rows of those that are known. As a callback it times training.
+#[derive(Clone, Default)]
+pub struct Clock(Arc<Mutex<(Vec<Instant>, Vec<u64>)>>);
+
+impl Clock {
+    /// A model calls this to time an evaluation, in which the start of a batch is the end of the one before.
+    pub fn begin(&self, batch: &MicroBatch) {
+        let (starts, rows) = &mut *self.0.lock().unwrap();
+        if batch.step() == starts.len() as u64 {
+            starts.push(Instant::now());
+            rows.push(batch.batch_rows());
+        }
+    }
+
+    pub fn rates(&self) -> Vec<f64> {
+        let (starts, rows) = &*self.0.lock().unwrap();
+        starts
+            .windows(2)
+            .zip(rows)
+            .map(|(step, &rows)| rows as f64 / (step[1] - step[0]).as_secs_f64())
+            .collect()
+    }
+}
+
+impl Callback for Clock {
+    fn on_start(&mut self, _: &mut Run) -> Result<()> {
+        self.0.lock().unwrap().0.push(Instant::now());
+        Ok(())
+    }
+
+    fn on_step(&mut self, step: &Step, run: &mut Run) -> Result<()> {
+        self.0.lock().unwrap().1.push(step.rows);
+        self.on_start(run)
+    }
+}

@@ -1,0 +1,132 @@
+//! The logit is a linear model's plus a multi-layer perceptron's, over the same features.
+
+use epochflow::features::{DeepInput, Wide};
+use epochflow::metrics::{Auc, BinaryAccuracy, MeanAveragePrecision};
+use epochflow::nn::Meter;
+use epochflow::optim::schedule::{Constant, Ramp};
+use epochflow::prelude::*;
+use epochflow::tch::Kind;
+
+use crate::benchmark::Clock;
+use crate::feature_file::{FeatureFile, ModelType, Settings};
+use crate::generated::PLANTED;
+
+pub const PROBABILITY: &str = "probability";
+const MAP: MeanAveragePrecision = MeanAveragePrecision(12);
+
+pub struct WideAndDeep {
+    file: FeatureFile,
+    wide: Option<Wide>,
+    deep: Option<Deep>,
+    meters: [Meter; 2],
+    /// By the model, by the model and the leak, and by generated data's truth.
+    maps: [Option<Meter>; 3],
+    clock: Option<Clock>,
+}
+
+struct Deep {
+    input: DeepInput,
+    hidden: Vec<(Dense, Dropout)>,
+    output: Dense,
+}
+
+impl Deep {
+    fn new(vars: &Vars, file: &FeatureFile, settings: &Settings) -> Result<Self> {
+        let (vars, input) =
+            (vars.with_convention(Convention::Keras), DeepInput::new(vars / "input", &file.features)?);
+        let (mut hidden, mut inputs) = (Vec::new(), input.width());
+        for (at, &units) in settings.deep_hidden_units.iter().enumerate() {
+            let layer =
+                Dense::new(&vars / "hidden" / at, std::mem::replace(&mut inputs, units.into()), units.into());
+            hidden.push((layer, Dropout::new(&vars / "dropout" / at, settings.deep_dropout)?));
+        }
+        Ok(Self { input, hidden, output: Dense::new(&vars / "output", inputs, 1) })
+    }
+}
+
+impl WideAndDeep {
+    pub fn new(
+        vars: &Vars,
+        file: &FeatureFile,
+        settings: &Settings,
+        is_planted: bool,
+        clock: Option<Clock>,
+    ) -> Result<Self> {
+        let maps = [
+            ("map", file.group.is_some()),
+            ("map_with_leak", file.leak.is_some()),
+            ("planted_map", is_planted),
+        ];
+        Ok(Self {
+            file: file.clone(),
+            wide: (settings.model_type != ModelType::Deep)
+                .then(|| Wide::new(vars / "wide", &file.features))
+                .transpose()?,
+            deep: (settings.model_type != ModelType::Wide)
+                .then(|| Deep::new(&(vars / "deep"), file, settings))
+                .transpose()?,
+            meters: [vars.metric("auc", Auc), vars.metric("accuracy", BinaryAccuracy::LOGITS)],
+            maps: maps.map(|(name, is_wanted)| is_wanted.then(|| vars.metric(name, MAP))),
+            clock,
+        })
+    }
+
+    /// `[rows, 1]`.
+    fn logits(&self, batch: &MicroBatch) -> Result<Tensor> {
+        let (values, mut parts) = (self.file.features.encode(batch)?, Vec::new());
+        if let Some(wide) = &self.wide {
+            parts.push(wide.forward(&values, batch)?);
+        }
+        if let Some(Deep { input, hidden, output }) = &self.deep {
+            let mut units = input.forward(&values, batch)?;
+            for (layer, dropout) in hidden {
+                units = dropout.forward(&layer.forward(&units)?.f_relu_()?, batch)?;
+            }
+            parts.push(output.forward(&units)?);
+        }
+        Ok(parts.into_iter().reduce(|wide, deep| wide + deep).expect("every type of model has a part"))
+    }
+
+    fn measure(&self, batch: &MicroBatch, logits: &Tensor, labels: &Tensor) -> Result<()> {
+        self.meters.iter().try_for_each(|meter| meter.update(batch, logits, labels))?;
+        let (Some(group), [Some(map), with_leak, planted]) = (&self.file.group, &self.maps) else {
+            return Ok(());
+        };
+        map.update_by(batch, logits, labels, group)?;
+        if let Some((meter, leak)) = with_leak.as_ref().zip(self.file.leak.as_ref()) {
+            // The leak is -1 where it was not worked out.
+            let scores = logits.to_kind(Kind::Double).sigmoid() + batch.floats(leak, 1)?.clamp_min(0.0);
+            meter.update_by(batch, &scores, labels, group)?;
+        }
+        planted.iter().try_for_each(|meter| meter.update_by(batch, &batch.floats(PLANTED, 1)?, labels, group))
+    }
+}
+
+impl Model for WideAndDeep {
+    fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
+        self.clock.iter().for_each(|clock| clock.begin(batch));
+        let (logits, labels) = (self.logits(batch)?, self.file.label.read(batch)?);
+        if !batch.is_training() {
+            self.measure(batch, &logits, &labels)?;
+        }
+        Ok(Loss::binary_cross_entropy(&logits, &labels)?.named("log_loss"))
+    }
+
+    fn predict(&self, batch: &MicroBatch) -> Result<Vec<(String, Tensor)>> {
+        Ok(vec![(PROBABILITY.to_owned(), self.logits(batch)?.sigmoid().view([-1]))])
+    }
+}
+
+/// FTRL for the wide part, and Adagrad with a warmup for the deep part.
+pub fn recipe(settings: &Settings) -> Recipe {
+    let wide = Ftrl::new(settings.linear_learning_rate)
+        .l1(settings.linear_l1_regularization)
+        .l2(settings.linear_l2_regularization);
+    let deep = Recipe::new(Adagrad::new(settings.deep_learning_rate))
+        .schedule(Ramp(Length::Epochs(settings.deep_warmup_epochs)));
+    match settings.model_type {
+        ModelType::Wide => Recipe::new(wide),
+        ModelType::Deep => deep,
+        ModelType::WideNDeep => deep.group("wide.*", wide, Constant),
+    }
+}

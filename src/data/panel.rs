@@ -1,0 +1,122 @@
+//! From a long table of daily values to a grid.
+
+use std::collections::{BTreeSet, HashMap};
+
+use arrow::array::{Array, ArrayRef, AsArray, UInt64Array};
+use arrow::compute::{sort, take};
+use arrow::datatypes::{DataType, Date32Type, Float32Type};
+use tch::Tensor;
+
+use super::schema::cast_strictly;
+use super::tensors::{NULL, convert};
+use super::{Samples, Source, columns};
+use crate::{Error, Result};
+
+/// A grid with more cells than this for each row of its table is taken for a mistyped date.
+const SPARSEST: usize = 1000;
+
+/// Daily series of several places, such as river segments or shops, in memory.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Panel {
+    /// The places, rising.
+    pub keys: ArrayRef,
+    /// The earliest date, in days since 1970 as Arrow counts them.
+    pub first_day: i32,
+    /// The names of the columns.
+    pub columns: Vec<String>,
+    /// `[keys, days, columns]`, with every day from the first to the last. NaN stands for a null or a missing row.
+    pub values: Tensor,
+}
+
+impl Panel {
+    /// From a table with at most one row for each `key` and `date`, in any order. `columns` are names or patterns.
+    pub fn pivot(source: Source, key: &str, date: &str, columns: &[&str]) -> Result<Self> {
+        let (table, manifest) =
+            source.columns([key, date].iter().chain(columns).copied()).load_with_manifest()?;
+        Self::from_table(&table, key, date, columns).map_err(|error| manifest.locate(error))
+    }
+
+    fn from_table(table: &Samples, key: &str, date: &str, wanted: &[&str]) -> Result<Self> {
+        let (keys, places) = distinct(table, key)?;
+        let dates = days(table, date)?;
+        let by_date = || (0..table.len()).map(|row| (dates[row], row));
+        let ((first_day, first), (last_day, last)) =
+            by_date().min().zip(by_date().max()).expect("a table has rows");
+        let days = last_day.abs_diff(first_day) as usize + 1;
+        if keys.len() * days > SPARSEST * table.len() {
+            let problem = format!(
+                "{} rows for {} places span {days} days, from row {first} to this one; check column {date:?}",
+                table.len(),
+                keys.len()
+            );
+            return Err(table.error(last, problem));
+        }
+        let cells: Vec<_> = places
+            .iter()
+            .zip(&dates)
+            .map(|(place, day)| place * days + day.abs_diff(first_day) as usize)
+            .collect();
+        let mut taken = vec![false; keys.len() * days];
+        if let Some(row) = cells.iter().position(|&cell| std::mem::replace(&mut taken[cell], true)) {
+            return Err(table
+                .error(row, format!("an earlier row has the same {key:?} and {date:?}; keep one of them")));
+        }
+
+        let schema = table.records().schema_ref();
+        let chosen = wanted.iter().map(|one| columns::select(schema, one)).collect::<Result<Vec<_>>>()?;
+        let mut chosen: BTreeSet<_> = chosen.into_iter().flatten().collect();
+        for own in [key, date] {
+            columns::find(schema, own)?.map(|at| chosen.remove(&at));
+        }
+        let mut values = vec![f32::NAN; taken.len() * chosen.len()];
+        for (place, &at) in chosen.iter().enumerate() {
+            let column = table.records().column(at);
+            if column.logical_null_count() < column.len() {
+                let floats = convert(schema.field(at).name(), column, &DataType::Float32)?;
+                for (cell, value) in cells.iter().zip(floats.as_primitive::<Float32Type>()) {
+                    values[cell * chosen.len() + place] = value.unwrap_or(f32::NAN);
+                }
+            }
+        }
+        Ok(Self {
+            values: Tensor::f_from_slice(&values)?
+                .f_view([keys.len(), days, chosen.len()].map(|len| len as i64))?,
+            columns: chosen.into_iter().map(|at| schema.field(at).name().clone()).collect(),
+            keys,
+            first_day,
+        })
+    }
+
+    /// The places in [`columns`](Self::columns) of a name, a pattern, or several separated by commas.
+    pub fn find(&self, columns: &str) -> Result<Vec<usize>> {
+        let fields =
+            self.columns.iter().map(|name| arrow::datatypes::Field::new(name, DataType::Float32, true));
+        columns::select(&arrow::datatypes::Schema::new(fields.collect::<Vec<_>>()), columns)
+    }
+}
+
+/// A column's different values in rising order, and each row's place among them.
+fn distinct(table: &Samples, column: &str) -> Result<(ArrayRef, Vec<usize>)> {
+    let groups = table.groups(column)?;
+    let rows: HashMap<_, _> = groups.iter().zip(0_u64..).collect();
+    let keys =
+        sort(&take(table.column(column)?, &UInt64Array::from_iter_values(rows.into_values()), None)?, None)?;
+    let sorted = arrow::array::RecordBatch::try_from_iter([(column, keys.clone())])?;
+    let places: HashMap<_, _> =
+        table.slice(0, keys.len()).with_records(sorted)?.groups(column)?.into_iter().zip(0..).collect();
+    Ok((keys, groups.iter().map(|group| places[group]).collect()))
+}
+
+fn days(table: &Samples, column: &str) -> Result<Vec<i32>> {
+    let dates = table.column(column)?;
+    let unfit = |cause| {
+        Error::data(format!("column {column:?} does not hold dates ({cause}); write them as 2024-01-31"))
+    };
+    if dates.data_type().is_numeric() {
+        return Err(unfit(Error::data(format!("it is {}", dates.data_type()))));
+    }
+    let dates = cast_strictly(dates, &DataType::Date32).map_err(unfit)?;
+    let dates = dates.as_primitive::<Date32Type>().iter().enumerate();
+    dates.map(|(row, day)| day.ok_or_else(|| table.error(row, format!("column {column:?} {NULL}")))).collect()
+}

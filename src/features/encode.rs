@@ -1,0 +1,216 @@
+//! From columns to each feature's numbers or ids.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, ListBuilder, RecordBatch, StringBuilder};
+use tch::Tensor;
+
+use super::{Feature, Features, Kind, hash};
+use crate::data::{Code, Codes, column_of};
+use crate::nn::Bags;
+use crate::{Error, Result, Samples};
+
+/// The most ids that a cross may give for one row.
+const MOST_CROSSED: usize = 1 << 16;
+
+/// Each feature's values for some samples, which [`Wide`](super::Wide) and [`DeepInput`](super::DeepInput) take.
+#[derive(Debug)]
+pub struct Encoded {
+    pub(super) features: Features,
+    pub(super) values: Vec<Values>,
+}
+
+#[derive(Debug)]
+pub(super) enum Values {
+    Numbers(Tensor),
+    Ids(Bags),
+}
+
+impl Values {
+    pub(super) fn numbers(&self) -> Option<&Tensor> {
+        if let Self::Numbers(numbers) = self { Some(numbers) } else { None }
+    }
+
+    pub(super) fn ids(&self) -> Option<&Bags> {
+        if let Self::Ids(bags) = self { Some(bags) } else { None }
+    }
+}
+
+impl Encoded {
+    /// The `[rows, width]` values of a numeric feature.
+    pub fn numbers(&self, feature: &str) -> Option<&Tensor> {
+        self.named(feature)?.numbers()
+    }
+
+    /// The ids of any other.
+    pub fn ids(&self, feature: &str) -> Option<&Bags> {
+        self.named(feature)?.ids()
+    }
+
+    fn named(&self, name: &str) -> Option<&Values> {
+        self.features.0.iter().position(|feature| feature.name == name).map(|at| &self.values[at])
+    }
+}
+
+impl Features {
+    /// The samples must come through a pipeline that these have [prepared](Self::prepare).
+    pub fn encode(&self, samples: &Samples) -> Result<Encoded> {
+        let values = self.0.iter().map(|feature| match &feature.kind {
+            Kind::Numeric { width, scale: Some(_), .. } => {
+                samples.floats(&feature.fitted_in(samples)?, *width).map(Values::Numbers)
+            }
+            Kind::Numeric { width, log2, .. } => feature.numbers(samples, *width, *log2).map(Values::Numbers),
+            Kind::Crossed { keys, buckets } => self.cross(samples, feature, keys, *buckets).map(Values::Ids),
+            _ => feature.ids(samples).map(Values::Ids),
+        });
+        Ok(Encoded { features: self.clone(), values: values.collect::<Result<_>>()? })
+    }
+
+    pub(super) fn with_fitted_columns(&self, samples: &Samples) -> Result<RecordBatch> {
+        let mut samples = samples.clone();
+        for feature in self.0.iter().filter(|feature| feature.is_fitted()) {
+            let column = match feature.kind {
+                Kind::Numeric { width, log2, .. } => column_of(&feature.numbers(&samples, width, log2)?)?,
+                _ => feature.words(&samples)?,
+            };
+            samples = samples.with_records(samples.records_with(&feature.fitted_column(), column)?)?;
+        }
+        Ok(samples.records().clone())
+    }
+
+    fn cross(&self, samples: &Samples, cross: &Feature, keys: &[String], buckets: u64) -> Result<Bags> {
+        let raw = |column: &str, separators: &[u8]| {
+            map_codes(samples, column, separators, |_, code| Ok(hash::for_cross(code) as i64))
+        };
+        let parts = keys.iter().map(|key| match self.find(key) {
+            Some(Feature { kind: Kind::Hashed(_), column, separators, .. }) => raw(column, separators),
+            Some(feature) => feature.ids(samples),
+            None => raw(key, &[]),
+        });
+        let (parts, mut bags, mut hashes, mut next) =
+            (parts.collect::<Result<Vec<_>>>()?, Bags::default(), Vec::new(), Vec::new());
+        for row in 0..samples.len() {
+            hashes.clear();
+            hashes.push(hash::CROSS_KEY);
+            for values in parts.iter().map(|part| part.list(row)) {
+                if hashes.len() * values.len() > MOST_CROSSED {
+                    return Err(samples.error(
+                        row,
+                        format!(
+                            "the cross {:?} has over {MOST_CROSSED} values; cross shorter lists",
+                            cross.name
+                        ),
+                    ));
+                }
+                next.extend(
+                    hashes
+                        .drain(..)
+                        .flat_map(|first| values.iter().map(move |&value| hash::join(first, value as u64))),
+                );
+                std::mem::swap(&mut hashes, &mut next);
+            }
+            bags.push(hashes.iter().map(|hash| (hash % buckets) as i64));
+        }
+        Ok(bags)
+    }
+}
+
+impl Feature {
+    fn fitted_in(&self, samples: &Samples) -> Result<String> {
+        let column = self.fitted_column();
+        let unprepared = |_| {
+            Error::user(format!(
+                "the feature {:?} has not been fitted; pass the pipeline through Features::prepare",
+                self.name
+            ))
+        };
+        samples.column(&column).map_err(unprepared)?;
+        Ok(column)
+    }
+
+    fn numbers(&self, samples: &Samples, width: usize, log2: Option<f64>) -> Result<Tensor> {
+        let given = samples.floats(&self.column, width)?;
+        let numbers = match log2 {
+            Some(factor) => given.f_mul_scalar(factor)?.f_log1p_()?.f_div_scalar_(std::f64::consts::LN_2)?,
+            None => given.shallow_clone(),
+        };
+        match crate::device::Floats::new(numbers.shallow_clone())?.iter().position(|value| !value.is_finite()) {
+            None => Ok(numbers),
+            Some(at) => Err(samples.error(
+                at / width,
+                format!(
+                    "column {:?} is {}, which makes no finite value of the feature {:?}; mend the row or filter it out",
+                    self.column,
+                    given.f_view([-1])?.f_double_value(&[at as i64])?,
+                    self.name
+                ),
+            )),
+        }
+    }
+
+    /// Of a feature that is neither numeric nor a cross.
+    fn ids(&self, samples: &Samples) -> Result<Bags> {
+        let (column, separators) = (&self.column, &self.separators);
+        match &self.kind {
+            Kind::Bucketized(boundaries) => {
+                let numbers = Vec::<f32>::try_from(self.numbers(samples, 1, None)?.f_view([-1])?)?;
+                Ok(numbers
+                    .into_iter()
+                    .map(|value| [boundaries.partition_point(|&edge| edge <= value) as i64])
+                    .collect())
+            }
+            Kind::Hashed(buckets) => map_codes(samples, column, separators, |_, code| {
+                Ok((hash::fingerprint(code) % buckets) as i64)
+            }),
+            Kind::Listed(words) => map_codes(samples, column, separators, |_, code| {
+                Ok(code.with_bytes(|word| words.get(word).copied().unwrap_or(0)))
+            }),
+            Kind::Identity(buckets) => map_codes(samples, column, separators, |row, code| {
+                match code.parsed() {
+                Code::Whole(id) if (0..*buckets as i64).contains(&id) => Ok(id),
+                _ => Err(samples.error(row, format!(
+                    "column {column:?} is {:?}, but the feature {:?} takes 0 to {}, or -1 for none; raise its `buckets` or hash it",
+                    code.text(),
+                    self.name,
+                    buckets - 1
+                ))),
+            }
+            }),
+            _ => map_codes(samples, &self.fitted_in(samples)?, &[], |_, index| {
+                Ok(hash::for_cross(index) as i64)
+            }),
+        }
+    }
+
+    fn words(&self, samples: &Samples) -> Result<ArrayRef> {
+        let (columns, mut lists) = (samples.codes(&self.column)?, ListBuilder::new(StringBuilder::new()));
+        for row in 0..samples.len() {
+            lists.append_value(present(&columns, row, &self.separators).map(|code| Some(code.text())));
+        }
+        Ok(Arc::new(lists.finish()))
+    }
+}
+
+fn map_codes(
+    samples: &Samples,
+    columns: &str,
+    separators: &[u8],
+    id: impl Fn(usize, Code) -> Result<i64>,
+) -> Result<Bags> {
+    let (columns, mut bags, mut ids) = (samples.codes(columns)?, Bags::default(), Vec::new());
+    for row in 0..samples.len() {
+        present(&columns, row, separators).try_for_each(|code| id(row, code).map(|id| ids.push(id)))?;
+        bags.push(ids.drain(..));
+    }
+    Ok(bags)
+}
+
+/// As in TensorFlow, -1 and the empty text stand for no value.
+fn present<'a>(columns: &'a [Codes], row: usize, separators: &'a [u8]) -> impl Iterator<Item = Code<'a>> {
+    let codes = columns.iter().flat_map(move |column| column.of(row)).flat_map(move |code| {
+        let text = if let (Code::Text(text), [_, ..]) = (code, separators) { Some(text) } else { None };
+        let pieces = text.into_iter().flat_map(|text| text.split(|byte| separators.contains(byte)));
+        pieces.map(|piece| Code::Text(piece).parsed()).chain(text.is_none().then_some(code))
+    });
+    codes.filter(|code| !matches!(code, Code::Whole(-1) | Code::Text([])))
+}

@@ -1,0 +1,37 @@
+//! Lists of ids, for embeddings.
+
+/// A list of ids of any length for each row. Collect it from the lists.
+///
+/// ```
+/// let bags: epochflow::nn::Bags = [vec![3, 7], vec![], vec![3]].into_iter().collect();
+/// assert_eq!(bags.lists().map(<[i64]>::len).collect::<Vec<_>>(), [2, 0, 1]);
+/// ```
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Bags {
+    ids: Vec<i64>,
+    ends: Vec<usize>,
+}
+
+impl Bags {
+    /// Each row's ids.
+    pub fn lists(&self) -> impl ExactSizeIterator<Item = &[i64]> {
+        (0..self.ends.len()).map(|row| self.list(row))
+    }
+
+    pub(crate) fn list(&self, row: usize) -> &[i64] {
+        &self.ids[row.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[row]]
+    }
+
+    pub(crate) fn push(&mut self, list: impl IntoIterator<Item = i64>) {
+        self.ids.extend(list);
+        self.ends.push(self.ids.len());
+    }
+}
+
+impl<L: IntoIterator<Item = i64>> FromIterator<L> for Bags {
+    fn from_iter<I: IntoIterator<Item = L>>(lists: I) -> Self {
+        let mut bags = Self::default();
+        lists.into_iter().for_each(|list| bags.push(list));
+        bags
+    }
+}

@@ -1,0 +1,173 @@
+//! Embedding tables, whose gradients are only the rows that were looked up.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use tch::{Kind, Tensor};
+
+use super::{Bags, Init, MicroBatch, Rows, Vars, Weights};
+use crate::device::{Floats, attach_backward, fill_floats};
+use crate::plan::Key;
+use crate::{Error, Result};
+
+/// A table of vectors, saved as `weight` of shape `[rows, width]` like that of `torch.nn.Embedding`.
+///
+/// A process has one copy of it, and a step exchanges and updates only the rows that it has looked
+/// up. The other rows keep their weights and their optimizer state, so momentum and weight decay
+/// act on a row only in the steps that use it.
+///
+/// ```
+/// use epochflow::prelude::*;
+///
+/// fn ratings(vars: &Vars) -> Result<impl Model + use<>> {
+///     let users = Embedding::new(vars / "users", 1_000_000, 16, Init::Normal(0.1))?;
+///     let films = Embedding::new(vars / "films", 50_000, 16, Init::Normal(0.1))?;
+///     Ok(move |batch: &MicroBatch| {
+///         let both = users.forward(&batch.tensor("user")?, batch)? * films.forward(&batch.tensor("film")?, batch)?;
+///         Loss::mse(&both.sum_dim_intlist(1, true, None), &batch.floats("stars", 1)?)
+///     })
+/// }
+/// ```
+pub struct Embedding(Arc<Table>);
+
+/// One replica's side of a table. The weights themselves are never part of a build.
+pub(super) struct Table {
+    pub(super) name: String,
+    pub(super) shape: [i64; 2],
+    pub(super) init: Init,
+    pub(super) key: Key,
+    /// With the table's place among the parameters.
+    pub(super) weights: OnceLock<(Weights, usize)>,
+    /// A scalar that stands for the table in autograd.
+    pub(super) anchor: Mutex<Tensor>,
+    pub(super) gradient: Mutex<Option<Rows>>,
+}
+
+impl Embedding {
+    /// A table for the ids from 0 to `rows - 1`.
+    pub fn new(vars: Vars, rows: i64, width: i64, init: Init) -> Result<Self> {
+        let name = vars.path().path("weight");
+        if !(1..=u32::MAX.into()).contains(&rows) || !(1..=1 << 20).contains(&width) {
+            return Err(Error::settings(format!(
+                "the table {name:?} has {rows} rows of {width}; choose from 1 to {} rows of 1 to {}",
+                u32::MAX,
+                1 << 20
+            )));
+        }
+        let table = Arc::new(Table {
+            key: vars.key_of(&name),
+            name,
+            shape: [rows, width],
+            init,
+            weights: OnceLock::new(),
+            anchor: Mutex::new(Tensor::from(0_f32).f_set_requires_grad(true)?),
+            gradient: Mutex::default(),
+        });
+        vars.declare(table.clone());
+        Ok(Self(table))
+    }
+
+    /// Maps whole numbers of any shape to `[..., width]`.
+    pub fn forward(&self, ids: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
+        if ids.f_is_floating_point()? {
+            return Err(Error::user(format!(
+                "the table {:?} got {:?} ids; give whole numbers",
+                self.0.name,
+                ids.kind()
+            )));
+        }
+        let (mut shape, flat) =
+            (ids.size(), Vec::<i64>::try_from(ids.f_to_kind(Kind::Int64)?.f_reshape([-1])?)?);
+        let per_sample = (shape.first() == Some(&(batch.len() as i64))).then(|| flat.len() / batch.len());
+        let vectors = self.combine(flat.into_iter().map(|id| [id]).collect(), false, batch, per_sample)?;
+        shape.push(self.0.shape[1]);
+        Ok(vectors.f_view(&shape[..])?)
+    }
+
+    /// The sum of each list's vectors, as `[lists, width]`.
+    pub fn sum(&self, bags: &Bags, batch: &MicroBatch) -> Result<Tensor> {
+        self.combine(bags.clone(), false, batch, (bags.lists().len() == batch.len()).then_some(1))
+    }
+
+    /// The mean of each list's vectors, as `[lists, width]`. That of an empty list is zero.
+    pub fn mean(&self, bags: &Bags, batch: &MicroBatch) -> Result<Tensor> {
+        self.combine(bags.clone(), true, batch, (bags.lists().len() == batch.len()).then_some(1))
+    }
+
+    /// `per_sample` is how many lists each sample has, if that is known.
+    fn combine(
+        &self,
+        bags: Bags,
+        averages: bool,
+        batch: &MicroBatch,
+        per_sample: Option<usize>,
+    ) -> Result<Tensor> {
+        let Table { name, shape: [rows, width], weights, anchor, .. } = &*self.0;
+        let outside =
+            |(at, list): (usize, &[i64])| Some((at, *list.iter().find(|id| !(0..*rows).contains(id))?));
+        if let Some((at, id)) = bags.lists().enumerate().find_map(outside) {
+            let problem = format!("the table {name:?} has no row {id}; give ids from 0 to {}", rows - 1);
+            return Err(
+                per_sample.map_or_else(|| Error::user(&problem), |count| batch.error(at / count, &problem))
+            );
+        }
+        let (weights, parameter) =
+            weights.get().ok_or_else(|| Error::user(format!("the table {name:?} is another model's")))?;
+        let scale = move |list: &[i64]| if averages { (list.len().max(1) as f32).recip() } else { 1.0 };
+        let width = *width as usize;
+        let output = fill_floats(&[bags.lists().len() as i64, width as i64], |output| {
+            weights.flat_of(*parameter).read_all(|table| {
+                for (list, output) in bags.lists().zip(output.chunks_mut(width)) {
+                    output.fill(0.0);
+                    list.iter().for_each(|&id| add(output, &table[id as usize * width..], scale(list)));
+                }
+            });
+            Ok(())
+        })?;
+        let table = self.0.clone();
+        attach_backward(output, &[&anchor.lock().unwrap()], move |gradient| {
+            let rows = sum_by_id(&bags, &Floats::new(gradient.shallow_clone())?, width, scale);
+            let mut total = table.gradient.lock().unwrap();
+            *total = Some(match total.take() {
+                Some(earlier) => earlier.borrowed().plus(rows.borrowed()),
+                None => rows,
+            });
+            Ok(Vec::new())
+        })
+    }
+}
+
+#[inline]
+fn add(total: &mut [f32], part: &[f32], scale: f32) {
+    total.iter_mut().zip(part).for_each(|(total, part)| *total += scale * part);
+}
+
+/// `gradient` has a row for each list. Each id's sum runs in the order of the lists.
+fn sum_by_id(bags: &Bags, gradient: &[f32], width: usize, scale: impl Fn(&[i64]) -> f32) -> Rows {
+    let mut uses = Vec::new();
+    for (at, list) in bags.lists().enumerate() {
+        uses.extend(list.iter().map(|&id| (id as u64) << 32 | at as u64));
+    }
+    uses.sort_unstable();
+    let by_id = || uses.chunk_by(|left, right| left >> 32 == right >> 32);
+    let ids: Vec<_> = by_id().map(|uses| (uses[0] >> 32) as u32).collect();
+    let mut values = vec![0.0; ids.len() * width];
+    for (total, uses) in values.chunks_mut(width).zip(by_id()) {
+        for at in uses.iter().map(|&one| one as u32 as usize) {
+            add(total, &gradient[at * width..], scale(bags.list(at)));
+        }
+    }
+    Rows { ids, values }
+}
+
+impl fmt::Debug for Embedding {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+impl fmt::Debug for Table {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_tuple("Embedding").field(&self.name).field(&self.shape).finish()
+    }
+}

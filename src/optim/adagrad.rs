@@ -1,0 +1,62 @@
+//! Adagrad.
+
+use super::{Optimizer, Update, check_not_negative, check_positive};
+use crate::Result;
+use crate::device::vectorised;
+
+/// Adagrad: `n ← n + g²`, then `w ← w − rate · g / (√n + epsilon)`.
+///
+/// The defaults are TensorFlow 1's. PyTorch's are `.initial_accumulator(0.0).epsilon(1e-10)`.
+#[derive(Clone, Debug)]
+pub struct Adagrad {
+    learning_rate: f64,
+    initial_accumulator: f64,
+    epsilon: f64,
+}
+
+impl Adagrad {
+    /// With `n` starting at 0.1, and no epsilon.
+    pub fn new(learning_rate: f64) -> Self {
+        Self { learning_rate, initial_accumulator: 0.1, epsilon: 0.0 }
+    }
+
+    /// Where `n` starts. Gradients well below its root take plain steps of `rate / √n`.
+    pub fn initial_accumulator(self, initial_accumulator: f64) -> Self {
+        Self { initial_accumulator, ..self }
+    }
+
+    /// What is added to the root of `n`.
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+}
+
+impl Optimizer for Adagrad {
+    fn learning_rate(&self) -> f64 {
+        self.learning_rate
+    }
+
+    fn state(&self) -> Vec<(&'static str, f32)> {
+        vec![("sum", self.initial_accumulator as f32)]
+    }
+
+    fn check(&self) -> Result<()> {
+        check_not_negative("Adagrad's accumulator", self.initial_accumulator)?;
+        check_not_negative("Adagrad's epsilon", self.epsilon)?;
+        check_positive("Adagrad's accumulator or its epsilon", self.initial_accumulator + self.epsilon)
+    }
+
+    fn update(&self, Update { weights, gradient, state, learning_rate, .. }: Update) {
+        let [sums]: [_; 1] = state.try_into().expect("Adagrad asks for one sum");
+        let (rate, epsilon) = (learning_rate as f32, self.epsilon as f32);
+        vectorised(
+            #[inline(always)]
+            move || {
+                for ((weight, gradient), sum) in weights.iter_mut().zip(gradient).zip(sums) {
+                    *sum += gradient * gradient;
+                    *weight -= rate * gradient / (sum.sqrt() + epsilon);
+                }
+            },
+        );
+    }
+}

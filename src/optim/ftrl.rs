@@ -1,0 +1,76 @@
+//! Follow the regularised leader.
+
+use super::{Optimizer, Update, check_not_negative, check_positive};
+use crate::Result;
+use crate::device::vectorised;
+
+/// FTRL-Proximal (McMahan et al., 2013) as TensorFlow computes it, with a power of −0.5. It suits
+/// linear models over many ids, whose weights L1 makes exactly zero.
+///
+/// A step computes each weight afresh from the optimizer's state, so start the weights at zero.
+#[derive(Clone, Debug)]
+pub struct Ftrl {
+    learning_rate: f64,
+    l1: f64,
+    l2: f64,
+    initial_accumulator: f64,
+}
+
+impl Ftrl {
+    /// With no penalties, and the sum of squared gradients starting at 0.1.
+    pub fn new(learning_rate: f64) -> Self {
+        Self { learning_rate, l1: 0.0, l2: 0.0, initial_accumulator: 0.1 }
+    }
+
+    /// The strength of the penalty on `|w|`.
+    pub fn l1(self, l1: f64) -> Self {
+        Self { l1, ..self }
+    }
+
+    /// The strength of the penalty on `w²`.
+    pub fn l2(self, l2: f64) -> Self {
+        Self { l2, ..self }
+    }
+
+    /// Where the sum of squared gradients starts.
+    pub fn initial_accumulator(self, initial_accumulator: f64) -> Self {
+        Self { initial_accumulator, ..self }
+    }
+}
+
+impl Optimizer for Ftrl {
+    fn learning_rate(&self) -> f64 {
+        self.learning_rate
+    }
+
+    fn state(&self) -> Vec<(&'static str, f32)> {
+        vec![("accumulator", self.initial_accumulator as f32), ("linear", 0.0)]
+    }
+
+    fn check(&self) -> Result<()> {
+        check_not_negative("FTRL's L1", self.l1).and(check_not_negative("FTRL's L2", self.l2))?;
+        check_positive("FTRL's accumulator", self.initial_accumulator)
+    }
+
+    fn update(&self, Update { weights, gradient, state, learning_rate, .. }: Update) {
+        let [sums, linears]: [_; 2] = state.try_into().expect("FTRL asks for two sums");
+        let (rate, l1, l2) = (learning_rate as f32, self.l1 as f32, self.l2 as f32);
+        // The formula divides by the rate, which a warmup starts at 0.
+        if rate == 0.0 {
+            return;
+        }
+        vectorised(
+            #[inline(always)]
+            move || {
+                for ((weight, gradient), (sum, linear)) in
+                    weights.iter_mut().zip(gradient).zip(sums.iter_mut().zip(linears))
+                {
+                    let before = sum.sqrt();
+                    *sum += gradient * gradient;
+                    *linear += gradient - (sum.sqrt() - before) / rate * *weight;
+                    *weight = (linear.max(-l1).min(l1) - *linear) / (sum.sqrt() / rate + 2.0 * l2);
+                }
+            },
+        );
+    }
+}
