@@ -29,7 +29,11 @@ def train(directory: Path, processes: int, *flags: object, program: str = "autoe
     with ExitStack() as stack:
         children = []
         for index in range(processes):
-            children.append(subprocess.Popen([*map(str, command), "-p", str(index)], stderr=subprocess.PIPE, text=True))
+            children.append(
+                subprocess.Popen(
+                    [*map(str, command), "-p", str(index)], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+                )
+            )
             stack.callback(children[-1].kill)
         for child in children:
             _, messages = child.communicate(timeout=DEADLINE_SECONDS)

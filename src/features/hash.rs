@@ -7,7 +7,7 @@ pub(super) const CROSS_KEY: u64 = 0xDE_CAFC_AFFE;
 
 /// That of `tf.strings.to_hash_bucket_fast`.
 pub(super) fn fingerprint(code: Code) -> u64 {
-    code.with_bytes(farmhash::fingerprint64)
+    code.with_bytes(farmhash2::fingerprint64)
 }
 
 /// A cross takes a number as it is, and not its digits.

@@ -1,5 +1,6 @@
 //! Work on another thread, so that the Timely thread keeps moving rows and gradients.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
@@ -16,18 +17,30 @@ use crate::cluster::Process;
 
 type Job = Box<dyn FnOnce() -> Result<()> + Send>;
 
-/// A thread that runs jobs in order. It ends with its last handle, and a failed job ends the run.
+thread_local! {
+    /// This worker's helpers, by name. Each evaluation takes over the threads of the one before, since
+    /// new ones would get other heaps from the allocator, and each heap keeps its peak.
+    static HELPERS: RefCell<Vec<(String, Helper)>> = const { RefCell::new(Vec::new()) };
+}
+
+/// A thread that runs jobs in order. It ends with its worker, and a failed job ends the run.
 ///
 /// Credit bounds the jobs that wait. A bound on the queue would block the Timely thread instead.
 #[derive(Clone)]
-pub(super) struct Helper(Sender<Job>);
+pub(super) struct Helper(Arc<Sender<Job>>);
 
 impl Helper {
     pub(super) fn spawn(process: &Arc<Process>, name: &str) -> Self {
+        let is_free = |(known, helper): &&(String, Self)| known == name && Arc::strong_count(&helper.0) == 1;
+        if let Some((_, helper)) = HELPERS.with_borrow(|helpers| helpers.iter().find(is_free).cloned()) {
+            return helper;
+        }
         let (jobs, queue) = unbounded::<Job>();
         let own = process.clone();
         process.spawn(name, move || queue.into_iter().try_for_each(|job| own.check().and_then(|()| job())));
-        Self(jobs)
+        let helper = Self(Arc::new(jobs));
+        HELPERS.with_borrow_mut(|helpers| helpers.push((name.to_owned(), helper.clone())));
+        helper
     }
 
     pub(super) fn run(&self, job: impl FnOnce() -> Result<()> + Send + 'static) {

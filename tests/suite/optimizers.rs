@@ -65,16 +65,69 @@ fn so_do_their_variants_and_rmsprop() {
     check_against_libtorch(RmsProp::new(0.01).alpha(0.9).epsilon(0.1).weight_decay(0.1).momentum(0.5), tuned);
 }
 
+fn reference() -> Value {
+    serde_json::from_str(include_str!("../reference/optimizers.json")).unwrap()
+}
+
+fn matrix(value: &Value) -> Vec<f32> {
+    serde_json::from_value::<Vec<Vec<f32>>>(value.clone()).unwrap().concat()
+}
+
+const FTRL: &str = "ftrl lr=0.2 l1=0.3 l2=0.5 accumulator=0.1";
+const ADAGRAD: &str = "adagrad lr=1.0 accumulator=0.1";
+
+fn check_against_tensorflow(optimizer: impl Optimizer + Clone, name: &str) {
+    let reference = reference();
+    let gradients: Vec<_> = reference["dense_gradients"].as_array().unwrap().iter().map(matrix).collect();
+    for steps in 1..=gradients.len() {
+        let found = after(optimizer.clone(), matrix(&reference["start"]), gradients[..steps].to_vec(), 2);
+        let expected = matrix(&reference["weights_after_each_dense_step"][name][steps - 1]);
+        assert_close(&found, &Tensor::from_slice(&expected), 2e-6, name);
+    }
+}
+
 #[test]
-fn keras_adam_takes_the_steps_of_tensorflow() {
-    let reference: Value = serde_json::from_str(include_str!("../reference/optimizers.json")).unwrap();
-    let matrix = |value: &Value| serde_json::from_value::<Vec<Vec<f32>>>(value.clone()).unwrap().concat();
-    let gradients = reference["dense_gradients"].as_array().unwrap().iter().map(matrix).collect();
-    let expected = reference["weights_after_each_dense_step"]["keras-adam lr=0.01 eps=1e-7"]
-        .as_array()
-        .unwrap()
-        .last()
-        .unwrap();
-    let found = after(Adam::keras(0.01), matrix(&reference["start"]), gradients, 2);
-    assert_close(&found, &Tensor::from_slice(&matrix(expected)), 2e-6, "Keras's Adam");
+fn keras_adam_ftrl_and_adagrad_take_the_steps_of_tensorflow() {
+    check_against_tensorflow(Adam::keras(0.01), "keras-adam lr=0.01 eps=1e-7");
+    check_against_tensorflow(Ftrl::new(0.2).l1(0.3).l2(0.5), FTRL);
+    check_against_tensorflow(Adagrad::new(1.0), ADAGRAD);
+}
+
+/// Each of a step's four rows is a sample, so a repeated id may lie on two workers.
+#[test]
+fn on_a_table_ftrl_and_adagrad_take_the_sparse_steps_of_tensorflow() {
+    let (reference, scratch) = (reference(), crate::processes::Scratch::new());
+    let start = Tensor::from_slice(&matrix(&reference["start"])).view([5, 2]);
+    Tensor::write_safetensors(&[("table.weight", start)], scratch.path("start")).unwrap();
+    let steps = reference["sparse_gradients"].as_array().unwrap();
+    let ids: Vec<_> = steps
+        .iter()
+        .flat_map(|step| step["rows"].as_array().unwrap())
+        .map(|id| id.as_i64().unwrap())
+        .collect();
+    let gradients: Vec<_> = steps.iter().flat_map(|step| matrix(&step["values"])).collect();
+    let model = move |vars: &Vars| {
+        let table = Embedding::new(vars / "table", 5, 2, Init::Constant(0.0))?;
+        let (ids, gradients) = (Tensor::from_slice(&ids), Tensor::from_slice(&gradients).view([-1, 2]));
+        Ok(move |batch: &MicroBatch| {
+            let rows = batch.tensor("value")?;
+            let vectors = table.forward(&ids.index_select(0, &rows), batch)?;
+            Loss::out_of(&(vectors * gradients.index_select(0, &rows)).sum(None), 1.0)
+        })
+    };
+    let recipes =
+        [(FTRL, Recipe::new(Ftrl::new(0.2).l1(0.3).l2(0.5))), (ADAGRAD, Recipe::new(Adagrad::new(1.0)))];
+    for (name, recipe) in recipes {
+        for steps in 1..=6 {
+            let trainer =
+                counting(4 * steps as i64).shuffle_buffer(0).batch(4).train(model.clone(), recipe.clone());
+            let found = run(trainer.init_weights(scratch.path("start"), &[]), 1 + steps % 4)
+                .unwrap()
+                .weights
+                .tensors()
+                .unwrap();
+            let expected = matrix(&reference["weights_after_each_sparse_step"][name][steps - 1]);
+            assert_close(&found["table.weight"].view([-1]), &Tensor::from_slice(&expected), 2e-6, name);
+        }
+    }
 }

@@ -16,6 +16,8 @@ use tempfile::TempDir;
 
 use crate::support::{DEADLINE, free_addresses};
 
+pub const WIDE_AND_DEEP: &str = env!("CARGO_BIN_EXE_wide_and_deep");
+pub const RIVER: &str = env!("CARGO_BIN_EXE_river");
 pub const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// A child that is killed when the test lets go of it.
@@ -71,7 +73,9 @@ impl Ended {
         let message = self
             .stderr
             .lines()
-            .skip_while(|line| ["epoch ", "resuming ", "after "].iter().any(|start| line.starts_with(start)))
+            .skip_while(|line| {
+                ["epoch ", "resuming ", "after ", "note: "].iter().any(|start| line.starts_with(start))
+            })
             .collect::<Vec<_>>();
         assert_eq!((self.status, message.len()), (Some(status), 1), "{self:?}");
         crate::support::assert_says(message[0], parts);
@@ -116,6 +120,19 @@ impl Scratch {
 
     pub fn classifier(&self, arguments: &str) -> Ended {
         self.launch(env!("CARGO_BIN_EXE_classifier"), arguments).wait()
+    }
+
+    /// Runs any program in so many processes, and gives process 0's end.
+    pub fn run(&self, program: &str, processes: usize, arguments: &str) -> Ended {
+        let hosts = if processes > 1 { self.hosts(processes) } else { String::new() };
+        let all: Vec<_> = (0..processes)
+            .map(|index| self.launch(program, &format!("{arguments} {hosts} -p {index}")))
+            .collect();
+        all.into_iter().map(Running::wait).collect::<Vec<_>>().swap_remove(0)
+    }
+
+    pub fn bytes(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
     }
 
     /// The autoencoder, after `prepare` has run in its process.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use epochflow::prelude::*;
 
-use crate::processes::Scratch;
+use crate::processes::{RIVER, Scratch, WIDE_AND_DEEP};
 use crate::support::*;
 
 fn data(name: &str) -> PathBuf {
@@ -179,4 +179,36 @@ fn parquet_files_from_many_writers_give_all_their_rows() {
             expected => assert_eq!(rows.unwrap(), expected, "{line}"),
         }
     }
+}
+
+#[test]
+#[ignore = "needs the real data sets"]
+fn wide_and_deep_learns_adult_from_the_published_files() {
+    let scratch = Scratch::new();
+    std::os::unix::fs::symlink(data("adult"), scratch.path("adult")).unwrap();
+    scratch
+        .run(
+            WIDE_AND_DEEP,
+            1,
+            "--features adult --train adult/adult.data --eval adult/adult.test -w 2 --out run",
+        )
+        .succeeded();
+    let result = scratch.json("run/eval.json");
+    println!("{result}");
+    assert_eq!(
+        (&scratch.lines("run/epochs.jsonl")[0]["rows"], &result["rows"]),
+        (&32_561.into(), &16_281.into())
+    );
+    assert!(result["auc"].as_f64().unwrap() >= 0.910 && result["accuracy"].as_f64().unwrap() >= 0.856);
+}
+
+#[test]
+#[ignore = "needs the real data sets"]
+fn the_river_network_halves_the_process_models_error() {
+    let scratch = Scratch::new();
+    std::os::unix::fs::symlink(data("river"), scratch.path("river")).unwrap();
+    let flags = "--train river/river.csv --distances river/dist_matrix_real_4seg.npz --split-date 2005-09-14 -w 2 --out run";
+    scratch.run(RIVER, 1, flags).succeeded();
+    println!("{}", scratch.json("run/eval.json"));
+    assert!(scratch.json("run/eval.json")["rmse"].as_f64().unwrap() < 1.7);
 }
