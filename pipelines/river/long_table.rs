@@ -3,18 +3,18 @@
 use std::path::{Path, PathBuf};
 
 use chrono::NaiveDate;
-use clap::Args;
+use clap::{Args, Command, FromArgMatches};
 use epochflow::arrow::datatypes::Date32Type;
-use epochflow::data::{Panel, Sequences};
+use epochflow::data::{Nulls, Panel, Sequences};
 use epochflow::prelude::*;
 use epochflow::tch::{Device, Kind};
 
 use crate::basin::{Basin, DAY, INPUTS, Layout, TARGETS, Variable};
 use crate::graph;
 
-const WINDOW: usize = 365;
+const TEMPERATURE: [&str; 2] = ["temp_c", "seg_tave_water"];
 
-#[derive(Args)]
+#[derive(Args, PartialEq)]
 #[command(about = None, long_about = None, next_help_heading = "A long table")]
 pub struct LongTable {
     /// An npz with the distances between the segments, and their names in rowcolnames
@@ -34,7 +34,7 @@ pub struct LongTable {
     validation_days: Option<usize>,
 
     /// The days in a sample
-    #[arg(long, value_name = "DAYS", default_value_t = WINDOW)]
+    #[arg(long, value_name = "DAYS", default_value_t = 365)]
     window: usize,
 
     /// The days between the starts of training samples; by default half a window
@@ -49,32 +49,27 @@ pub struct LongTable {
     #[arg(long, value_name = "COLUMN", default_value = "date")]
     date: String,
 
-    /// The drivers, less any targets and simulated columns
+    /// The drivers. A pattern leaves out the targets and the simulated columns
     #[arg(long, value_name = "COLUMNS", default_value = "seg_*")]
     inputs: String,
 
     /// What is observed, with gaps
-    #[arg(long, value_name = "COLUMNS", default_value = "temp_c", value_delimiter = ',')]
+    #[arg(long, value_name = "COLUMNS", default_value = TEMPERATURE[0], value_delimiter = ',')]
     targets: Vec<String>,
 
-    /// A process model's value for each target, to pretrain on
-    #[arg(long, value_name = "COLUMNS", default_value = "seg_tave_water", value_delimiter = ',')]
+    /// A process model's value for each target, to pretrain on; by default seg_tave_water for temp_c
+    #[arg(long, value_name = "COLUMNS", value_delimiter = ',')]
     simulated: Vec<String>,
 }
 
 impl LongTable {
     /// A prepared file has its own split, windows and graph, so giving others is a mistake.
     pub fn refuse_with(&self, prepared: &Path) -> Result<()> {
-        let given = [
-            self.split_date.is_some(),
-            self.distances.is_some(),
-            self.validation_days.is_some(),
-            self.stride.is_some(),
-            self.window != WINDOW,
-        ];
-        if given.contains(&true) {
+        let defaults =
+            Self::from_arg_matches(&Self::augment_args(Command::new("river")).get_matches_from(["river"]));
+        if !defaults.is_ok_and(|defaults| defaults == *self) {
             return Err(Error::user(format!(
-                "{prepared:?} has its own split, windows and graph; leave out the flags for a long table"
+                "{prepared:?} has its own split, columns, windows and graph; leave out the flags for a long table"
             )));
         }
         Ok(())
@@ -88,16 +83,21 @@ impl LongTable {
         flags: &Flags,
         pretrains: bool,
     ) -> Result<Basin> {
-        if pretrains && self.simulated.len() != self.targets.len() {
+        let is_usual = self.simulated.is_empty() && self.targets == [TEMPERATURE[0]];
+        let simulated = if is_usual { vec![TEMPERATURE[1].to_owned()] } else { self.simulated.clone() };
+        if pretrains && simulated.len() != self.targets.len() {
             return Err(Error::user(
                 "--simulated needs a column for each of --targets; give those, or --pretrain-steps 0",
             ));
         }
-        let (targets, process) =
-            (self.targets.iter().filter(|_| !flags.predict), self.simulated.iter().filter(|_| pretrains));
+        let with_gaps =
+            self.targets.iter().filter(|_| !flags.predict).chain(simulated.iter().filter(|_| pretrains));
         let wanted: Vec<_> =
-            [&self.inputs].into_iter().chain(targets).chain(process).map(String::as_str).collect();
-        let panel = Panel::pivot(flags.reading.apply_to(source), &self.segment, &self.date, &wanted)?;
+            [&self.inputs].into_iter().chain(with_gaps.clone()).map(String::as_str).collect();
+        // A gap in those means "not known", whatever --nulls says of all columns.
+        let source =
+            with_gaps.fold(flags.reading.apply_to(source), |source, name| source.nulls(name, Nulls::Nan));
+        let panel = Panel::pivot(source, &self.segment, &self.date, &wanted)?;
         let days = panel.values.size()[1] as usize;
         let split = self.split(&panel, days, flags)?;
         let trained = split
@@ -108,20 +108,29 @@ impl LongTable {
         })?;
 
         // By name, so that the order of a file's columns does not matter.
-        let others: Vec<_> =
-            self.targets.iter().chain(&self.simulated).flat_map(|name| panel.find(name)).flatten().collect();
+        let is_named = |name: &&String| self.inputs.split(',').any(|input| input.trim() == *name);
+        if let Some(target) = self.targets.iter().find(is_named) {
+            return Err(Error::user(format!("{target:?} is a target; leave it out of --inputs")));
+        }
+        let others: Vec<_> = self
+            .targets
+            .iter()
+            .chain(simulated.iter().filter(|name| !is_named(name)))
+            .flat_map(|name| panel.find(name))
+            .flatten()
+            .collect();
         let mut names: Vec<_> = panel
             .find(&self.inputs)?
             .into_iter()
             .filter(|at| !others.contains(at))
-            .map(|at| panel.columns[at].clone())
+            .map(|at| panel.columns[at].trim().to_lowercase())
             .collect();
         names.sort();
         names.dedup();
         let inputs = columns(&panel, &names, true)?;
         let observed =
             if flags.predict { inputs.narrow(2, 0, 1) } else { columns(&panel, &self.targets, false)? };
-        let trains = !flags.evaluate && !flags.predict;
+        let trains = flags.trains();
         let variables = |names: &[String], values: &Tensor| {
             let variable = |(name, at): (&String, i64)| {
                 match trains {
@@ -162,11 +171,13 @@ impl LongTable {
             }
             (!days.is_empty()).then(|| windows.for_scoring(days, half)).transpose()
         };
+        let pretraining = || {
+            let values = columns(&panel, &simulated, false)?;
+            variables(&simulated, &values).and_then(|_| cut(&values)?.for_training(0..split, stride))
+        };
         Ok(Basin {
             layout,
-            pretraining: pretrains
-                .then(|| cut(&columns(&panel, &self.simulated, false)?)?.for_training(0..split, stride))
-                .transpose()?,
+            pretraining: pretrains.then(pretraining).transpose()?,
             training: windows.for_training(0..trained.max(1), stride)?,
             validation: scored(
                 if trains { trained..split } else { 0..0 },
@@ -178,7 +189,7 @@ impl LongTable {
 
     /// The first day of the test. With no date, training takes all days, and so do scoring and predicting.
     fn split(&self, panel: &Panel, days: usize, flags: &Flags) -> Result<usize> {
-        let trains = !flags.evaluate && !flags.predict;
+        let trains = flags.trains();
         let Some(date) = self.split_date else { return Ok(if trains { days } else { 0 }) };
         match i64::from(Date32Type::from_naive_date(date)) - i64::from(panel.first_day) {
             ..=0 if !trains => Ok(0),
@@ -211,12 +222,12 @@ fn columns(panel: &Panel, names: &[String], whole: bool) -> Result<Tensor> {
     if bad.numel() > 0 {
         let [segment, day, column] = [0, 1, 2].map(|axis| bad.int64_value(&[0, axis]));
         return Err(Error::user(format!(
-            "column {:?} has no finite value for segment {:?} on {}, nor in {} more places; add the rows, \
+            "column {:?} has no finite value for segment {:?} on {} (gaps in all: {}); add the rows, \
              fill empty cells with --nulls COLUMN=VALUE, or leave the column out of --inputs",
             names[column as usize],
             graph::texts(&panel.keys)?[segment as usize],
             date_of(panel, day),
-            bad.size()[0] - 1
+            bad.size()[0]
         )));
     }
     Ok(values)

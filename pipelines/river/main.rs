@@ -49,7 +49,7 @@ struct Arguments {
 
 /// The files are read here, so the trainer must not be given them.
 fn read(Arguments { table, flags, segments, pretrain_steps, .. }: &mut Arguments) -> Result<Basin> {
-    let trains = !flags.evaluate && !flags.predict;
+    let trains = flags.trains();
     let (train, eval) = (std::mem::take(&mut flags.train), std::mem::take(&mut flags.eval));
     if (trains && !eval.is_empty())
         || !flags.test.is_empty()
@@ -82,8 +82,12 @@ fn read(Arguments { table, flags, segments, pretrain_steps, .. }: &mut Arguments
 
 fn run(mut arguments: Arguments) -> Result<()> {
     let Basin { layout, pretraining, training, validation, test } = read(&mut arguments)?;
-    let Arguments { pretrain_steps, pretrain_lr, shape, flags, .. } = arguments;
+    let Arguments { pretrain_steps, pretrain_lr, shape, table, flags, .. } = arguments;
     let (for_model, described) = (layout.clone(), format!("{shape:?}"));
+    let graph = layout
+        .adjacency
+        .as_ref()
+        .map(|weights| format!("{:08x}", crc32c::crc32c(bytemuck::cast_slice(weights))));
     let model = move |vars: &Vars| River::new(vars, &shape, &for_model);
     let windows = |source| Pipeline::read(source).batch(flags.batch_size.unwrap_or(2));
     let adam = |rate| Recipe::new(Adam::new(rate)).clip_norm(3.0);
@@ -103,7 +107,9 @@ fn run(mut arguments: Arguments) -> Result<()> {
         .into_iter()
         .fold(trainer, epochflow::Trainer::test_on)
         .epochs(100)
-        .setting("the model", described);
+        .setting("the model", described)
+        .setting("the graph's checksum", graph.as_deref().unwrap_or("absent"))
+        .setting("--split-date", table.split_date.map_or("not given".to_owned(), |date| date.to_string()));
     trainer.map_predictions(move |windows| model::by_segment_and_date(windows, &layout)).run(flags)?;
     Ok(())
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use clap::{Args, ValueEnum};
 use epochflow::arrow::array::{ArrayRef, Date32Array, Float32Array, RecordBatch, UInt32Array};
 use epochflow::arrow::compute::take;
+use epochflow::data::Sequences;
 use epochflow::metrics::{Nse, Rmse};
 use epochflow::nn::{Lstm, Meter};
 use epochflow::prelude::*;
@@ -29,7 +30,7 @@ pub struct Shape {
     pub model: Option<Cell>,
 
     /// The size of the state
-    #[arg(long, value_name = "N", default_value_t = 20)]
+    #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..))]
     hidden: u16,
 
     /// The share of the inputs that is dropped
@@ -85,7 +86,10 @@ impl River {
         }
         // Saved under the variables' names, so that other data is scaled as the training data was.
         let scale = |role: &str, Variable { name, mean, deviation }: &Variable| {
-            (vars / role).buffer(&name.replace('.', "_"), Tensor::from_slice(&[*mean, *deviation]))
+            (vars / role).buffer(
+                &name.trim().to_lowercase().replace('.', "_"),
+                Tensor::from_slice(&[*mean, *deviation]),
+            )
         };
         let target = |(at, variable): (usize, &Variable)| {
             let suffix =
@@ -126,7 +130,7 @@ fn days(batch: &MicroBatch) -> Result<Tensor> {
     Ok(batch
         .tensor(DAY)?
         .squeeze_dim(3)
-        .masked_fill(&batch.tensor("counted")?.unsqueeze(1).logical_not(), f64::NAN))
+        .masked_fill(&batch.tensor(Sequences::COUNTED)?.unsqueeze(1).logical_not(), f64::NAN))
 }
 
 impl Model for River {

@@ -75,7 +75,10 @@ impl<'a> Prepared<'a> {
     }
 
     fn refuse(&self, problem: String) -> Error {
-        Error::user(format!("{:?}: {problem}; give the file as river-dl's prep_all_data wrote it", self.path))
+        Error::user(format!(
+            "{:?}: {problem}; prepare it with river-dl's prep_all_data, or give the long table",
+            self.path
+        ))
     }
 
     fn load(&self, name: &str) -> Result<Samples> {
@@ -172,6 +175,12 @@ impl<'a> Prepared<'a> {
             let day = dates.as_primitive::<Date32Type>().value(at);
             if is_real && seen.insert(day) { day as f32 } else { f32::NAN }
         };
-        self.windows(part, &format!("y_obs_{part}"), layout, Some(places.map(day).collect()))
+        let targets = format!("y_obs_{part}");
+        if Variable::of("", &self.floats(&targets)?).is_some_and(|scaled| scaled.mean.abs() > 4.0) {
+            return Err(self.refuse(format!(
+                "{targets} is not scaled by y_mean and y_std, as in river-dl's early versions"
+            )));
+        }
+        self.windows(part, &targets, layout, Some(places.map(day).collect()))
     }
 }

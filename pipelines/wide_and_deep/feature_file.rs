@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use clap::{Args, ValueEnum};
+use clap::{ArgAction, Args, ValueEnum};
 use epochflow::Reading;
 use epochflow::features::{Features, Label};
 use epochflow::prelude::*;
@@ -48,16 +48,20 @@ pub struct Training {
     pub model_type: Option<ModelType>,
 
     /// The widths of the hidden layers; by default 256 128
-    #[arg(long, value_name = "N", num_args = 1.., value_delimiter = ',')]
+    #[arg(long, value_name = "N", num_args = 1.., value_delimiter = ',', action = ArgAction::Set)]
     pub deep_hidden_units: Option<Vec<u16>>,
 
     /// Adagrad's rate, for the hidden layers and the embeddings; by default 0.1
-    #[arg(long, value_name = "X")]
+    #[arg(long, value_name = "X", conflicts_with = "lr")]
     pub deep_learning_rate: Option<f64>,
 
     /// The epochs over which that rate rises from 0
     #[arg(long, value_name = "EPOCHS")]
     pub deep_warmup_epochs: Option<f64>,
+
+    /// Whether that rate then falls in a straight line, to 0 at the last epoch's end
+    #[arg(long, value_name = "true|false", hide_possible_values = true)]
+    pub deep_decay: Option<bool>,
 
     /// The share of each hidden layer's outputs that is dropped
     #[arg(long, value_name = "P")]
@@ -93,6 +97,7 @@ pub struct Settings {
     pub deep_hidden_units: Vec<u16>,
     pub deep_learning_rate: f64,
     pub deep_warmup_epochs: f64,
+    pub deep_decay: bool,
     pub deep_dropout: f64,
     pub linear_learning_rate: f64,
     pub linear_l1_regularization: f64,
@@ -124,6 +129,9 @@ impl FeatureFile {
             (None, Some(_)) => {
                 Err(Error::user(format!("{name:?} has a `leak`, which is for MAP; give a `group` too")))
             }
+            _ if file.features.columns().iter().any(|column| column == file.label.column()) => {
+                Err(Error::user(format!("{name:?} has the label among its features; leave it out")))
+            }
             _ => Ok(file),
         }
     }
@@ -144,13 +152,23 @@ impl Training {
         if deep_hidden_units.contains(&0) {
             return Err(Error::user("--deep_hidden_units has a layer of 0; choose 1 or more"));
         }
+        let model_type = self.model_type.or(file.model_type).unwrap_or(ModelType::WideNDeep);
+        let (linear_lr, deep_lr) =
+            if model_type == ModelType::Wide { (flags.lr, None) } else { (None, flags.lr) };
         Ok(Settings {
-            model_type: self.model_type.or(file.model_type).unwrap_or(ModelType::WideNDeep),
+            model_type,
             deep_hidden_units,
-            deep_learning_rate: self.deep_learning_rate.or(file.deep_learning_rate).unwrap_or(0.1),
+            deep_learning_rate: deep_lr
+                .or(self.deep_learning_rate)
+                .or(file.deep_learning_rate)
+                .unwrap_or(0.1),
             deep_warmup_epochs: self.deep_warmup_epochs.or(file.deep_warmup_epochs).unwrap_or(0.0),
+            deep_decay: self.deep_decay.or(file.deep_decay).unwrap_or(false),
             deep_dropout: self.deep_dropout.or(file.deep_dropout).unwrap_or(0.0),
-            linear_learning_rate: self.linear_learning_rate.or(file.linear_learning_rate).unwrap_or(0.2),
+            linear_learning_rate: linear_lr
+                .or(self.linear_learning_rate)
+                .or(file.linear_learning_rate)
+                .unwrap_or(0.2),
             linear_l1_regularization: self
                 .linear_l1_regularization
                 .or(file.linear_l1_regularization)

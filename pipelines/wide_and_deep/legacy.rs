@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use clap::{Args, Command};
+use clap::{ArgAction, Args, Command};
 use epochflow::Report;
 use epochflow::arrow::array::RecordBatch;
 use epochflow::arrow::util::display::{ArrayFormatter, FormatOptions};
@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::feature_file::Settings;
-use crate::results::{Log, SCORES};
+use crate::results::Log;
 
 /// Shared flags, and NVIDIA's names for them.
 const ALIASES: [(&str, &str); 8] = [
@@ -29,7 +29,7 @@ const ALIASES: [(&str, &str); 8] = [
 /// As with Python's argparse, a flag that is repeated takes its last value.
 pub fn with_aliases(command: Command) -> Command {
     let add = |command: Command, (flag, alias): (&str, &'static str)| {
-        command.mut_arg(flag, |flag| flag.visible_alias(alias))
+        command.mut_arg(flag, |flag| flag.visible_alias(alias).action(ArgAction::Set))
     };
     ALIASES.into_iter().fold(command, add).args_override_self(true)
 }
@@ -152,7 +152,7 @@ impl Legacy {
             self.reader_num_threads.and_then(|threads| threads.try_into().ok()).or(flags.reading.readers);
         flags.prefetch =
             self.prefetch_buffer_size.and_then(|batches| batches.try_into().ok()).or(flags.prefetch);
-        if self.benchmark && (flags.evaluate || flags.predict) {
+        if self.benchmark && !flags.trains() {
             // One more, whose start ends the last.
             (flags.max_steps, flags.eval_steps) = (Some(0), Some(u64::from(self.benchmark_steps) + 1));
             (flags.evaluate, flags.predict, flags.out, flags.train) =
@@ -162,10 +162,7 @@ impl Legacy {
             flags.eval.clear();
         } else if let Some(run) = &self.model_dir {
             (flags.out, flags.resume) = (Some(run.clone()), true);
-            // NVIDIA's trainer replaces its scores. The old ones stay until the new are whole.
-            if flags.predict && flags.cluster.process_index() == 0 && run.join(SCORES).exists() {
-                let _ = std::fs::remove_dir_all(run.join("predictions"));
-            }
+            flags.replace_predictions = true;
         }
     }
 
@@ -179,6 +176,9 @@ impl Legacy {
                     rates.len()
                 ))
             })?;
+            if rates.len() < self.benchmark_steps as usize {
+                eprintln!("warning: the data ended early, so only {} steps count", counted.len());
+            }
             (warmup..)
                 .zip(counted)
                 .try_for_each(|(step, &rate)| log.log(&[0, step], &[("samplesps", rate)]))?;

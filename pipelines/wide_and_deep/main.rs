@@ -39,7 +39,7 @@ struct Arguments {
 }
 
 fn run(Arguments { features, training, legacy, mut flags }: Arguments) -> Result<()> {
-    let (file, infers) = (FeatureFile::open(&features)?, flags.evaluate || flags.predict);
+    let (file, infers) = (FeatureFile::open(&features)?, !flags.trains());
     let has_held_out = !flags.eval.is_empty() || !flags.test.is_empty();
     let is_generated = flags.train.is_empty() && !(infers && has_held_out);
     if is_generated && features != Path::new("outbrain") {

@@ -3,7 +3,7 @@
 use epochflow::features::{DeepInput, Wide};
 use epochflow::metrics::{Auc, BinaryAccuracy, MeanAveragePrecision};
 use epochflow::nn::Meter;
-use epochflow::optim::schedule::{Constant, Ramp};
+use epochflow::optim::schedule::{Constant, Decay, Ramp};
 use epochflow::prelude::*;
 use epochflow::tch::Kind;
 
@@ -122,8 +122,14 @@ pub fn recipe(settings: &Settings) -> Recipe {
     let wide = Ftrl::new(settings.linear_learning_rate)
         .l1(settings.linear_l1_regularization)
         .l2(settings.linear_l2_regularization);
-    let deep = Recipe::new(Adagrad::new(settings.deep_learning_rate))
-        .schedule(Ramp(Length::Epochs(settings.deep_warmup_epochs)));
+    let (deep, warmup) =
+        (Recipe::new(Adagrad::new(settings.deep_learning_rate)), Length::Epochs(settings.deep_warmup_epochs));
+    let deep = match settings.deep_decay {
+        true => {
+            deep.schedule(Decay::linear(Length::Epochs(settings.num_epochs.max(1) as f64)).warmup(warmup))
+        }
+        false => deep.schedule(Ramp(warmup)),
+    };
     match settings.model_type {
         ModelType::Wide => Recipe::new(wide),
         ModelType::Deep => deep,

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::model::PROBABILITY;
 
-pub const SCORES: &str = "scores.txt";
+const SCORES: &str = "scores.txt";
 
 fn unwritable(path: &Path) -> impl Fn(std::io::Error) -> Error {
     move |cause| Error::user(format!("cannot write {path:?}: {cause}; check the path and the disk"))

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, Int64Array};
-use arrow::datatypes::{DataType, Int64Type};
+use arrow::datatypes::{DataType, Float64Type, Int64Type};
 use twox_hash::XxHash3_64;
 
 use super::nesting::items;
@@ -52,8 +52,8 @@ impl Code<'_> {
 
 impl Codes {
     /// Floats count if they are whole, since pandas turns ids with gaps into those.
-    pub(crate) fn new(name: &str, column: &ArrayRef) -> Result<Self> {
-        let (values, lists) = match items(column) {
+    fn new(samples: &Samples, name: &str, column: &ArrayRef) -> Result<Self> {
+        let (values, lists): (_, Option<Vec<_>>) = match items(column) {
             Some((values, lengths)) => {
                 let mut end = 0;
                 let place = |(row, len): (usize, usize)| {
@@ -64,6 +64,23 @@ impl Codes {
             }
             None => (column.clone(), None),
         };
+        if values.data_type().is_numeric() && !values.data_type().is_integer() {
+            let floats = cast_strictly(&values, &DataType::Float64)?;
+            let broken =
+                |(at, value): (usize, Option<f64>)| Some((at, value.filter(|value| value.fract() != 0.0)?));
+            if let Some((at, value)) =
+                floats.as_primitive::<Float64Type>().iter().enumerate().find_map(broken)
+            {
+                let row =
+                    lists.map_or(at, |lists| lists.iter().position(|list| list.contains(&at)).unwrap_or(0));
+                return Err(samples.error(
+                    row,
+                    format!(
+                        "column {name:?} is {value}, which is no id; bucketize it, or read it with --text"
+                    ),
+                ));
+            }
+        }
         let values = match canonical(values.data_type()) {
             DataType::Utf8 | DataType::Binary => {
                 cast_strictly(&values, &DataType::Binary).map(|text| Values::Text(text.as_binary().clone()))
@@ -98,7 +115,7 @@ impl Samples {
         let (schema, arrays) = (self.records().schema_ref(), self.records().columns());
         columns::select(schema, columns)?
             .into_iter()
-            .map(|at| Codes::new(schema.field(at).name(), &arrays[at]))
+            .map(|at| Codes::new(self, schema.field(at).name(), &arrays[at]))
             .collect()
     }
 
@@ -108,7 +125,7 @@ impl Samples {
         column: &str,
         mut map: impl FnMut(usize, Code) -> Result<T>,
     ) -> Result<Vec<T>> {
-        let codes = Codes::new(column, self.column(column)?)?;
+        let codes = Codes::new(self, column, self.column(column)?)?;
         let only =
             |row| {
                 let mut codes = codes.of(row);

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use arrow::array::{Array, ArrayRef, AsArray, UInt64Array};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt64Array};
 use arrow::compute::{sort, take};
-use arrow::datatypes::{DataType, Date32Type, Float32Type};
+use arrow::datatypes::{DataType, Field, Float32Type, Schema, TimeUnit, TimestampSecondType};
 use tch::Tensor;
 
 use super::schema::cast_strictly;
@@ -14,6 +14,7 @@ use crate::{Error, Result};
 
 /// A grid with more cells than this for each row of its table is taken for a mistyped date.
 const SPARSEST: usize = 1000;
+const DAY_SECONDS: i64 = 24 * 60 * 60;
 
 /// Daily series of several places, such as river segments or shops, in memory.
 #[derive(Debug)]
@@ -34,10 +35,10 @@ impl Panel {
     pub fn pivot(source: Source, key: &str, date: &str, columns: &[&str]) -> Result<Self> {
         let (table, manifest) =
             source.columns([key, date].iter().chain(columns).copied()).load_with_manifest()?;
-        Self::from_table(&table, key, date, columns).map_err(|error| manifest.locate(error))
+        Self::from_table(&table, key, date).map_err(|error| manifest.locate(error))
     }
 
-    fn from_table(table: &Samples, key: &str, date: &str, wanted: &[&str]) -> Result<Self> {
+    fn from_table(table: &Samples, key: &str, date: &str) -> Result<Self> {
         let (keys, places) = distinct(table, key)?;
         let dates = days(table, date)?;
         let by_date = || (0..table.len()).map(|row| (dates[row], row));
@@ -64,8 +65,7 @@ impl Panel {
         }
 
         let schema = table.records().schema_ref();
-        let chosen = wanted.iter().map(|one| columns::select(schema, one)).collect::<Result<Vec<_>>>()?;
-        let mut chosen: BTreeSet<_> = chosen.into_iter().flatten().collect();
+        let mut chosen: BTreeSet<_> = (0..schema.fields().len()).collect();
         for own in [key, date] {
             columns::find(schema, own)?.map(|at| chosen.remove(&at));
         }
@@ -88,11 +88,10 @@ impl Panel {
         })
     }
 
-    /// The places in [`columns`](Self::columns) of a name, a pattern, or several separated by commas.
+    /// The places in [`columns`](Self::columns) of a name, a pattern, or several separated by commas. Case does not count.
     pub fn find(&self, columns: &str) -> Result<Vec<usize>> {
-        let fields =
-            self.columns.iter().map(|name| arrow::datatypes::Field::new(name, DataType::Float32, true));
-        columns::select(&arrow::datatypes::Schema::new(fields.collect::<Vec<_>>()), columns)
+        let fields = self.columns.iter().map(|name| Field::new(name.to_lowercase(), DataType::Float32, true));
+        columns::select(&Schema::new(fields.collect::<Vec<_>>()), &columns.to_lowercase())
     }
 }
 
@@ -102,7 +101,8 @@ fn distinct(table: &Samples, column: &str) -> Result<(ArrayRef, Vec<usize>)> {
     let rows: HashMap<_, _> = groups.iter().zip(0_u64..).collect();
     let keys =
         sort(&take(table.column(column)?, &UInt64Array::from_iter_values(rows.into_values()), None)?, None)?;
-    let sorted = arrow::array::RecordBatch::try_from_iter([(column, keys.clone())])?;
+    let keys = if keys.data_type().is_floating() { cast_strictly(&keys, &DataType::Int64)? } else { keys };
+    let sorted = RecordBatch::try_from_iter([(column, keys.clone())])?;
     let places: HashMap<_, _> =
         table.slice(0, keys.len()).with_records(sorted)?.groups(column)?.into_iter().zip(0..).collect();
     Ok((keys, groups.iter().map(|group| places[group]).collect()))
@@ -116,7 +116,15 @@ fn days(table: &Samples, column: &str) -> Result<Vec<i32>> {
     if dates.data_type().is_numeric() {
         return Err(unfit(Error::data(format!("it is {}", dates.data_type()))));
     }
-    let dates = cast_strictly(dates, &DataType::Date32).map_err(unfit)?;
-    let dates = dates.as_primitive::<Date32Type>().iter().enumerate();
-    dates.map(|(row, day)| day.ok_or_else(|| table.error(row, format!("column {column:?} {NULL}")))).collect()
+    let seconds = cast_strictly(dates, &DataType::Timestamp(TimeUnit::Second, None)).map_err(unfit)?;
+    let day = |(row, seconds): (usize, Option<i64>)| match seconds
+        .map(|seconds| (i32::try_from(seconds / DAY_SECONDS), seconds % DAY_SECONDS))
+    {
+        Some((Ok(day), 0)) => Ok(day),
+        // Midnight in another zone may lie in the day before.
+        Some(_) => Err(table
+            .error(row, format!("column {column:?} has a time of day or a time zone; write plain dates"))),
+        None => Err(table.error(row, format!("column {column:?} {NULL}"))),
+    };
+    seconds.as_primitive::<TimestampSecondType>().iter().enumerate().map(day).collect()
 }

@@ -15,8 +15,6 @@ use crate::device::Floats;
 use crate::plan::Key;
 use crate::{Error, Result};
 
-const COUNTED: &str = "counted";
-
 /// Cuts series of shape `[places, steps, values]` into samples that each hold a stretch of steps of all places.
 ///
 /// A sample has a column `[places, length, values]` for each series, and a column `counted` with a
@@ -45,6 +43,9 @@ struct Cut {
 }
 
 impl Sequences {
+    /// The name of the column that says which steps of a sample count.
+    pub const COUNTED: &str = "counted";
+
     /// Copies the series, which must have equally many steps. A sample has `length` steps, or all if there are fewer.
     pub fn new(series: &[(&str, &Tensor)], length: usize) -> Result<Self> {
         let (mut copies, mut hasher) = (Vec::new(), XxHash3_64::new());
@@ -154,7 +155,10 @@ impl Table for Cut {
         let counted = rows.flat_map(|row| {
             (self.starts[row]..).take(*length).map(move |step| Some(self.counted[row].contains(&step)))
         });
-        arrays.push((COUNTED, nested(Arc::new(counted.collect::<BooleanArray>()), &[*length as i64])?));
+        arrays.push((
+            Sequences::COUNTED,
+            nested(Arc::new(counted.collect::<BooleanArray>()), &[*length as i64])?,
+        ));
         Ok(RecordBatch::try_from_iter_with_nullable(
             arrays.into_iter().map(|(name, array)| (name, array, true)),
         )?)

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
+use super::word::Word;
 use super::{Combiner, Feature, Features, Kind, Scale};
 
 #[derive(Deserialize)]
@@ -16,7 +17,7 @@ pub(super) struct Description {
     scale: Option<Scale>,
     boundaries: Option<Vec<f32>>,
     buckets: Option<u32>,
-    words: Option<Vec<String>>,
+    words: Option<Vec<Word>>,
     least_count: Option<u64>,
     most_words: Option<usize>,
     keys: Option<Vec<String>>,
@@ -136,9 +137,14 @@ impl Description {
             }
             Name::Vocabulary => match self.words.take() {
                 Some(words) => {
-                    let indices: BTreeMap<_, _> =
-                        words.iter().map(|word| word.as_bytes().to_vec()).zip(1..).collect();
-                    if indices.len() < words.len().max(1) {
+                    let spellings = || {
+                        words
+                            .iter()
+                            .zip(1..)
+                            .flat_map(|(word, index)| word.spellings().map(move |text| (text, index)))
+                    };
+                    let indices: BTreeMap<_, _> = spellings().collect();
+                    if indices.len() < spellings().count().max(1) {
                         return Err("needs `words` that all differ, or none to have them learnt".to_owned());
                     }
                     Kind::Listed(indices)

@@ -166,7 +166,7 @@ impl Feature {
                 Ok(code.with_bytes(|word| words.get(word).copied().unwrap_or(0)))
             }),
             Kind::Identity(buckets) => map_codes(samples, column, separators, |row, code| {
-                match code.parsed() {
+                match code {
                 Code::Whole(id) if (0..*buckets as i64).contains(&id) => Ok(id),
                 _ => Err(samples.error(row, format!(
                     "column {column:?} is {:?}, but the feature {:?} takes 0 to {}, or -1 for none; raise its `buckets` or hash it",
@@ -176,8 +176,8 @@ impl Feature {
                 ))),
             }
             }),
-            _ => map_codes(samples, &self.fitted_in(samples)?, &[], |_, index| {
-                Ok(hash::for_cross(index) as i64)
+            _ => map_codes(samples, &self.fitted_in(samples)?, &[], |_, code| {
+                Ok(if let Code::Whole(index) = code { index } else { 0 })
             }),
         }
     }
@@ -205,12 +205,12 @@ fn map_codes(
     Ok(bags)
 }
 
-/// As in TensorFlow, -1 and the empty text stand for no value.
+/// As in TensorFlow, -1 and the empty text stand for no value. Digits are a number however they are stored.
 fn present<'a>(columns: &'a [Codes], row: usize, separators: &'a [u8]) -> impl Iterator<Item = Code<'a>> {
     let codes = columns.iter().flat_map(move |column| column.of(row)).flat_map(move |code| {
         let text = if let (Code::Text(text), [_, ..]) = (code, separators) { Some(text) } else { None };
         let pieces = text.into_iter().flat_map(|text| text.split(|byte| separators.contains(byte)));
-        pieces.map(|piece| Code::Text(piece).parsed()).chain(text.is_none().then_some(code))
+        pieces.map(Code::Text).chain(text.is_none().then_some(code)).map(Code::parsed)
     });
     codes.filter(|code| !matches!(code, Code::Whole(-1) | Code::Text([])))
 }

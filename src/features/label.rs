@@ -3,6 +3,7 @@
 use serde::Deserialize;
 use tch::{Kind, Tensor};
 
+use super::word::Word;
 use crate::{Result, Samples};
 
 /// A column of 0 and 1, or of the words that are listed. It deserializes from `column`, and perhaps
@@ -12,9 +13,9 @@ use crate::{Result, Samples};
 pub struct Label {
     column: String,
     #[serde(default)]
-    positive: Vec<String>,
+    positive: Vec<Word>,
     #[serde(default)]
-    negative: Vec<String>,
+    negative: Vec<Word>,
 }
 
 impl Label {
@@ -29,9 +30,11 @@ impl Label {
         if positive.is_empty() && negative.is_empty() {
             return Ok(samples.classes(column, 2)?.f_to_kind(Kind::Float)?.f_unsqueeze(1)?);
         }
+        let spelt =
+            [positive, negative].map(|words| words.iter().flat_map(Word::spellings).collect::<Vec<_>>());
         let labels = samples.map_codes(column, |row, code| {
-            let is_among = |words: &[String]| code.with_bytes(|found| words.iter().any(|word| word.as_bytes() == found));
-            match (is_among(positive), is_among(negative)) {
+            let is_among = |words: &[Vec<u8>]| code.with_bytes(|found| words.iter().any(|word| word == found));
+            match (is_among(&spelt[0]), is_among(&spelt[1])) {
                 (true, false) => Ok(1_f32),
                 (false, true) => Ok(0.0),
                 _ => Err(samples.error(row, format!(

@@ -32,6 +32,7 @@ mod encode;
 mod hash;
 mod label;
 mod layers;
+mod word;
 
 use std::collections::BTreeMap;
 use std::str::FromStr;

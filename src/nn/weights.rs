@@ -228,6 +228,12 @@ impl Weights {
         parameters.chain(self.0.buffers.iter().map(|one| (&one.name[..], &one.shape[..])))
     }
 
+    /// As a parameter, a buffer or an alias.
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.shapes().any(|(known, _)| known == name)
+            || self.0.declared.aliases.iter().any(|(alias, _)| alias == name)
+    }
+
     /// Gives the parameter or buffer `name` a value of its own shape.
     pub(super) fn set(&self, name: &str, value: &Tensor) -> Result<()> {
         let value = value.f_detach()?;

@@ -53,6 +53,27 @@ impl Weights {
             .map_err(|error| error.within(format!("{path:?}")))
     }
 
+    /// Like [`load_safetensors`](Self::load_safetensors), but a tensor that the model lacks does not fit either.
+    pub(crate) fn load_whole(&self, bytes: &[u8], refuse: impl Fn(String) -> Error) -> Result<()> {
+        self.load_safetensors(bytes, &[], &refuse)?;
+        let file = SafeTensors::deserialize(bytes).map_err(Error::data)?;
+        match file.names().into_iter().filter(|name| !self.has(name)).min() {
+            Some(name) => Err(refuse(format!("{name:?} is not part of the model"))),
+            None => Ok(()),
+        }
+    }
+
+    /// The model that a run has saved.
+    pub(crate) fn load_trained(&self, path: &Path) -> Result<()> {
+        let bytes = fs::read(path).map_err(|cause| Error::file("read", path, cause))?;
+        let refuse = |problem| {
+            Error::settings(format!("{problem}; give the flags and columns that it was trained with"))
+        };
+        self.load_whole(&bytes, refuse)
+            .and_then(|()| self.check_finite())
+            .map_err(|error| error.within(format!("{path:?}")))
+    }
+
     /// `refuse` makes the error for a tensor that does not fit.
     pub(crate) fn load_safetensors(
         &self,

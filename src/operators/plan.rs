@@ -82,6 +82,9 @@ pub(crate) struct Settings {
     pub(crate) init_weights: Option<PathBuf>,
     #[serde(skip)]
     pub(crate) new_weights: Vec<String>,
+    /// `init_weights` is the run's own model, so no tensor of it may be left over.
+    #[serde(skip)]
+    pub(crate) takes_whole_model: bool,
 }
 
 impl Default for Settings {
@@ -105,6 +108,7 @@ impl Default for Settings {
             threads_per_worker: None,
             init_weights: None,
             new_weights: Vec::new(),
+            takes_whole_model: false,
         }
     }
 }

@@ -10,24 +10,27 @@ use serde_json::Value;
 use super::opening::patiently;
 use super::predictions::Predictions;
 use super::scoring::score;
-use super::{Report, Trainer, checks, directory, display};
+use super::{Flags, Report, Trainer, checks, directory, display};
 use crate::cluster::{Layout, Process};
 use crate::data::{Fitted, Lineage};
 use crate::operators::{Purpose, Settings};
-use crate::{Cluster, Error, Result, Source};
+use crate::{Error, Result, Source};
 
 /// Process 0's.
 struct Prepared {
     model: PathBuf,
     fitted: Arc<Fitted>,
     columns: Vec<String>,
+    warnings: Vec<String>,
     predictions: Mutex<Option<Predictions>>,
     _lock: Option<File>,
 }
 
-pub(super) fn run(trainer: Trainer, purpose: Purpose, cluster: &Cluster) -> Result<Report> {
-    let (layout, predicts) = (cluster.layout()?, matches!(purpose, Purpose::Predict { .. }));
-    let prepared = prepare(&trainer, predicts, layout).map_err(|error| cluster.abandon(error))?;
+pub(super) fn run(trainer: Trainer, flags: &Flags) -> Result<Report> {
+    let (cluster, predicts) = (&flags.cluster, !flags.evaluate);
+    let purpose = if predicts { Purpose::Predict { keys: flags.keys.clone() } } else { Purpose::Evaluate };
+    let layout = cluster.layout()?;
+    let prepared = prepare(&trainer, flags, layout).map_err(|error| cluster.abandon(error))?;
     let speaks = layout.process == 0 && !trainer.quiet;
     let say = move |text: String| {
         if speaks {
@@ -47,7 +50,9 @@ pub(super) fn run(trainer: Trainer, purpose: Purpose, cluster: &Cluster) -> Resu
         };
         let mut plan = process.share("data", || patiently(&trainer, &process, open))?;
         (plan.fitted, plan.settings.init_weights) = (fitted, prepared.as_ref().map(|one| one.model.clone()));
-        let mut warnings = [checks::layout_warnings(layout), plan.warnings()].concat();
+        plan.settings.takes_whole_model = trainer.settings().init_weights.is_none();
+        let changed = prepared.as_ref().map(|one| one.warnings.clone()).unwrap_or_default();
+        let mut warnings = [checks::layout_warnings(layout), plan.warnings(), changed].concat();
         warnings.iter().filter(|_| leads).for_each(|warning| say(format!("warning: {warning}")));
 
         let files = prepared.as_ref().and_then(|one| one.predictions.lock().unwrap().take_if(|_| leads));
@@ -73,7 +78,11 @@ fn held_out(trainer: &Trainer) -> Option<&Source> {
     trainer.last().test.as_ref().or(trainer.last().held_out.as_ref())
 }
 
-fn prepare(trainer: &Trainer, predicts: bool, layout: Layout) -> Result<Option<Prepared>> {
+fn prepare(trainer: &Trainer, flags: &Flags, layout: Layout) -> Result<Option<Prepared>> {
+    if !flags.eval.is_empty() && !flags.test.is_empty() {
+        return Err(Error::settings("without training there is one set of rows; give --eval or --test"));
+    }
+    let predicts = !flags.evaluate;
     let split = trainer.settings().validation_split.map(|_| &trainer.last().pipeline.source);
     let nothing = || Error::settings("there are no rows to run the model on; give --eval");
     held_out(trainer).or(split).ok_or_else(nothing)?.check()?;
@@ -107,9 +116,13 @@ fn prepare(trainer: &Trainer, predicts: bool, layout: Layout) -> Result<Option<P
         .out
         .as_deref()
         .filter(|_| predicts)
-        .map(|out| Predictions::create(out, trainer.reshape.clone()))
+        .map(|out| Predictions::create(out, trainer.reshape.clone(), flags.replace_predictions))
         .transpose()?;
     Ok(Some(Prepared {
+        warnings: run
+            .as_ref()
+            .map(|(_, about)| changed_settings(about, trainer.settings()))
+            .unwrap_or_default(),
         columns: run.map(|(_, about)| directory::columns_in(&about)).unwrap_or_default(),
         model,
         fitted,
@@ -129,4 +142,13 @@ fn check_split(out: &Path, about: &Value, settings: &Settings) -> Result<()> {
         ))),
         None => Err(Error::settings(format!("{out:?} was trained with no validation split; give --eval"))),
     }
+}
+
+/// Of the program's own.
+fn changed_settings(about: &Value, settings: &Settings) -> Vec<String> {
+    let change = |(name, now): (&String, &String)| {
+        let trained = about["settings"]["program"][name].as_str().filter(|trained| trained != now)?;
+        Some(format!("{name} was {trained} in training, and is now {now}"))
+    };
+    settings.own.iter().filter_map(change).collect()
 }

@@ -76,6 +76,10 @@ pub struct Flags {
     #[arg(long, value_name = "COLUMNS", num_args = 1.., requires = "predict")]
     pub keys: Vec<String>,
 
+    /// Let new predictions take the place of earlier ones, once they are whole
+    #[arg(long, requires = "predict")]
+    pub replace_predictions: bool,
+
     /// Passes over the data
     #[arg(long, value_name = "N")]
     pub epochs: Option<u64>,
@@ -179,6 +183,11 @@ impl Flags {
         parse_arguments()
     }
 
+    /// False with `--evaluate` or `--predict`.
+    pub fn trains(&self) -> bool {
+        !self.evaluate && !self.predict
+    }
+
     pub(super) fn apply_to(&self, mut trainer: Trainer) -> Trainer {
         let settings = trainer.settings_mut();
         settings.epochs = self.epochs.unwrap_or(settings.epochs);
@@ -212,9 +221,7 @@ impl Flags {
         if !self.test.is_empty() {
             phase.test = Some(phase.pipeline.source.clone().relocated(&self.test));
         }
-        phase
-            .test
-            .take_if(|_| (self.evaluate || self.predict) && self.test.is_empty() && !self.eval.is_empty());
+        phase.test.take_if(|_| !self.trains() && self.test.is_empty() && !self.eval.is_empty());
         if self.eval_every.is_some() || self.eval_epochs.is_some() {
             phase.intervals = Intervals { steps: self.eval_every, epochs: self.eval_epochs };
         }
@@ -260,6 +267,7 @@ impl From<Cluster> for Flags {
             evaluate: false,
             predict: false,
             keys: Vec::new(),
+            replace_predictions: false,
             epochs: None,
             steps: None,
             max_steps: None,

@@ -28,11 +28,11 @@ pub(super) struct Predictions {
 }
 
 impl Predictions {
-    pub(super) fn create(run: &Path, reshape: Option<Reshape>) -> Result<Self> {
+    pub(super) fn create(run: &Path, reshape: Option<Reshape>, replaces: bool) -> Result<Self> {
         let (finished, unfinished) = (run.join("predictions"), run.join(".predictions"));
-        if finished.exists() {
+        if finished.exists() && !replaces {
             return Err(Error::settings(format!(
-                "{finished:?} holds earlier predictions; move or remove it"
+                "{finished:?} holds earlier predictions; move it, or give --replace-predictions"
             )));
         }
         let _ = fs::remove_dir_all(&unfinished);
@@ -53,7 +53,12 @@ impl Predictions {
 
     /// Gives the rows that were written.
     pub(super) fn finish(mut self) -> Result<u64> {
-        let renamed = self.close().and_then(|()| fs::rename(&self.unfinished, &self.finished));
+        let earlier = self.unfinished.with_extension("replaced");
+        let renamed = self.close().and_then(|()| {
+            let _ = fs::remove_dir_all(&earlier);
+            let _ = fs::rename(&self.finished, &earlier);
+            fs::rename(&self.unfinished, &self.finished).inspect(|()| drop(fs::remove_dir_all(&earlier)))
+        });
         renamed.map(|()| self.rows).map_err(|cause| Error::file("write", &self.finished, cause))
     }
 

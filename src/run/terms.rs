@@ -83,7 +83,12 @@ impl Terms {
     /// Refuses a change that would break a guarantee, and warns of any other.
     pub(super) fn check(&self, now: &Self) -> Result<Vec<String>> {
         if self.data != now.data && !now.has_no_columns {
-            return Err(refusal(self.change_of_data(now)));
+            // A program may cut its data by its own settings.
+            let own = self.own.iter().filter_map(|(name, before)| {
+                let after = now.own.get(name).filter(|after| *after != before)?;
+                Some(format!(", and {name} was {before} and is now {after}"))
+            });
+            return Err(refusal(self.change_of_data(now) + &own.collect::<String>()));
         }
         same("--seed", self.seed, now.seed)?;
         same("--batch-size", self.batch_size, now.batch_size)?;

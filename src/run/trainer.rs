@@ -11,7 +11,7 @@ use super::phase::{Intervals, Phase};
 use super::predictions::Reshape;
 use super::{Evaluation, Flags, Pipeline, applying, training};
 use crate::nn::{Model, Vars, Weights};
-use crate::operators::{Epoch, Flow, ForwardBackward, Gradients, Purpose, SampleStream, Settings};
+use crate::operators::{Epoch, Flow, ForwardBackward, Gradients, SampleStream, Settings};
 use crate::optim::Recipe;
 use crate::optim::schedule::Length;
 use crate::{Error, Result, Samples, Source};
@@ -273,11 +273,7 @@ impl Trainer {
                 .chain(test)
                 .for_each(|source| source.budget = budget.clone());
         }
-        match (flags.evaluate, flags.predict) {
-            (true, _) => applying::run(trainer, Purpose::Evaluate, &flags.cluster),
-            (_, true) => applying::run(trainer, Purpose::Predict { keys: flags.keys }, &flags.cluster),
-            _ => training::run(trainer, &flags.cluster),
-        }
+        if flags.trains() { training::run(trainer, &flags.cluster) } else { applying::run(trainer, &flags) }
     }
 
     pub(super) fn last(&self) -> &Phase {

@@ -123,6 +123,25 @@ fn scales_and_vocabularies_are_learnt_and_leave_the_column_for_others() {
 }
 
 #[test]
+fn ids_do_not_depend_on_the_stored_type_and_fractions_are_no_ids() {
+    let description = "cross = { kind = 'crossed', keys = ['x', 'x'], buckets = 999983 }
+        listed = { kind = 'vocabulary', column = 'x', words = ['True', 0] }";
+    let columns: [ArrayRef; 4] = [
+        Arc::new(Int64Array::from(vec![1, 0])),
+        Arc::new(StringArray::from(vec!["1", "0"])),
+        Arc::new(Float32Array::from(vec![1.0, 0.0])),
+        Arc::new(epochflow::arrow::array::BooleanArray::from(vec![true, false])),
+    ];
+    let all = columns.map(|column| encode(description, vec![("x", column)]).unwrap());
+    assert!(
+        all.iter()
+            .all(|one| ids(one, "cross") == ids(&all[0], "cross") && ids(one, "listed") == json!([[1], [2]]))
+    );
+    let error = encode(description, vec![("x", Arc::new(Float32Array::from(vec![1.0, 0.25])))]).unwrap_err();
+    assert_says(error, &["sample 1", "is 0.25, which is no id"]);
+}
+
+#[test]
 fn a_wrong_description_or_value_is_named() {
     for (description, parts) in [
         ("x = { kind = 'hashed' }", ["\"x\"", "needs `buckets`"]),

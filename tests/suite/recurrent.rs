@@ -170,6 +170,7 @@ fn a_long_table_becomes_a_grid_or_names_its_fault() {
         pivot("id,day,x\n1,2020-01-01,1\n1,2020-01-01,2\n").unwrap_err(),
         &["long.csv", "row 1", "the same"],
     );
+    assert_says(pivot("id,day,x\n1,2020-01-01 00:00:00+02:00,1\n").unwrap_err(), &["row 0", "time zone"]);
     assert_says(
         pivot("id,day,x\n1,2020-01-01,1\n1,2202-01-02,2\n").unwrap_err(),
         &["row 1", "check column \"day\""],

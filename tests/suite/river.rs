@@ -29,7 +29,7 @@ fn the_model_is_the_same_on_any_cluster_after_a_resume_in_either_phase_and_with_
     let train =
         |processes, flags: &str| scratch.run(RIVER, processes, &format!("{common} {flags}")).succeeded();
     train(1, "--train river.csv --out a");
-    train(1, "--train other-future.csv --out b -w 2");
+    train(1, "--train other-future.csv --out b -w 2 --nulls 0");
     for (processes, flags) in [(1, "--max-steps 4 -w 3"), (2, "--max-steps 10"), (1, "-w 2")] {
         train(processes, &format!("--train river.csv --out c --resume {flags}"));
     }
@@ -84,6 +84,29 @@ fn a_prepared_npz_is_scored_once_in_its_units() {
 }
 
 #[test]
+fn a_table_as_pandas_or_a_spreadsheet_saves_it_gives_the_same_model() {
+    let scratch = with_rivers();
+    let text = String::from_utf8(scratch.bytes("river.csv")).unwrap();
+    scratch.write("other.csv", text.to_uppercase().replace(",2020", ".0,2020"));
+    let run = |flags: &str| {
+        scratch.run(
+            RIVER,
+            1,
+            &format!("--distances distances.npz --window 20 --pretrain-steps 1 --epochs 1 {flags}"),
+        )
+    };
+    run("--train river.csv --out a --split-date 2020-03-16").succeeded();
+    run("--train other.csv --out b --split-date 2020-03-16").succeeded();
+    assert!(scratch.bytes("a/model.safetensors") == scratch.bytes("b/model.safetensors"));
+    run("--train river.csv --out a --resume --split-date 2020-03-17")
+        .failed(2, &["--split-date was 2020-03-16"]);
+    crate::support::assert_says(
+        run("--train river.csv --out a --evaluate").succeeded().stderr,
+        &["--split-date was 2020-03-16 in training"],
+    );
+}
+
+#[test]
 fn wrong_input_is_named() {
     let scratch = with_rivers();
     let text = String::from_utf8(scratch.bytes("river.csv")).unwrap();
@@ -97,8 +120,8 @@ fn wrong_input_is_named() {
         ("--train other.csv --distances distances.npz", ["distances.npz", "no segment \"13\""]),
         ("--train river.csv --split-date 2021-01-01", ["--split-date is 2021-01-01", "up to 2020-04-09"]),
         ("--train river.csv --model rgcn", ["needs a graph", "--distances"]),
-        ("--train river.csv --targets temp_c,flow", ["--simulated", "--pretrain-steps 0"]),
-        ("--train prepped.npz --stride 3", ["prepped.npz", "its own split"]),
+        ("--train river.csv --targets flow", ["--simulated", "--pretrain-steps 0"]),
+        ("--train prepped.npz --targets flow", ["prepped.npz", "its own split"]),
     ] {
         scratch.run(RIVER, 1, flags).failed(2, &parts);
     }

@@ -103,6 +103,30 @@ fn every_format_and_cluster_gives_the_same_model_and_pytorch_gets_its_scores() {
 }
 
 #[test]
+fn a_mistake_costs_neither_half_of_the_model_nor_the_predictions() {
+    let scratch = with_clicks();
+    let run = |flags: &str| launch(&scratch, 1, &format!("--train clicks.csv --model_dir run {flags}"));
+    run("").succeeded();
+    run("--predict --eval clicks.csv").succeeded();
+    let saved = || {
+        ["model.safetensors", "scores.txt", "predictions/part-000000.parquet"]
+            .map(|name| scratch.bytes(&format!("run/{name}")))
+    };
+    let before = saved();
+    run("--model_type wide --num_epochs 3")
+        .failed(2, &["cannot resume", "\"deep.hidden.0.bias\" is not part of the model"]);
+    run("--model_type wide --predict --eval clicks.csv")
+        .failed(2, &["is not part of the model", "trained with"]);
+    run("--predict --eval typo").failed(2, &["typo"]);
+    assert!(saved() == before);
+    scratch.write("features.toml", FEATURES.replace("\"numeric\"", "\"numeric\", log2 = 1"));
+    assert_says(
+        run("--evaluate --eval clicks.csv").succeeded().stderr,
+        &["warning: the feature file's checksum was"],
+    );
+}
+
+#[test]
 fn nvidias_command_lines_keep_their_meaning() {
     let scratch = with_clicks();
     let data = "--train_data_pattern part* --eval_data_pattern part* --prebatch_size 16 --model_dir run --results_dir results";
@@ -111,7 +135,7 @@ fn nvidias_command_lines_keep_their_meaning() {
     let ended = launch(
         &scratch,
         1,
-        &format!("{data} {ignored} {flags} --model_type deep --deep_hidden_units 4 3 2 --print_display_ids"),
+        &format!("{data} {ignored} {flags} --model_type deep --deep_hidden_units 7 --deep_hidden_units 4 3 2 --print_display_ids"),
     )
     .succeeded();
     assert_eq!(ended.stderr.matches(" has no effect: ").count(), 9);
@@ -195,8 +219,8 @@ fn a_wrong_feature_file_or_label_is_named() {
         ("buckets = 3 ", "buckets = 2 ", ["clicks.parquet", "takes 0 to 1"]),
         (
             "\"label\" }",
-            "\"hour\", positive = [\"1\"], negative = [\"0\"] }",
-            ["clicks.parquet", "\"hour\" is \"2\""],
+            "\"display_id\", positive = [\"1\"], negative = [\"0\"] }",
+            ["clicks.parquet", "\"display_id\" is \""],
         ),
     ] {
         scratch.write("features.toml", FEATURES.replace(from, to));

@@ -77,15 +77,18 @@ fn initial_weights(flow: &Flow, factory: &Factory) -> Result<Weights> {
     crate::device::keep_freed_memory();
     let weights = Weights::new(factory, flow.scope.peers())?;
     if let Some(checkpoint) = &flow.plan.resume {
-        weights.load_safetensors(&checkpoint.weights, &[], |problem| {
-            refusal(format!("in the checkpoint, {problem}"))
-        })?;
+        weights
+            .load_whole(&checkpoint.weights, |problem| refusal(format!("in the checkpoint, {problem}")))?;
         return Ok(weights);
     }
     if process.layout.process == 0 {
         let is_new = |name: &str| settings.new_weights.iter().any(|pattern| name_matches(pattern, name));
         weights.draw_tables(|name| settings.init_weights.is_none() || is_new(name));
-        settings.init_weights.iter().try_for_each(|file| weights.load(file, &settings.new_weights))?;
+        match &settings.init_weights {
+            Some(file) if settings.takes_whole_model => weights.load_trained(file)?,
+            Some(file) => weights.load(file, &settings.new_weights)?,
+            None => {}
+        }
     }
     if process.layout.processes > 1 {
         let shapes = weights.shapes().enumerate();
