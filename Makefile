@@ -4,7 +4,7 @@ SETUP := python3 scripts/setup.py
 # The real data sets that `test-data` and `bench` read. docs/contributing.md says what it holds.
 DATA ?= ../shared/data
 
-.PHONY: build setup demo test test-data lint bench
+.PHONY: build setup demo test test-data test-cluster lint bench
 .NOTPARALLEL:
 
 build: setup
@@ -23,6 +23,11 @@ test:
 test-data:
 	@$(SETUP) --tools test
 	EPOCHFLOW_DATA="$(abspath $(DATA))" cargo test $(CARGO_FLAGS) --all-features --tests -- --ignored --test-threads 1 --nocapture
+
+test-cluster: build
+	@$(SETUP) --tools test
+	.venv/bin/python scripts/chaos.py
+	.venv/bin/python scripts/launchers.py
 
 lint:
 	@$(SETUP) --tools test lint

@@ -25,7 +25,7 @@ ONE_PROCESS = ("--processes", 1, "--threads", 2)
 def write_clicks(path: Path, rows: int) -> None:
     """Outbrain's columns, with ids and labels drawn as the peer draws them."""
     rng = np.random.default_rng(0)
-    columns = {name: rng.integers(0, 2, rows) for name in ["label", "display_id", "is_leak"]}
+    columns: dict[str, object] = {name: rng.integers(0, 2, rows) for name in ["label", "display_id", "is_leak"]}
     text = (CHECKOUT / "pipelines/wide_and_deep/outbrain.toml").read_text()
     for name, kind in re.findall(r'^(\w+) = { kind = "(\w+)"', text, re.MULTILINE):
         width = 6 if "entity" in name else 3 if "topic" in name or "category" in name else 1

@@ -1,7 +1,8 @@
-//! The `epochflow` command: a look at data before a run, and at a run's samples after it.
+//! The `epochflow` command: a look at data before a run, its launch, and a look at its samples after it.
 
 mod audit;
 mod inspect;
+mod launch;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -19,6 +20,8 @@ enum Command {
     Inspect(Box<inspect::Arguments>),
     /// Show each epoch's verdict, or the files and rows of one step
     Audit(audit::Arguments),
+    /// Start a program's processes, here or over ssh, and again after a failure
+    Launch(launch::Arguments),
 }
 
 /// The whole of the `epochflow` program.
@@ -26,6 +29,7 @@ pub fn command_line() -> Result<()> {
     match Command::parse() {
         Command::Inspect(arguments) => arguments.run(),
         Command::Audit(arguments) => arguments.run(),
+        Command::Launch(arguments) => arguments.run(),
     }
 }
 

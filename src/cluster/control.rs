@@ -26,6 +26,8 @@ pub(super) enum Frame {
         topic: String,
         value: Bytes,
     },
+    /// For process 0 to print.
+    Warning(String),
     /// The sender's last word when it has failed.
     Failed(Error),
     /// The sender's last word when its work is done.
@@ -86,6 +88,7 @@ fn read_frames(mut socket: &TcpStream, process: &Process, peer: usize) -> io::Re
         socket.take(u64::from_le_bytes(length)).read_to_end(&mut body)?;
         match bincode::deserialize(&body).map_err(io::Error::other)? {
             Frame::Beat => {}
+            Frame::Warning(text) => process.show(&text),
             Frame::Post { topic, value } => process.deliver(topic, peer, value),
             Frame::Failed(error) => {
                 process.fail(error);

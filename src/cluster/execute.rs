@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use crossbeam_channel::{RecvTimeoutError, Sender};
 use timely::communication::allocator::ProcessBuilder;
 use timely::communication::allocator::zero_copy::initialize::initialize_networking_from_sockets;
 use timely::communication::{AllocatorBuilder, Hooks};
@@ -16,11 +17,14 @@ use timely::worker::Worker;
 
 use super::join::{Link, join};
 use super::process::REGISTRY_KEY;
-use super::{Cluster, Process, control, panics};
+use super::{Cluster, Layout, Process, control, panics};
 use crate::{Error, Result};
 
 /// How long a failed run waits for its threads, and for its last words to reach the peers.
 const GRACE: Duration = Duration::from_secs(3);
+
+/// Otherwise a stall is half of `--timeout`.
+const SHORTEST_STALL: Duration = Duration::from_secs(5);
 
 impl Cluster {
     /// Runs `work` on each of this process's workers, as `timely::execute` does, and then steps
@@ -32,14 +36,15 @@ impl Cluster {
         &self,
         work: impl Fn(&mut Worker) -> Result<T> + Send + Sync + 'static,
     ) -> Result<Vec<T>> {
-        let addresses = self.addresses()?;
+        let (layout, peers) = self.membership()?;
         panics::install_hook();
-        let links = if addresses.is_empty() { vec![None] } else { join(self, &addresses)? };
-        let (process, watchers) = self.watch(&addresses, &links)?;
+        let (links, addresses) = join(self, layout, peers)?;
+        let (process, watchers) = self.watch(layout.among(&addresses), &addresses, &links)?;
+        let watchdog = watch_for_stalls(&process, SHORTEST_STALL.max(self.patience() / 2))?;
 
         let results = Arc::new(Mutex::new(Vec::new()));
         process.supervise(|| {
-            let (allocators, network) = self.allocators(&links)?;
+            let (allocators, network) = self.allocators(layout, &links)?;
             let (own, results, mut config) = (process.clone(), results.clone(), self.worker_config());
             config.set(REGISTRY_KEY.to_owned(), process.clone());
             let workers = execute_from(allocators, network, config, move |worker| {
@@ -56,6 +61,7 @@ impl Cluster {
         });
 
         let outcome = process.finish();
+        drop(watchdog);
         let deadline = Instant::now() + GRACE;
         while watchers.iter().any(|thread| !thread.is_finished()) && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
@@ -72,8 +78,8 @@ impl Cluster {
 
     /// Passes on an error from before the run to the peers that join within a moment.
     pub(crate) fn abandon(&self, error: Error) -> Error {
-        if self.addresses().is_ok_and(|addresses| !addresses.is_empty()) {
-            let told = error.clone().within(format!("process {}", self.process));
+        if let Some(layout) = self.layout().ok().filter(|layout| layout.processes > 1) {
+            let told = error.clone().within(format!("process {}", layout.process));
             let brief = self.clone().timeout(self.patience().min(GRACE));
             let _ = brief.execute(move |_| Err::<(), _>(told.clone()));
         }
@@ -82,6 +88,7 @@ impl Cluster {
 
     fn watch(
         &self,
+        layout: Layout,
         addresses: &[String],
         links: &[Option<Link>],
     ) -> Result<(Arc<Process>, Vec<JoinHandle<()>>)> {
@@ -89,7 +96,7 @@ impl Cluster {
             links.iter().enumerate().filter_map(|(peer, link)| Some((peer, link.as_ref()?))).collect();
         let (senders, outboxes): (Vec<_>, Vec<_>) =
             peers.iter().map(|_| crossbeam_channel::unbounded()).unzip();
-        let process = Arc::new(Process::new(self.layout()?, senders));
+        let process = Arc::new(Process::new(layout, senders, self.quiet));
         let mut watchers = Vec::new();
         for ((peer, link), outbox) in peers.into_iter().zip(outboxes) {
             watchers.extend(control::watch(
@@ -105,7 +112,11 @@ impl Cluster {
     }
 
     /// One for each worker, and what keeps the network's threads.
-    fn allocators(&self, links: &[Option<Link>]) -> Result<(Vec<AllocatorBuilder>, Box<dyn Any + Send>)> {
+    fn allocators(
+        &self,
+        layout: Layout,
+        links: &[Option<Link>],
+    ) -> Result<(Vec<AllocatorBuilder>, Box<dyn Any + Send>)> {
         let hooks = Hooks::default();
         let build =
             if self.zerocopy { ProcessBuilder::new_bytes_vector } else { ProcessBuilder::new_typed_vector };
@@ -116,9 +127,20 @@ impl Cluster {
         let sockets = links.iter().map(|link| link.as_ref().map(|link| link.data.try_clone()).transpose());
         let sockets: Vec<Option<TcpStream>> = sockets.collect::<Result<_, _>>()?;
         let (builders, network) =
-            initialize_networking_from_sockets(local, sockets, self.process, self.workers, hooks)?;
+            initialize_networking_from_sockets(local, sockets, layout.process, self.workers, hooks)?;
         Ok((builders.into_iter().map(AllocatorBuilder::Tcp).collect(), Box::new(network)))
     }
+}
+
+/// The thread ends when the result is dropped.
+fn watch_for_stalls(process: &Arc<Process>, long: Duration) -> Result<Sender<()>> {
+    let (process, (running, ended)) = (process.clone(), crossbeam_channel::bounded(0));
+    thread::Builder::new().name("watchdog".to_owned()).spawn(move || {
+        while ended.recv_timeout(Duration::from_millis(250)) == Err(RecvTimeoutError::Timeout) {
+            process.activities.overdue(long).into_iter().for_each(|warning| process.warn(warning));
+        }
+    })?;
+    Ok(running)
 }
 
 fn run_worker<T>(
@@ -134,7 +156,7 @@ fn run_worker<T>(
         result = Some(work(worker)?);
         while worker.has_dataflows() {
             process.check()?;
-            worker.step_or_park(None);
+            process.step(worker);
         }
         Ok(())
     });

@@ -1,22 +1,21 @@
 //! Connects every pair of processes, within a deadline.
 //!
 //! Each process dials those with lower indices, twice: once for Timely and once for the control
-//! link. Both ends of a connection open with a [`Hello`]. Whatever else connects is dropped.
+//! link. Whatever does not [greet](super::greeting) as a peer is dropped.
 
 use std::collections::VecDeque;
-use std::io::{self, Read, Write};
+use std::io;
 use std::net::{TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::Cluster;
+use super::greeting::{Caller, Heard, Hello, Token, greet};
+use super::membership::Peers;
+use super::{Cluster, Layout, meeting};
 use crate::{Error, Result};
 
-/// Ends with the version of the protocol.
-const MAGIC: [u8; 16] = *b"epochflow link 1";
-const HELLO_BYTES: usize = MAGIC.len() + 4 * 4;
-const POLL: Duration = Duration::from_millis(5);
+const POLL: Duration = Duration::from_millis(2);
 /// How long one attempt to connect may block before the deadline is looked at again.
 const ATTEMPT: Duration = Duration::from_secs(2);
 /// Past this many connections that have yet to say hello, the oldest is dropped.
@@ -26,83 +25,118 @@ const MOST_SILENT: usize = 256;
 pub(super) struct Link {
     pub(super) data: TcpStream,
     pub(super) control: TcpStream,
+    /// Where the peer listens.
+    pub(super) port: u16,
 }
 
-#[derive(Clone, Copy)]
-struct Hello {
-    process: usize,
-    processes: usize,
-    workers: usize,
-    /// 0 for data, 1 for control.
-    channel: usize,
-}
+/// For each process; `None` for this one, and for any that has not joined.
+pub(super) type Links = Vec<Option<Link>>;
 
-impl Hello {
-    fn encode(&self) -> Vec<u8> {
-        let words = [self.process, self.processes, self.workers, self.channel];
-        MAGIC.into_iter().chain(words.into_iter().flat_map(|word| (word as u32).to_le_bytes())).collect()
-    }
-
-    fn decode(bytes: &[u8; HELLO_BYTES]) -> Option<Self> {
-        let (words, _) = bytes.strip_prefix(&MAGIC)?.as_chunks();
-        let word = |at: usize| u32::from_le_bytes(words[at]) as usize;
-        let hello = Self { process: word(0), processes: word(1), workers: word(2), channel: word(3) };
-        (hello.channel < 2 && hello.process < hello.processes).then_some(hello)
-    }
-}
-
-struct Joining<'a> {
+pub(super) struct Joining<'a> {
     cluster: &'a Cluster,
-    addresses: &'a [String],
-    deadline: Instant,
+    token: Token,
+    pub(super) own: Hello,
+    listener: TcpListener,
+    pub(super) deadline: Instant,
     abandoned: AtomicBool,
+    has_refused: AtomicBool,
 }
 
-/// A link for each process, and `None` for this one.
-pub(super) fn join(cluster: &Cluster, addresses: &[String]) -> Result<Vec<Option<Link>>> {
-    let address = &addresses[cluster.process];
-    let listener = TcpListener::bind(address).map_err(|cause| {
-        Error::cluster(format!(
-            "process {} cannot listen on {address:?}: {cause}; give it a free port of this host in the hostfile",
-            cluster.process
-        ))
-    })?;
+/// The links, and each process's address.
+pub(super) fn join(cluster: &Cluster, layout: Layout, peers: Peers) -> Result<(Links, Vec<String>)> {
+    let Layout { process, processes, workers, .. } = layout;
+    let (token, listener) = match &peers {
+        Peers::None => return Ok((vec![None], Vec::new())),
+        Peers::Listed(addresses) => (cluster.find_token()?, listen(process, addresses)?),
+        Peers::Meeting(address) => (cluster.find_token()?, meeting::listen(process, address)?),
+    };
+    let local = listener.local_addr()?;
+    if token.0.is_empty() && !local.ip().is_loopback() && !cluster.quiet {
+        super::stalls::warn(&format!(
+            "process {process} listens on {local} with no job token, so whoever can reach it can join; set EPOCHFLOW_TOKEN"
+        ));
+    }
+    let own = Hello {
+        process,
+        processes,
+        workers,
+        channel: 0,
+        port: local.port(),
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+    };
+    let (deadline, [abandoned, has_refused]) = (Instant::now() + cluster.patience(), Default::default());
+    let mut joining = Joining { cluster, token, own, listener, deadline, abandoned, has_refused };
+    let (mut links, addresses) = match peers {
+        Peers::Meeting(address) => meeting::meet(&joining, &address)?,
+        Peers::Listed(addresses) => (Links::new(), addresses),
+        Peers::None => unreachable!("a lone process has returned"),
+    };
+    if links.len() < processes {
+        joining.deadline = Instant::now() + cluster.patience();
+        links.extend(joining.connect(&addresses, links.len())?);
+    }
+    joining.check_whole(&links, |peer| addresses.get(peer)).map(|()| (links, addresses))
+}
+
+pub(super) fn cannot_listen(process: usize, address: &str, cause: io::Error) -> Error {
+    Error::cluster(format!(
+        "process {process} cannot listen on {address:?}: {cause}; give it a free port of this host"
+    ))
+}
+
+fn listen(process: usize, addresses: &[String]) -> Result<TcpListener> {
+    let address = &addresses[process];
+    let listener = TcpListener::bind(address).map_err(|cause| cannot_listen(process, address, cause))?;
     let is_remote = |address: &&String| {
         address.to_socket_addrs().is_ok_and(|mut all| all.all(|one| !one.ip().is_loopback()))
     };
     if let (true, Some(remote)) =
-        (listener.local_addr()?.ip().is_loopback(), addresses[cluster.process + 1..].iter().find(is_remote))
+        (listener.local_addr()?.ip().is_loopback(), addresses[process + 1..].iter().find(is_remote))
     {
         return Err(Error::settings(format!(
             "{address:?} is a loopback address on its own host, which {remote:?} cannot reach; put this host's IP address in the hostfile"
         )));
     }
-    let deadline = Instant::now() + cluster.patience();
-    let joining = &Joining { cluster, addresses, deadline, abandoned: AtomicBool::new(false) };
-    let (lower, higher) = thread::scope(|scope| {
-        let dial = |peer| scope.spawn(move || joining.or_abandon(joining.dial(peer)));
-        let dialling: Vec<_> = (0..cluster.process).map(dial).collect();
-        let higher = joining.or_abandon(joining.accept(&listener));
-        let lower = dialling.into_iter().map(|thread| thread.join().expect("dialling does not panic"));
-        (lower.collect::<Vec<_>>(), higher)
-    });
-    let mut links = lower.into_iter().collect::<Result<Vec<_>>>()?;
-    links.push(None);
-    links.extend(higher?);
-
-    let missing = (0..links.len()).filter(|&peer| peer != cluster.process && links[peer].is_none());
-    let missing: Vec<_> = missing.map(|peer| format!("process {peer} ({:?})", addresses[peer])).collect();
-    if !missing.is_empty() {
-        return Err(Error::cluster(format!(
-            "{} did not join within {:?}; check that it started and can be reached, or raise --timeout",
-            missing.join(" and "),
-            cluster.patience()
-        )));
-    }
-    Ok(links)
+    Ok(listener)
 }
 
 impl Joining<'_> {
+    /// The links to the processes from `first` on.
+    fn connect(&self, addresses: &[String], first: usize) -> Result<Links> {
+        let (lower, higher) = thread::scope(|scope| {
+            let dial = |peer: usize| scope.spawn(move || self.or_abandon(self.dial(peer, &addresses[peer])));
+            let dialling: Vec<_> = (first..self.own.process).map(dial).collect();
+            let higher = self.or_abandon(self.accept());
+            let lower = dialling.into_iter().map(|thread| thread.join().expect("dialling does not panic"));
+            (lower.collect::<Vec<_>>(), higher)
+        });
+        Ok(lower.into_iter().collect::<Result<Links>>()?.into_iter().chain([None]).chain(higher?).collect())
+    }
+
+    pub(super) fn check_whole<'a>(
+        &self,
+        links: &Links,
+        address: impl Fn(usize) -> Option<&'a String>,
+    ) -> Result<()> {
+        let missing = (0..links.len()).filter(|&peer| peer != self.own.process && links[peer].is_none());
+        let name = |peer| {
+            format!("process {peer}{}", address(peer).map(|at| format!(" ({at:?})")).unwrap_or_default())
+        };
+        let missing: Vec<_> = missing.map(name).collect();
+        let advice = match self.has_refused.load(Relaxed) {
+            true => "a process with another job token was turned away, so give all the same",
+            false => "check that it started and can be reached, or raise --timeout",
+        };
+        match missing.is_empty() {
+            true => Ok(()),
+            false => Err(Error::cluster(format!(
+                "{} did not join within {:?}; {advice}",
+                missing.join(" and "),
+                self.cluster.patience()
+            ))),
+        }
+    }
+
     fn waiting(&self) -> bool {
         Instant::now() < self.deadline && !self.abandoned.load(Relaxed)
     }
@@ -111,111 +145,110 @@ impl Joining<'_> {
         result.inspect_err(|_| self.abandoned.store(true, Relaxed))
     }
 
-    fn hello(&self, channel: usize) -> Vec<u8> {
-        let Cluster { process, processes, workers, .. } = *self.cluster;
-        Hello { process, processes, workers, channel }.encode()
-    }
-
     fn check(&self, peer: &Hello) -> Result<()> {
-        let Cluster { process, processes, workers, .. } = *self.cluster;
-        if (peer.processes, peer.workers) != (processes, workers) {
-            return Err(Error::settings(format!(
-                "process {process} has -n {processes} -w {workers}, but process {} has -n {} -w {}; \
-                 start all with the same",
-                peer.process, peer.processes, peer.workers
-            )));
+        let describe = [
+            |hello: &Hello| format!("epochflow {}", hello.version),
+            |hello: &Hello| format!("-n {} -w {}", hello.processes, hello.workers),
+        ];
+        match describe
+            .map(|describe| [&self.own, peer].map(describe))
+            .into_iter()
+            .find(|[ours, theirs]| ours != theirs)
+        {
+            Some([ours, theirs]) => Err(Error::settings(format!(
+                "process {} has {ours}, but process {} has {theirs}; start all with the same",
+                self.own.process, peer.process
+            ))),
+            None => Ok(()),
         }
-        Ok(())
     }
 
-    fn joined(&self, peer: usize, data: TcpStream, control: TcpStream) -> Result<Link> {
+    fn joined(&self, peer: &Hello, data: TcpStream, control: TcpStream) -> Result<Link> {
         for socket in [&data, &control] {
             socket.set_nonblocking(false)?;
             socket.set_read_timeout(None)?;
-            socket.set_nodelay(true)?;
             crate::device::stop_pacing(socket);
         }
         if self.cluster.report {
-            eprintln!("process {}: connected to process {peer}", self.cluster.process);
+            eprintln!("process {}: connected to process {}", self.own.process, peer.process);
         }
-        Ok(Link { data, control })
+        Ok(Link { data, control, port: peer.port })
     }
 
-    fn dial(&self, peer: usize) -> Result<Option<Link>> {
-        let mut sockets = Vec::new();
-        while sockets.len() < 2 && self.waiting() {
-            match self.try_dial(peer, sockets.len()) {
-                // Dialling a closed port on loopback can reach the dialling socket itself.
-                Ok((socket, Some(hello))) if hello.process != self.cluster.process => {
-                    self.check(&hello)?;
-                    if hello.process != peer {
-                        return Err(Error::settings(format!(
-                            "process {} answered at {:?}, the address of process {peer}; give all the same hostfile",
-                            hello.process, self.addresses[peer]
-                        )));
-                    }
-                    sockets.push(socket);
-                }
-                _ => thread::sleep(4 * POLL),
+    pub(super) fn dial(&self, peer: usize, address: &str) -> Result<Option<Link>> {
+        let mut data = None;
+        while self.waiting() {
+            let Ok((socket, hello)) = self.try_dial(address, data.iter().len()) else {
+                data = None;
+                thread::sleep(10 * POLL);
+                continue;
+            };
+            let hello = hello.ok_or_else(|| {
+                Error::settings(format!(
+                    "process {peer} ({address:?}) has another job token than process {}; give all the same, or this job another port",
+                    self.own.process
+                ))
+            })?;
+            self.check(&hello)?;
+            if hello.process != peer {
+                return Err(Error::settings(format!(
+                    "process {} answered at {address:?}, the address of process {peer}; give all the same hostfile",
+                    hello.process
+                )));
+            }
+            match data.take() {
+                Some(data) => return self.joined(&hello, data, socket).map(Some),
+                None => data = Some(socket),
             }
         }
-        let Ok([data, control]) = <[_; 2]>::try_from(sockets) else { return Ok(None) };
-        self.joined(peer, data, control).map(Some)
+        Ok(None)
     }
 
-    fn try_dial(&self, peer: usize, channel: usize) -> io::Result<(TcpStream, Option<Hello>)> {
-        let left = || self.deadline.saturating_duration_since(Instant::now()).max(POLL);
-        let mut resolved = self.addresses[peer].to_socket_addrs()?;
-        let socket =
-            resolved.find_map(|address| TcpStream::connect_timeout(&address, left().min(ATTEMPT)).ok());
-        let mut socket = socket.ok_or(io::ErrorKind::ConnectionRefused)?;
-        socket.set_read_timeout(Some(left()))?;
-        socket.write_all(&self.hello(channel))?;
-        let mut answer = [0; HELLO_BYTES];
-        socket.read_exact(&mut answer)?;
-        Ok((socket, Hello::decode(&answer)))
+    pub(super) fn time_left(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now()).max(POLL)
+    }
+
+    fn try_dial(&self, address: &str, channel: usize) -> io::Result<(TcpStream, Option<Hello>)> {
+        let connect = |address| TcpStream::connect_timeout(&address, self.time_left().min(ATTEMPT)).ok();
+        let socket = address.to_socket_addrs()?.find_map(connect).ok_or(io::ErrorKind::ConnectionRefused)?;
+        socket.set_read_timeout(Some(self.time_left())).and(socket.set_nodelay(true))?;
+        let hello = greet(&socket, &self.token, &Hello { channel, ..self.own.clone() })?;
+        Ok((socket, hello))
     }
 
     /// The links to the processes after this one.
-    fn accept(&self, listener: &TcpListener) -> Result<Vec<Option<Link>>> {
-        let first = self.cluster.process + 1;
-        let mut sockets: Vec<_> = (first..self.cluster.processes).map(|_| [None, None]).collect();
+    pub(super) fn accept(&self) -> Result<Links> {
+        let first = self.own.process + 1;
+        let mut sockets: Vec<_> = (first..self.own.processes).map(|_| [None, None]).collect();
         let mut silent = VecDeque::new();
-        listener.set_nonblocking(true)?;
+        self.listener.set_nonblocking(true)?;
         while sockets.iter().flatten().any(Option::is_none) && self.waiting() {
-            for socket in listener.incoming().map_while(Result::ok).take(MOST_SILENT / 2) {
-                socket.set_nonblocking(true)?;
-                silent.push_back(socket);
-            }
+            silent.extend(
+                self.listener.incoming().map_while(Result::ok).take(MOST_SILENT / 2).flat_map(Caller::new),
+            );
             silent.drain(..silent.len().saturating_sub(MOST_SILENT));
-            for mut socket in std::mem::take(&mut silent) {
-                let mut bytes = [0; HELLO_BYTES];
-                match socket.peek(&mut bytes) {
-                    Ok(HELLO_BYTES) => {}
-                    Ok(1..) => {
-                        silent.push_back(socket);
-                        continue;
+            for mut caller in std::mem::take(&mut silent) {
+                match caller.listen(&self.token, &self.own) {
+                    Ok(Heard::Nothing) => silent.push_back(caller),
+                    Ok(Heard::WrongToken) => self.has_refused.store(true, Relaxed),
+                    // Our answer has gone out, so the peer can name the cause of a refusal too.
+                    Ok(Heard::Peer(hello)) => {
+                        self.check(&hello)?;
+                        if let Some(at) = hello.process.checked_sub(first) {
+                            let channel = hello.channel;
+                            sockets[at][channel] = Some((caller.socket, hello));
+                        }
                     }
-                    Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
-                        silent.push_back(socket);
-                        continue;
-                    }
-                    Ok(0) | Err(_) => continue,
-                }
-                let Some(hello) = Hello::decode(&bytes) else { continue };
-                // The answer goes out before any refusal, so that the peer can name the cause too.
-                if socket.read_exact(&mut bytes).and(socket.write_all(&self.hello(hello.channel))).is_ok() {
-                    self.check(&hello)?;
-                    if let Some(at) = hello.process.checked_sub(first) {
-                        sockets[at][hello.channel] = Some(socket);
-                    }
+                    Err(_) => {}
                 }
             }
             thread::sleep(POLL);
         }
-        let link = |(at, [data, control]): (usize, [Option<TcpStream>; 2])| {
-            data.zip(control).map(|(data, control)| self.joined(first + at, data, control)).transpose()
+        let link = |[data, control]: [Option<(TcpStream, Hello)>; 2]| {
+            data.zip(control)
+                .map(|((data, hello), (control, _))| self.joined(&hello, data, control))
+                .transpose()
         };
-        sockets.into_iter().enumerate().map(link).collect()
+        sockets.into_iter().map(link).collect()
     }
 }

@@ -3,11 +3,19 @@
 mod arguments;
 mod control;
 mod execute;
+mod greeting;
+pub(crate) mod hostfile;
 mod join;
+mod meeting;
+mod membership;
 mod panics;
 mod process;
+pub(crate) mod schedulers;
+mod stalls;
 
 pub use arguments::Cluster;
-pub(crate) use arguments::{Layout, parse_arguments};
+pub(crate) use arguments::parse_arguments;
+pub(crate) use membership::{Layout, MOST_PROCESSES};
 pub(crate) use panics::catch;
 pub(crate) use process::Process;
+pub(crate) use stalls::Activity;

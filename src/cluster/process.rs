@@ -16,6 +16,7 @@ use timely::worker::Worker;
 use super::Layout;
 use super::control::Frame;
 use super::panics::{Aborted, catch};
+use super::stalls::{self, Activities, Activity};
 use crate::{Error, ErrorKind, Result};
 
 /// The key of the process in Timely's worker configuration.
@@ -27,6 +28,10 @@ type Shared = Arc<OnceLock<Result<Arc<dyn Any + Send + Sync>>>>;
 
 pub(crate) struct Process {
     pub(crate) layout: Layout,
+    pub(crate) activities: Activities,
+    /// For each worker of this process, its Timely thread.
+    stepping: Vec<Arc<Activity>>,
+    quiet: bool,
     /// One for each peer. They hold a frame for each exchange, and exchanges wait for one another.
     outboxes: Vec<Sender<Frame>>,
     state: Mutex<State>,
@@ -61,13 +66,50 @@ impl Drop for Watch {
 }
 
 impl Process {
-    pub(super) fn new(layout: Layout, outboxes: Vec<Sender<Frame>>) -> Self {
-        Self { layout, outboxes, state: Mutex::default(), changed: Condvar::new() }
+    pub(super) fn new(layout: Layout, outboxes: Vec<Sender<Frame>>, quiet: bool) -> Self {
+        let (activities, first) = (Activities::default(), layout.process * layout.workers);
+        let stepping = (first..first + layout.workers)
+            .map(|worker| activities.add(worker, "an operator on Timely's thread"))
+            .collect();
+        Self {
+            layout,
+            activities,
+            stepping,
+            quiet,
+            outboxes,
+            state: Mutex::default(),
+            changed: Condvar::new(),
+        }
     }
 
     /// The process of a worker that [`Cluster::execute`](crate::Cluster::execute) started.
     pub(crate) fn of(worker: &Worker) -> Option<Arc<Self>> {
         worker.config().get::<Arc<Self>>(REGISTRY_KEY).cloned()
+    }
+
+    /// What the Timely thread of a worker of this process does.
+    pub(crate) fn stepping(&self, worker: usize) -> &Arc<Activity> {
+        &self.stepping[worker % self.layout.workers]
+    }
+
+    /// One step, or a short sleep. A step that takes long gets a warning.
+    pub(crate) fn step(&self, worker: &mut Worker) {
+        self.stepping(worker.index()).during(|| worker.step_or_park(Some(Duration::from_secs(1))));
+    }
+
+    /// Here, and on process 0.
+    pub(super) fn warn(&self, text: String) {
+        self.show(&text);
+        if self.layout.process > 0 {
+            // A link that has ended has said why.
+            let _ = self.outboxes[0].send(Frame::Warning(text));
+        }
+    }
+
+    pub(super) fn show(&self, warning: &str) {
+        if !self.quiet {
+            stalls::warn(warning);
+        }
     }
 
     /// Ends the run on every process, unless it has failed already.

@@ -46,6 +46,7 @@ pub use samples::Samples;
 pub use sequences::Sequences;
 pub(crate) use source::Lineage;
 pub use source::Source;
+pub(crate) use storage::Bucket;
 pub(crate) use tensors::Suspect;
 
 /// The same cases in every run.

@@ -26,6 +26,7 @@ mod regroup;
 mod shuffle_buffer;
 mod stages;
 mod stash;
+mod watching;
 
 pub(crate) use allreduce::Scores;
 pub use allreduce::{Allreduce, Step};
@@ -53,3 +54,4 @@ pub type Time = (u64, u64);
 
 /// The stream that stages and your own operators take and return.
 pub type SampleStream<'scope> = StreamVec<'scope, Time, Samples>;
+pub(crate) use watching::watched;

@@ -57,6 +57,8 @@ pub(super) fn offload<'scope, I: Send + 'static, C: Container + Send>(
     work: impl FnMut(I) -> Result<C> + Send + 'static,
 ) -> Stream<'scope, Time, C> {
     let worker = stream.scope().worker();
+    let process = Process::of(worker).expect("a flow has a process");
+    let activity = process.activities.add(worker.index(), &format!("the operator {name:?}"));
     stream.unary::<CapacityContainerBuilder<C>, _, _, _>(Pipeline, name, |_, info| {
         let waker = Arc::new(worker.sync_activator_for(info.address.to_vec()));
         let work = Arc::new(Mutex::new(work));
@@ -66,10 +68,11 @@ pub(super) fn offload<'scope, I: Send + 'static, C: Container + Send>(
             input.for_each(|message, items| {
                 for item in items.drain(..) {
                     open.push_back(message.retain_stamp(0));
-                    let (work, finished, waker) = (work.clone(), finished.clone(), waker.clone());
+                    let (work, finished, waker, activity) =
+                        (work.clone(), finished.clone(), waker.clone(), activity.clone());
                     helper.run(move || {
                         // Either fails only if the worker has ended.
-                        let _ = finished.send(work.lock().unwrap()(item)?);
+                        let _ = finished.send(activity.during(|| work.lock().unwrap()(item))?);
                         let _ = waker.activate();
                         Ok(())
                     });

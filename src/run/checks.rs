@@ -3,6 +3,7 @@
 use super::Trainer;
 use super::phase::{Intervals, Plans};
 use super::trainer::Checkpoints;
+use crate::cluster::schedulers::MOVED;
 use crate::cluster::{Layout, Process};
 use crate::{Error, Result};
 
@@ -51,6 +52,7 @@ pub(super) fn training_flags(trainer: &Trainer) -> Result<()> {
     let writing = [
         ("--log-samples", settings.log_samples),
         ("--resume", resume),
+        ("--checkpoint-store", trainer.checkpoint_store.is_some()),
         ("--keep-checkpoints", keep.is_some()),
         ("--checkpoint-every", every_steps.is_some()),
         ("--checkpoint-minutes", every_minutes.is_some()),
@@ -70,4 +72,18 @@ pub(super) fn training_flags(trainer: &Trainer) -> Result<()> {
         return Err(Error::settings("--new-weights names exceptions to a file; give --init-weights too"));
     }
     Ok(())
+}
+
+/// On another host, a resume would find nothing and quietly start afresh.
+pub(super) fn restart(trainer: &Trainer, restart: Option<&str>) -> Result<()> {
+    let is_lost = |out: &&std::path::PathBuf| {
+        trainer.checkpoint_store.is_none() && !out.join(super::directory::RUN).exists()
+    };
+    match trainer.out.as_ref().filter(|_| restart == Some(MOVED)).filter(is_lost) {
+        Some(out) => Err(Error::settings(format!(
+            "process 0 has moved to a host that lacks {out:?}; copy it there and resume, and in future give \
+             --checkpoint-store or put --out on a shared disk"
+        ))),
+        None => Ok(()),
+    }
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -267,7 +267,7 @@ impl<'a> Crew<'a> {
                 return Ok(found);
             }
             self.process.check()?;
-            self.worker.step_or_park(Some(Duration::from_secs(1)));
+            self.process.step(self.worker);
             self.recorder.borrow_mut().tick();
         }
     }

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::Evaluation;
 use super::course::Course;
+use super::mirror::Mirror;
 use super::sample_log::SampleLog;
 use super::store::{Saved, Store};
 use super::tensorboard::Board;
@@ -28,12 +29,14 @@ pub(crate) const STEPS: &str = "steps.jsonl";
 pub(crate) const EPOCHS: &str = "epochs.jsonl";
 const EVALUATION: &str = "eval.json";
 pub(crate) const SAMPLES: &str = "samples";
-const CHECKPOINTS: &str = "checkpoints";
+pub(super) const EVALUATIONS: &str = "evaluations.jsonl";
+pub(super) const CHECKPOINTS: &str = "checkpoints";
 
 /// A directory that is locked, and as yet unchanged.
 pub(super) struct Claim {
     path: PathBuf,
     pub(super) store: Store,
+    pub(super) mirror: Option<Mirror>,
     /// The checkpoint to go on from.
     resumed: Option<PathBuf>,
     /// The system lets go of it when the process ends, however it ends.
@@ -45,6 +48,7 @@ impl Claim {
     pub(super) fn new(
         path: &Path,
         resume: bool,
+        mirror: Option<&str>,
         warnings: &mut Vec<String>,
     ) -> Result<(Self, Option<Saved>)> {
         let claim = Self {
@@ -52,6 +56,7 @@ impl Claim {
             store: Store(path.join(CHECKPOINTS)),
             resumed: None,
             _lock: lock(path)?,
+            mirror: mirror.map(|url| Mirror::open(url, path, resume)).transpose()?,
         };
         let saved = if resume { claim.store.newest(warnings)? } else { None };
         let (folder, saved) = saved.unzip();
@@ -85,7 +90,7 @@ impl Claim {
         Ok(Directory {
             steps: Log::open(self.path.join(STEPS), below("step", start.steps))?,
             epochs: Log::open(self.path.join(EPOCHS), below("epoch", start.cursor.epoch))?,
-            evaluations: Log::open(self.path.join("evaluations.jsonl"), |index, _| index < evaluations)?,
+            evaluations: Log::open(self.path.join(EVALUATIONS), |index, _| index < evaluations)?,
             files: Log::open(self.path.join(FILES), |index, _| index < files)?,
             samples: SampleLog::new(self.path.join(SAMPLES), start.steps)?,
             board: Board::create(&self.path.join("tensorboard"), start.steps)?,

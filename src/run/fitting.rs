@@ -47,7 +47,7 @@ pub(super) fn fit(
                 });
             });
             while worker.installed_dataflows().contains(&dataflow) {
-                worker.step_or_park(None);
+                process.step(worker);
             }
             let topic = format!("fit {dataflow}");
             if worker.index() == 0 {

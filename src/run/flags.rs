@@ -144,6 +144,10 @@ pub struct Flags {
     #[arg(long, value_name = "MINUTES")]
     pub checkpoint_minutes: Option<f64>,
 
+    /// Also keep the checkpoints and the logs at this s3://, gs:// or az:// URL, and resume from there
+    #[arg(long, value_name = "URL")]
+    pub checkpoint_store: Option<String>,
+
     /// How many of the newest checkpoints to keep
     #[arg(long, value_name = "N")]
     pub keep_checkpoints: Option<usize>,
@@ -211,6 +215,7 @@ impl Flags {
         checkpoints.every_steps = self.checkpoint_every.or(checkpoints.every_steps);
         checkpoints.every_minutes = self.checkpoint_minutes.or(checkpoints.every_minutes);
         checkpoints.keep = self.keep_checkpoints.or(checkpoints.keep);
+        trainer.checkpoint_store = self.checkpoint_store.clone().or(trainer.checkpoint_store);
         trainer.out = self.out.clone().or(trainer.out);
 
         let phase = trainer.last_mut();
@@ -284,6 +289,7 @@ impl From<Cluster> for Flags {
             checkpoint_every: None,
             checkpoint_minutes: None,
             keep_checkpoints: None,
+            checkpoint_store: None,
             keep_best: None,
             early_stop: None,
             patience: None,

@@ -11,6 +11,7 @@ mod fitting;
 mod flags;
 mod leader;
 mod mail;
+mod mirror;
 mod opening;
 mod phase;
 mod pipeline;

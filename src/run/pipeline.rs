@@ -9,6 +9,7 @@ use crate::data::{Fit, Pixels};
 use crate::nn::{Model, Vars};
 use crate::operators::{
     Batch, Flow, SampleStream, Settings, ShuffleBuffer, Stages, apply_fit, decode_images, validation_split,
+    watched,
 };
 use crate::optim::Recipe;
 use crate::{Result, Samples, Source};
@@ -25,6 +26,7 @@ pub struct Pipeline {
     pub(super) source: Source,
     pub(super) settings: Settings,
     stages: Vec<Stage>,
+    own_operators: usize,
 }
 
 enum Stage {
@@ -37,13 +39,13 @@ enum Stage {
 impl Pipeline {
     /// Starts from a file, a directory, a glob pattern or a [`Source`].
     pub fn read(source: impl Into<Source>) -> Self {
-        Self { source: source.into(), settings: Settings::default(), stages: Vec::new() }
+        Self { source: source.into(), settings: Settings::default(), stages: Vec::new(), own_operators: 0 }
     }
 
     /// Replaces the columns, row for row. Draw random numbers from [`Samples::rngs`].
     pub fn map(self, map: impl Fn(&Samples) -> Result<RecordBatch> + Send + Sync + 'static) -> Self {
         let map = Arc::new(map);
-        self.operator(move |stream, flow| stream.map_samples(flow, shared(&map)))
+        self.stage(move |stream, flow| stream.map_samples(flow, shared(&map)))
     }
 
     /// A [`map`](Self::map) that evaluation and prediction leave out. All other stages apply to them too.
@@ -56,7 +58,7 @@ impl Pipeline {
     /// Keeps the rows for which `keep` gives true. Batches stay full unless it comes after `batch`.
     pub fn filter(self, keep: impl Fn(&Samples) -> Result<BooleanArray> + Send + Sync + 'static) -> Self {
         let keep = Arc::new(keep);
-        self.operator(move |stream, flow| stream.filter_samples(flow, shared(&keep)))
+        self.stage(move |stream, flow| stream.filter_samples(flow, shared(&keep)))
     }
 
     /// Replaces the rows by any number of new ones. `expand` gives their columns, and for each the
@@ -66,7 +68,7 @@ impl Pipeline {
         expand: impl Fn(&Samples) -> Result<(RecordBatch, Vec<usize>)> + Send + Sync + 'static,
     ) -> Self {
         let expand = Arc::new(expand);
-        self.operator(move |stream, flow| stream.flat_map_samples(flow, shared(&expand)))
+        self.stage(move |stream, flow| stream.flat_map_samples(flow, shared(&expand)))
     }
 
     /// Learns statistics and vocabularies from the training rows that reach this point, in one pass
@@ -86,7 +88,7 @@ impl Pipeline {
     /// A column of numbers stays as it is, so that one program can take both.
     pub fn decode_images(self, column: &str, pixels: Pixels) -> Self {
         let column = column.to_owned();
-        self.shuffled().operator(move |stream, flow| decode_images(stream, flow, &column, pixels))
+        self.shuffled().stage(move |stream, flow| decode_images(stream, flow, &column, pixels))
     }
 
     /// Adds Timely operators of your own. `wire` is called once on each worker.
@@ -94,6 +96,18 @@ impl Pipeline {
     /// They must emit at their input's time, let go of a time once the frontier has passed it, and
     /// declare dropped and added rows to [`Flow::ledger`].
     pub fn operator(
+        mut self,
+        wire: impl for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> SampleStream<'scope>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        let number = self.own_operators;
+        self.own_operators += 1;
+        self.stage(move |stream, flow| watched(stream, flow, number, |stream| wire(stream, flow)))
+    }
+
+    fn stage(
         mut self,
         wire: impl for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> SampleStream<'scope>
         + Send

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use crossbeam_channel::{Receiver, Sender, bounded};
 
 use super::course::Course;
+use super::mirror::Mirror;
 use super::store::Store;
 use super::terms::Terms;
 use crate::cluster::Process;
@@ -37,7 +38,12 @@ pub(super) struct Saver {
 }
 
 impl Saver {
-    pub(super) fn start(process: &Arc<Process>, store: Store, keep: usize) -> Self {
+    pub(super) fn start(
+        process: &Arc<Process>,
+        store: Store,
+        mut mirror: Option<Mirror>,
+        keep: usize,
+    ) -> Self {
         let (jobs, waiting) = bounded::<(Job, Sender<PathBuf>)>(1);
         let queue = waiting.clone();
         process.spawn("saver", move || {
@@ -49,8 +55,10 @@ impl Saver {
                         .map_err(|cause| Error::file("write", &log, cause))?;
                 }
 
+                let folder = store.save(snapshot, terms, course, kept, keep)?;
+                mirror.iter_mut().try_for_each(Mirror::update)?;
                 // Nobody need be waiting for it.
-                let _ = written.send(store.save(snapshot, terms, course, kept, keep)?);
+                let _ = written.send(folder);
             }
             Ok(())
         });

@@ -160,7 +160,7 @@ pub(super) fn score(
         outputs.weights
     });
     while worker.installed_dataflows().contains(&dataflow) {
-        worker.step_or_park(None);
+        process.step(worker);
     }
     process.check()?;
     if totals.borrow().pass.rows == 0 {

@@ -27,7 +27,7 @@ use crate::{Error, Result};
 const FORMAT: u64 = 1;
 const FILES: [&str; 3] = ["index.json", "weights.safetensors", "optimizer.safetensors"];
 const KEPT: &str = "kept.safetensors";
-const CHECKSUMS: &str = "checksums.json";
+pub(super) const CHECKSUMS: &str = "checksums.json";
 const UNFINISHED: &str = ".unfinished";
 /// Marks a checkpoint while another of the same step takes its place.
 const REPLACED: &str = ".replaced";

@@ -28,6 +28,7 @@ pub struct Trainer {
     pub(super) model: Box<WireModel>,
     pub(super) checkpoints: Checkpoints,
     pub(super) out: Option<PathBuf>,
+    pub(super) checkpoint_store: Option<String>,
     pub(super) quiet: bool,
     pub(super) reshape: Option<Reshape>,
 }
@@ -70,7 +71,16 @@ impl Trainer {
         });
         let checkpoints = Checkpoints { resume: false, every_steps: None, every_minutes: None, keep: None };
         let (phases, callbacks) = (vec![Phase::new(pipeline, recipe)], Mutex::new(vec![Roster::default()]));
-        Self { phases, callbacks, model, checkpoints, out: None, quiet: false, reshape: None }
+        Self {
+            phases,
+            callbacks,
+            model,
+            checkpoints,
+            out: None,
+            checkpoint_store: None,
+            quiet: false,
+            reshape: None,
+        }
     }
 
     /// Passes over the data. The default is 1.
@@ -221,6 +231,12 @@ impl Trainer {
         self
     }
 
+    /// Copies the checkpoints and the logs to a folder in an object store, such as `s3://bucket/runs/first`.
+    /// A resume takes them from there if they are newer than its own, so process 0 may be on any host.
+    pub fn checkpoint_store(self, url: &str) -> Self {
+        Self { checkpoint_store: Some(url.to_owned()), ..self }
+    }
+
     /// Also saves a checkpoint after every so many steps.
     pub fn checkpoint_every(mut self, steps: u64) -> Self {
         self.checkpoints.every_steps = Some(steps);
@@ -262,7 +278,8 @@ impl Trainer {
     ///
     /// Flags about data, length, optimizer and evaluation act on the last [phase](Self::then).
     pub fn run(self, flags: impl Into<Flags>) -> Result<Report> {
-        let flags = flags.into();
+        let mut flags = flags.into();
+        flags.cluster.quiet = self.quiet;
         let mut trainer = flags.apply_to(self);
         let (whole_run, budget) = (trainer.settings().clone(), trainer.last().pipeline.source.budget.clone());
         for Phase { pipeline, held_out, test, .. } in &mut trainer.phases {

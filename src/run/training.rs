@@ -16,6 +16,7 @@ use super::phase::Plans;
 use super::saver::Saver;
 use super::store::Saved;
 use super::{Report, Trainer, checks, fitting};
+use crate::cluster::schedulers::RESTART;
 use crate::cluster::{Layout, Process};
 use crate::device::{CatchSignals, LIBTORCH_VERSION};
 use crate::error::without_secrets;
@@ -37,7 +38,10 @@ struct Run {
 }
 
 pub(super) fn run(trainer: Trainer, cluster: &Cluster) -> Result<Report> {
-    let run = Arc::new(Run::prepare(trainer, cluster.layout()?).map_err(|error| cluster.abandon(error))?);
+    let run = Arc::new(
+        Run::prepare(trainer, cluster.layout()?, cluster.variable(RESTART))
+            .map_err(|error| cluster.abandon(error))?,
+    );
     let shared = run.clone();
     let outcome = cluster.execute(move |worker| shared.work(worker));
     drop(run.claim.lock().unwrap_or_else(PoisonError::into_inner).take());
@@ -50,9 +54,11 @@ pub(super) fn run(trainer: Trainer, cluster: &Cluster) -> Result<Report> {
 }
 
 impl Run {
-    fn prepare(mut trainer: Trainer, layout: Layout) -> Result<Self> {
+    fn prepare(mut trainer: Trainer, layout: Layout, restart: Option<String>) -> Result<Self> {
         let leads = layout.process == 0;
+        trainer.checkpoints.resume |= restart.is_some() && trainer.out.is_some();
         if leads {
+            checks::restart(&trainer, restart.as_deref())?;
             checks::training_flags(&trainer)?;
         }
         trainer
@@ -61,8 +67,20 @@ impl Run {
             .enumerate()
             .try_for_each(|(at, phase)| phase.check().map_err(|error| trainer.in_phase(at, error)))?;
         let (out, mut warnings) = (trainer.out.as_ref().filter(|_| leads), checks::layout_warnings(layout));
-        let claimed =
-            out.map(|path| Claim::new(path, trainer.checkpoints.resume, &mut warnings)).transpose()?;
+        warnings.extend(
+            (restart.is_some() && out.is_none())
+                .then(|| "with no --out, a restart begins at the first step".to_owned()),
+        );
+        let claimed = out
+            .map(|path| {
+                Claim::new(
+                    path,
+                    trainer.checkpoints.resume,
+                    trainer.checkpoint_store.as_deref(),
+                    &mut warnings,
+                )
+            })
+            .transpose()?;
         let (claim, saved) = claimed.map_or((None, None), |(claim, saved)| (Some(claim), saved));
         trainer.checkpoints.keep =
             trainer.checkpoints.keep.or(saved.as_ref().and_then(|saved| saved.terms.keep));
@@ -115,8 +133,8 @@ impl Run {
         crew.kept = kept.flatten();
 
         let mut saver = None;
-        if let Some(claim) = self.claim.lock().unwrap().take() {
-            let store = claim.store.clone();
+        if let Some(mut claim) = self.claim.lock().unwrap().take() {
+            let (store, mirror) = (claim.store.clone(), claim.mirror.take());
             let directory = claim.begin(
                 &self.about(crew, open_seconds),
                 &crew.training.plan.standing(),
@@ -124,7 +142,8 @@ impl Run {
             )?;
             self.begun.store(true, Relaxed);
             crew.recorder.borrow_mut().directory = Some(directory);
-            saver = Some(Saver::start(&crew.process, store, self.trainer.checkpoints.keep.unwrap_or(2)));
+            saver =
+                Some(Saver::start(&crew.process, store, mirror, self.trainer.checkpoints.keep.unwrap_or(2)));
         }
         if !self.trainer.quiet {
             crew.recorder.borrow_mut().display = Some(Display::new(self.trainer.out.clone()));

@@ -13,7 +13,9 @@ mod following;
 mod formats;
 mod gradients;
 mod inputs;
+mod joining;
 mod kills;
+mod launcher;
 mod layers;
 #[cfg(feature = "object-stores")]
 mod object_stores;

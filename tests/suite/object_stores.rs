@@ -139,3 +139,38 @@ fn only_wanted_columns_are_fetched_and_an_object_that_changes_ends_the_run() {
         assert_says(rows_of(server.s3(key)).unwrap_err(), &["\"s3://data/lake\" is a Delta table"]);
     }
 }
+
+/// Each start has a disk of its own. The optimizer's file is large enough to go in parts.
+#[test]
+fn a_run_outlives_its_disk_with_checkpoints_in_a_store() {
+    let scratch = Scratch::new();
+    let server =
+        Server::start(scratch.write("objects/runs/first/notes.txt", "not ours").ancestors().nth(3).unwrap());
+    let variables =
+        format!("AWS_ENDPOINT=http://{} AWS_ACCESS_KEY_ID=test AWS_SECRET_ACCESS_KEY=test", server.address);
+    let common = "--steps 9 --batch-size 24 --micro-batches 2 --log-samples --checkpoint-every 2";
+    let train = |flags: &str| {
+        scratch
+            .start_with(&variables, &format!("{common} --checkpoint-store s3://data/runs/first {flags}"))
+            .wait()
+    };
+    scratch.train(1, &format!("{common} --out whole"));
+    train("--max-steps 3 --out a").succeeded();
+    train("--out b").failed(2, &["--checkpoint-store", "holds a run already"]);
+    assert_says(train("--max-steps 7 --resume -w 2 --out b").succeeded().stderr, &["resuming after 3 steps"]);
+    assert_says(train("--resume --out a").succeeded().stderr, &["resuming after 7 steps"]);
+    assert!(
+        ["model.safetensors", "steps.jsonl"]
+            .iter()
+            .all(|name| scratch.bytes(&format!("a/{name}")) == scratch.bytes(&format!("whole/{name}")))
+    );
+    assert_eq!(scratch.samples("a"), scratch.samples("whole"));
+    train("--resume --out c").succeeded();
+    assert_eq!(crate::resume::checkpoints(&scratch, "c"), crate::resume::checkpoints(&scratch, "a"));
+    assert_eq!(
+        rows_of(server.s3("runs/first/notes.txt").csv(epochflow::data::Csv::new().header(false)))
+            .unwrap()
+            .len(),
+        1
+    );
+}

@@ -41,6 +41,10 @@ impl Running {
         Self { child: child.unwrap_or_else(|error| panic!("{command:?}: {error}; run `make test`")), output }
     }
 
+    pub fn stderr(&self) -> String {
+        fs::read_to_string(self.output.path().join("err")).unwrap()
+    }
+
     pub fn signal(&self, name: &str) {
         let command = format!("kill -{name} {}", self.child.id());
         assert!(Command::new("sh").args(["-c", &command]).status().unwrap().success());
@@ -74,7 +78,9 @@ impl Ended {
             .stderr
             .lines()
             .skip_while(|line| {
-                ["epoch ", "resuming ", "after ", "note: "].iter().any(|start| line.starts_with(start))
+                ["epoch ", "resuming ", "after ", "note: ", "warning: worker "]
+                    .iter()
+                    .any(|start| line.starts_with(start))
             })
             .collect::<Vec<_>>();
         assert_eq!((self.status, message.len()), (Some(status), 1), "{self:?}");
@@ -151,6 +157,13 @@ impl Scratch {
     fn launch(&self, program: &str, arguments: &str) -> Running {
         let mut command = Command::new(program);
         Running::start(command.env_clear().current_dir(self.0.path()).args(arguments.split_whitespace()))
+    }
+
+    /// The autoencoder, with only the variables in `NAME=VALUE` words.
+    pub fn start_with(&self, variables: &str, arguments: &str) -> Running {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_autoencoder"));
+        command.env_clear().envs(variables.split_whitespace().map(|word| word.split_once('=').unwrap()));
+        Running::start(command.current_dir(self.0.path()).args(arguments.split_whitespace()))
     }
 
     pub fn autoencoder(&self, arguments: &str) -> Ended {

@@ -1,5 +1,7 @@
 //! Bytes that can be read in any order, wherever they are: on a disk, in an object store, or unpacked.
 
+#[cfg_attr(not(feature = "object-stores"), path = "no_bucket.rs")]
+mod bucket;
 mod local;
 #[cfg(feature = "object-stores")]
 mod remote;
@@ -16,6 +18,7 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 use twox_hash::XxHash3_64;
 
+pub(crate) use self::bucket::Bucket;
 pub(super) use self::local::open_local;
 #[cfg(feature = "object-stores")]
 pub(super) use self::remote::Stores;

@@ -23,9 +23,9 @@ const REQUESTS_AT_ONCE: usize = 8;
 /// Ranges with less than this between them are fetched as one.
 const GAP_BYTES: u64 = 128 << 10;
 /// A request has 30 seconds unless an option says otherwise, so a longer range is fetched in parts.
-const REQUEST_BYTES: u64 = 8 << 20;
+pub(super) const REQUEST_BYTES: u64 = 8 << 20;
 
-static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+pub(super) static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
     // It fails only if the program has chosen a provider already.
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, and builds minutes sooner")]
     let _ = rustls::crypto::ring::default_provider().install_default();
@@ -109,41 +109,40 @@ impl<'a> Stores<'a> {
 
     fn store(&mut self, url: &str) -> Result<Arc<dyn ObjectStore>> {
         if !self.by_origin.contains_key(url) {
-            self.by_origin.insert(url.to_owned(), self.connect(url)?);
+            self.by_origin.insert(url.to_owned(), connect(url, self.options)?);
         }
         Ok(self.by_origin[url].clone())
     }
+}
 
-    fn connect(&self, url: &str) -> Result<Arc<dyn ObjectStore>> {
-        LazyLock::force(&RUNTIME);
-        let backoff = BackoffConfig { max_backoff: Duration::from_secs(5), ..BackoffConfig::default() };
-        let retry = RetryConfig { backoff, max_retries: 10, retry_timeout: Duration::from_secs(120) };
-        let unusable = |cause| Error::settings(format!("{cause}; check the URL and the store's settings"));
-        // Only an address that the user has spelled with `http://` is reached without TLS.
-        let options = [("allow_http", "true")]
-            .into_iter()
-            .chain(self.options.iter().map(|(key, value)| (&key[..], &value[..])));
-        macro_rules! build {
-            ($builder:expr) => {{
-                let mut builder = $builder.with_url(url).with_retry(retry);
-                for (key, value) in options {
-                    builder = builder.with_config(key.parse().map_err(unusable)?, value);
-                }
-                Arc::new(builder.build().map_err(unusable)?)
-            }};
-        }
-        Ok(match url.split_once("://").map_or("", |(scheme, _)| scheme) {
-            "s3" | "s3a" => build!(AmazonS3Builder::from_env()),
-            "gs" => build!(GoogleCloudStorageBuilder::from_env()),
-            "az" | "azure" | "abfs" | "abfss" | "adl" => build!(MicrosoftAzureBuilder::from_env()),
-            "http" | "https" => build!(HttpBuilder::new()),
-            other => {
-                return Err(Error::settings(format!(
-                    "{other}:// cannot be read; use s3://, gs://, az://, https:// or a mounted path"
-                )));
+pub(super) fn connect(url: &str, options: &BTreeMap<String, String>) -> Result<Arc<dyn ObjectStore>> {
+    LazyLock::force(&RUNTIME);
+    let backoff = BackoffConfig { max_backoff: Duration::from_secs(5), ..BackoffConfig::default() };
+    let retry = RetryConfig { backoff, max_retries: 10, retry_timeout: Duration::from_secs(120) };
+    let unusable = |cause| Error::settings(format!("{cause}; check the URL and the store's settings"));
+    // Only an address that the user has spelled with `http://` is reached without TLS.
+    let options =
+        [("allow_http", "true")].into_iter().chain(options.iter().map(|(key, value)| (&key[..], &value[..])));
+    macro_rules! build {
+        ($builder:expr) => {{
+            let mut builder = $builder.with_url(url).with_retry(retry);
+            for (key, value) in options {
+                builder = builder.with_config(key.parse().map_err(unusable)?, value);
             }
-        })
+            Arc::new(builder.build().map_err(unusable)?)
+        }};
     }
+    Ok(match url.split_once("://").map_or("", |(scheme, _)| scheme) {
+        "s3" | "s3a" => build!(AmazonS3Builder::from_env()),
+        "gs" => build!(GoogleCloudStorageBuilder::from_env()),
+        "az" | "azure" | "abfs" | "abfss" | "adl" => build!(MicrosoftAzureBuilder::from_env()),
+        "http" | "https" => build!(HttpBuilder::new()),
+        other => {
+            return Err(Error::settings(format!(
+                "{other}:// cannot be read; use s3://, gs://, az://, https:// or a mounted path"
+            )));
+        }
+    })
 }
 
 fn stamp(about: &ObjectMeta) -> String {
@@ -152,7 +151,7 @@ fn stamp(about: &ObjectMeta) -> String {
     format!("{} {}", about.size, tag.unwrap_or_else(|| about.last_modified.timestamp().to_string()))
 }
 
-fn failure(cause: object_store::Error) -> Error {
+pub(super) fn failure(cause: object_store::Error) -> Error {
     use object_store::Error::*;
     let text = without_secrets(&cause.to_string());
     match cause {

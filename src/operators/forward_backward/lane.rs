@@ -9,7 +9,7 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use timely::scheduling::SyncActivator;
 
 use super::rounds::Call;
-use crate::cluster::{Process, catch};
+use crate::cluster::{Activity, Process, catch};
 use crate::data::{Manifest, Suspect};
 use crate::device::prepare_compute_thread;
 use crate::nn::{Counts, Factory, HeadShare, MicroBatch, Observation, Peers, Replica, SumTag, Weights};
@@ -68,6 +68,8 @@ struct Common {
     /// One lane runs at a time, so this holds at most one event.
     events: Sender<Event>,
     waker: SyncActivator,
+    /// Not while it waits for a global sum.
+    activity: Arc<Activity>,
 }
 
 impl Lanes {
@@ -83,6 +85,7 @@ impl Lanes {
             manifest: flow.plan.manifest.clone(),
             ledger: flow.ledger.clone(),
             events: sender,
+            activity: flow.process.activities.add(flow.scope.index(), "the model"),
             waker,
         });
         // Built here, while no worker can be running a model that draws from libtorch's generator.
@@ -145,6 +148,7 @@ impl Common {
     }
 
     fn run(self: &Arc<Self>, replica: &mut Replica, task: Task) -> Result<()> {
+        self.activity.begin();
         self.factory.seed_libtorch(task.step, task.rank);
         let peers = Arc::new(Others { common: self.clone(), alone: task.micro_batches == 1 });
         let batch = MicroBatch::new(task.samples, task.step, task.batch_rows, peers);
@@ -167,6 +171,7 @@ impl Common {
     }
 
     fn tell(&self, event: Event) {
+        self.activity.end();
         // Either fails only if the worker has ended.
         let _ = self.events.send(event);
         let _ = self.waker.activate();
@@ -185,7 +190,10 @@ impl Others {
         }
         let (reply, answer) = bounded(1);
         self.common.tell(Event::Called { call, reply });
-        answer.recv().map_err(|_| Error::cluster("the run was abandoned"))
+        answer
+            .recv()
+            .inspect(|_| self.common.activity.begin())
+            .map_err(|_| Error::cluster("the run was abandoned"))
     }
 }
 

@@ -1,0 +1,135 @@
+//! One launched process, here or over ssh, on a leash: its standard input.
+//!
+//! A small shell script takes the variables from there, so that no secret is on a command line, and
+//! then becomes the program. It leaves a loop behind, which turns each further line into a signal,
+//! and the end of the input into the end of the process group. So nothing outlives the launcher.
+
+use std::ffi::{OsStr, OsString};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::process::CommandExt;
+use std::process::{self, ChildStdin, Command, ExitStatus, Stdio};
+use std::thread::{self, JoinHandle};
+
+use super::hosts::{Slot, Ssh};
+use crate::{Error, Result};
+
+const LEASH: &str = concat!(
+    r#"while IFS= read -r epochflow_line && [ -n "$epochflow_line" ]; do export "$epochflow_line"; done; "#,
+    r#"cd "$1" || exit 2; shift; exec 3<&0 </dev/null; "#,
+    r#"(while read -r name; do kill -s "$name" $$; done <&3; kill -s KILL 0) >/dev/null 2>&1 & "#,
+    r#"exec "$@" 3<&-"#,
+);
+/// A longer line is passed on in pieces.
+const LONGEST_LINE: u64 = 1 << 16;
+
+pub(super) struct Child {
+    process: process::Child,
+    leash: Option<ChildStdin>,
+    relays: [JoinHandle<()>; 2],
+    is_local: bool,
+}
+
+impl Child {
+    /// `variables` are `NAME=VALUE`, and `words` the directory, the program and its arguments.
+    pub(super) fn start(
+        index: usize,
+        slot: &Slot,
+        ssh: &Ssh,
+        variables: &[String],
+        words: &[OsString],
+    ) -> Result<Self> {
+        let script = ["-c", LEASH, "epochflow"]
+            .map(OsStr::new)
+            .into_iter()
+            .chain(words.iter().map(OsString::as_os_str));
+        let mut command = if slot.is_local() { Command::new("/bin/sh") } else { ssh.to(&slot.login) };
+        match slot.is_local() {
+            true => command.args(script),
+            false => command.arg(OsString::from_vec(script.fold(b"exec sh".to_vec(), add_quoted))),
+        };
+        // In a group of its own, so that the terminal's signals reach only the launcher.
+        let started = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .process_group(0)
+            .spawn();
+        let mut process = started.map_err(|cause| {
+            Error::settings(format!("cannot run {:?}: {cause}; check --ssh", command.get_program()))
+        })?;
+        let (output, errors) =
+            (process.stdout.take().expect("it is piped"), process.stderr.take().expect("it is piped"));
+        let relays = [relay(index, output, std::io::stdout()), relay(index, errors, std::io::stderr())];
+        let mut child = Self { leash: process.stdin.take(), process, relays, is_local: slot.is_local() };
+        child.tell(&format!("{}\n", variables.join("\n")));
+        Ok(child)
+    }
+
+    pub(super) fn id(&self) -> u32 {
+        self.process.id()
+    }
+
+    pub(super) fn status(&mut self) -> Option<ExitStatus> {
+        self.process.try_wait().ok().flatten()
+    }
+
+    /// Asks it to stop after its step.
+    pub(super) fn terminate(&mut self) {
+        self.tell("TERM");
+    }
+
+    /// Ends it and all that it has started. ssh must stay a moment, to pass that on.
+    pub(super) fn let_go(&mut self) {
+        self.leash = None;
+        if self.is_local {
+            let _ = self.process.kill();
+        }
+    }
+
+    /// It has ended, and all of its output has been passed on.
+    pub(super) fn is_over(&mut self) -> bool {
+        self.status().is_some() && self.relays.iter().all(JoinHandle::is_finished)
+    }
+
+    fn tell(&mut self, line: &str) {
+        // One that has ended shows in its status.
+        let _ = self.leash.as_mut().map(|leash| writeln!(leash, "{line}"));
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        self.let_go();
+        let _ = self.process.kill().and_then(|()| self.process.wait());
+    }
+}
+
+/// Within single quotes, a POSIX shell takes everything as text.
+fn add_quoted(mut line: Vec<u8>, word: &OsStr) -> Vec<u8> {
+    line.extend(b" '");
+    for &byte in word.as_bytes() {
+        line.extend(if byte == b'\'' { br"'\''" } else { std::slice::from_ref(&byte) });
+    }
+    line.push(b'\'');
+    line
+}
+
+fn relay(
+    index: usize,
+    from: impl Read + Send + 'static,
+    mut to: impl Write + Send + 'static,
+) -> JoinHandle<()> {
+    thread::spawn(move || {
+        let mut from = BufReader::new(from);
+        loop {
+            let mut line = format!("[{index}] ").into_bytes();
+            if from.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).unwrap_or(0) == 0 {
+                return;
+            }
+            line.extend((!line.ends_with(b"\n")).then_some(b'\n'));
+            // The process must go on though nobody reads.
+            let _ = to.write_all(&line);
+        }
+    })
+}

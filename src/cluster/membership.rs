@@ -1,0 +1,133 @@
+//! Which process this is and how it finds the others, from the arguments and the environment.
+
+use std::net::ToSocketAddrs;
+
+use super::schedulers::{self, MEET, Scheduled};
+use super::{Cluster, hostfile};
+use crate::{Error, Result};
+
+const FIRST_PORT: usize = 2101;
+/// Timely keeps a queue for every pair of workers in a process.
+const MOST_WORKERS: usize = 1024;
+/// Each pair has two connections and six threads.
+pub(crate) const MOST_PROCESSES: usize = 4096;
+
+/// How many workers there are, and which are here.
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    pub(crate) process: usize,
+    pub(crate) processes: usize,
+    /// In each process.
+    pub(crate) workers: usize,
+    /// In all processes on this host. It is known once they have joined.
+    pub(crate) workers_on_host: usize,
+    /// Timely ignores the hostfile of a lone process, but one that is not about it hints at a forgotten `-n`.
+    pub(crate) unused_hostfile: bool,
+}
+
+pub(super) enum Peers {
+    None,
+    /// Each process's address.
+    Listed(Vec<String>),
+    /// That of process 0, which tells all the others'.
+    Meeting(String),
+}
+
+impl Layout {
+    pub(super) fn among(self, addresses: &[String]) -> Self {
+        let host = |address: &String| {
+            let resolved = address.to_socket_addrs().ok()?.next()?.ip();
+            Some((!resolved.is_loopback()).then_some(resolved))
+        };
+        let hosts: Vec<_> = addresses.iter().map(host).collect();
+        let here = hosts.iter().filter(|&host| *host == hosts[self.process]).count().max(1);
+        Self { workers_on_host: self.workers * here, ..self }
+    }
+}
+
+impl Cluster {
+    /// Checks the arguments too.
+    pub(crate) fn layout(&self) -> Result<Layout> {
+        self.membership().map(|(layout, _)| layout)
+    }
+
+    pub(super) fn membership(&self) -> Result<(Layout, Peers)> {
+        let (workers, timeout, scheduled) = (self.workers, self.timeout, self.scheduled()?);
+        let process = self.process.or(scheduled.as_ref().map(|one| one.process)).unwrap_or(0);
+        let processes = self.processes.or(scheduled.as_ref().and_then(|one| one.processes)).unwrap_or(1);
+        if !(1..=MOST_WORKERS).contains(&workers) {
+            return Err(Error::settings(format!("-w is {workers}; choose from 1 to {MOST_WORKERS} workers")));
+        }
+        if process >= processes || processes > MOST_PROCESSES {
+            return Err(Error::settings(format!(
+                "-p is {process} and -n is {processes}; processes count from 0, so -p must be below -n, which is at most {MOST_PROCESSES}"
+            )));
+        }
+        if !(0.1..=1e9).contains(&timeout) {
+            return Err(Error::settings(format!(
+                "--timeout is {timeout}; choose from 0.1 seconds to a few years"
+            )));
+        }
+        if self.meet.is_some() && self.processes.is_none() && scheduled.is_none() {
+            return Err(Error::settings("--meet is for several processes; give -n too"));
+        }
+        let names_others = |path: &std::path::PathBuf| {
+            hostfile::read_lines(path).map_or(true, |lines| hostfile::addresses(lines, 2).is_ok())
+        };
+        let unused_hostfile = processes == 1 && self.hostfile.as_ref().is_some_and(names_others);
+        let peers = if processes == 1 { Peers::None } else { self.peers(processes, scheduled)? };
+        Ok((Layout { process, processes, workers, workers_on_host: workers, unused_hostfile }, peers))
+    }
+
+    /// `None` if the flags say otherwise, as they may inside a job of one task.
+    pub(super) fn scheduled(&self) -> Result<Option<Scheduled>> {
+        let Some(scheduled) = schedulers::detect(|name| self.variable(name))? else { return Ok(None) };
+        match (self.processes, scheduled.processes) {
+            (Some(given), Some(started @ 2..))
+                if given != started && (given > 1 || scheduled.by == schedulers::PROCESS) =>
+            {
+                Err(Error::settings(format!(
+                    "-n is {given}, but {} says that {started} were started; leave out -n and -p",
+                    scheduled.by
+                )))
+            }
+            (Some(1), _) | (Some(_), Some(1)) | (None, None) => Ok(None),
+            _ => Ok(Some(scheduled)),
+        }
+    }
+
+    fn peers(&self, processes: usize, scheduled: Option<Scheduled>) -> Result<Peers> {
+        let meet = self.meet.clone().or(self.variable(MEET));
+        let addresses = match (&self.addresses, &self.hostfile, meet, scheduled) {
+            (Some(addresses), ..) => addresses.clone(),
+            (_, Some(path), ..) => hostfile::addresses(hostfile::read_lines(path)?, processes)
+                .map_err(|error| error.within(format!("{path:?}")))?,
+            (_, _, Some(meet), _) | (.., Some(Scheduled { meet: Some(meet), .. })) => {
+                let wrong =
+                    || Error::settings(format!("the address to meet at is {meet:?}; write it as host:port"));
+                return hostfile::split_address(&meet)
+                    .ok_or_else(wrong)
+                    .map(|_| Peers::Meeting(meet.clone()));
+            }
+            (.., Some(Scheduled { by, .. })) => {
+                return Err(Error::settings(format!(
+                    "{by} does not say where process 0 is; give --meet HOST:PORT, or a hostfile"
+                )));
+            }
+            _ => (0..processes).map(|at| format!("localhost:{}", FIRST_PORT + at)).collect(),
+        };
+        for (index, address) in addresses.iter().enumerate() {
+            if let Some(other) = addresses[..index].iter().position(|other| other == address) {
+                return Err(Error::settings(format!(
+                    "processes {other} and {index} both have the address {address:?}; give each its own port"
+                )));
+            }
+        }
+        Ok(Peers::Listed(addresses))
+    }
+
+    /// One that is empty counts as unset.
+    pub(crate) fn variable(&self, name: &str) -> Option<String> {
+        std::env::var(name).ok().filter(|text| self.reads_environment && !text.is_empty())
+    }
+}
