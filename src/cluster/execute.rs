@@ -16,6 +16,7 @@ use timely::execute::execute_from;
 use timely::worker::Worker;
 
 use super::join::{Link, join};
+use super::launched::Notice;
 use super::process::REGISTRY_KEY;
 use super::{Cluster, Layout, Process, control, panics};
 use crate::{Error, Result};
@@ -38,6 +39,7 @@ impl Cluster {
     ) -> Result<Vec<T>> {
         let (layout, peers) = self.membership()?;
         panics::install_hook();
+        self.launch().iter().for_each(|_| Notice::Pid(std::process::id()).send());
         let (links, addresses) = join(self, layout, peers)?;
         let (process, watchers) = self.watch(layout.among(&addresses), &addresses, &links)?;
         let watchdog = watch_for_stalls(&process, SHORTEST_STALL.max(self.patience() / 2))?;

@@ -68,8 +68,12 @@ impl Cluster {
                 "--timeout is {timeout}; choose from 0.1 seconds to a few years"
             )));
         }
-        if self.meet.is_some() && self.processes.is_none() && scheduled.is_none() {
-            return Err(Error::settings("--meet is for several processes; give -n too"));
+        let expects_others = self.meet.is_some()
+            || [MEET, schedulers::PROCESS].iter().any(|name| self.variable(name).is_some());
+        if expects_others && self.processes.is_none() && scheduled.is_none() {
+            return Err(Error::settings(
+                "there is an address to meet at or an index, but no count of processes; give -n, which may be 1",
+            ));
         }
         let names_others = |path: &std::path::PathBuf| {
             hostfile::read_lines(path).map_or(true, |lines| hostfile::addresses(lines, 2).is_ok())
@@ -82,6 +86,10 @@ impl Cluster {
     /// `None` if the flags say otherwise, as they may inside a job of one task.
     pub(super) fn scheduled(&self) -> Result<Option<Scheduled>> {
         let Some(scheduled) = schedulers::detect(|name| self.variable(name))? else { return Ok(None) };
+        if scheduled.by == schedulers::PROCESS && self.process.is_some_and(|given| given != scheduled.process)
+        {
+            return Err(Error::settings(format!("-p differs from {}; leave out -n and -p", scheduled.by)));
+        }
         match (self.processes, scheduled.processes) {
             (Some(given), Some(started @ 2..))
                 if given != started && (given > 1 || scheduled.by == schedulers::PROCESS) =>

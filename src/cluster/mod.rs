@@ -6,6 +6,7 @@ mod execute;
 mod greeting;
 pub(crate) mod hostfile;
 mod join;
+pub(crate) mod launched;
 mod meeting;
 mod membership;
 mod panics;

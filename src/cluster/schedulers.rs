@@ -7,9 +7,6 @@ pub(crate) const PROCESS: &str = "EPOCHFLOW_PROCESS";
 pub(crate) const PROCESSES: &str = "EPOCHFLOW_PROCESSES";
 pub(crate) const MEET: &str = "EPOCHFLOW_MEET";
 pub(crate) const TOKEN: &str = "EPOCHFLOW_TOKEN";
-/// Set on a restart: to [`MOVED`] if process 0 has changed hosts.
-pub(crate) const RESTART: &str = "EPOCHFLOW_RESTART";
-pub(crate) const MOVED: &str = "moved";
 /// Below the ports that Linux hands to outgoing connections.
 pub(crate) const PORTS: std::ops::Range<u16> = 20_000..30_000;
 
@@ -39,7 +36,7 @@ pub(super) fn detect(variable: impl Fn(&str) -> Option<String>) -> Result<Option
     };
     let (by, process, processes, meet) = if has(&[PROCESS]) {
         (PROCESS, PROCESS, PROCESSES, None)
-    } else if has(&["RANK", "WORLD_SIZE", "MASTER_ADDR"]) {
+    } else if has(&["RANK", "WORLD_SIZE"]) && (has(&["MASTER_ADDR"]) || has(&[MEET])) {
         // torchrun's own store has that port.
         let next = number("MASTER_PORT")?
             .and_then(|port: usize| u16::try_from(port + 1).ok())

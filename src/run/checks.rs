@@ -3,7 +3,7 @@
 use super::Trainer;
 use super::phase::{Intervals, Plans};
 use super::trainer::Checkpoints;
-use crate::cluster::schedulers::MOVED;
+use crate::cluster::launched::Launch;
 use crate::cluster::{Layout, Process};
 use crate::{Error, Result};
 
@@ -74,16 +74,19 @@ pub(super) fn training_flags(trainer: &Trainer) -> Result<()> {
     Ok(())
 }
 
-/// On another host, a resume would find nothing and quietly start afresh.
-pub(super) fn restart(trainer: &Trainer, restart: Option<&str>) -> Result<()> {
-    let is_lost = |out: &&std::path::PathBuf| {
-        trainer.checkpoint_store.is_none() && !out.join(super::directory::RUN).exists()
-    };
-    match trainer.out.as_ref().filter(|_| restart == Some(MOVED)).filter(is_lost) {
-        Some(out) => Err(Error::settings(format!(
-            "process 0 has moved to a host that lacks {out:?}; copy it there and resume, and in future give \
-             --checkpoint-store or put --out on a shared disk"
+/// On another host, a resume would quietly go back, or start afresh. `found` is its checkpoint's steps.
+pub(super) fn still_has_its_run(trainer: &Trainer, launch: Launch, found: Option<u64>) -> Result<()> {
+    let is_behind = launch.has_moved && found.unwrap_or(0) < launch.saved.unwrap_or(0);
+    let is_unsure =
+        launch.is_displaced && launch.saved.is_none() && found.is_none() && trainer.checkpoints.resume;
+    let advice = "in future give --checkpoint-store, or put --out on a shared disk";
+    match &trainer.out {
+        Some(out) if is_behind => Err(Error::settings(format!(
+            "process 0 has moved to a host whose {out:?} lacks the last checkpoint; copy it there and resume, and {advice}"
         ))),
-        None => Ok(()),
+        Some(out) if is_unsure && trainer.checkpoint_store.is_none() => Err(Error::settings(format!(
+            "the hostfile's first host is down, and this one has nothing to resume in {out:?}; to start afresh, take that host out, and {advice}"
+        ))),
+        _ => Ok(()),
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
@@ -241,6 +242,18 @@ pub(super) fn lock(directory: &Path) -> Result<File> {
         ))),
         // Some network file systems have no locks, and a run there is better than none.
         Ok(()) | Err(TryLockError::Error(_)) => Ok(file),
+    }
+}
+
+/// A process 0 that was cut off from the launcher holds a shared directory until its own timeout.
+pub(super) fn wait_for_lock(directory: &Path) {
+    let deadline = Instant::now() + Duration::from_secs(45);
+    let is_held = || {
+        File::open(directory.join(".lock"))
+            .is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
+    };
+    while is_held() && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(100));
     }
 }
 

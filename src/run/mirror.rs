@@ -11,9 +11,12 @@ use std::time::SystemTime;
 use super::directory::{CHECKPOINTS, EPOCHS, EVALUATIONS, FILES, RUN, SAMPLES, STEPS, numbered};
 use super::store::CHECKSUMS;
 use crate::data::Bucket;
+use crate::whole_file::{self, Synced};
 use crate::{Error, Result};
 
-const LOGS: [&str; 5] = [RUN, STEPS, EPOCHS, EVALUATIONS, FILES];
+/// Random, so that the store and a run directory are known to hold the same run.
+const IDENTITY: &str = "run.id";
+const LOGS: [&str; 6] = [IDENTITY, RUN, STEPS, EPOCHS, EVALUATIONS, FILES];
 
 pub(super) struct Mirror {
     url: String,
@@ -55,15 +58,30 @@ impl Mirror {
             remote.retain(|name, _| is_ours(name));
             let stored = remote.keys().map(|name| (name.clone(), None)).collect();
             let mut mirror = Self { url: url.to_owned(), bucket, run: run.to_owned(), stored };
-            match newest(remote.keys()) {
-                Some(_) if !resumes => Err(Error::settings(
+            let (theirs, ours) = (newest(remote.keys()), newest(mirror.local()?.iter()));
+            if theirs.is_some() && !resumes {
+                return Err(Error::settings(
                     "it holds a run already; give --resume to go on with it, or choose another",
-                )),
-                steps if steps > newest(mirror.local()?.iter()) => mirror.fetch(&remote).map(|()| mirror),
-                _ => Ok(mirror),
+                ));
             }
+            let (mut identity, own) = (Vec::new(), run.join(IDENTITY));
+            remote
+                .get(IDENTITY)
+                .map_or(Ok(()), |&len| mirror.bucket.get(IDENTITY, len.min(64), &mut identity))?;
+            if theirs.is_some() && ours.is_some() && fs::read(&own).ok() != Some(identity) {
+                return Err(Error::settings(format!(
+                    "it holds another run than {run:?}; give that run's store, or another --out"
+                )));
+            }
+            if theirs > ours {
+                mirror.fetch(&remote)?;
+            } else if !own.exists() {
+                let fresh = format!("{:016x}\n", getrandom::u64().map_err(std::io::Error::from)?);
+                whole_file::write(&own, fresh.as_bytes(), Synced::Now)?;
+            }
+            Ok(mirror)
         };
-        open().map_err(|error| error.within(format!("--checkpoint-store {url:?}")))
+        open().map_err(|error: Error| error.within(format!("--checkpoint-store {url:?}")))
     }
 
     /// Makes the store's copy that of the run directory.

@@ -13,6 +13,7 @@ use super::mirror::Mirror;
 use super::store::Store;
 use super::terms::Terms;
 use crate::cluster::Process;
+use crate::cluster::launched::Notice;
 use crate::operators::Snapshot;
 use crate::{Error, Result};
 
@@ -42,12 +43,15 @@ impl Saver {
         process: &Arc<Process>,
         store: Store,
         mut mirror: Option<Mirror>,
+        is_launched: bool,
         keep: usize,
     ) -> Self {
         let (jobs, waiting) = bounded::<(Job, Sender<PathBuf>)>(1);
         let queue = waiting.clone();
         process.spawn("saver", move || {
             crate::device::give_way();
+            // An earlier start may have saved what the store lacks.
+            mirror.iter_mut().try_for_each(Mirror::update)?;
             for (Job { snapshot, terms, course, kept, logs }, written) in queue {
                 for log in logs {
                     File::open(&log)
@@ -55,8 +59,12 @@ impl Saver {
                         .map_err(|cause| Error::file("write", &log, cause))?;
                 }
 
+                let steps = snapshot.state.standing.steps;
                 let folder = store.save(snapshot, terms, course, kept, keep)?;
                 mirror.iter_mut().try_for_each(Mirror::update)?;
+                if is_launched {
+                    Notice::Saved(steps).send();
+                }
                 // Nobody need be waiting for it.
                 let _ = written.send(folder);
             }

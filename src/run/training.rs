@@ -16,7 +16,7 @@ use super::phase::Plans;
 use super::saver::Saver;
 use super::store::Saved;
 use super::{Report, Trainer, checks, fitting};
-use crate::cluster::schedulers::RESTART;
+use crate::cluster::launched::{Launch, Notice};
 use crate::cluster::{Layout, Process};
 use crate::device::{CatchSignals, LIBTORCH_VERSION};
 use crate::error::without_secrets;
@@ -29,6 +29,7 @@ const FORMAT: u64 = 1;
 struct Run {
     trainer: Trainer,
     warnings: Vec<String>,
+    is_launched: bool,
     /// The run directory has been changed.
     begun: AtomicBool,
     /// These are process 0's, until its workers take them.
@@ -39,8 +40,7 @@ struct Run {
 
 pub(super) fn run(trainer: Trainer, cluster: &Cluster) -> Result<Report> {
     let run = Arc::new(
-        Run::prepare(trainer, cluster.layout()?, cluster.variable(RESTART))
-            .map_err(|error| cluster.abandon(error))?,
+        Run::prepare(trainer, cluster.layout()?, cluster.launch()).map_err(|error| cluster.abandon(error))?,
     );
     let shared = run.clone();
     let outcome = cluster.execute(move |worker| shared.work(worker));
@@ -54,11 +54,11 @@ pub(super) fn run(trainer: Trainer, cluster: &Cluster) -> Result<Report> {
 }
 
 impl Run {
-    fn prepare(mut trainer: Trainer, layout: Layout, restart: Option<String>) -> Result<Self> {
+    fn prepare(mut trainer: Trainer, layout: Layout, launch: Option<Launch>) -> Result<Self> {
         let leads = layout.process == 0;
-        trainer.checkpoints.resume |= restart.is_some() && trainer.out.is_some();
+        let is_restart = launch.is_some_and(|launch| launch.saved.is_some());
+        trainer.checkpoints.resume |= is_restart && trainer.out.is_some();
         if leads {
-            checks::restart(&trainer, restart.as_deref())?;
             checks::training_flags(&trainer)?;
         }
         trainer
@@ -68,9 +68,10 @@ impl Run {
             .try_for_each(|(at, phase)| phase.check().map_err(|error| trainer.in_phase(at, error)))?;
         let (out, mut warnings) = (trainer.out.as_ref().filter(|_| leads), checks::layout_warnings(layout));
         warnings.extend(
-            (restart.is_some() && out.is_none())
+            (is_restart && out.is_none())
                 .then(|| "with no --out, a restart begins at the first step".to_owned()),
         );
+        out.filter(|_| is_restart).into_iter().for_each(|out| directory::wait_for_lock(out));
         let claimed = out
             .map(|path| {
                 Claim::new(
@@ -82,12 +83,18 @@ impl Run {
             })
             .transpose()?;
         let (claim, saved) = claimed.map_or((None, None), |(claim, saved)| (Some(claim), saved));
+        if let Some(launch) = launch.filter(|_| leads) {
+            let found = saved.as_ref().map(|saved| saved.checkpoint.state.standing.steps);
+            checks::still_has_its_run(&trainer, launch, found)?;
+            Notice::Saved(found.unwrap_or(0)).send();
+        }
         trainer.checkpoints.keep =
             trainer.checkpoints.keep.or(saved.as_ref().and_then(|saved| saved.terms.keep));
         let start = Mutex::new(leads.then(|| Start::new(&trainer, saved.as_ref())).transpose()?);
         Ok(Self {
             trainer,
             warnings,
+            is_launched: launch.is_some(),
             begun: AtomicBool::new(false),
             start,
             claim: Mutex::new(claim),
@@ -142,8 +149,13 @@ impl Run {
             )?;
             self.begun.store(true, Relaxed);
             crew.recorder.borrow_mut().directory = Some(directory);
-            saver =
-                Some(Saver::start(&crew.process, store, mirror, self.trainer.checkpoints.keep.unwrap_or(2)));
+            saver = Some(Saver::start(
+                &crew.process,
+                store,
+                mirror,
+                self.is_launched,
+                self.trainer.checkpoints.keep.unwrap_or(2),
+            ));
         }
         if !self.trainer.quiet {
             crew.recorder.borrow_mut().display = Some(Display::new(self.trainer.out.clone()));

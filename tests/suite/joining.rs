@@ -95,6 +95,10 @@ fn each_schedulers_variables_make_one_cluster() {
     }
     let mpi = "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=2";
     scratch.start_with(mpi, "").wait().failed(2, &["Open MPI does not say where process 0 is", "--meet"]);
+    scratch
+        .start_with("JOB_COMPLETION_INDEX=1 EPOCHFLOW_MEET=127.0.0.1:1", "")
+        .wait()
+        .failed(2, &["no count of processes"]);
     scratch.start_with(mpi, "-n 2").wait().failed(2, &["-n is 2", "4 were started"]);
 }
 

@@ -85,9 +85,10 @@ fn a_killed_launcher_leaves_no_orphan() {
 }
 
 #[test]
-fn a_signal_is_passed_on_and_a_user_error_is_not_retried() {
+fn a_signal_is_passed_on_through_a_wrapper_and_a_user_error_is_not_retried() {
     let scratch = Scratch::new();
-    let launcher = train(&scratch, "-n 2 --max-restarts 5", "--epochs 1000 --batch-size 24 --out run");
+    let wrapper = ["sh", "-c", "\"$0\" --epochs 1000 --batch-size 24 --out run; exit $?", AUTOENCODER];
+    let launcher = launch(&scratch, "-n 2 --max-restarts 5", &wrapper);
     wait_until(|| steps(&scratch, "run") > 0);
     launcher.signal("TERM");
     let ended = launcher.wait();
@@ -95,7 +96,11 @@ fn a_signal_is_passed_on_and_a_user_error_is_not_retried() {
         &ended.stderr,
         &["[0] error: stopped by a signal", "[1] error: stopped by a signal", "a checkpoint is saved"],
     );
-    assert!(ended.status == Some(1) && !ended.stderr.contains("restart 1"));
+    assert!(
+        ended.status == Some(1)
+            && !ended.stderr.contains("restart 1")
+            && !ended.stderr.contains("epochflow-launch")
+    );
 
     for (program, part) in [
         (&[AUTOENCODER, "--train", "absent"][..], "absent"),
@@ -146,14 +151,29 @@ fn a_run_outlives_a_lost_host_and_a_frozen_process_and_takes_in_a_new_host() {
 fn process_0_does_not_start_afresh_on_a_host_without_the_run() {
     let scratch = Scratch::new();
     scratch.write("hosts", "a@127.0.0.1\nb@127.0.0.1");
-    let launcher =
-        train(&scratch, "-h hosts --max-restarts 3 --min-processes 1", "--epochs 1000 --out disk-$HOST");
-    wait_until(|| steps(&scratch, "disk-a@127.0.0.1") > 0);
+    scratch.train(1, "--max-steps 1 --batch-size 24 --out disk-b@127.0.0.1");
+    let launcher = train(
+        &scratch,
+        "-h hosts --max-restarts 3 --min-processes 1",
+        "--epochs 1000 --batch-size 24 --checkpoint-every 2 --out disk-$HOST",
+    );
+    wait_until(|| scratch.path("disk-a@127.0.0.1/checkpoints").read_dir().is_ok_and(|all| all.count() > 2));
     scratch.write("down-a@127.0.0.1", "");
     kill("KILL", &pid(&scratch, "pid-0"));
     let ended = launcher.wait();
     assert_eq!(ended.status, Some(2));
     assert_says(ended.stderr, &["process 0 has moved", "--checkpoint-store"]);
+    let ended = train(&scratch, "-h hosts --min-processes 1", "--resume --out other").wait();
+    assert_says(ended.stderr, &["first host is down", "nothing to resume"]);
+}
+
+#[test]
+fn a_restart_does_not_take_over_a_run_that_its_launch_never_began() {
+    let scratch = Scratch::new();
+    scratch.train(1, "--max-steps 1 --batch-size 24 --out run");
+    let script = "[ -e tried ] && exec \"$0\" --max-steps 2 --batch-size 24 --out run; : > tried; exit 1";
+    let ended = launch(&scratch, "-n 1 --max-restarts 1", &["sh", "-c", script, AUTOENCODER]).wait();
+    assert_says(ended.stderr, &["restart 1 of 1", "holds a run already"]);
 }
 
 #[test]

@@ -165,6 +165,7 @@ fn a_run_outlives_its_disk_with_checkpoints_in_a_store() {
             .all(|name| scratch.bytes(&format!("a/{name}")) == scratch.bytes(&format!("whole/{name}")))
     );
     assert_eq!(scratch.samples("a"), scratch.samples("whole"));
+    train("--resume --out whole").failed(2, &["holds another run than"]);
     train("--resume --out c").succeeded();
     assert_eq!(crate::resume::checkpoints(&scratch, "c"), crate::resume::checkpoints(&scratch, "a"));
     assert_eq!(

@@ -1,23 +1,27 @@
 //! One launched process, here or over ssh, on a leash: its standard input.
 //!
 //! A small shell script takes the variables from there, so that no secret is on a command line, and
-//! then becomes the program. It leaves a loop behind, which turns each further line into a signal,
-//! and the end of the input into the end of the process group. So nothing outlives the launcher.
+//! then becomes the program. It leaves a loop behind, which sends SIGTERM to the process that each
+//! further line names, if that is in its group, and kills the group when the input ends. So nothing
+//! outlives the launcher.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
 use std::process::{self, ChildStdin, Command, ExitStatus, Stdio};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
-use super::hosts::{Slot, Ssh};
-use crate::{Error, Result};
+use super::hosts::{Slot, Ssh, cannot_run};
+use crate::Result;
+use crate::cluster::launched::Notice;
 
 const LEASH: &str = concat!(
     r#"while IFS= read -r epochflow_line && [ -n "$epochflow_line" ]; do export "$epochflow_line"; done; "#,
     r#"cd "$1" || exit 2; shift; exec 3<&0 </dev/null; "#,
-    r#"(while read -r name; do kill -s "$name" $$; done <&3; kill -s KILL 0) >/dev/null 2>&1 & "#,
+    r#"(while read -r pid; do read -r a a a a group a </proc/$pid/stat && [ "$group" = $$ ] || pid=$$; "#,
+    r#"kill -s TERM $pid; done <&3; kill -s KILL 0) >/dev/null 2>&1 & "#,
     r#"exec "$@" 3<&-"#,
 );
 /// A longer line is passed on in pieces.
@@ -28,6 +32,13 @@ pub(super) struct Child {
     leash: Option<ChildStdin>,
     relays: [JoinHandle<()>; 2],
     is_local: bool,
+    heard: Arc<Mutex<Heard>>,
+}
+
+#[derive(Default)]
+struct Heard {
+    pid: u32,
+    saved: Option<u64>,
 }
 
 impl Child {
@@ -39,10 +50,8 @@ impl Child {
         variables: &[String],
         words: &[OsString],
     ) -> Result<Self> {
-        let script = ["-c", LEASH, "epochflow"]
-            .map(OsStr::new)
-            .into_iter()
-            .chain(words.iter().map(OsString::as_os_str));
+        let script =
+            ["-c", LEASH, "sh"].map(OsStr::new).into_iter().chain(words.iter().map(OsString::as_os_str));
         let mut command = if slot.is_local() { Command::new("/bin/sh") } else { ssh.to(&slot.login) };
         match slot.is_local() {
             true => command.args(script),
@@ -55,13 +64,16 @@ impl Child {
             .stderr(Stdio::piped())
             .process_group(0)
             .spawn();
-        let mut process = started.map_err(|cause| {
-            Error::settings(format!("cannot run {:?}: {cause}; check --ssh", command.get_program()))
-        })?;
+        let mut process = started.map_err(|cause| cannot_run(command.get_program(), cause))?;
         let (output, errors) =
             (process.stdout.take().expect("it is piped"), process.stderr.take().expect("it is piped"));
-        let relays = [relay(index, output, std::io::stdout()), relay(index, errors, std::io::stderr())];
-        let mut child = Self { leash: process.stdin.take(), process, relays, is_local: slot.is_local() };
+        let heard = Arc::default();
+        let relays = [
+            relay(index, output, std::io::stdout(), Arc::clone(&heard)),
+            relay(index, errors, std::io::stderr(), Arc::clone(&heard)),
+        ];
+        let mut child =
+            Self { leash: process.stdin.take(), process, relays, heard, is_local: slot.is_local() };
         child.tell(&format!("{}\n", variables.join("\n")));
         Ok(child)
     }
@@ -74,9 +86,15 @@ impl Child {
         self.process.try_wait().ok().flatten()
     }
 
+    /// The steps of the newest checkpoint that it has told of.
+    pub(super) fn saved(&self) -> Option<u64> {
+        self.heard.lock().unwrap().saved
+    }
+
     /// Asks it to stop after its step.
     pub(super) fn terminate(&mut self) {
-        self.tell("TERM");
+        let pid = self.heard.lock().unwrap().pid;
+        self.tell(&pid.to_string());
     }
 
     /// Ends it and all that it has started. ssh must stay a moment, to pass that on.
@@ -119,13 +137,25 @@ fn relay(
     index: usize,
     from: impl Read + Send + 'static,
     mut to: impl Write + Send + 'static,
+    heard: Arc<Mutex<Heard>>,
 ) -> JoinHandle<()> {
     thread::spawn(move || {
         let mut from = BufReader::new(from);
         loop {
             let mut line = format!("[{index}] ").into_bytes();
+            let label = line.len();
             if from.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).unwrap_or(0) == 0 {
                 return;
+            }
+            if let Some((at, notice)) = Notice::find(&line) {
+                match notice {
+                    Notice::Pid(pid) => heard.lock().unwrap().pid = pid,
+                    Notice::Saved(steps) => heard.lock().unwrap().saved = Some(steps),
+                }
+                line.truncate(at);
+                if at == label {
+                    continue;
+                }
             }
             line.extend((!line.ends_with(b"\n")).then_some(b'\n'));
             // The process must go on though nobody reads.

@@ -1,6 +1,8 @@
 //! The launcher's hostfile, and the way to its hosts.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::io::{Read, Seek};
 use std::net::{TcpListener, TcpStream, ToSocketAddrs};
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -96,32 +98,41 @@ impl Ssh {
         command
     }
 
-    /// The logins that do not answer.
-    pub(super) fn unreachable(&self, slots: &[Slot]) -> BTreeSet<String> {
-        let logins: BTreeSet<_> =
-            slots.iter().filter(|slot| !slot.is_local()).map(|slot| &slot.login).collect();
-        let try_it = |login: &str| {
-            self.to(login)
+    /// Those of `logins` that do not answer, each with ssh's last word.
+    pub(super) fn unreachable(&self, logins: BTreeSet<&String>) -> Result<BTreeMap<String, String>> {
+        let try_it = |login: &String| {
+            let said = tempfile::tempfile()?;
+            let trial = self
+                .to(login)
                 .arg("true")
                 .stdin(Stdio::null())
                 .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .spawn()
+                .stderr(said.try_clone()?)
+                .spawn();
+            Ok((login.clone(), trial.map_err(|cause| cannot_run(self.0[0].as_ref(), cause))?, said))
         };
-        let trials: Vec<_> = logins.into_iter().map(|login| (login, try_it(login))).collect();
-        let deadline = Instant::now() + Duration::from_secs(CONNECT_SECONDS + 2);
-        let answers = |mut trial: std::process::Child| {
+        let trials = logins.into_iter().map(try_it).collect::<Result<Vec<_>>>()?;
+        let (deadline, mut lost) =
+            (Instant::now() + Duration::from_secs(CONNECT_SECONDS + 2), BTreeMap::new());
+        for (login, mut trial, mut said) in trials {
             while matches!(trial.try_wait(), Ok(None)) && Instant::now() < deadline {
                 thread::sleep(Duration::from_millis(5));
             }
             let _ = trial.kill();
-            trial.wait().is_ok_and(|status| status.success())
-        };
-        trials
-            .into_iter()
-            .filter_map(|(login, trial)| (!trial.is_ok_and(answers)).then(|| login.clone()))
-            .collect()
+            if !trial.wait()?.success() {
+                let text = said
+                    .rewind()
+                    .and_then(|()| std::io::read_to_string(said.take(1 << 16)))
+                    .unwrap_or_default();
+                lost.insert(login, text.lines().next_back().unwrap_or("no answer").to_owned());
+            }
+        }
+        Ok(lost)
     }
+}
+
+pub(super) fn cannot_run(program: &OsStr, cause: std::io::Error) -> Error {
+    Error::settings(format!("cannot run {program:?}: {cause}; check --ssh"))
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ mod hosts;
 
 use std::ffi::OsString;
 use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::thread::sleep;
@@ -15,7 +16,8 @@ use clap::{ArgAction, Args};
 use self::child::Child;
 use self::hosts::{Slot, Ssh};
 use crate::cluster::MOST_PROCESSES;
-use crate::cluster::schedulers::{MEET, MOVED, PROCESS, PROCESSES, RESTART, TOKEN};
+use crate::cluster::launched::{LAUNCH, Launch};
+use crate::cluster::schedulers::{MEET, PROCESS, PROCESSES, TOKEN};
 use crate::device::{CatchSignals, interrupted};
 use crate::{Error, ErrorKind, Result, Rng};
 
@@ -73,8 +75,7 @@ struct Launcher {
     words: Vec<OsString>,
     /// When the hostfile had last changed, as of its last reading.
     modified: Option<SystemTime>,
-    /// The value of [`RESTART`], after the first start.
-    restart: Option<&'static str>,
+    launch: Launch,
 }
 
 enum Ending {
@@ -102,7 +103,7 @@ impl Arguments {
         let variables = self.env.iter().map(|given| variable(given)).collect::<Result<_>>()?;
         let words = [std::env::current_dir()?.into()].into_iter().chain(self.program.clone()).collect();
         let _signals = CatchSignals::new();
-        Launcher { arguments: self, ssh, variables, words, modified: None, restart: None }.run()
+        Launcher { arguments: self, ssh, variables, words, modified: None, launch: Launch::default() }.run()
     }
 }
 
@@ -140,12 +141,13 @@ impl Launcher {
             }
             let before = slots[0].login.clone();
             slots = self.wait_for_hosts(Some(&before))?;
-            self.restart = if slots[0].login == before { self.restart.or(Some("same")) } else { Some(MOVED) };
+            self.launch.has_moved |= slots[0].login != before;
         }
     }
 
     /// The places that can be used now. Process 0 stays on `leader` if it can, since the run directory is there.
-    fn choose(&mut self, leader: Option<&str>) -> Result<Vec<Slot>> {
+    /// The hosts of `running` are not tried.
+    fn choose(&mut self, leader: Option<&str>, running: &[Slot]) -> Result<Vec<Slot>> {
         self.modified = self.last_change();
         let Arguments { processes, hostfile, min_processes, .. } = &self.arguments;
         let Some(path) = hostfile else { return Ok(vec![Slot::local(); processes.unwrap_or(1)]) };
@@ -157,19 +159,23 @@ impl Launcher {
                 slots.len()
             )));
         }
-        let lost = if leader.is_some() || min_processes.is_some() {
-            self.ssh.unreachable(&slots)
-        } else {
-            Default::default()
+        let is_tried = |slot: &&Slot| {
+            (leader.is_some() || min_processes.is_some()) && !slot.is_local() && !running.contains(slot)
         };
-        slots.retain(|slot| !lost.contains(&slot.login));
+        let lost = self.ssh.unreachable(slots.iter().filter(is_tried).map(|slot| &slot.login).collect())?;
+        if leader.is_none() {
+            self.launch.is_displaced = lost.contains_key(&slots[0].login);
+        }
+        slots.retain(|slot| !lost.contains_key(&slot.login));
+        let lost: Vec<_> = lost.iter().map(|(login, why)| format!("{login} ({why})")).collect();
         if slots.len() < least {
             return Err(Error::cluster(format!(
-                "ssh does not reach {lost:?}, which leaves {} of {least} processes; mend that or lower --min-processes",
+                "ssh does not reach {}, which leaves {} of the {least} processes needed; mend that or add hosts",
+                lost.join(" or "),
                 slots.len()
             )));
         }
-        lost.iter().for_each(|login| say(format!("ssh does not reach {login}, so it is left out")));
+        lost.iter().for_each(|host| say(format!("ssh does not reach {host}, so it is left out")));
         slots.sort_by_key(|slot| Some(&slot.login[..]) != leader);
         slots.truncate(processes.unwrap_or(usize::MAX));
         Ok(slots)
@@ -180,7 +186,7 @@ impl Launcher {
         let deadline = Instant::now() + Duration::from_secs(self.arguments.timeout.into());
         let mut is_told = false;
         loop {
-            let chosen = self.choose(leader);
+            let chosen = self.choose(leader, &[]);
             if interrupted() {
                 return Err(Error::new(ErrorKind::Interrupted, "stopped by a signal"));
             }
@@ -217,7 +223,7 @@ impl Launcher {
             slots
         };
         let chosen = self
-            .choose(Some(&slots[0].login))
+            .choose(Some(&slots[0].login), slots)
             .inspect_err(|error| say(format!("going on as before: {error}")));
         chosen.is_ok_and(|chosen| sorted(chosen) != sorted(slots.to_vec()))
     }
@@ -233,7 +239,7 @@ impl Launcher {
                 (PROCESSES, &slots.len().to_string()),
                 (MEET, &meeting),
                 (TOKEN, &token),
-                (RESTART, self.restart.unwrap_or_default()),
+                (LAUNCH, &serde_json::json!(self.launch).to_string()),
             ]
             .map(|(name, value)| format!("{name}={value}"));
             let child =
@@ -270,6 +276,9 @@ impl Launcher {
                 is_moving = true;
             }
             if (is_moving || interrupted()) && !std::mem::replace(&mut is_stopping, true) {
+                if !is_moving {
+                    say("stopping after this step; a second signal ends all at once");
+                }
                 children.iter_mut().for_each(Child::terminate);
             }
             sleep(POLL);
@@ -279,6 +288,8 @@ impl Launcher {
         while !children.iter_mut().all(Child::is_over) && Instant::now() < deadline {
             sleep(POLL);
         }
+
+        self.launch.saved = children[0].saved().or(self.launch.saved);
 
         // Status 1 is also that of the survivors, so any other tells more.
         let failures = ended.iter().filter(|(_, status)| !status.success());
@@ -293,7 +304,10 @@ impl Launcher {
                 "{what}, which a restart would not cure; see its message above"
             ))),
             (_, true) => Ending::Failed(Error::new(ErrorKind::Interrupted, "stopped by a signal")),
-            _ if is_moving => Ending::Moving,
+            // One that was still starting has died of the request.
+            _ if is_moving && (status.code() == Some(1) || status.signal() == Some(libc::SIGTERM)) => {
+                Ending::Moving
+            }
             _ => Ending::Failed(Error::cluster(what)),
         })
     }
