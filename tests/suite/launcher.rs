@@ -26,6 +26,11 @@ fn steps(scratch: &Scratch, run: &str) -> usize {
     fs::read_to_string(scratch.path(run).join("steps.jsonl")).map_or(0, |steps| steps.lines().count())
 }
 
+fn saved(scratch: &Scratch, run: &str) -> usize {
+    let entries = scratch.path(run).join("checkpoints").read_dir().into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("step-")).count()
+}
+
 fn pid(scratch: &Scratch, name: &str) -> String {
     wait_until(|| fs::read_to_string(scratch.path(name)).is_ok_and(|text| text.ends_with('\n')));
     fs::read_to_string(scratch.path(name)).unwrap().trim().to_owned()
@@ -130,7 +135,7 @@ fn a_run_outlives_a_lost_host_and_a_frozen_process_and_takes_in_a_new_host() {
         wait_until(|| steps(&scratch, "run") > before);
         scratch.json("run/run.json")["cluster"]["processes"].as_u64().unwrap()
     };
-    wait_until(|| scratch.path("run/checkpoints/step-000000000002").exists() || steps(&scratch, "run") > 6);
+    wait_until(|| saved(&scratch, "run") > 0);
     scratch.write("down-b@127.0.0.1", "");
     kill("KILL", &pid(&scratch, "pid-1"));
     assert_eq!(goes_on_after("restart 1 of 2"), 2);
@@ -150,14 +155,14 @@ fn a_run_outlives_a_lost_host_and_a_frozen_process_and_takes_in_a_new_host() {
 #[test]
 fn process_0_does_not_start_afresh_on_a_host_without_the_run() {
     let scratch = Scratch::new();
-    scratch.write("hosts", "a@127.0.0.1\nb@127.0.0.1");
     scratch.train(1, "--max-steps 1 --batch-size 24 --out disk-b@127.0.0.1");
+    scratch.write("hosts", "a@127.0.0.1\nb@127.0.0.1");
     let launcher = train(
         &scratch,
         "-h hosts --max-restarts 3 --min-processes 1",
         "--epochs 1000 --batch-size 24 --checkpoint-every 2 --out disk-$HOST",
     );
-    wait_until(|| scratch.path("disk-a@127.0.0.1/checkpoints").read_dir().is_ok_and(|all| all.count() > 2));
+    wait_until(|| saved(&scratch, "disk-a@127.0.0.1") >= 2);
     scratch.write("down-a@127.0.0.1", "");
     kill("KILL", &pid(&scratch, "pid-0"));
     let ended = launcher.wait();
