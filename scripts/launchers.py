@@ -30,7 +30,8 @@ def ip(*words: object) -> None:
 
 
 def mpirun(folder: Path) -> None:
-    flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo", "-np", "3"]
+    flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "3"]
+    flags += ["--mca", "oob_tcp_if_include", "lo"]
     run(folder / "log", "mpirun", *flags, *PROGRAM, "--out", "mpirun")
 
 
