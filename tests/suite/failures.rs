@@ -228,7 +228,11 @@ fn processes_that_differ_say_in_what() {
             .for_each(|outcome| assert_says(outcome.unwrap_err(), &[message]));
     }
     let scratch = Scratch::new();
+
+    scratch.write("one.jsonl", serde_json::json!({"image": vec![0; 784], "label": 1}).to_string());
     for (extra, message) in [
+        ("--seed 1", "--seed is 0 on process 0 but 1 on process 1"),
+        ("--train one.jsonl", "the data is 6000 rows with"),
         ("-w 2", "has -n 2 -w 2"),
         ("--dropout 0.9", "--dropout is 0.2 on process 0 but 0.9 on process 1"),
         ("--out run", "process 1 has --out, but only process 0 uses it"),
