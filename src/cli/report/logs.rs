@@ -1,0 +1,162 @@
+//! The lines of a run's logs. Fields that a later version adds are passed over.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+use crate::cli::audit::Balance;
+use crate::run::directory::RUN;
+use crate::{Error, Result};
+
+/// The layout of the run directory that this module reads.
+const FORMAT: u64 = 1;
+
+/// The logs have `null` for a value that is not finite, which is NaN here.
+#[derive(Clone, Copy)]
+pub(super) struct Float(pub(super) f64);
+
+impl<'de> Deserialize<'de> for Float {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        // Not as an `Option`, which would take a missing field for `null`.
+        match Value::deserialize(input)? {
+            Value::Null => Ok(Self(f64::NAN)),
+            other => f64::deserialize(other).map(Self).map_err(serde::de::Error::custom),
+        }
+    }
+}
+
+/// For a field that may be absent, which is not the same as `null`.
+fn present<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Float>, D::Error> {
+    Float::deserialize(input).map(Some)
+}
+
+#[derive(Deserialize)]
+pub(super) struct StepLine {
+    pub(super) step: u64,
+    pub(super) epoch: u64,
+    pub(super) phase: u64,
+    pub(super) rows: u64,
+    pub(super) loss: Float,
+    pub(super) heads: BTreeMap<String, Float>,
+    pub(super) lr: Float,
+    #[serde(default, deserialize_with = "present")]
+    pub(super) gradient_norm: Option<Float>,
+    #[serde(default, deserialize_with = "present")]
+    pub(super) loss_scale: Option<Float>,
+    #[serde(default)]
+    pub(super) skipped: bool,
+}
+
+#[derive(Deserialize)]
+pub(super) struct EpochLine {
+    pub(super) epoch: u64,
+    pub(super) phase: u64,
+    pub(super) rows: u64,
+    pub(super) seconds: f64,
+    pub(super) rss_bytes: Option<u64>,
+    pub(super) audit: Balance,
+    pub(super) time: Option<Split>,
+    #[serde(default)]
+    pub(super) workers: Vec<Split>,
+}
+
+/// Seconds by what they were spent on. Only a worker's has what was sent.
+#[derive(Clone, Copy, Default, Deserialize)]
+pub(super) struct Split {
+    pub(super) data: f64,
+    pub(super) compute: f64,
+    pub(super) communication: f64,
+    pub(super) other: f64,
+    #[serde(default)]
+    pub(super) bytes_sent: u64,
+    #[serde(default)]
+    pub(super) messages_sent: u64,
+}
+
+/// All of `eval.json`, and most of a line of `evaluations.jsonl`.
+#[derive(Deserialize)]
+pub(super) struct Scores {
+    pub(super) rows: u64,
+    pub(super) loss: Float,
+    pub(super) heads: BTreeMap<String, Float>,
+    #[serde(default)]
+    pub(super) bad_rows: u64,
+    #[serde(default)]
+    pub(super) unscored_rows: u64,
+    #[serde(flatten)]
+    pub(super) metrics: BTreeMap<String, Float>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct EvaluationLine {
+    pub(super) steps: u64,
+    /// Named so that it is not taken for a metric.
+    #[serde(rename = "phase")]
+    _phase: u64,
+    #[serde(flatten)]
+    pub(super) scores: Scores,
+}
+
+/// The run's `run.json`, if its format is known.
+pub(super) fn about(run: &Path) -> Result<Value> {
+    let (path, advice) = (run.join(RUN), "give the directory that was the run's --out");
+    let about: Value =
+        json(&path)?.ok_or_else(|| Error::settings(format!("{run:?} holds no {RUN}; {advice}")))?;
+    match &about["format"] {
+        Value::Null => {
+            Err(Error::data(format!("{path:?} has no format, so epochflow did not write it; {advice}")))
+        }
+        format if *format != FORMAT => Err(Error::data(format!(
+            "{path:?} has format {format}, and this epochflow reads format {FORMAT}; \
+             use the version that made the run"
+        ))),
+        _ if !about["settings"].is_object() => Err(damaged(format!("{path:?}"), "it has no settings")),
+        _ => Ok(about),
+    }
+}
+
+/// None if there is no such file.
+pub(super) fn bytes(path: &Path) -> Result<Option<Vec<u8>>> {
+    match fs::read(path) {
+        Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+            Ok(None)
+        }
+        read => read.map(Some).map_err(|cause| Error::file("read", path, cause)),
+    }
+}
+
+pub(super) fn json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let parsed = bytes(path)?.map(|bytes| serde_json::from_slice(&bytes));
+    parsed.transpose().map_err(|cause| damaged(format!("{path:?}"), cause))
+}
+
+/// Hands one line at a time to `take`, which may say what is wrong with it.
+///
+/// True if the last line was cut short, by a kill or because it is being written. It is left out.
+pub(super) fn each_line<T: DeserializeOwned>(
+    path: &Path,
+    mut take: impl FnMut(T) -> Result<(), String>,
+) -> Result<bool> {
+    let unreadable = |cause| Error::file("read", path, cause);
+    let (mut reader, mut line) = (BufReader::new(File::open(path).map_err(unreadable)?), Vec::new());
+    for number in 1_u64.. {
+        line.clear();
+        reader.read_until(b'\n', &mut line).map_err(unreadable)?;
+        let Some(whole) = line.strip_suffix(b"\n") else { break };
+        serde_json::from_slice(whole)
+            .map_err(|cause| cause.to_string().replace(" at line 1 column ", " at column "))
+            .and_then(&mut take)
+            .map_err(|cause| damaged(format!("{path:?}, line {number}"), cause))?;
+    }
+    Ok(!line.is_empty())
+}
+
+fn damaged(place: String, cause: impl Display) -> Error {
+    Error::data(format!("{place}: it is damaged ({cause}); restore the file"))
+}

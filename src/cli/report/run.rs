@@ -1,0 +1,180 @@
+//! What the page shows of one run, gathered in one pass over each log.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::curve::Curve;
+use super::html::counted;
+use super::logs::{self, EpochLine, EvaluationLine, Float, Scores, StepLine};
+use super::speed::Timing;
+use super::verdicts::Account;
+use crate::Result;
+use crate::run::directory::{EPOCHS, EVALUATION, EVALUATIONS, FAILURE, MODEL, STEPS, UNFINISHED};
+
+#[derive(Default)]
+pub(super) enum State {
+    Finished,
+    /// In progress, interrupted or killed.
+    Unfinished,
+    /// Before its first step, or a copy of the logs alone.
+    #[default]
+    NoModel,
+    Failed(String),
+}
+
+/// A loss and its heads, over samples seen.
+#[derive(Default)]
+pub(super) struct Losses {
+    pub(super) total: Curve,
+    pub(super) heads: BTreeMap<String, Curve>,
+}
+
+#[derive(Default)]
+pub(super) struct Run {
+    /// Its place on the command line.
+    pub(super) index: usize,
+    pub(super) name: String,
+    pub(super) path: PathBuf,
+    pub(super) about: Value,
+    pub(super) state: State,
+    /// What the reader must know to trust the rest.
+    pub(super) notes: Vec<String>,
+    pub(super) steps: u64,
+    /// The rows of all steps, skipped ones included.
+    pub(super) samples: u64,
+    skipped_steps: u64,
+    /// The samples seen before each phase that has a step, by phase.
+    pub(super) phase_starts: BTreeMap<u64, u64>,
+    pub(super) training: Losses,
+    pub(super) learning_rate: Curve,
+    pub(super) gradient_norm: Curve,
+    pub(super) loss_scale: Curve,
+    pub(super) evaluation: Losses,
+    pub(super) metrics: BTreeMap<String, Curve>,
+    /// Of the saved model.
+    pub(super) scores: Option<Scores>,
+    /// These three are over epochs.
+    pub(super) seconds: Curve,
+    pub(super) microseconds_per_sample: Curve,
+    pub(super) mebibytes: Curve,
+    pub(super) timing: Option<Timing>,
+    pub(super) accounts: BTreeMap<u64, Account>,
+}
+
+impl Run {
+    pub(super) fn read(path: &Path, index: usize, name: String) -> Result<Self> {
+        let mut run =
+            Self { index, name, path: path.to_owned(), about: logs::about(path)?, ..Self::default() };
+        run.state = match logs::bytes(&path.join(FAILURE))? {
+            Some(error) => State::Failed(String::from_utf8_lossy(&error).trim_end().to_owned()),
+            None if path.join(UNFINISHED).exists() => State::Unfinished,
+            None if path.join(MODEL).exists() => State::Finished,
+            None => State::NoModel,
+        };
+        // Otherwise the scores may be those of an earlier start's model.
+        if matches!(run.state, State::Finished) {
+            run.scores = logs::json(&path.join(EVALUATION))?;
+        }
+        run.read_logs(path)?;
+        if run.skipped_steps > 0 {
+            let steps = counted(run.skipped_steps, "step");
+            run.notes.push(format!("It skipped {steps} whose loss or gradient was not finite."));
+        }
+        Ok(run)
+    }
+
+    /// The steps are read last, so that they cover the other logs even while the run writes them.
+    fn read_logs(&mut self, path: &Path) -> Result<()> {
+        let mut evaluations = VecDeque::<EvaluationLine>::new();
+        let epochs_cut = logs::each_line(&path.join(EPOCHS), |line| self.add_epoch(line))?;
+        let evaluations_cut = logs::each_line(&path.join(EVALUATIONS), |line: EvaluationLine| {
+            if let Some(last) = evaluations.back().filter(|last| last.steps > line.steps) {
+                return Err(format!(
+                    "the evaluation after {} steps follows that after {}",
+                    line.steps, last.steps
+                ));
+            }
+            evaluations.push_back(line);
+            Ok(())
+        })?;
+        self.add_evaluations(&mut evaluations);
+        let steps_cut = logs::each_line(&path.join(STEPS), |line| {
+            self.add_step(line).map(|()| self.add_evaluations(&mut evaluations))
+        })?;
+
+        let cut = [(STEPS, steps_cut), (EPOCHS, epochs_cut), (EVALUATIONS, evaluations_cut)];
+        for (log, _) in cut.into_iter().filter(|(_, is_cut)| *is_cut) {
+            self.notes.push(format!("The last line of {log} is cut short, and is left out."));
+        }
+        if !evaluations.is_empty() {
+            let late = counted(evaluations.len() as u64, "evaluation");
+            self.notes.push(format!("The curves leave out {late} after the last step in {STEPS}."));
+        }
+        Ok(())
+    }
+
+    fn add_step(&mut self, line: StepLine) -> Result<(), String> {
+        // With a line lost or repeated, every later count of samples would be wrong.
+        if line.step != self.steps {
+            return Err(format!("it has step {} where step {} belongs", line.step, self.steps));
+        }
+        self.phase_starts.entry(line.phase).or_insert(self.samples);
+        self.samples = self.samples.checked_add(line.rows).ok_or("it has too many rows")?;
+        self.steps += 1;
+        self.skipped_steps += u64::from(line.skipped);
+        self.accounts.entry(line.epoch).or_default().trained += if line.skipped { 0 } else { line.rows };
+
+        let samples = self.samples;
+        // A step in which no head had a term has no loss, although its line says 0.
+        if !line.heads.is_empty() || line.loss.0 != 0.0 {
+            self.training.total.add_weighted(samples, line.loss.0, line.rows);
+        }
+        add_each(&mut self.training.heads, line.heads, samples, line.rows);
+        self.learning_rate.add(samples, line.lr.0);
+        line.gradient_norm.into_iter().for_each(|norm| self.gradient_norm.add(samples, norm.0));
+        line.loss_scale.into_iter().for_each(|scale| self.loss_scale.add(samples, scale.0));
+        Ok(())
+    }
+
+    /// Takes those that were made after the steps so far.
+    fn add_evaluations(&mut self, waiting: &mut VecDeque<EvaluationLine>) {
+        let due = waiting.iter().take_while(|line| line.steps == self.steps).count();
+        for EvaluationLine { scores, .. } in waiting.drain(..due) {
+            self.evaluation.total.add(self.samples, scores.loss.0);
+            add_each(&mut self.evaluation.heads, scores.heads, self.samples, 1);
+            add_each(&mut self.metrics, scores.metrics, self.samples, 1);
+        }
+    }
+
+    fn add_epoch(&mut self, line: EpochLine) -> Result<(), String> {
+        if let Some((last, _)) = self.accounts.last_key_value().filter(|(last, _)| **last >= line.epoch) {
+            return Err(format!("epoch {} follows epoch {last}", line.epoch));
+        }
+        if line.seconds < 0.0 {
+            return Err(format!("the epoch took {} seconds", line.seconds));
+        }
+        self.seconds.add(line.epoch, line.seconds);
+        if line.rows > 0 {
+            self.microseconds_per_sample.add(line.epoch, line.seconds * 1e6 / line.rows as f64);
+        }
+        if let Some(bytes) = line.rss_bytes {
+            self.mebibytes.add(line.epoch, bytes as f64 / f64::from(1 << 20));
+        }
+        Timing::add(&mut self.timing, &line);
+        self.accounts.insert(line.epoch, Account { claimed: Some((line.rows, line.audit)), trained: 0 });
+        Ok(())
+    }
+
+    pub(super) fn audit_has_failed(&self) -> bool {
+        self.accounts.values().any(|account| account.passed() == Some(false))
+            || matches!(&self.state, State::Failed(error) if error.starts_with("the audit of"))
+    }
+}
+
+fn add_each(curves: &mut BTreeMap<String, Curve>, values: BTreeMap<String, Float>, x: u64, weight: u64) {
+    for (name, value) in values {
+        curves.entry(name).or_default().add_weighted(x, value.0, weight);
+    }
+}
