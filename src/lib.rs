@@ -28,6 +28,7 @@ pub mod operators;
 pub mod optim;
 mod plan;
 mod run;
+mod timeline;
 mod whole_file;
 
 pub use arrow;
@@ -36,6 +37,7 @@ pub use cli::command_line;
 pub use cluster::Cluster;
 pub use data::{Samples, Source};
 pub use error::{Error, ErrorKind, Result};
+pub use nn::{DeviceKind, Precision};
 pub use plan::Rng;
 pub use run::{Evaluation, Flags, Pipeline, Reading, Report, Trainer, callbacks};
 pub use tch;

@@ -8,6 +8,7 @@ use epochflow::Report;
 use epochflow::arrow::array::RecordBatch;
 use epochflow::arrow::util::display::{ArrayFormatter, FormatOptions};
 use epochflow::prelude::*;
+use epochflow::{DeviceKind, Precision};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -80,9 +81,11 @@ pub struct Legacy {
     #[serde(skip)]
     log_filename: Option<PathBuf>,
 
-    #[arg(long, hide = true)]
+    /// The same as --device cuda
+    #[arg(long)]
     gpu: bool,
-    #[arg(long, hide = true)]
+    /// The same as --precision f16
+    #[arg(long)]
     amp: bool,
     #[arg(long, hide = true)]
     hvd: bool,
@@ -117,8 +120,6 @@ impl Legacy {
             return Ok(None);
         }
         let notices = [
-            (self.gpu, "--gpu has no effect: this version trains on the CPU"),
-            (self.amp, "--amp has no effect: this version trains in f32"),
             (self.hvd, "--hvd has no effect: -w and -n give the workers and the processes"),
             (self.xla, "--xla has no effect: there is no graph to compile"),
             (self.training_set_size.is_some(), "--training_set_size has no effect: the rows are counted"),
@@ -147,6 +148,8 @@ impl Legacy {
     pub fn apply_to(&self, flags: &mut Flags, settings: &Settings) {
         let buffer =
             self.shuffle_percentage.map(|share| (share * settings.global_batch_size as f64).ceil() as u64);
+        flags.device = flags.device.or(self.gpu.then_some(DeviceKind::Cuda));
+        flags.precision = flags.precision.or(self.amp.then_some(Precision::F16));
         flags.shuffle_buffer = buffer.or(flags.shuffle_buffer);
         flags.reading.readers =
             self.reader_num_threads.and_then(|threads| threads.try_into().ok()).or(flags.reading.readers);

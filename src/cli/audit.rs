@@ -34,11 +34,11 @@ struct EpochLine {
 }
 
 #[derive(Deserialize)]
-struct Balance {
-    planned: u64,
-    added: u64,
-    dropped: u64,
-    bad: u64,
+pub(super) struct Balance {
+    pub(super) planned: u64,
+    pub(super) added: u64,
+    pub(super) dropped: u64,
+    pub(super) bad: u64,
 }
 
 #[derive(Deserialize)]

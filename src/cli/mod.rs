@@ -1,8 +1,9 @@
-//! The `epochflow` command: a look at data before a run, its launch, and a look at its samples after it.
+//! The `epochflow` command: a look at data before a run, its launch, and a look at its samples and curves after it.
 
 mod audit;
 mod inspect;
 mod launch;
+mod report;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -22,6 +23,8 @@ enum Command {
     Audit(audit::Arguments),
     /// Start a program's processes, here or over ssh, and again after a failure
     Launch(launch::Arguments),
+    /// Write an HTML page of one run, or of several side by side
+    Report(report::Arguments),
 }
 
 /// The whole of the `epochflow` program.
@@ -30,6 +33,7 @@ pub fn command_line() -> Result<()> {
         Command::Inspect(arguments) => arguments.run(),
         Command::Audit(arguments) => arguments.run(),
         Command::Launch(arguments) => arguments.run(),
+        Command::Report(arguments) => arguments.run(),
     }
 }
 

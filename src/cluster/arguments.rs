@@ -64,6 +64,10 @@ pub struct Cluster {
     #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_TIMEOUT_SECONDS)]
     pub(super) timeout: f64,
 
+    /// Write a Chrome trace of every worker and operator
+    #[arg(long, value_name = "FILE")]
+    pub(super) timeline: Option<PathBuf>,
+
     /// Print help
     #[arg(long, action = ArgAction::Help, help_heading = None::<&str>)]
     help: Option<bool>,
@@ -96,6 +100,7 @@ impl Cluster {
             progress_mode: None,
             idle_spin: 0,
             timeout: DEFAULT_TIMEOUT_SECONDS,
+            timeline: None,
             help: None,
             addresses: None,
         }
@@ -115,6 +120,11 @@ impl Cluster {
     /// The longest wait for a peer to join or to show life. A slow step is no failure.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: timeout.as_secs_f64(), ..self }
+    }
+
+    /// Has process 0 write a Chrome trace of every worker and operator. Give it to all processes.
+    pub fn timeline(self, file: impl Into<PathBuf>) -> Self {
+        Self { timeline: Some(file.into()), ..self }
     }
 
     /// A secret of 16 bytes or more, which all processes must prove to have. It is never sent.

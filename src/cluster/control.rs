@@ -28,6 +28,8 @@ pub(super) enum Frame {
     },
     /// For process 0 to print.
     Warning(String),
+    /// For process 0 to write to the timeline.
+    Events(String),
     /// The sender's last word when it has failed.
     Failed(Error),
     /// The sender's last word when its work is done.
@@ -89,6 +91,7 @@ fn read_frames(mut socket: &TcpStream, process: &Process, peer: usize) -> io::Re
         match bincode::deserialize(&body).map_err(io::Error::other)? {
             Frame::Beat => {}
             Frame::Warning(text) => process.show(&text),
+            Frame::Events(events) => process.write_events(&events),
             Frame::Post { topic, value } => process.deliver(topic, peer, value),
             Frame::Failed(error) => {
                 process.fail(error);

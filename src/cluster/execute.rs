@@ -3,7 +3,7 @@
 //! Left to itself, Timely waits for ever for a missing peer or for a sibling that has panicked.
 
 use std::any::Any;
-use std::net::{Shutdown, TcpStream};
+use std::net::Shutdown;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -17,7 +17,10 @@ use timely::worker::Worker;
 
 use super::join::{Link, join};
 use super::launched::Notice;
+use super::mesh::Mesh;
 use super::process::REGISTRY_KEY;
+use super::tracing::Tracing;
+use super::traffic::Counted;
 use super::{Cluster, Layout, Process, control, panics};
 use crate::{Error, Result};
 
@@ -40,13 +43,19 @@ impl Cluster {
         let (layout, peers) = self.membership()?;
         panics::install_hook();
         self.launch().iter().for_each(|_| Notice::Pid(std::process::id()).send());
+        let tracing = self
+            .timeline
+            .as_ref()
+            .map(|path| Tracing::new(path, layout))
+            .transpose()
+            .map_err(|error| self.abandon(error))?;
         let (links, addresses) = join(self, layout, peers)?;
-        let (process, watchers) = self.watch(layout.among(&addresses), &addresses, &links)?;
+        let (process, watchers) = self.watch(layout.among(&addresses), &addresses, &links, tracing)?;
         let watchdog = watch_for_stalls(&process, SHORTEST_STALL.max(self.patience() / 2))?;
 
         let results = Arc::new(Mutex::new(Vec::new()));
         process.supervise(|| {
-            let (allocators, network) = self.allocators(layout, &links)?;
+            let (allocators, network) = self.allocators(&process, &links)?;
             let (own, results, mut config) = (process.clone(), results.clone(), self.worker_config());
             config.set(REGISTRY_KEY.to_owned(), process.clone());
             let workers = execute_from(allocators, network, config, move |worker| {
@@ -68,10 +77,13 @@ impl Cluster {
         while watchers.iter().any(|thread| !thread.is_finished()) && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
         }
-        for socket in links.iter().flatten().flat_map(|link| [&link.data, &link.control]) {
+        for socket in links.iter().flatten().flat_map(|link| [&link.data, &link.control, &link.mesh]) {
             let _ = socket.shutdown(Shutdown::Both);
         }
+        process.mesh.close();
         process.wait_for_threads(GRACE);
+        process.flush_events();
+        process.tracing.iter().for_each(Tracing::close);
         outcome?;
         let mut results = std::mem::take(&mut *results.lock().unwrap());
         results.sort_by_key(|(worker, _)| *worker);
@@ -82,7 +94,8 @@ impl Cluster {
     pub(crate) fn abandon(&self, error: Error) -> Error {
         if let Some(layout) = self.layout().ok().filter(|layout| layout.processes > 1) {
             let told = error.clone().within(format!("process {}", layout.process));
-            let brief = self.clone().timeout(self.patience().min(GRACE));
+            let mut brief = self.clone().timeout(self.patience().min(GRACE));
+            brief.timeline = None;
             let _ = brief.execute(move |_| Err::<(), _>(told.clone()));
         }
         error
@@ -93,12 +106,17 @@ impl Cluster {
         layout: Layout,
         addresses: &[String],
         links: &[Option<Link>],
+        tracing: Option<Tracing>,
     ) -> Result<(Arc<Process>, Vec<JoinHandle<()>>)> {
         let peers: Vec<_> =
             links.iter().enumerate().filter_map(|(peer, link)| Some((peer, link.as_ref()?))).collect();
         let (senders, outboxes): (Vec<_>, Vec<_>) =
             peers.iter().map(|_| crossbeam_channel::unbounded()).unzip();
-        let process = Arc::new(Process::new(layout, senders, self.quiet));
+        let sockets: Vec<_> = peers.iter().map(|(peer, link)| (*peer, &link.mesh)).collect();
+        let track =
+            |name: &str| Some(tracing.as_ref()?.timeline.track(layout.process * layout.workers, name));
+        let mesh = Mesh::start(&sockets, track)?;
+        let process = Arc::new(Process::new(layout, senders, mesh, tracing, self));
         let mut watchers = Vec::new();
         for ((peer, link), outbox) in peers.into_iter().zip(outboxes) {
             watchers.extend(control::watch(
@@ -116,7 +134,7 @@ impl Cluster {
     /// One for each worker, and what keeps the network's threads.
     fn allocators(
         &self,
-        layout: Layout,
+        process: &Process,
         links: &[Option<Link>],
     ) -> Result<(Vec<AllocatorBuilder>, Box<dyn Any + Send>)> {
         let hooks = Hooks::default();
@@ -126,20 +144,23 @@ impl Cluster {
         if links.len() == 1 {
             return Ok((local.into_iter().map(AllocatorBuilder::Process).collect(), Box::new(())));
         }
-        let sockets = links.iter().map(|link| link.as_ref().map(|link| link.data.try_clone()).transpose());
-        let sockets: Vec<Option<TcpStream>> = sockets.collect::<Result<_, _>>()?;
+        let counted =
+            |link: &Link| link.data.try_clone().map(|socket| Counted(socket, process.mesh.traffic.clone()));
+        let sockets =
+            links.iter().map(|link| link.as_ref().map(counted).transpose()).collect::<Result<_, _>>()?;
         let (builders, network) =
-            initialize_networking_from_sockets(local, sockets, layout.process, self.workers, hooks)?;
+            initialize_networking_from_sockets(local, sockets, process.layout.process, self.workers, hooks)?;
         Ok((builders.into_iter().map(AllocatorBuilder::Tcp).collect(), Box::new(network)))
     }
 }
 
-/// The thread ends when the result is dropped.
+/// Also keeps the timeline moving. The thread ends when the result is dropped.
 fn watch_for_stalls(process: &Arc<Process>, long: Duration) -> Result<Sender<()>> {
     let (process, (running, ended)) = (process.clone(), crossbeam_channel::bounded(0));
     thread::Builder::new().name("watchdog".to_owned()).spawn(move || {
         while ended.recv_timeout(Duration::from_millis(250)) == Err(RecvTimeoutError::Timeout) {
             process.activities.overdue(long).into_iter().for_each(|warning| process.warn(warning));
+            process.flush_events();
         }
     })?;
     Ok(running)
@@ -152,6 +173,7 @@ fn run_worker<T>(
 ) -> Option<T> {
     let thread = thread::current();
     let _watch = process.on_failure(move || thread.unpark());
+    process.tracing.iter().for_each(|tracing| tracing.follow(worker));
     let mut result = None;
     // The worker outlives a panic, so the error is on its way before Timely closes the links.
     process.supervise(|| {

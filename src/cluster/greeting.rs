@@ -16,7 +16,9 @@ use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
 /// Ends with the version of the protocol.
-const MAGIC: [u8; 16] = *b"epochflow link 2";
+const MAGIC: [u8; 16] = *b"epochflow link 3";
+/// The connections between two processes.
+pub(super) const CHANNELS: usize = 3;
 const OPENING_BYTES: usize = MAGIC.len() + 16;
 const VERSION_BYTES: usize = 32;
 const HELLO_BYTES: usize = 5 * 4 + VERSION_BYTES;
@@ -30,7 +32,7 @@ pub(super) struct Hello {
     pub(super) process: usize,
     pub(super) processes: usize,
     pub(super) workers: usize,
-    /// 0 for data, 1 for control.
+    /// Which of the pair's connections it is.
     pub(super) channel: usize,
     /// Where the sender listens.
     pub(super) port: u16,
@@ -67,7 +69,7 @@ impl Hello {
             port: word(4) as u16,
             version,
         };
-        (hello.channel < 2 && hello.process < hello.processes).then_some(hello)
+        (hello.channel < CHANNELS && hello.process < hello.processes).then_some(hello)
     }
 }
 

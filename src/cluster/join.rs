@@ -1,7 +1,7 @@
 //! Connects every pair of processes, within a deadline.
 //!
-//! Each process dials those with lower indices, twice: once for Timely and once for the control
-//! link. Whatever does not [greet](super::greeting) as a peer is dropped.
+//! Each process dials those with lower indices, three times: for Timely, for the control link and for
+//! the mesh. Whatever does not [greet](super::greeting) as a peer is dropped.
 
 use std::collections::VecDeque;
 use std::io;
@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::greeting::{Caller, Heard, Hello, Token, greet};
+use super::greeting::{CHANNELS, Caller, Heard, Hello, Token, greet};
 use super::membership::Peers;
 use super::{Cluster, Layout, meeting};
 use crate::{Error, Result};
@@ -21,10 +21,11 @@ const ATTEMPT: Duration = Duration::from_secs(2);
 /// Past this many connections that have yet to say hello, the oldest is dropped.
 const MOST_SILENT: usize = 256;
 
-/// The two connections to one peer.
+/// The connections to one peer.
 pub(super) struct Link {
     pub(super) data: TcpStream,
     pub(super) control: TcpStream,
+    pub(super) mesh: TcpStream,
     /// Where the peer listens.
     pub(super) port: u16,
 }
@@ -163,8 +164,8 @@ impl Joining<'_> {
         }
     }
 
-    fn joined(&self, peer: &Hello, data: TcpStream, control: TcpStream) -> Result<Link> {
-        for socket in [&data, &control] {
+    fn joined(&self, peer: &Hello, sockets: Vec<TcpStream>) -> Result<Link> {
+        for socket in &sockets {
             socket.set_nonblocking(false)?;
             socket.set_read_timeout(None)?;
             crate::device::stop_pacing(socket);
@@ -172,14 +173,15 @@ impl Joining<'_> {
         if self.cluster.report {
             eprintln!("process {}: connected to process {}", self.own.process, peer.process);
         }
-        Ok(Link { data, control, port: peer.port })
+        let [data, control, mesh] = sockets.try_into().expect("each channel has a socket");
+        Ok(Link { data, control, mesh, port: peer.port })
     }
 
     pub(super) fn dial(&self, peer: usize, address: &str) -> Result<Option<Link>> {
-        let mut data = None;
+        let mut sockets = Vec::new();
         while self.waiting() {
-            let Ok((socket, hello)) = self.try_dial(address, data.iter().len()) else {
-                data = None;
+            let Ok((socket, hello)) = self.try_dial(address, sockets.len()) else {
+                sockets.clear();
                 thread::sleep(10 * POLL);
                 continue;
             };
@@ -196,9 +198,9 @@ impl Joining<'_> {
                     hello.process
                 )));
             }
-            match data.take() {
-                Some(data) => return self.joined(&hello, data, socket).map(Some),
-                None => data = Some(socket),
+            sockets.push(socket);
+            if sockets.len() == CHANNELS {
+                return self.joined(&hello, sockets).map(Some);
             }
         }
         Ok(None)
@@ -219,7 +221,7 @@ impl Joining<'_> {
     /// The links to the processes after this one.
     pub(super) fn accept(&self) -> Result<Links> {
         let first = self.own.process + 1;
-        let mut sockets: Vec<_> = (first..self.own.processes).map(|_| [None, None]).collect();
+        let mut sockets: Vec<_> = (first..self.own.processes).map(|_| [const { None }; CHANNELS]).collect();
         let mut silent = VecDeque::new();
         self.listener.set_nonblocking(true)?;
         while sockets.iter().flatten().any(Option::is_none) && self.waiting() {
@@ -244,10 +246,9 @@ impl Joining<'_> {
             }
             thread::sleep(POLL);
         }
-        let link = |[data, control]: [Option<(TcpStream, Hello)>; 2]| {
-            data.zip(control)
-                .map(|((data, hello), (control, _))| self.joined(&hello, data, control))
-                .transpose()
+        let link = |channels: [Option<(TcpStream, Hello)>; CHANNELS]| {
+            let greeted: Option<(Vec<_>, Vec<_>)> = channels.into_iter().collect();
+            greeted.map(|(sockets, hellos)| self.joined(&hellos[0], sockets)).transpose()
         };
         sockets.into_iter().map(link).collect()
     }

@@ -9,7 +9,7 @@ use crate::{Error, Result};
 const FIRST_PORT: usize = 2101;
 /// Timely keeps a queue for every pair of workers in a process.
 const MOST_WORKERS: usize = 1024;
-/// Each pair has two connections and six threads.
+/// Each pair has three connections and twelve threads.
 pub(crate) const MOST_PROCESSES: usize = 4096;
 
 /// How many workers there are, and which are here.
@@ -21,6 +21,8 @@ pub(crate) struct Layout {
     pub(crate) workers: usize,
     /// In all processes on this host. It is known once they have joined.
     pub(crate) workers_on_host: usize,
+    /// Those of them that come before this process's.
+    pub(crate) earlier_on_host: usize,
     /// Timely ignores the hostfile of a lone process, but one that is not about it hints at a forgotten `-n`.
     pub(crate) unused_hostfile: bool,
 }
@@ -41,7 +43,8 @@ impl Layout {
         };
         let hosts: Vec<_> = addresses.iter().map(host).collect();
         let here = hosts.iter().filter(|&host| *host == hosts[self.process]).count().max(1);
-        Self { workers_on_host: self.workers * here, ..self }
+        let earlier = hosts.iter().take(self.process).filter(|&host| *host == hosts[self.process]).count();
+        Self { workers_on_host: self.workers * here, earlier_on_host: self.workers * earlier, ..self }
     }
 }
 
@@ -80,7 +83,17 @@ impl Cluster {
         };
         let unused_hostfile = processes == 1 && self.hostfile.as_ref().is_some_and(names_others);
         let peers = if processes == 1 { Peers::None } else { self.peers(processes, scheduled)? };
-        Ok((Layout { process, processes, workers, workers_on_host: workers, unused_hostfile }, peers))
+        Ok((
+            Layout {
+                process,
+                processes,
+                workers,
+                workers_on_host: workers,
+                earlier_on_host: 0,
+                unused_hostfile,
+            },
+            peers,
+        ))
     }
 
     /// `None` if the flags say otherwise, as they may inside a job of one task.

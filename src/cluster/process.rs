@@ -8,15 +8,18 @@ use std::thread;
 use std::time::Duration;
 
 use bytes::Bytes;
-use crossbeam_channel::Sender;
+use crossbeam_channel::{Receiver, Sender, select_biased};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use timely::worker::Worker;
 
-use super::Layout;
 use super::control::Frame;
+use super::mesh::Mesh;
 use super::panics::{Aborted, catch};
 use super::stalls::{self, Activities, Activity};
+use super::tracing::{self, Tracing};
+use super::{Cluster, Layout};
+use crate::timeline::Track;
 use crate::{Error, ErrorKind, Result};
 
 /// The key of the process in Timely's worker configuration.
@@ -29,6 +32,12 @@ type Shared = Arc<OnceLock<Result<Arc<dyn Any + Send + Sync>>>>;
 pub(crate) struct Process {
     pub(crate) layout: Layout,
     pub(crate) activities: Activities,
+    /// The longest wait for a peer to join or to show life.
+    pub(crate) patience: Duration,
+    pub(super) mesh: Arc<Mesh>,
+    pub(super) tracing: Option<Tracing>,
+    /// Nothing comes through it, and it ends when the run fails.
+    failed: Receiver<()>,
     /// For each worker of this process, its Timely thread.
     stepping: Vec<Arc<Activity>>,
     quiet: bool,
@@ -41,6 +50,8 @@ pub(crate) struct Process {
 #[derive(Default)]
 struct State {
     failure: Option<Error>,
+    running: Option<Sender<()>>,
+    timeline_is_full: bool,
     wakers: BTreeMap<u64, Box<dyn Fn() + Send>>,
     threads: usize,
     finished: BTreeSet<usize>,
@@ -66,7 +77,14 @@ impl Drop for Watch {
 }
 
 impl Process {
-    pub(super) fn new(layout: Layout, outboxes: Vec<Sender<Frame>>, quiet: bool) -> Self {
+    pub(super) fn new(
+        layout: Layout,
+        outboxes: Vec<Sender<Frame>>,
+        mesh: Arc<Mesh>,
+        tracing: Option<Tracing>,
+        cluster: &Cluster,
+    ) -> Self {
+        let (running, failed) = crossbeam_channel::bounded(0);
         let (activities, first) = (Activities::default(), layout.process * layout.workers);
         let stepping = (first..first + layout.workers)
             .map(|worker| activities.add(worker, "an operator on Timely's thread"))
@@ -75,9 +93,13 @@ impl Process {
             layout,
             activities,
             stepping,
-            quiet,
+            quiet: cluster.quiet,
+            patience: cluster.patience(),
+            mesh,
+            tracing,
+            failed,
             outboxes,
-            state: Mutex::default(),
+            state: Mutex::new(State { running: Some(running), ..State::default() }),
             changed: Condvar::new(),
         }
     }
@@ -112,12 +134,52 @@ impl Process {
         }
     }
 
+    /// Passes the timeline's new events on to process 0.
+    pub(super) fn flush_events(&self) {
+        let Some((events, is_full)) = self.tracing.as_ref().map(|tracing| tracing.timeline.take()) else {
+            return;
+        };
+        if self.layout.process == 0 {
+            self.write_events(&events);
+        } else if !events.is_empty() {
+            // A link that has ended has said why.
+            let _ = self.outboxes[0].send(Frame::Events(events));
+        }
+        if is_full && !std::mem::replace(&mut self.state().timeline_is_full, true) {
+            self.show(&format!(
+                "the timeline ends here, at {} MiB, and the run goes on",
+                tracing::MOST_BYTES >> 20
+            ));
+        }
+    }
+
+    pub(super) fn write_events(&self, events: &str) {
+        if let Some(Err(error)) = self.tracing.as_ref().map(|tracing| tracing.write(events)) {
+            self.show(&format!("{error}; the run goes on without it"));
+        }
+    }
+
+    /// So far: all bytes, those of gradients and weights, and the messages.
+    pub(crate) fn sent(&self) -> [u64; 3] {
+        self.mesh.traffic.sent()
+    }
+
+    /// The next message from another thread, unless the run fails first.
+    pub(crate) fn wait_for<T>(&self, messages: &Receiver<T>) -> Result<T> {
+        let message = select_biased! {
+            recv(messages) -> message => message.ok(),
+            recv(self.failed) -> _ => None,
+        };
+        message.ok_or_else(|| Error::cluster("the run was abandoned"))
+    }
+
     /// Ends the run on every process, unless it has failed already.
     pub(crate) fn fail(&self, error: Error) {
         let mut state = self.state();
         if state.failure.is_none() {
             self.send(&Frame::Failed(error.clone()));
-            state.failure = Some(error);
+            (state.failure, state.running) = (Some(error), None);
+            self.mesh.inbox.close();
             state.wakers.values().for_each(|wake| wake());
             self.changed.notify_all();
         }
@@ -145,9 +207,10 @@ impl Process {
 
     /// Starts a thread that the process waits for, and whose error or panic ends the run.
     pub(crate) fn spawn(self: &Arc<Self>, name: &str, work: impl FnOnce() -> Result<()> + Send + 'static) {
-        let process = self.clone();
+        let (process, track) = (self.clone(), Track::beside_current(name));
         self.state().threads += 1;
         let spawned = thread::Builder::new().name(name.to_owned()).spawn(move || {
+            track.into_iter().for_each(Track::enter);
             process.supervise(work);
             process.update(|state| state.threads -= 1);
         });
@@ -256,6 +319,7 @@ impl Process {
     /// Waits for this process's threads, and then for all other processes to end as well.
     pub(super) fn finish(&self) -> Result<()> {
         drop(self.wait_until(|state| state.threads == 0)?);
+        self.flush_events();
         self.send(&Frame::Finished);
         self.wait_until(|state| state.finished.len() == self.outboxes.len()).map(drop)
     }

@@ -5,6 +5,7 @@ mod changes;
 mod codes;
 mod columns;
 mod constants;
+mod delivery;
 mod fit;
 mod formats;
 mod images;
@@ -29,6 +30,7 @@ mod vectors;
 
 pub(crate) use changes::FileRecord;
 pub(crate) use codes::{Code, Codes};
+pub(crate) use delivery::Delivery;
 pub(crate) use fit::Summary;
 pub use fit::{Fit, Fitted, Statistics, Vocabulary};
 pub(crate) use formats::record_checksum;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, FixedSizeListArray, Float32Array, Int64Array, RecordBatch, UInt64Array};
 use arrow::datatypes::Field;
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use super::{Samples, columns};
 use crate::{Error, Result};
@@ -33,12 +33,12 @@ impl Samples {
             named.push((name, column(&tensor)?));
         }
         let nullable = named.into_iter().map(|(name, values)| (name, values, true));
-        self.with_records(RecordBatch::try_from_iter_with_nullable(nullable)?)
+        Ok(self.with_records(RecordBatch::try_from_iter_with_nullable(nullable)?)?.delivered(None))
     }
 }
 
 pub(crate) fn column(tensor: &Tensor) -> Result<ArrayRef> {
-    let flat = tensor.f_reshape([-1])?;
+    let flat = tensor.f_to_device(Device::Cpu)?.f_reshape([-1])?;
     let values: ArrayRef = if tensor.f_is_floating_point()? {
         Arc::new(Float32Array::from(Vec::<f32>::try_from(flat.f_to_kind(Kind::Float)?)?))
     } else {

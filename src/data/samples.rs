@@ -9,8 +9,9 @@ use arrow::compute::{concat_batches, interleave_record_batch};
 use arrow::datatypes::{Field, Schema};
 use arrow::ipc::{reader::StreamReader, writer::StreamWriter};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+use tch::Device;
 
-use super::columns;
+use super::{Delivery, columns};
 use crate::plan::{Key, Rng};
 use crate::{Error, Result};
 
@@ -30,6 +31,9 @@ pub struct Samples {
     pub(crate) training: bool,
     epoch: u64,
     key: Key,
+    pub(super) device: Device,
+    /// Only for the very rows and columns of a micro-batch.
+    pub(super) delivery: Option<Arc<Delivery>>,
 }
 
 /// Orders the runs of one timestamp, so that the order in which they arrive never matters.
@@ -48,7 +52,18 @@ impl Place {
 impl Samples {
     pub(crate) fn new(records: RecordBatch, first_id: u64, place: Place, epoch: u64, key: Key) -> Self {
         let ids = (first_id..first_id + records.num_rows() as u64).collect();
-        Self { records, ids, origins: None, place, batch: None, training: true, epoch, key }
+        Self {
+            records,
+            ids,
+            origins: None,
+            place,
+            batch: None,
+            training: true,
+            epoch,
+            key,
+            device: Device::Cpu,
+            delivery: None,
+        }
     }
 
     /// The number of rows.
@@ -87,6 +102,15 @@ impl Samples {
     /// False while the model is evaluated or predicts. Pass it to `tch::nn` layers that ask.
     pub fn is_training(&self) -> bool {
         self.training
+    }
+
+    /// Where their tensors are made: the worker's GPU inside a model that runs on one, and otherwise the CPU.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    pub(crate) fn delivered(self, delivery: Option<Arc<Delivery>>) -> Self {
+        Self { device: delivery.as_ref().map_or(Device::Cpu, |delivery| delivery.device), delivery, ..self }
     }
 
     /// A generator for each row, which depends only on the seed, `purpose`, the epoch and the id.
@@ -130,7 +154,7 @@ impl Samples {
     /// The same samples with other columns, row for row.
     pub fn with_records(&self, records: RecordBatch) -> Result<Self> {
         self.expect_rows(records.num_rows(), "new batch")?;
-        Ok(Self { records, ids: self.ids.clone(), origins: self.origins.clone(), ..*self })
+        Ok(Self { records, ids: self.ids.clone(), origins: self.origins.clone(), delivery: None, ..*self })
     }
 
     /// `len` rows from `offset` on, without a copy.
@@ -143,6 +167,7 @@ impl Samples {
             ids: self.ids.slice(offset, len),
             origins: self.origins.as_ref().map(|origins| origins.slice(offset, len)),
             place: Place { offset: self.place.offset + offset as u64, ..self.place },
+            delivery: None,
             ..*self
         }
     }
@@ -176,7 +201,7 @@ impl Samples {
             key.with(self.ids[parent]).with(ordinals[parent] - 1).bits()
         });
         let origins = parents.iter().map(|&parent| self.origins()[parent]).collect();
-        let derived = Self { records, ids: ids.collect(), origins: Some(origins), ..*self };
+        let derived = Self { records, ids: ids.collect(), origins: Some(origins), delivery: None, ..*self };
         if parents.is_sorted() {
             return Ok(derived);
         }
@@ -192,7 +217,7 @@ impl Samples {
 
     /// Other source rows of the same epoch.
     pub(super) fn beside(&self, records: RecordBatch, ids: ScalarBuffer<u64>) -> Self {
-        Self { records, ids, origins: None, ..*self }
+        Self { records, ids, origins: None, delivery: None, ..*self }
     }
 
     pub(crate) fn without_columns(&self) -> Self {
@@ -223,6 +248,7 @@ impl Samples {
             records,
             ids: pick(Self::ids),
             origins: runs.iter().any(|run| run.origins.is_some()).then(|| pick(Self::origins)),
+            delivery: None,
             ..*runs[0]
         })
     }
@@ -237,6 +263,7 @@ impl Samples {
             records: concat_batches(runs[0].records.schema_ref(), alike(runs)?)?,
             ids: chain(Self::ids),
             origins: runs.iter().any(|run| run.origins.is_some()).then(|| chain(Self::origins)),
+            delivery: None,
             ..*runs[0]
         })
     }
@@ -310,6 +337,8 @@ impl<'de> Deserialize<'de> for Samples {
             training,
             epoch,
             key,
+            device: Device::Cpu,
+            delivery: None,
         })
     }
 }

@@ -6,10 +6,11 @@ use arrow::datatypes::*;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
+use super::delivery::Request;
 use super::formats::excerpt;
 use super::nesting::unnest;
 use super::{Samples, columns, vectors};
-use crate::device::{all_finite, fill_floats, tensor_from_bytes, vectorised};
+use crate::device::{all_finite, fill_floats, tensor_from_bytes, upload, vectorised};
 use crate::{Error, Result};
 
 impl Samples {
@@ -18,6 +19,39 @@ impl Samples {
     /// Unsigned integers wider than a byte become `Int64`, and binary values rows of bytes.
     /// Spark's vectors and Petastorm's arrays count as lists.
     pub fn tensor(&self, column: &str) -> Result<Tensor> {
+        self.fetch(Request::Tensor(column.to_owned()))
+    }
+
+    /// One or more columns as `f32`, side by side, with the shape `[rows, width]`.
+    ///
+    /// `columns` is a name, a pattern such as `pixel*`, or several separated by commas. Each may
+    /// hold numbers or lists of numbers.
+    pub fn floats(&self, columns: &str, width: usize) -> Result<Tensor> {
+        self.fetch(Request::Floats(columns.to_owned(), width))
+    }
+
+    /// A column of class numbers from 0 to `count - 1`, as `Int64` with the shape `[rows]`.
+    pub fn classes(&self, column: &str, count: usize) -> Result<Tensor> {
+        self.fetch(Request::Classes(column.to_owned(), count))
+    }
+
+    fn fetch(&self, request: Request) -> Result<Tensor> {
+        match &self.delivery {
+            Some(delivery) => delivery.deliver(self, request),
+            None => upload(self.make(&request)?, self.device),
+        }
+    }
+
+    /// On the host.
+    pub(super) fn make(&self, request: &Request) -> Result<Tensor> {
+        match request {
+            Request::Tensor(column) => self.make_tensor(column),
+            Request::Floats(columns, width) => self.make_floats(columns, *width),
+            Request::Classes(column, count) => self.make_classes(column, *count),
+        }
+    }
+
+    fn make_tensor(&self, column: &str) -> Result<Tensor> {
         let Flattened { values, shape } = self.flatten(column, self.column(column)?, None)?;
         let (kind, stored) = match values.data_type() {
             DataType::Boolean => (Kind::Bool, DataType::UInt8),
@@ -35,11 +69,7 @@ impl Samples {
         tensor_from_bytes(&data.buffers()[0][data.offset() * size..][..data.len() * size], &shape, kind)
     }
 
-    /// One or more columns as `f32`, side by side, with the shape `[rows, width]`.
-    ///
-    /// `columns` is a name, a pattern such as `pixel*`, or several separated by commas. Each may
-    /// hold numbers or lists of numbers.
-    pub fn floats(&self, columns: &str, width: usize) -> Result<Tensor> {
+    pub(crate) fn make_floats(&self, columns: &str, width: usize) -> Result<Tensor> {
         let (schema, rows) = (self.records().schema_ref(), self.len());
         let chosen = columns::select(schema, columns)?;
         let expected = (chosen.len() == 1).then_some(width);
@@ -62,8 +92,7 @@ impl Samples {
         })
     }
 
-    /// A column of class numbers from 0 to `count - 1`, as `Int64` with the shape `[rows]`.
-    pub fn classes(&self, column: &str, count: usize) -> Result<Tensor> {
+    fn make_classes(&self, column: &str, count: usize) -> Result<Tensor> {
         let flat = self.flatten(column, self.column(column)?, Some(1))?;
         if flat.width() != 1 && !self.is_empty() {
             return Err(Error::data(format!("{column:?} {}", wrong_width(flat.width(), 1))));

@@ -1,4 +1,4 @@
-//! Autograd functions whose backward is written in Rust.
+//! Autograd functions whose backward is written in Rust, and gradients as soon as they are whole.
 
 use std::any::Any;
 use std::cell::Cell;
@@ -15,6 +15,8 @@ use crate::{Error, Result};
 
 type Backward = Box<dyn FnMut(&Tensor) -> Result<Vec<Option<Tensor>>> + Send>;
 
+type Deliver<'a> = &'a mut dyn FnMut(usize, Tensor) -> Result<()>;
+
 struct Closure {
     inputs: usize,
     backward: Mutex<Backward>,
@@ -26,7 +28,7 @@ enum Failure {
 }
 
 thread_local! {
-    /// Carries a failure past the C++ engine, which runs CPU nodes on the thread that called it.
+    /// Carries a failure past the C++ engine, which runs nodes on the thread that called it.
     static FAILURE: Cell<Option<Failure>> = const { Cell::new(None) };
 }
 
@@ -39,6 +41,13 @@ unsafe extern "C" {
         backward: unsafe extern "C" fn(*mut c_void, *mut C_tensor, *mut *mut C_tensor) -> bool,
         release: unsafe extern "C" fn(*mut c_void),
     ) -> bool;
+    fn epochflow_hook(
+        parameter: *const C_tensor,
+        closure: *mut c_void,
+        index: usize,
+        deliver: unsafe extern "C" fn(*mut c_void, usize, *mut C_tensor) -> bool,
+    );
+    fn epochflow_unhook(parameter: *const C_tensor);
 }
 
 /// A tensor that is kept for a backward function, outside autograd.
@@ -84,35 +93,56 @@ pub(crate) fn attach_backward(
     Ok(output)
 }
 
-/// The gradient of the scalar `loss` for each of `inputs`; `None` where it does not depend on one.
-pub(crate) fn gradients(loss: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Option<Tensor>>> {
-    let result = Tensor::f_run_backward(&[loss], inputs, false, false);
+/// Runs the backward pass of the scalar `loss`. As soon as one of `parameters` has its whole gradient,
+/// `deliver` gets that, with the parameter's index. It is not called for those that `loss` does not depend on.
+pub(crate) fn backward(loss: &Tensor, parameters: &[&Tensor], mut deliver: Deliver) -> Result<()> {
+    // SAFETY: the tensors are live. Only this thread runs their hooks, which are gone before `deliver` is.
+    let result = unsafe {
+        for (index, parameter) in parameters.iter().enumerate() {
+            epochflow_hook(parameter.as_ptr(), (&raw mut deliver).cast(), index, hook);
+        }
+        let result = Tensor::f_run_backward(&[loss], parameters, false, false);
+        parameters.iter().for_each(|parameter| epochflow_unhook(parameter.as_ptr()));
+        result
+    };
     match FAILURE.take() {
         Some(Failure::Error(error)) => Err(error),
         Some(Failure::Panic(payload)) => resume_unwind(payload),
-        None => Ok(result?.into_iter().map(|one| one.defined().then_some(one)).collect()),
+        None => Ok(result.map(drop)?),
     }
+}
+
+/// False if `work` has failed.
+fn carry(work: impl FnOnce() -> Result<()>) -> bool {
+    FAILURE.set(Some(match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(Ok(())) => return true,
+        Ok(Err(error)) => Failure::Error(error),
+        Err(payload) => Failure::Panic(payload),
+    }));
+    false
+}
+
+unsafe extern "C" fn hook(deliver: *mut c_void, index: usize, gradient: *mut C_tensor) -> bool {
+    // SAFETY: the hook passes the closure of the running `backward`, and lends the gradient for this call.
+    let (deliver, gradient) =
+        unsafe { (&mut *deliver.cast::<Deliver>(), ManuallyDrop::new(Tensor::from_ptr(gradient))) };
+    carry(|| deliver(index, gradient.shallow_clone()))
 }
 
 unsafe extern "C" fn call(closure: *mut c_void, gradient: *mut C_tensor, slots: *mut *mut C_tensor) -> bool {
     // SAFETY: the node passes the closure that it owns, and lends the gradient for this call.
     let (closure, gradient) =
         unsafe { (&*closure.cast::<Closure>(), ManuallyDrop::new(Tensor::from_ptr(gradient))) };
-    let failure = match catch_unwind(AssertUnwindSafe(|| closure.backward.lock().unwrap()(&gradient))) {
-        Ok(Ok(results)) => {
-            for (index, result) in results.into_iter().take(closure.inputs).enumerate() {
-                if let Some(result) = result {
-                    // SAFETY: there is a slot per input, and the node frees what is put there.
-                    unsafe { *slots.add(index) = ManuallyDrop::new(result).as_mut_ptr() };
-                }
+    carry(|| {
+        let results = closure.backward.lock().unwrap()(&gradient)?;
+        for (index, result) in results.into_iter().take(closure.inputs).enumerate() {
+            if let Some(result) = result {
+                // SAFETY: there is a slot per input, and the node frees what is put there.
+                unsafe { *slots.add(index) = ManuallyDrop::new(result).as_mut_ptr() };
             }
-            return true;
         }
-        Ok(Err(error)) => Failure::Error(error),
-        Err(payload) => Failure::Panic(payload),
-    };
-    FAILURE.set(Some(failure));
-    false
+        Ok(())
+    })
 }
 
 unsafe extern "C" fn release(closure: *mut c_void) {

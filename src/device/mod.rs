@@ -1,21 +1,26 @@
-//! All unsafe code: raw tensor memory, the C++ shim and calls to the operating system.
+//! All unsafe code: raw tensor memory, the C++ shim, CUDA, NCCL and calls to the operating system.
 
 #![allow(unsafe_code)]
 
 #[cfg(feature = "arrow2")]
 mod arrow2;
+mod autocast;
 mod autograd;
+mod cuda;
 mod flat;
 mod host;
 mod matrix;
 mod memory;
+mod nccl;
 mod product;
 mod shim;
 mod signals;
 
 #[cfg(feature = "arrow2")]
 pub(crate) use arrow2::from_arrow2;
-pub(crate) use autograd::{Saved, attach_backward, gradients};
+pub(crate) use autocast::Autocast;
+pub(crate) use autograd::{Saved, attach_backward, backward};
+pub(crate) use cuda::{SideStream, count_gpus, gpu_identity, upload, use_device};
 pub(crate) use flat::{ALIGNMENT, Flat};
 pub(crate) use host::{
     all_finite, exit_now, give_way, keep_freed_memory, most_open_files, resident_bytes, stop_pacing,
@@ -23,9 +28,11 @@ pub(crate) use host::{
 };
 pub(crate) use matrix::{Aligned, Matrix};
 pub(crate) use memory::{Floats, bytes_of, fill_floats, overwrite, tensor_from_bytes};
+pub(crate) use nccl::Nccl;
 pub(crate) use product::product;
 pub(crate) use shim::{
-    batch_norm_backward, for_each_in_parallel, prepare_compute_thread, script_buffers, share_memory, version,
+    batch_norm_backward, flush_denormals, for_each_in_parallel, prepare_compute_thread, script_buffers,
+    share_memory, version,
 };
 pub(crate) use signals::{CatchSignals, interrupted};
 

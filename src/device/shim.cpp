@@ -1,9 +1,14 @@
-// What tch does not bind. Each function is declared and wrapped in shim.rs or autograd.rs.
+// What tch does not bind. Each function is declared and wrapped in a Rust file beside this one.
+// It reaches CUDA only through c10's device interface, so it builds without CUDA's headers.
 
 #include <ATen/Context.h>
 #include <ATen/TensorIterator.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/native_batch_norm_backward.h>
+#include <c10/core/AutogradState.h>
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/jit/api/module.h>
@@ -41,6 +46,43 @@ struct RustBackward final : torch::autograd::Node {
   Backward backward;
 };
 
+// Lends a parameter's gradient as soon as it is whole. False means that it failed.
+using Deliver = bool (*)(void* closure, size_t index, const at::Tensor* gradient);
+
+struct RustHook final : torch::autograd::FunctionPreHook {
+  RustHook(void* closure, size_t index, Deliver deliver) : closure(closure), index(index), deliver(deliver) {}
+
+  variable_list operator()(const variable_list& gradients) override {
+    if (gradients[0].defined()) {
+      TORCH_CHECK(deliver(closure, index, &gradients[0]), "a gradient could not be passed on");
+    }
+    return gradients;
+  }
+
+  void* closure;
+  size_t index;
+  Deliver deliver;
+};
+
+// Null, or else what went wrong. The text lasts until this thread's next failure.
+template <typename Work>
+const char* attempt(Work work) noexcept {
+  thread_local std::string message;
+  try {
+    work();
+    return nullptr;
+  } catch (const c10::Error& error) {
+    message = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    message = error.what();
+  }
+  return message.c_str();
+}
+
+c10::DeviceType type_of(bool cuda) { return cuda ? at::kCUDA : at::kCPU; }
+
+c10::impl::VirtualGuardImpl cuda() { return c10::impl::VirtualGuardImpl(at::kCUDA); }
+
 }  // namespace
 
 extern "C" {
@@ -63,6 +105,74 @@ bool epochflow_attach_backward(const at::Tensor* output, const at::Tensor* const
   } catch (const std::exception&) {
     return false;
   }
+}
+
+// The hook stays until `epochflow_unhook`.
+void epochflow_hook(const at::Tensor* parameter, void* closure, size_t index, Deliver deliver) noexcept {
+  torch::autograd::impl::add_hook(*parameter, std::make_unique<RustHook>(closure, index, deliver));
+}
+
+void epochflow_unhook(const at::Tensor* parameter) noexcept { torch::autograd::impl::clear_hooks(*parameter); }
+
+// Sets this thread's autocast to a `ScalarType`, or off with -1. Returns what it was.
+int epochflow_swap_autocast(bool cuda, int type) noexcept {
+  const auto device = type_of(cuda);
+  const int before =
+      at::autocast::is_autocast_enabled(device) ? static_cast<int>(at::autocast::get_autocast_dtype(device)) : -1;
+  // The cache of cast weights would outlive the update.
+  at::autocast::set_autocast_cache_enabled(false);
+  at::autocast::set_autocast_enabled(device, type >= 0);
+  if (type >= 0) {
+    at::autocast::set_autocast_dtype(device, static_cast<at::ScalarType>(type));
+  }
+  return before;
+}
+
+bool epochflow_autocasts(bool cuda) noexcept { return at::autocast::is_autocast_enabled(type_of(cuda)); }
+
+// Backward passes then run on this thread, as they do on the CPU.
+const char* epochflow_use_gpu(int index) noexcept {
+  return attempt([&] {
+    at::globalContext().lazyInitDevice(at::kCUDA);
+    cuda().setDevice(c10::Device(at::kCUDA, index));
+    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  });
+}
+
+// A stream beside this thread's current one, and its `cudaStream_t`.
+const char* epochflow_new_stream(int index, c10::Stream** stream, void** handle) noexcept {
+  return attempt([&] {
+    const auto pooled = cuda().getStreamFromGlobalPool(c10::Device(at::kCUDA, index), /*isHighPriority=*/true);
+    *handle = pooled.native_handle();
+    *stream = new c10::Stream(pooled);
+  });
+}
+
+void epochflow_free_stream(c10::Stream* stream) noexcept { delete stream; }
+
+// Has `side` wait for the current stream's work so far. The host does not wait.
+const char* epochflow_follow(const c10::Stream* side) noexcept {
+  return attempt([&] {
+    c10::Event event(at::kCUDA);
+    event.record(cuda().getStream(side->device()));
+    event.block(*side);
+  });
+}
+
+const char* epochflow_wait_for(const c10::Stream* side) noexcept {
+  return attempt([&] { side->synchronize(); });
+}
+
+// Copies pinned memory on `side`, and waits for that. The copy is for the current stream to use.
+const char* epochflow_copy_on(const c10::Stream* side, const at::Tensor* pinned, at::Tensor** copy) noexcept {
+  return attempt([&] {
+    const auto current = cuda().getStream(side->device());
+    const c10::StreamGuard guard(*side);
+    const auto copied = pinned->to(side->device(), pinned->scalar_type(), /*non_blocking=*/true);
+    cuda().recordDataPtrOnStream(copied.storage().data_ptr(), current);
+    side->synchronize();
+    *copy = new at::Tensor(copied);
+  });
 }
 
 // An iterator runs on libtorch's own threads without this file being built for OpenMP.
@@ -97,12 +207,13 @@ bool epochflow_batch_norm_backward(const at::Tensor* gradient, const at::Tensor*
 
 // Points the storage of `tensor`, and so every view of it, at the memory of `target`.
 bool epochflow_move_storage(const at::Tensor* tensor, const at::Tensor* target) noexcept {
-  if (!tensor->is_cpu() || !tensor->is_contiguous() || tensor->storage().nbytes() != target->nbytes()) {
+  if (tensor->device() != target->device() || !tensor->is_contiguous() ||
+      tensor->storage().nbytes() != target->nbytes()) {
     return false;
   }
   const auto release = [](void* owner) { delete static_cast<at::Tensor*>(owner); };
   auto* storage = tensor->storage().unsafeGetStorageImpl();
-  storage->set_data_ptr_noswap({target->data_ptr(), new at::Tensor(*target), release, at::kCPU});
+  storage->set_data_ptr_noswap({target->data_ptr(), new at::Tensor(*target), release, target->device()});
   storage->set_resizable(false);
   return true;
 }

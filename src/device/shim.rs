@@ -31,12 +31,16 @@ unsafe extern "C" {
     fn epochflow_version(tensor: *const C_tensor) -> i64;
 }
 
-/// Gives the calling thread a team of `threads` for libtorch's kernels.
-///
-/// Denormal numbers become zero, since Adam's decaying moments would otherwise slow every step.
-/// The team is started later by this thread, and inherits that.
-pub(crate) fn prepare_compute_thread(threads: usize) {
+/// On the calling thread denormal numbers become zero, since Adam's decaying moments would otherwise
+/// slow every step.
+pub(crate) fn flush_denormals() {
     epochflow_flush_denormals();
+}
+
+/// Gives the calling thread a team of `threads` for libtorch's kernels. The team is started later by
+/// this thread, and flushes denormals as it does.
+pub(crate) fn prepare_compute_thread(threads: usize) {
+    flush_denormals();
     // The first query makes a thread adopt the process-wide value, which must not happen later.
     tch::get_num_threads();
     tch::set_num_threads(i32::try_from(threads).unwrap_or(i32::MAX));

@@ -7,6 +7,7 @@ use tch::Tensor;
 
 use super::{Feature, Features, Kind, hash};
 use crate::data::{Code, Codes, column_of};
+use crate::device::upload;
 use crate::nn::Bags;
 use crate::{Error, Result, Samples};
 
@@ -59,7 +60,9 @@ impl Features {
             Kind::Numeric { width, scale: Some(_), .. } => {
                 samples.floats(&feature.fitted_in(samples)?, *width).map(Values::Numbers)
             }
-            Kind::Numeric { width, log2, .. } => feature.numbers(samples, *width, *log2).map(Values::Numbers),
+            Kind::Numeric { width, log2, .. } => {
+                upload(feature.numbers(samples, *width, *log2)?, samples.device()).map(Values::Numbers)
+            }
             Kind::Crossed { keys, buckets } => self.cross(samples, feature, keys, *buckets).map(Values::Ids),
             _ => feature.ids(samples).map(Values::Ids),
         });
@@ -129,7 +132,7 @@ impl Feature {
     }
 
     fn numbers(&self, samples: &Samples, width: usize, log2: Option<f64>) -> Result<Tensor> {
-        let given = samples.floats(&self.column, width)?;
+        let given = samples.make_floats(&self.column, width)?;
         let numbers = match log2 {
             Some(factor) => given.f_mul_scalar(factor)?.f_log1p_()?.f_div_scalar_(std::f64::consts::LN_2)?,
             None => given.shallow_clone(),

@@ -6,7 +6,7 @@ use tch::Tensor;
 
 use super::encode::Values;
 use super::{Combiner, Encoded, Feature, Features, Kind};
-use crate::device::fill_floats;
+use crate::device::{fill_floats, upload};
 use crate::nn::{Bags, Embedding, Init, MicroBatch, Vars};
 use crate::{Error, Result};
 
@@ -144,7 +144,7 @@ impl DeepInput {
                 (Values::Numbers(numbers), ..) => Ok(numbers.shallow_clone()),
                 (Values::Ids(bags), Some(table), Some((_, Combiner::Sum))) => table.sum(bags, batch),
                 (Values::Ids(bags), Some(table), _) => table.mean(bags, batch),
-                (Values::Ids(bags), None, _) => counts(bags, *width),
+                (Values::Ids(bags), None, _) => upload(counts(bags, *width)?, batch.device()),
             }
         });
         Ok(Tensor::f_cat(&parts.collect::<Result<Vec<_>>>()?, 1)?)

@@ -29,7 +29,7 @@ pub use auc::Auc;
 pub use average_precision::MeanAveragePrecision;
 pub use nse::Nse;
 pub use rmse::Rmse;
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use crate::{Error, Result};
 
@@ -37,7 +37,8 @@ use crate::{Error, Result};
 ///
 /// States are merged in the order of the rows.
 pub trait Metric: Debug + Send + Sync + 'static {
-    /// The state of one micro-batch, such as a sum and a count.
+    /// The state of one micro-batch, such as a sum and a count. Both tensors are on the CPU, and not
+    /// narrower than `f32` if they are floats.
     fn measure(&self, prediction: &Tensor, target: &Tensor) -> Result<Vec<f64>>;
 
     /// The same for a metric over groups of rows, given a number for each row's group.
@@ -56,7 +57,7 @@ pub trait Metric: Debug + Send + Sync + 'static {
 }
 
 pub(crate) fn doubles(tensor: &Tensor) -> Result<Vec<f64>> {
-    Ok(Vec::try_from(tensor.f_detach()?.f_to_kind(Kind::Double)?.f_reshape([-1])?)?)
+    Ok(Vec::try_from(tensor.f_detach()?.f_to_device(Device::Cpu)?.f_to_kind(Kind::Double)?.f_reshape([-1])?)?)
 }
 
 /// Each prediction with its target.

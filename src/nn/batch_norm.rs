@@ -6,9 +6,10 @@
 
 use tch::{Device, Kind, Tensor};
 
+use super::hardware::widened;
 use super::model::Round;
 use super::{Convention, Init, MicroBatch, Vars};
-use crate::device::{Saved, attach_backward, batch_norm_backward};
+use crate::device::{Saved, attach_backward, batch_norm_backward, upload};
 use crate::metrics::doubles;
 use crate::{Error, Result};
 
@@ -69,8 +70,9 @@ impl BatchNorm {
         Self { global: false, ..self }
     }
 
-    /// Keeps the shape of `input`. Outside training it uses the running statistics.
+    /// Keeps the shape of `input`, and works in `f32`. Outside training it uses the running statistics.
     pub fn forward(&self, input: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
+        let (input, device) = (&widened(input)?, input.device());
         let (shape, channels) = (input.size(), self.weight.size()[0]);
         if shape.get(1) != Some(&channels) {
             return Err(Error::user(format!(
@@ -83,35 +85,55 @@ impl BatchNorm {
                 [&self.weight, &self.bias, &self.running_mean, &self.running_var].map(Some);
             return Ok(input.f_batch_norm(weight, bias, mean, variance, false, 0.0, self.epsilon, false)?);
         }
+        // With no sum to wait for, a GPU need not bring the statistics to the host.
+        if device.is_cuda() && (!self.global || batch.is_alone()) && input.numel() > channels as usize {
+            return self.forward_alone(input);
+        }
         let round = self.global.then(|| batch.round());
         let saved = Saved::new(input)?;
         let moments = Moments::of(saved.get()?, round.as_ref())?;
-        self.track(&moments, shape.len())?;
 
         let pass = Pass {
             input: saved,
             weight: self.weight.f_detach()?,
-            mean: floats(moments.mean.iter().copied())?,
-            variance: floats(moments.variance.iter().copied())?,
+            mean: floats(moments.mean.iter().copied(), device)?,
+            variance: floats(moments.variance.iter().copied(), device)?,
             epsilon: self.epsilon,
             moments,
             round,
         };
+        self.track(&pass.mean, &pass.variance, pass.moments.count, shape.len())?;
         let output = pass.normalise(&self.bias.f_detach()?)?;
         attach_backward(output, &[input, &self.weight, &self.bias], move |dy| pass.backward(dy))
     }
 
-    fn track(&self, moments: &Moments, dimensions: usize) -> Result<()> {
-        if moments.count == 0.0 {
+    fn forward_alone(&self, input: &Tensor) -> Result<Tensor> {
+        let (mean, variance) = input.f_detach()?.f_batch_norm_update_stats::<Tensor>(None, None, 0.0)?;
+        self.track(&mean, &variance, (input.numel() / mean.numel()) as f64, input.dim())?;
+        Ok(input.f_batch_norm(
+            Some(&self.weight),
+            Some(&self.bias),
+            None,
+            None,
+            true,
+            0.0,
+            self.epsilon,
+            true,
+        )?)
+    }
+
+    /// `variance` is the biased one, of `count` values.
+    fn track(&self, mean: &Tensor, variance: &Tensor, count: f64, dimensions: usize) -> Result<()> {
+        if count == 0.0 {
             return Ok(());
         }
         let unbiased = self.convention == Convention::PyTorch || dimensions >= 4;
-        let correction = if unbiased { moments.count / (moments.count - 1.0) } else { 1.0 };
-        let blend = |running: &Tensor, new: Tensor| running.shallow_clone().f_lerp_(&new, self.momentum);
-        let _ = blend(&self.running_mean, floats(moments.mean.iter().copied())?)?;
+        let correction = if unbiased { count / (count - 1.0) } else { 1.0 };
+        let blend = |running: &Tensor, new: &Tensor| running.shallow_clone().f_lerp_(new, self.momentum);
+        let _ = blend(&self.running_mean, mean)?;
         // One value says nothing about an unbiased variance.
         if correction.is_finite() {
-            let _ = blend(&self.running_var, floats(moments.variance.iter().map(|v| v * correction))?)?;
+            let _ = blend(&self.running_var, &variance.f_mul_scalar(correction)?)?;
         }
         let _ = self.batches.shallow_clone().f_add_scalar_(1)?;
         Ok(())
@@ -132,9 +154,8 @@ impl Moments {
         let mut sums = vec![0.0; 2 * channels + 1];
         if count > 0.0 {
             let (mean, variance) = input.f_batch_norm_update_stats::<Tensor>(None, None, 0.0)?;
-            for (channel, (mean, variance)) in
-                doubles(&mean)?.into_iter().zip(doubles(&variance)?).enumerate()
-            {
+            let both = doubles(&Tensor::f_cat(&[mean, variance], 0)?)?;
+            for (channel, (mean, variance)) in both.iter().zip(&both[channels..]).enumerate() {
                 sums[channel] = count * mean;
                 sums[channels + channel] = count * (variance + mean * mean);
             }
@@ -186,18 +207,21 @@ impl Pass {
         } else {
             batch_norm_backward(dy, [input, &self.weight, &self.mean, &self.variance], self.epsilon)?
         };
-        let mut sums = [doubles(&dweight)?, doubles(&dbias)?].concat();
+        let mut sums = doubles(&Tensor::f_cat(&[&dweight, &dbias, &self.weight], 0)?)?;
+        let weight = sums.split_off(2 * channels);
         if let Some(round) = &self.round {
             sums = round.backward(sums)?;
         }
 
         // The other two terms are `slope · (x − mean) + shift` in each channel, which is what
         // normalising with a variance of 1 computes.
-        let (count, weight) = (self.moments.count.max(1.0), doubles(&self.weight)?);
+        let (count, device) = (self.moments.count.max(1.0), input.device());
         let precision = |channel: usize| (self.moments.variance[channel] + self.epsilon).recip();
-        let slope = floats((0..channels).map(|c| -weight[c] * precision(c) * sums[c] / count))?;
-        let shift =
-            floats((0..channels).map(|c| -weight[c] * precision(c).sqrt() * sums[channels + c] / count))?;
+        let slope = floats((0..channels).map(|c| -weight[c] * precision(c) * sums[c] / count), device)?;
+        let shift = floats(
+            (0..channels).map(|c| -weight[c] * precision(c).sqrt() * sums[channels + c] / count),
+            device,
+        )?;
         let (mean, ones) = (Some(&self.mean), self.mean.f_ones_like()?);
         let rest =
             input.f_batch_norm(Some(&slope), Some(&shift), mean, Some(&ones), false, 0.0, 0.0, false)?;
@@ -205,6 +229,6 @@ impl Pass {
     }
 }
 
-fn floats(values: impl Iterator<Item = f64>) -> Result<Tensor> {
-    Ok(Tensor::f_from_slice(&values.map(|value| value as f32).collect::<Vec<_>>())?)
+fn floats(values: impl Iterator<Item = f64>, device: Device) -> Result<Tensor> {
+    upload(Tensor::f_from_slice(&values.map(|value| value as f32).collect::<Vec<_>>())?, device)
 }

@@ -3,12 +3,12 @@
 use tch::{Kind, Tensor, nn};
 
 use super::{Convention, Init, Vars};
-use crate::device::{Saved, attach_backward, product};
+use crate::device::{Autocast, Saved, attach_backward, product};
 use crate::{Error, Result};
 
 /// `input · weightᵀ + bias`, with `weight` of shape `[outputs, inputs]` as in `torch.nn.Linear`.
 ///
-/// It skips the zeros that a ReLU leaves in its input and in its output's gradient.
+/// On the CPU in `f32`, it skips the zeros that a ReLU leaves in its input and in its output's gradient.
 #[derive(Debug)]
 pub struct Dense {
     name: String,
@@ -39,12 +39,17 @@ impl Dense {
     /// Maps `[..., inputs]` to `[..., outputs]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let (mut shape, (outputs, inputs)) = (input.size(), self.weight.size2()?);
-        if shape.last() != Some(&inputs) || input.f_kind()? != Kind::Float {
+        let autocasts = Autocast::is_on(input.device());
+        let is_narrow = autocasts && matches!(input.f_kind()?, Kind::Half | Kind::BFloat16);
+        if shape.last() != Some(&inputs) || !(is_narrow || input.f_kind()? == Kind::Float) {
             return Err(Error::user(format!(
                 "layer {:?} takes Float of shape [..., {inputs}], and got {:?} of shape {shape:?}",
                 self.name,
                 input.kind()
             )));
+        }
+        if autocasts || self.weight.device().is_cuda() {
+            return Ok(input.f_linear(&self.weight, self.bias.as_ref())?);
         }
         if shape.len() == 2 {
             return self.forward_rows(input);

@@ -1,10 +1,11 @@
 //! Dropout whose masks follow the samples rather than the workers.
 
-use tch::Tensor;
+use tch::{Device, Kind, Tensor};
 
 use super::{MicroBatch, Vars};
-use crate::device::fill_floats;
-use crate::{Error, Result};
+use crate::device::{fill_floats, upload};
+use crate::plan::{GOLDEN_RATIO, MIXING};
+use crate::{Error, Result, Rng};
 
 /// Zeroes each element with a given probability, and scales the others to keep the mean.
 ///
@@ -48,14 +49,54 @@ impl Dropout {
         let purpose = format!("dropout {} {}", self.name, batch.earlier_uses(&self.name));
         let threshold = (self.probability * 2_f64.powi(32)) as u32;
         let scale = (1.0 / (1.0 - self.probability)) as f32;
-        let mask = fill_floats(&shape, |mask| {
-            for (row, mut rng) in mask.chunks_mut(input.numel() / batch.len()).zip(batch.rngs(&purpose)) {
-                for element in row {
-                    *element = if (rng.bits() >> 32) as u32 >= threshold { scale } else { 0.0 };
+        let (rngs, width) = (batch.rngs(&purpose), input.numel() / batch.len());
+        let mask = match input.device() {
+            Device::Cpu => fill_floats(&shape, |mask| {
+                for (row, mut rng) in mask.chunks_mut(width).zip(rngs) {
+                    for element in row {
+                        *element = if (rng.bits() >> 32) as u32 >= threshold { scale } else { 0.0 };
+                    }
                 }
-            }
-            Ok(())
-        })?;
+                Ok(())
+            })?,
+            gpu => high_bits(rngs, width, gpu)?
+                .f_ge(i64::from(threshold))?
+                .f_to_kind(Kind::Float)?
+                .f_mul_scalar_(f64::from(scale))?
+                .f_view(&shape[..])?,
+        };
         Ok(input.f_mul(&mask.f_to_kind(input.f_kind()?)?)?)
+    }
+}
+
+/// The high halves of each generator's first `count` draws, computed on `device`.
+fn high_bits(rngs: impl Iterator<Item = Rng>, count: usize, device: Device) -> Result<Tensor> {
+    // libtorch's integers wrap as ours do, but its shift keeps the sign.
+    let shifted = |bits: &Tensor, by: u32| {
+        bits.f_bitwise_right_shift_tensor_scalar(i64::from(by))?.f_bitwise_and_((u64::MAX >> by) as i64)
+    };
+    let states = Tensor::f_from_slice(&rngs.map(|rng| rng.state as i64).collect::<Vec<_>>())?;
+    let steps = Tensor::f_arange_start(1, count as i64 + 1, (Kind::Int64, device))?
+        .f_mul_scalar_(GOLDEN_RATIO as i64)?;
+    let mut bits = upload(states, device)?.f_unsqueeze(1)?.f_add(&steps)?;
+    for (shift, factor) in MIXING {
+        bits = bits.f_bitwise_xor_tensor_(&shifted(&bits, shift)?)?.f_mul_scalar_(factor as i64)?;
+    }
+    Ok(shifted(&bits, 32)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tensors_draw_what_the_generators_do() {
+        let rngs = || (0..5).map(|row| Rng::keyed(&[row]));
+        let expected: Vec<_> =
+            rngs().flat_map(|mut rng| (0..300).map(move |_| (rng.bits() >> 32) as i64)).collect();
+        assert_eq!(
+            Vec::<i64>::try_from(high_bits(rngs(), 300, Device::Cpu).unwrap().view([-1])).unwrap(),
+            expected
+        );
     }
 }

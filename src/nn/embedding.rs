@@ -3,10 +3,10 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
-use super::{Bags, Init, MicroBatch, Rows, Vars, Weights};
-use crate::device::{Floats, attach_backward, fill_floats};
+use super::{Bags, Gradient, Init, MicroBatch, Rows, Vars, Weights};
+use crate::device::{Floats, attach_backward, fill_floats, upload};
 use crate::plan::Key;
 use crate::{Error, Result};
 
@@ -40,7 +40,9 @@ pub(super) struct Table {
     pub(super) weights: OnceLock<(Weights, usize)>,
     /// A scalar that stands for the table in autograd.
     pub(super) anchor: Mutex<Tensor>,
-    pub(super) gradient: Mutex<Option<Rows>>,
+    /// The worker's copy of the weights, if that is on a GPU.
+    pub(super) resident: Mutex<Option<Tensor>>,
+    pub(super) gradient: Mutex<Option<Gradient>>,
 }
 
 impl Embedding {
@@ -60,7 +62,8 @@ impl Embedding {
             shape: [rows, width],
             init,
             weights: OnceLock::new(),
-            anchor: Mutex::new(Tensor::from(0_f32).f_set_requires_grad(true)?),
+            anchor: Mutex::new(Tensor::f_zeros([], (Kind::Float, vars.device()))?.f_set_requires_grad(true)?),
+            resident: Mutex::default(),
             gradient: Mutex::default(),
         });
         vars.declare(table.clone());
@@ -68,6 +71,8 @@ impl Embedding {
     }
 
     /// Maps whole numbers of any shape to `[..., width]`.
+    ///
+    /// The host needs the ids, so it waits for those on a GPU. [`Bags`] are on the host already.
     pub fn forward(&self, ids: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
         if ids.f_is_floating_point()? {
             return Err(Error::user(format!(
@@ -76,8 +81,10 @@ impl Embedding {
                 ids.kind()
             )));
         }
-        let (mut shape, flat) =
-            (ids.size(), Vec::<i64>::try_from(ids.f_to_kind(Kind::Int64)?.f_reshape([-1])?)?);
+        let (mut shape, flat) = (
+            ids.size(),
+            Vec::<i64>::try_from(ids.f_to_device(Device::Cpu)?.f_to_kind(Kind::Int64)?.f_reshape([-1])?)?,
+        );
         let per_sample = (shape.first() == Some(&(batch.len() as i64))).then(|| flat.len() / batch.len());
         let vectors = self.combine(flat.into_iter().map(|id| [id]).collect(), false, batch, per_sample)?;
         shape.push(self.0.shape[1]);
@@ -114,6 +121,9 @@ impl Embedding {
         let (weights, parameter) =
             weights.get().ok_or_else(|| Error::user(format!("the table {name:?} is another model's")))?;
         let scale = move |list: &[i64]| if averages { (list.len().max(1) as f32).recip() } else { 1.0 };
+        if let Some(table) = &*self.0.resident.lock().unwrap() {
+            return self.combine_on_gpu(table, &bags, scale);
+        }
         let width = *width as usize;
         let output = fill_floats(&[bags.lists().len() as i64, width as i64], |output| {
             weights.flat_of(*parameter).read_all(|table| {
@@ -128,10 +138,37 @@ impl Embedding {
         attach_backward(output, &[&anchor.lock().unwrap()], move |gradient| {
             let rows = sum_by_id(&bags, &Floats::new(gradient.shallow_clone())?, width, scale);
             let mut total = table.gradient.lock().unwrap();
-            *total = Some(match total.take() {
-                Some(earlier) => earlier.borrowed().plus(rows.borrowed()),
-                None => rows,
-            });
+            *total = Some(Gradient::Rows(match total.take() {
+                Some(Gradient::Rows(earlier)) => earlier.borrowed().plus(rows.borrowed()),
+                _ => rows,
+            }));
+            Ok(Vec::new())
+        })
+    }
+
+    fn combine_on_gpu(&self, table: &Tensor, bags: &Bags, scale: impl Fn(&[i64]) -> f32) -> Result<Tensor> {
+        let (mut ids, mut lists, mut scales) = (Vec::new(), Vec::new(), Vec::new());
+        let mut starts = Vec::with_capacity(bags.lists().len());
+        for (at, list) in bags.lists().enumerate() {
+            starts.push(ids.len() as i64);
+            ids.extend_from_slice(list);
+            lists.resize(ids.len(), at as i64);
+            scales.resize(ids.len(), scale(list));
+        }
+        let numbers = upload(Tensor::f_from_slice(&[&ids[..], &lists, &starts].concat())?, table.device())?;
+        let parts =
+            numbers.f_split_with_sizes([ids.len(), ids.len(), starts.len()].map(|len| len as i64), 0)?;
+        let scales = upload(Tensor::f_from_slice(&scales)?, table.device())?;
+        let (output, ..) =
+            Tensor::f_embedding_bag(table, &parts[0], &parts[2], false, 0, false, Some(&scales), false)?;
+        let own = self.0.clone();
+        attach_backward(output, &[&self.0.anchor.lock().unwrap()], move |gradient| {
+            let rows = gradient.f_index_select(0, &parts[1])?.f_mul_(&scales.f_unsqueeze(1)?)?;
+            if let Gradient::Uses(uses) =
+                own.gradient.lock().unwrap().get_or_insert(Gradient::Uses(Vec::new()))
+            {
+                uses.push((ids.iter().map(|&id| id as u32).collect(), rows));
+            }
             Ok(Vec::new())
         })
     }

@@ -35,10 +35,10 @@ impl Factory {
 
     /// Plain tch code draws from libtorch's one generator. So builds take turns, each from the
     /// same seed.
-    pub(super) fn build(&self) -> Result<(Box<dyn Model>, nn::VarStore, Declared)> {
+    pub(super) fn build(&self, device: Device) -> Result<(Box<dyn Model>, nn::VarStore, Declared)> {
         let _turn = GENERATOR.lock().unwrap_or_else(PoisonError::into_inner);
 
-        let (store, declared) = (nn::VarStore::new(Device::Cpu), RefCell::default());
+        let (store, declared) = (nn::VarStore::new(device), RefCell::default());
         seed(self.key.named("libtorch weights"));
         let model = (self.build)(&Vars::new(&store, self.key, &declared, &self.fitted));
 

@@ -5,6 +5,8 @@ use std::ops::Add;
 use tch::{Kind, Reduction, Tensor};
 
 use super::MicroBatch;
+use super::hardware::widened;
+use crate::metrics::doubles;
 use crate::{Error, Result};
 
 /// One micro-batch's part of the loss: one or more named and weighted heads, joined by `+`.
@@ -48,7 +50,7 @@ pub(super) enum Count {
 impl Loss {
     /// The mean of `terms`, whose first dimension is the micro-batch's rows.
     pub fn per_row(terms: &Tensor) -> Result<Self> {
-        Ok(Self::head("loss", terms.f_sum(None)?, per_row(terms)?))
+        Ok(Self::head("loss", widened(terms)?.f_sum(None)?, per_row(terms)?))
     }
 
     /// The sum of `count` terms, for when the data decides how many there are: labelled rows,
@@ -74,12 +76,16 @@ impl Loss {
     /// divides by the rows, which is [`per_row`](Self::per_row) of `terms * weights`.
     pub fn weighted_mean(terms: &Tensor, weights: &Tensor) -> Result<Self> {
         same_shape(terms, weights)?;
-        Self::counted(&terms.f_mul(weights)?.f_sum(None)?, weights.f_sum(Kind::Double)?.f_double_value(&[])?)
+        Self::counted(
+            &widened(terms)?.f_mul(weights)?.f_sum(None)?,
+            weights.f_sum(Kind::Double)?.f_double_value(&[])?,
+        )
     }
 
     /// As PyTorch's `cross_entropy` with `weight`, which has an entry for each class.
     pub fn weighted_cross_entropy(logits: &Tensor, classes: &Tensor, class_weights: &Tensor) -> Result<Self> {
-        let terms = logits.f_cross_entropy_loss::<Tensor>(classes, None, Reduction::None, i64::MIN, 0.0)?;
+        let terms =
+            widened(logits)?.f_cross_entropy_loss::<Tensor>(classes, None, Reduction::None, i64::MIN, 0.0)?;
         Ok(Self::weighted_mean(&terms, &class_weights.f_take(classes)?)?.named("cross_entropy"))
     }
 
@@ -92,7 +98,11 @@ impl Loss {
     /// The mean squared error over all elements. The shapes must be equal.
     pub fn mse(prediction: &Tensor, target: &Tensor) -> Result<Self> {
         same_shape(prediction, target)?;
-        Ok(Self::head("mse", prediction.f_mse_loss(target, Reduction::Sum)?, per_row(target)?))
+        Ok(Self::head(
+            "mse",
+            widened(prediction)?.f_mse_loss(&widened(target)?, Reduction::Sum)?,
+            per_row(target)?,
+        ))
     }
 
     /// The root of the whole batch's mean squared error, over the targets that are not NaN. A batch
@@ -102,13 +112,12 @@ impl Loss {
     pub fn rmse(prediction: &Tensor, target: &Tensor, batch: &MicroBatch) -> Result<Self> {
         same_shape(prediction, target)?;
         let missing = target.f_isnan()?;
-        let squares = prediction.f_sub(target)?.f_masked_fill(&missing, 0.0)?.f_square()?.f_sum(None)?;
-        let count = missing.f_logical_not()?.f_sum(Kind::Double)?.f_double_value(&[])?;
-        let [total, count]: [f64; 2] = batch
-            .round()
-            .forward(vec![squares.f_double_value(&[])?, count])?
-            .try_into()
-            .expect("two went in");
+        let squares =
+            widened(prediction)?.f_sub(target)?.f_masked_fill(&missing, 0.0)?.f_square()?.f_sum(None)?;
+        let own =
+            [squares.f_detach()?.f_to_kind(Kind::Double)?, missing.f_logical_not()?.f_sum(Kind::Double)?];
+        let totals = batch.round().forward(doubles(&Tensor::f_stack(&own, 0)?)?)?;
+        let (total, count) = (totals[0], totals[1]);
         // Divided by the count, this adds up to the root, and has its gradient.
         let root = (total / count).sqrt();
         let sum =
@@ -119,7 +128,8 @@ impl Loss {
     /// The mean cross-entropy of `logits`, `[rows, classes]`, against class numbers, `[rows]`.
     pub fn cross_entropy(logits: &Tensor, classes: &Tensor) -> Result<Self> {
         // No class is ignored: its rows would still be counted.
-        let sum = logits.f_cross_entropy_loss::<Tensor>(classes, None, Reduction::Sum, i64::MIN, 0.0)?;
+        let sum =
+            widened(logits)?.f_cross_entropy_loss::<Tensor>(classes, None, Reduction::Sum, i64::MIN, 0.0)?;
         let terms = logits.f_select(1, 0)?;
         Ok(Self::head("cross_entropy", sum, per_row(&terms)?))
     }
@@ -127,7 +137,12 @@ impl Loss {
     /// The mean binary cross-entropy of `logits` against targets from 0 to 1, of the same shape.
     pub fn binary_cross_entropy(logits: &Tensor, target: &Tensor) -> Result<Self> {
         same_shape(logits, target)?;
-        let sum = logits.f_binary_cross_entropy_with_logits::<Tensor>(target, None, None, Reduction::Sum)?;
+        let sum = widened(logits)?.f_binary_cross_entropy_with_logits::<Tensor>(
+            &widened(target)?,
+            None,
+            None,
+            Reduction::Sum,
+        )?;
         Ok(Self::head("binary_cross_entropy", sum, per_row(target)?))
     }
 

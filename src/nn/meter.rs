@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use tch::Tensor;
+use tch::{Device, Kind, Tensor};
 
 use super::MicroBatch;
+use super::hardware::widened;
 use crate::Result;
+use crate::device::Autocast;
 use crate::metrics::Metric;
 
 /// A metric that a model has declared with [`Vars::metric`](super::Vars::metric).
@@ -20,7 +22,7 @@ pub struct Meter {
 impl Meter {
     /// Measures some predictions during an evaluation. During training it does nothing.
     pub fn update(&self, batch: &MicroBatch, prediction: &Tensor, target: &Tensor) -> Result<()> {
-        self.record(batch, || self.metric.measure(prediction, target))
+        self.record(batch, || self.metric.measure(&on_host(prediction)?, &on_host(target)?))
     }
 
     /// The same for a metric over groups: the rows with equal whole numbers or words in `column`.
@@ -31,14 +33,21 @@ impl Meter {
         target: &Tensor,
         column: &str,
     ) -> Result<()> {
-        self.record(batch, || self.metric.measure_by(prediction, target, &batch.groups(column)?))
+        self.record(batch, || {
+            self.metric.measure_by(&on_host(prediction)?, &on_host(target)?, &batch.groups(column)?)
+        })
     }
 
     fn record(&self, batch: &MicroBatch, measure: impl FnOnce() -> Result<Vec<f64>>) -> Result<()> {
         if !batch.is_training() {
+            let _exact = Autocast::to(Kind::Float, Device::Cpu);
             let state = measure().map_err(|error| error.within(format!("the metric {:?}", self.name)))?;
             batch.measurements.borrow_mut().push((self.index, state));
         }
         Ok(())
     }
+}
+
+fn on_host(tensor: &Tensor) -> Result<Tensor> {
+    widened(&tensor.f_to_device(Device::Cpu)?)
 }

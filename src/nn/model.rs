@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
 use super::Loss;
-use crate::device::attach_backward;
+use super::hardware::widened;
+use crate::device::{attach_backward, upload};
 use crate::metrics::doubles;
 use crate::{Error, Result, Samples};
 
@@ -48,6 +49,9 @@ pub struct MicroBatch {
 /// The other micro-batches of a step. Each call blocks until all of them have made it.
 pub(crate) trait Peers: Send + Sync {
     fn sum(&self, tag: SumTag, values: Vec<f64>) -> Result<Vec<f64>>;
+
+    /// Whether the step has no other micro-batch.
+    fn is_alone(&self) -> bool;
 
     /// Sums by name. A micro-batch that has no such counts need not call it.
     fn count(&self, counts: Counts) -> Result<Counts>;
@@ -107,9 +111,11 @@ impl MicroBatch {
     /// mismatch is an error. Each call costs a round trip between the workers, and one more in
     /// the backward pass if `part` needs a gradient.
     pub fn global_sum(&self, part: &Tensor) -> Result<Tensor> {
-        let (round, shape, kind) = (self.round(), part.size(), part.f_kind()?);
+        let part = &widened(part)?;
+        let (round, shape, kind, device) = (self.round(), part.size(), part.f_kind()?, part.device());
         let shaped = move |values: Vec<f64>| -> Result<Tensor> {
-            Ok(Tensor::f_from_slice(&values)?.f_view(&shape[..])?.f_to_kind(kind)?.f_detach()?)
+            Ok(upload(Tensor::f_from_slice(&values)?.f_view(&shape[..])?.f_to_kind(kind)?, device)?
+                .f_detach()?)
         };
         let total = shaped(round.forward(doubles(part)?)?)?;
         attach_backward(total, &[part], move |gradient| {
@@ -119,6 +125,10 @@ impl MicroBatch {
 
     pub(super) fn round(&self) -> Round {
         Round { peers: self.peers.clone(), ordinal: self.sums.replace(self.sums.get() + 1) }
+    }
+
+    pub(super) fn is_alone(&self) -> bool {
+        self.peers.is_alone()
     }
 
     pub(super) fn count(&self, counts: Counts) -> Result<Counts> {

@@ -1,15 +1,16 @@
 //! One copy of the model, bound to its process's weights: the forward and the backward pass.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
 use super::embedding::Table;
-use super::loss::{Count, Head};
-use super::{Counts, Factory, MicroBatch, Model, Rows, Weights};
-use crate::device::{self, Floats};
+use super::terms::{HeadShare, Terms};
+use super::{Factory, MicroBatch, Model, Rows, Seat, Weights};
+use crate::device::{self, Autocast};
+
+use crate::timeline::span;
 use crate::{Error, Result, Samples};
 
 pub(crate) struct Replica {
@@ -20,35 +21,20 @@ pub(crate) struct Replica {
     buffers: Vec<Tensor>,
     /// The last of the parameters are their anchors.
     tables: Vec<Arc<Table>>,
+    seat: Seat,
 }
 
-/// The gradient of one parameter.
-pub(crate) enum Part {
-    Dense(Floats),
-    Table(Rows),
+/// One micro-batch's gradient of one parameter.
+pub(crate) enum Gradient {
+    Dense(Tensor),
+    /// That of a table on the host.
+    Rows(Rows),
+    /// That of a table on a GPU: for each lookup its ids, repeats included, and a row for each.
+    Uses(Vec<(Vec<u32>, Tensor)>),
 }
 
-impl Part {
-    pub(crate) fn floats(&self) -> &[f32] {
-        match self {
-            Self::Dense(floats) => floats,
-            Self::Table(rows) => &rows.values,
-        }
-    }
-
-    /// Empty unless it is a table's.
-    pub(crate) fn ids(&self) -> &[u32] {
-        match self {
-            Self::Dense(_) => &[],
-            Self::Table(rows) => &rows.ids,
-        }
-    }
-}
-
-/// What a micro-batch adds to its step.
+/// What a micro-batch adds to its step, besides gradients.
 pub(crate) struct Outcome {
-    /// For each parameter; `None` if the loss does not depend on it.
-    pub(crate) gradients: Vec<Option<Part>>,
     pub(crate) heads: Vec<HeadShare>,
     pub(crate) observation: Option<Observation>,
 }
@@ -61,33 +47,27 @@ pub(crate) struct Observation {
     pub(crate) predictions: Option<Samples>,
 }
 
-/// A micro-batch's sum for one head, divided by the whole batch's count.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct HeadShare {
-    pub(crate) name: String,
-    pub(crate) weight: f64,
-    pub(crate) value: f64,
-    /// What it was divided by; the batch's rows for a head that has no count.
-    pub(crate) batch_count: f64,
-    /// For a mean over rows. Micro-batches that differ in this have not divided by the same count.
-    pub(crate) terms_per_row: Option<i64>,
-}
-
 impl Replica {
-    pub(crate) fn new(factory: &Factory, weights: &Weights) -> Result<Self> {
-        let (model, store, declared) = factory.build()?;
-        let (parameters, buffers) = weights.bind(&store, &declared.tables)?;
-        Ok(Self { model, weights: weights.clone(), parameters, buffers, tables: declared.tables })
+    pub(crate) fn new(factory: &Factory, weights: &Weights, seat: Seat) -> Result<Self> {
+        let (model, store, declared) = factory.build(seat.device)?;
+        let (parameters, buffers) = weights.bind(&store, &declared.tables, seat)?;
+        Ok(Self { model, weights: weights.clone(), parameters, buffers, tables: declared.tables, seat })
     }
 
-    pub(crate) fn train(&mut self, batch: &MicroBatch) -> Result<Outcome> {
-        self.weights.restore_buffers(&mut self.buffers)?;
+    /// `deliver` hears of each parameter once, as early as possible: with the gradient of the loss
+    /// times `loss_scale`, or with `None` if the loss does not depend on it.
+    pub(crate) fn train(
+        &mut self,
+        batch: &MicroBatch,
+        loss_scale: f64,
+        mut deliver: impl FnMut(usize, Option<Gradient>) -> Result<()>,
+    ) -> Result<Outcome> {
         for (parameter, _) in self.parameters.iter().zip(self.weights.frozen()).filter(|(_, frozen)| *frozen)
         {
             let _ = parameter.f_set_requires_grad(false)?;
         }
         let versions: Vec<_> = self.parameters.iter().map(device::version).collect();
-        let (loss, heads) = share_of_loss(self.model.loss(batch)?.heads, batch)?;
+        let terms = Terms::new(self.forward(|model| model.loss(batch))?.heads, batch)?;
         if let Some(at) =
             self.parameters.iter().zip(versions).position(|(one, was)| device::version(one) != was)
         {
@@ -97,83 +77,52 @@ impl Replica {
             )));
         }
 
-        let wanted: Vec<_> = self.parameters.iter().filter(|one| one.requires_grad()).collect();
-        let mut found = match loss.filter(Tensor::requires_grad) {
-            Some(loss) if !wanted.is_empty() => device::gradients(&loss, &wanted)?.into_iter(),
-            _ => Vec::new().into_iter(),
-        };
-        let dense = self.parameters[..self.parameters.len() - self.tables.len()].iter().map(|parameter| {
-            let gradient = if parameter.requires_grad() { found.next().flatten() } else { None };
-            gradient.map(|gradient| Floats::new(gradient).map(Part::Dense)).transpose()
-        });
-        let tables =
-            self.tables.iter().map(|table| Ok(table.gradient.lock().unwrap().take().map(Part::Table)));
-        Ok(Outcome { gradients: dense.chain(tables).collect::<Result<_>>()?, heads, observation: None })
+        let _span = span("backward");
+        let (wanted, frozen): (Vec<_>, Vec<_>) =
+            (0..self.parameters.len()).partition(|&at| self.parameters[at].requires_grad());
+        frozen.into_iter().try_for_each(|at| deliver(at, None))?;
+        let (mut delivered, first_table) =
+            (vec![false; self.parameters.len()], self.parameters.len() - self.tables.len());
+        if let Some(loss) = terms.loss(loss_scale)?.filter(|loss| loss.requires_grad() && !wanted.is_empty())
+        {
+            let tensors: Vec<_> = wanted.iter().map(|&at| &self.parameters[at]).collect();
+            device::backward(&loss, &tensors, &mut |index, gradient| {
+                delivered[wanted[index]] = true;
+                deliver(wanted[index], Some(Gradient::Dense(gradient)))
+            })?;
+        }
+        let mut tables: Vec<_> =
+            self.tables.iter().map(|table| table.gradient.lock().unwrap().take()).collect();
+        for at in wanted.into_iter().filter(|&at| !delivered[at]) {
+            deliver(at, at.checked_sub(first_table).and_then(|table| tables[table].take()))?;
+        }
+        Ok(Outcome { heads: terms.shares()?, observation: None })
     }
 
     /// Scores the micro-batch, or with `keys` predicts for it.
     pub(crate) fn apply(&mut self, batch: &MicroBatch, keys: Option<&[String]>) -> Result<Outcome> {
-        self.weights.restore_buffers(&mut self.buffers)?;
         let _no_gradients = tch::no_grad_guard();
         let (heads, predictions) = match keys {
-            Some(keys) => (Vec::new(), Some(batch.with_outputs(keys, self.model.predict(batch)?)?)),
-            None => (share_of_loss(self.model.loss(batch)?.heads, batch)?.1, None),
+            Some(keys) => {
+                (Vec::new(), Some(batch.with_outputs(keys, self.forward(|model| model.predict(batch))?)?))
+            }
+            None => (Terms::new(self.forward(|model| model.loss(batch))?.heads, batch)?.shares()?, None),
         };
-        let observation = Some(Observation { measurements: batch.measurements.take(), predictions });
-        Ok(Outcome { gradients: Vec::new(), heads, observation })
+        Ok(Outcome {
+            heads,
+            observation: Some(Observation { measurements: batch.measurements.take(), predictions }),
+        })
+    }
+
+    fn forward<T>(&mut self, call: impl FnOnce(&dyn Model) -> Result<T>) -> Result<T> {
+        let _span = span("forward");
+        self.weights.restore_buffers(&mut self.buffers)?;
+        let _autocast = Autocast::to(self.seat.precision.kind(), self.seat.device);
+        call(&*self.model)
     }
 
     /// The buffers that the last micro-batch changed, by their place in the weights' list.
     pub(crate) fn changed_buffers(&self) -> Result<Vec<(usize, bytes::Bytes)>> {
         self.weights.changed_buffers(&self.buffers)
     }
-}
-
-/// This micro-batch's term of the batch's loss, if it has one, and that of each head.
-fn share_of_loss(heads: Vec<Head>, batch: &MicroBatch) -> Result<(Option<Tensor>, Vec<HeadShare>)> {
-    let mut names = BTreeSet::new();
-    if let Some(head) = heads.iter().find(|head| !names.insert(&head.name)) {
-        return Err(Error::user(format!(
-            "two heads are called {:?}; give each a name with Loss::named",
-            head.name
-        )));
-    }
-    let given = heads.iter().filter_map(|head| match head.count {
-        Count::Given(count) => Some((head.name.clone(), count)),
-        _ => None,
-    });
-    let mut totals: Counts = given.collect();
-    if !totals.is_empty() {
-        totals = batch.count(totals)?;
-    }
-
-    let (mut loss, mut shares) = (None::<Tensor>, Vec::new());
-    for Head { name, weight, sum, count } in heads {
-        let divisor = match count {
-            Count::PerRow { rows, .. } if rows != batch.len() as i64 => {
-                return Err(Error::user(format!(
-                    "the head {name:?} has {rows} rows of terms for {} samples; \
-                     for another number of terms, use Loss::counted",
-                    batch.len()
-                )));
-            }
-            Count::PerRow { terms, .. } => batch.batch_rows() as f64 * terms as f64,
-            Count::Given(_) => totals[&name],
-            Count::Total(total) => total,
-            Count::Whole => batch.batch_rows() as f64 / batch.len() as f64,
-        };
-        if divisor == 0.0 {
-            continue;
-        }
-        let value = sum.f_double_value(&[])? / divisor;
-        let term = sum.f_mul_scalar(weight / divisor)?;
-        loss = Some(match loss {
-            Some(loss) => loss.f_add(&term)?,
-            None => term,
-        });
-        let terms_per_row = if let Count::PerRow { terms, .. } = count { Some(terms) } else { None };
-        let batch_count = if let Count::Whole = count { batch.batch_rows() as f64 } else { divisor };
-        shares.push(HeadShare { name, weight, value, batch_count, terms_per_row });
-    }
-    Ok((loss, shares))
 }

@@ -21,10 +21,12 @@ impl Rows {
         RowsRef { ids: &self.ids, values: &self.values }
     }
 
-    /// Where the rows of these ids lie in the list.
-    pub(crate) fn places(&self, ids: Range<usize>) -> Range<usize> {
-        let before = |end: usize| self.ids.partition_point(|&id| (id as usize) < end);
-        before(ids.start)..before(ids.end)
+    /// Those with these ids.
+    pub(crate) fn within(&self, ids: Range<usize>) -> RowsRef<'_> {
+        let [start, end] =
+            [ids.start, ids.end].map(|edge| self.ids.partition_point(|&id| (id as usize) < edge));
+        let width = self.values.len().checked_div(self.ids.len()).unwrap_or(0);
+        RowsRef { ids: &self.ids[start..end], values: &self.values[start * width..end * width] }
     }
 }
 

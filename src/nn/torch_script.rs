@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
 
-use tch::{CModule, Device, IValue, Kind, Tensor};
+use tch::{CModule, IValue, Kind, Tensor};
 
 use super::{MicroBatch, Vars};
 use crate::device::script_buffers;
@@ -31,7 +31,7 @@ impl TorchScript {
     pub fn load(vars: Vars, file: impl AsRef<Path>) -> Result<Self> {
         let path = file.as_ref();
         let mut file = File::open(path).map_err(|cause| Error::file("read", path, cause))?;
-        let module = CModule::load_data_on_device(&mut file, Device::Cpu).map_err(|cause| {
+        let module = CModule::load_data_on_device(&mut file, vars.device()).map_err(|cause| {
             let cause = Error::from(cause);
             Error::data(format!("{path:?} is not a TorchScript module ({cause}); save it with torch.jit.script(module).save(file)"))
         })?;

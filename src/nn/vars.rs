@@ -6,7 +6,7 @@ use std::fmt::Display;
 use std::ops::Div;
 use std::sync::Arc;
 
-use tch::{Tensor, nn};
+use tch::{Device, Tensor, nn};
 
 use super::embedding::Table;
 use super::{Init, Meter};
@@ -71,7 +71,7 @@ impl<'a> Vars<'a> {
     /// Declares a parameter. Its initial value depends only on the seed, its full name and shape.
     pub fn parameter(&self, name: &str, shape: &[i64], init: Init) -> Tensor {
         let tensor = init.draw(shape, self.key_of(&self.path.path(name)).rng());
-        self.path.add(name, tensor, true)
+        self.path.add(name, tensor.to_device(self.device()), true)
     }
 
     /// Declares a buffer: state that is saved with the model but has no gradient.
@@ -79,7 +79,7 @@ impl<'a> Vars<'a> {
     /// A model may change it in place. After each step, every replica takes the value that the
     /// batch's first micro-batch left.
     pub fn buffer(&self, name: &str, initial: Tensor) -> Tensor {
-        self.path.add(name, initial, false)
+        self.path.add(name, initial.to_device(self.device()), false)
     }
 
     /// Declares a [metric](crate::metrics), which evaluations report under `name`.
@@ -99,6 +99,12 @@ impl<'a> Vars<'a> {
     /// a target's mean to predict in its units.
     pub fn fitted(&self) -> &Arc<Fitted> {
         self.fitted
+    }
+
+    /// Where this build of the model runs. Parameters and buffers go there by themselves, and a
+    /// constant tensor of your own must be put there.
+    pub fn device(&self) -> Device {
+        self.path.device()
     }
 
     /// The place as tch knows it.

@@ -1,25 +1,31 @@
 //! A process's one copy of the model's state: parameters in a flat buffer, each embedding table in
 //! one of its own, and buffers as bytes.
+//!
+//! On GPUs each worker has a [`Resident`] copy of the parameters, and the host's is only where they start.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, Mutex, RwLock};
 
 use bytes::Bytes;
 use rayon::prelude::*;
-use tch::{Kind, Tensor, nn};
+use tch::{Device, Kind, Tensor, nn};
 
 use super::embedding::Table;
+use super::resident::{read_buffers, write_buffers};
 use super::vars::Declared;
-use super::{Entry, Factory, Meter};
+use super::{Entry, Factory, Meter, Resident, Seat};
 use crate::data::Fitted;
 use crate::device::{
     ALIGNMENT, Flat, Floats, all_finite, bytes_of, overwrite, share_memory, tensor_from_bytes,
 };
 
 use crate::{Error, Result};
+
+/// The most floats in a piece of the flat buffer. A piece is one message, and fits a core's own cache.
+const PIECE: usize = 1 << 16;
 
 /// A handle to a model's parameters and buffers.
 ///
@@ -30,7 +36,9 @@ pub struct Weights(Arc<Shared>);
 struct Shared {
     parameters: Vec<Parameter>,
     buffers: Vec<Buffer>,
-    flat: Flat,
+    flat: Arc<Flat>,
+    /// By worker.
+    residents: Mutex<BTreeMap<usize, Resident>>,
     declared: Declared,
     fitted: Arc<Fitted>,
     /// For each parameter.
@@ -43,7 +51,7 @@ pub(crate) struct Parameter {
     pub(crate) shape: Vec<i64>,
     /// Its place in its flat buffer.
     pub(crate) range: Range<usize>,
-    /// The buffer of an embedding table, whose shards are whole rows. Tables come after all other parameters.
+    /// The buffer of an embedding table, with a piece of whole rows for each worker. Tables come after all other parameters.
     pub(crate) table: Option<Flat>,
 }
 
@@ -55,10 +63,10 @@ struct Buffer {
 }
 
 impl Weights {
-    /// Builds the model once for its initial values, and lays them out in `shards`. The tables
+    /// Builds the model once for its initial values, and cuts them into equal pieces for `workers`. The tables
     /// are zero until they are [drawn](Self::draw_tables) or loaded.
-    pub(crate) fn new(factory: &Factory, shards: usize) -> Result<Self> {
-        let (_, store, declared) = factory.build()?;
+    pub(crate) fn new(factory: &Factory, workers: usize) -> Result<Self> {
+        let (_, store, declared) = factory.build(Device::Cpu)?;
         let (named_parameters, named_buffers) = variables(&store)?;
         let (mut parameters, mut len) = (Vec::new(), 0_usize);
         for (name, tensor) in &named_parameters {
@@ -81,7 +89,7 @@ impl Weights {
                     "the table {name:?} of {rows} × {width} does not fit in memory; make it smaller"
                 ))
             };
-            let table = Some(Flat::new(len, shards, *width as usize).map_err(too_large)?);
+            let table = Some(Flat::new(len, workers, *width as usize).map_err(too_large)?);
             parameters.push(Parameter {
                 name: name.clone(),
                 shape: vec![*rows, *width],
@@ -102,7 +110,8 @@ impl Weights {
         let weights = Self(Arc::new(Shared {
             parameters,
             buffers,
-            flat: Flat::new(len, shards, ALIGNMENT)?,
+            flat: Arc::new(Flat::new(len, len.div_ceil(PIECE).next_multiple_of(workers), ALIGNMENT)?),
+            residents: Mutex::default(),
             declared,
             fitted: factory.fitted.clone(),
             frozen: RwLock::default(),
@@ -128,9 +137,9 @@ impl Weights {
         for (table, flat) in self.0.declared.tables.iter().zip(flats).filter(|(table, _)| wanted(&table.name))
         {
             let width = table.shape[1] as usize;
-            for shard in 0..flat.shards() {
-                let first = flat.range(shard).start / width;
-                flat.write(shard, |floats| {
+            for piece in 0..flat.pieces() {
+                let first = flat.range(piece).start / width;
+                flat.write(piece, |floats| {
                     floats.par_chunks_mut(width).enumerate().for_each(|(at, row)| {
                         table.init.fill(&table.shape, table.key.with((first + at) as u64).rng(), row);
                     });
@@ -166,8 +175,8 @@ impl Weights {
 
     /// A product that skips zeros can hide such a weight from the loss.
     pub(crate) fn check_finite(&self) -> Result<()> {
-        for parameter in self.parameters() {
-            if !all_finite(&Floats::new(self.view(parameter)?)?) {
+        for (index, parameter) in self.parameters().iter().enumerate() {
+            if !all_finite(&Floats::new(self.view(index)?)?) {
                 return Err(Error::non_finite(format!("the parameter {:?}", parameter.name)));
             }
         }
@@ -183,8 +192,8 @@ impl Weights {
     /// A copy of every tensor, each in one piece.
     pub(super) fn entries(&self) -> Result<BTreeMap<String, Entry>> {
         let entry = |kind, shape: &[i64], bytes| Entry { kind, shape: shape.to_vec(), pieces: vec![bytes] };
-        let parameters = self.0.parameters.iter().map(|one| {
-            Ok((one.name.clone(), entry(Kind::Float, &one.shape, bytes_of(&self.view(one)?)?.into())))
+        let parameters = self.0.parameters.iter().enumerate().map(|(index, one)| {
+            Ok((one.name.clone(), entry(Kind::Float, &one.shape, bytes_of(&self.view(index)?)?.into())))
         });
         let buffers = self.0.buffers.iter().map(|one| {
             Ok((one.name.clone(), entry(one.kind, &one.shape, one.value.read().unwrap().clone())))
@@ -213,7 +222,7 @@ impl Weights {
         &self.0.declared.meters
     }
 
-    pub(crate) fn flat(&self) -> &Flat {
+    pub(crate) fn flat(&self) -> &Arc<Flat> {
         &self.0.flat
     }
 
@@ -237,8 +246,11 @@ impl Weights {
     /// Gives the parameter or buffer `name` a value of its own shape.
     pub(super) fn set(&self, name: &str, value: &Tensor) -> Result<()> {
         let value = value.f_detach()?;
-        if let Some(parameter) = self.0.parameters.iter().find(|one| one.name == name) {
-            self.view(parameter)?.f_copy_(&value)?;
+        if let Some(index) = self.0.parameters.iter().position(|one| one.name == name) {
+            self.on_host(index)?.f_copy_(&value)?;
+            for resident in self.0.residents.lock().unwrap().values() {
+                resident.view(index, &self.parameters()[index])?.f_copy_(&value)?;
+            }
         } else if let Some(buffer) = self.0.buffers.iter().find(|one| one.name == name) {
             *buffer.value.write().unwrap() = bytes_of(&value.f_to_kind(buffer.kind)?)?.into();
         }
@@ -249,12 +261,22 @@ impl Weights {
         *self.0.buffers[index].value.write().unwrap() = value;
     }
 
+    /// `None` on the CPU. Every worker must have asked once before the first step.
+    pub(crate) fn resident(&self, Seat { worker, device, .. }: Seat) -> Result<Option<Resident>> {
+        let mut residents = self.0.residents.lock().unwrap();
+        if device.is_cuda() && !residents.contains_key(&worker) {
+            residents.insert(worker, Resident::new(self.flat(), self.parameters(), device)?);
+        }
+        Ok(residents.get(&worker).map(Resident::handle))
+    }
+
     /// Makes the parameters in `store` views of these, and links `tables`. Returns the parameters,
     /// with each table's anchor, and the buffers.
     pub(super) fn bind(
         &self,
         store: &nn::VarStore,
         tables: &[Arc<Table>],
+        seat: Seat,
     ) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
         fn shaped(named: &Named) -> impl Iterator<Item = (&str, Vec<i64>)> {
             named.iter().map(|(name, tensor)| (&name[..], tensor.size()))
@@ -266,15 +288,21 @@ impl Weights {
         if !found.eq(self.shapes().map(|(name, shape)| (name, shape.to_vec()))) {
             return Err(Error::user("two builds have different parameters; build the same model every time"));
         }
-        for ((_, tensor), parameter) in parameters.iter_mut().zip(self.parameters()) {
-            share_memory(tensor, &self.view(parameter)?)?;
+        let resident = self.resident(seat)?;
+        for (index, (_, tensor)) in parameters.iter_mut().enumerate() {
+            let view = resident
+                .as_ref()
+                .map_or_else(|| self.on_host(index), |copy| copy.view(index, &self.parameters()[index]));
+            share_memory(tensor, &view?)?;
         }
         for table in tables {
+            *table.resident.lock().unwrap() =
+                resident.as_ref().map(|copy| copy.tables[&parameters.len()].shallow_clone());
             let _ = table.weights.set((self.clone(), parameters.len()));
             parameters.push((table.name.clone(), table.anchor.lock().unwrap().shallow_clone()));
         }
         for (_, tensor) in &mut buffers {
-            let own = tensor.f_detach()?.f_contiguous()?;
+            let own = tensor.f_detach()?.f_to_device(seat.device)?.f_contiguous()?;
             tensor.f_set_data(&own)?;
         }
         let tensors = |named: Named| named.into_iter().map(|(_, tensor)| tensor).collect();
@@ -282,6 +310,12 @@ impl Weights {
     }
 
     pub(super) fn restore_buffers(&self, tensors: &mut [Tensor]) -> Result<()> {
+        if on_gpu(tensors) {
+            let values: Vec<_> =
+                self.0.buffers.iter().map(|buffer| buffer.value.read().unwrap().clone()).collect();
+            return write_buffers(tensors, &values)
+                .map_err(|error| error.within("a buffer must keep its shape"));
+        }
         for (tensor, buffer) in tensors.iter_mut().zip(&self.0.buffers) {
             overwrite(tensor, &buffer.value.read().unwrap())
                 .map_err(|error| error.within(format!("the buffer {:?} must keep its shape", buffer.name)))?;
@@ -290,19 +324,30 @@ impl Weights {
     }
 
     pub(super) fn changed_buffers(&self, tensors: &[Tensor]) -> Result<Vec<(usize, Bytes)>> {
-        let mut changed = Vec::new();
-        for (index, (tensor, buffer)) in tensors.iter().zip(&self.0.buffers).enumerate() {
-            let value = bytes_of(tensor)?;
-            if value[..] != buffer.value.read().unwrap()[..] {
-                changed.push((index, value.into()));
-            }
-        }
-        Ok(changed)
+        let on_host = || tensors.iter().map(|tensor| bytes_of(tensor).map(Bytes::from)).collect();
+        let values = if on_gpu(tensors) { read_buffers(tensors) } else { on_host() }?;
+        let is_new =
+            |(index, value): &(usize, Bytes)| *value != *self.0.buffers[*index].value.read().unwrap();
+        Ok(values.into_iter().enumerate().filter(is_new).collect())
     }
 
-    fn view(&self, parameter: &Parameter) -> Result<Tensor> {
-        parameter.table.as_ref().unwrap_or(self.flat()).view(parameter.range.start, &parameter.shape)
+    /// The parameter as it is now.
+    fn view(&self, index: usize) -> Result<Tensor> {
+        let residents = self.0.residents.lock().unwrap();
+        residents
+            .values()
+            .next()
+            .map_or_else(|| self.on_host(index), |copy| copy.view(index, &self.parameters()[index]))
     }
+
+    fn on_host(&self, index: usize) -> Result<Tensor> {
+        let Parameter { range, shape, .. } = &self.parameters()[index];
+        self.flat_of(index).view(range.start, shape)
+    }
+}
+
+fn on_gpu(tensors: &[Tensor]) -> bool {
+    tensors.first().is_some_and(|tensor| tensor.device().is_cuda())
 }
 
 impl fmt::Debug for Weights {

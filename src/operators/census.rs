@@ -23,6 +23,7 @@ pub(super) struct Census {
     pub(super) own: Vec<Run>,
 }
 
+#[derive(Clone)]
 pub(super) struct Run {
     /// How many runs come before this one.
     pub(super) rank: usize,

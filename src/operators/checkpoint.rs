@@ -12,6 +12,7 @@ use safetensors::SafeTensors;
 use serde::{Deserialize, Serialize};
 use tch::Kind;
 
+use super::allreduce::LossScale;
 use super::audit::{Entry, Totals};
 use crate::data::Fitted;
 use crate::nn::{self, Weights, to_safetensors};
@@ -51,6 +52,8 @@ pub(crate) struct Standing {
     /// The rows of the epoch's steps so far.
     pub(crate) position: u64,
     pub(crate) cursor: Cursor,
+    #[serde(default)]
+    pub(crate) loss_scale: LossScale,
 }
 
 impl Standing {
@@ -99,6 +102,13 @@ pub(super) struct StatePart {
     pub(super) offset: usize,
     pub(super) count: u64,
     pub(super) entries: Vec<(String, Bytes)>,
+}
+
+/// Where a [`Share`] goes.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Keeping {
+    InCheckpoint,
+    OnThisWorker,
 }
 
 /// One worker's share of a checkpoint.

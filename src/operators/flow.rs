@@ -81,7 +81,7 @@ impl<'scope> Flow<'scope> {
         let (ledger, gates) = (Ledger::new(plan.manifest.clone()), Rc::new(Gates::default()));
         let State { totals, ledger: entries, .. } =
             plan.resume.as_ref().map(|saved| saved.state.clone()).unwrap_or_default();
-        let tracker = Rc::new(Tracker::new(plan, totals));
+        let tracker = Rc::new(Tracker::new(plan, totals, &process));
         if scope.index() == 0 {
             ledger.restore(plan.cursor().epoch, entries);
         }

@@ -28,13 +28,13 @@ mod stages;
 mod stash;
 mod watching;
 
-pub(crate) use allreduce::Scores;
 pub use allreduce::{Allreduce, Step};
-pub use audit::{Audit, Epoch, Ledger};
+pub use audit::{Audit, Epoch, Ledger, Usage};
 pub use batch::Batch;
-pub(crate) use checkpoint::{Checkpoint, Origin, Share, Snapshot, Standing, State, refusal};
+pub(crate) use checkpoint::{Checkpoint, Keeping, Origin, Share, Snapshot, Standing, State, refusal};
 pub(crate) use fit::summarise;
 pub use flow::{Flow, Outputs};
+pub(crate) use forward_backward::Scores;
 pub use forward_backward::{ForwardBackward, Gradients};
 pub(crate) use pause::{Agenda, Pause, Release};
 pub use plan::Plan;

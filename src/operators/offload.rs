@@ -62,7 +62,7 @@ pub(super) fn offload<'scope, I: Send + 'static, C: Container + Send>(
     stream.unary::<CapacityContainerBuilder<C>, _, _, _>(Pipeline, name, |_, info| {
         let waker = Arc::new(worker.sync_activator_for(info.address.to_vec()));
         let work = Arc::new(Mutex::new(work));
-        let (finished, results) = unbounded();
+        let ((finished, results), name) = (unbounded(), Arc::<str>::from(name));
         let mut open = VecDeque::new();
         move |input, output| {
             input.for_each(|message, items| {
@@ -70,7 +70,9 @@ pub(super) fn offload<'scope, I: Send + 'static, C: Container + Send>(
                     open.push_back(message.retain_stamp(0));
                     let (work, finished, waker, activity) =
                         (work.clone(), finished.clone(), waker.clone(), activity.clone());
+                    let name = name.clone();
                     helper.run(move || {
+                        let _span = crate::timeline::span(&name);
                         // Either fails only if the worker has ended.
                         let _ = finished.send(activity.during(|| work.lock().unwrap()(item))?);
                         let _ = waker.activate();

@@ -12,10 +12,11 @@ use serde::{Deserialize, Serialize};
 use timely::scheduling::Activator;
 
 use super::audit::Tracker;
-use super::checkpoint::{Share, Standing, StatePart};
+use super::checkpoint::{Keeping, Share, Standing, StatePart};
 use super::credit::Gates;
 use super::forward_backward::Control;
-use super::{Ledger, Plan, State};
+use super::{Ledger, Plan, State, Step};
+use crate::Result;
 
 /// A worker asks to meet after the step that reaches any of these.
 #[derive(Clone, Copy, Default)]
@@ -56,8 +57,12 @@ pub(crate) struct Pause {
     agenda: Cell<Agenda>,
     /// The operators that wait for a release.
     waiters: RefCell<Vec<Activator>>,
-    pub(super) optimizer_state: OnceCell<Box<dyn Fn() -> Vec<StatePart>>>,
+    pub(super) optimizer_state: OnceCell<Box<SaveState>>,
+    observer: OnceCell<Box<Observer>>,
 }
+
+type SaveState = dyn Fn(Keeping) -> Result<Vec<StatePart>>;
+type Observer = dyn Fn(&Step) -> Result<()>;
 
 impl Pause {
     pub(super) fn new(plan: &Plan, gates: Rc<Gates>, ledger: Ledger, tracker: Rc<Tracker>) -> Self {
@@ -73,6 +78,7 @@ impl Pause {
             agenda: Cell::default(),
             waiters: RefCell::default(),
             optimizer_state: OnceCell::new(),
+            observer: OnceCell::new(),
         }
     }
 
@@ -86,6 +92,11 @@ impl Pause {
 
     pub(crate) fn set_agenda(&self, agenda: Agenda) {
         self.agenda.set(agenda);
+    }
+
+    /// Has `observer` see each step before any rest that follows it.
+    pub(crate) fn on_step(&self, observer: impl Fn(&Step) -> Result<()> + 'static) {
+        let _ = self.observer.set(Box::new(observer));
     }
 
     /// Takes time that was not spent on training out of the epoch's.
@@ -103,7 +114,7 @@ impl Pause {
     }
 
     /// This worker's part of a checkpoint of this moment.
-    pub(crate) fn share(&self) -> Share {
+    pub(crate) fn share(&self, keeping: Keeping) -> Result<Share> {
         let cursor = self.standing().cursor;
         let passed: BTreeSet<_> = match cursor.window as usize {
             0 => BTreeSet::new(),
@@ -112,8 +123,8 @@ impl Pause {
                 windows.into_iter().take(count).flatten().collect()
             }
         };
-        let parts = self.optimizer_state.get().map_or_else(Vec::new, |state| state());
-        Share { parts, ledger: self.ledger.save(cursor.epoch, &passed) }
+        let parts = self.optimizer_state.get().map_or(Ok(Vec::new()), |state| state(keeping))?;
+        Ok(Share { parts, ledger: self.ledger.save(cursor.epoch, &passed) })
     }
 
     /// What all workers have in common at this moment.
@@ -136,8 +147,13 @@ impl Pause {
         self.rate_factor.get()
     }
 
-    pub(super) fn wants_to_meet(&self, after: &Standing) -> bool {
-        self.agenda.get().is_due(after)
+    /// `None` without a driver.
+    pub(super) fn agenda(&self) -> Option<Agenda> {
+        self.plan.driven.then(|| self.agenda.get())
+    }
+
+    pub(super) fn observe(&self, step: &Step) -> Result<()> {
+        self.observer.get().map_or(Ok(()), |observer| observer(step))
     }
 
     pub(super) fn stepped(&self, control: Control) {
@@ -159,6 +175,7 @@ impl Pause {
             self.standing.set(self.standing().at_start_of(epoch + 1, &self.plan.origin));
             self.begun.set(false);
             self.resting.set(true);
+            self.tracker.starve(false);
         }
     }
 

@@ -12,7 +12,7 @@ use crate::data::{Fitted, Manifest};
 use crate::nn::Weights;
 use crate::optim::{check_fraction, check_learning_rate, check_positive};
 use crate::plan::{Cut, Key, Order};
-use crate::{Error, Result, Source};
+use crate::{DeviceKind, Error, Precision, Result, Source};
 
 /// The default shuffle buffer holds this much.
 const BUFFER_BYTES: u64 = 256 << 20;
@@ -66,6 +66,8 @@ pub(crate) struct Settings {
     pub(crate) batch_size: u64,
     pub(crate) shuffle_buffer: Option<u64>,
     pub(crate) micro_batches: Option<u64>,
+    pub(crate) device: DeviceKind,
+    pub(crate) precision: Precision,
     pub(crate) lr: Option<f64>,
     pub(crate) log_samples: bool,
     pub(crate) validation_split: Option<f64>,
@@ -97,6 +99,8 @@ impl Default for Settings {
             batch_size: 32,
             shuffle_buffer: None,
             micro_batches: None,
+            device: DeviceKind::Cpu,
+            precision: Precision::F32,
             lr: None,
             log_samples: false,
             validation_split: None,
@@ -116,9 +120,21 @@ impl Default for Settings {
 impl Settings {
     /// With the settings of `run` that hold for all phases.
     pub(crate) fn within(self, run: &Self) -> Self {
-        let Self { seed, max_steps, micro_batches, log_samples, threads_per_worker, prefetch, .. } = *run;
+        let Self {
+            seed,
+            max_steps,
+            micro_batches,
+            log_samples,
+            threads_per_worker,
+            prefetch,
+            device,
+            precision,
+            ..
+        } = *run;
         Self {
             seed,
+            device,
+            precision,
             prefetch,
             max_steps,
             micro_batches,
@@ -206,6 +222,18 @@ impl Plan {
     /// See [`Trainer::threads_per_worker`](crate::Trainer::threads_per_worker).
     pub fn threads_per_worker(mut self, threads: usize) -> Self {
         self.settings.threads_per_worker = Some(threads);
+        self
+    }
+
+    /// See [`Trainer::device`](crate::Trainer::device).
+    pub fn device(mut self, device: DeviceKind) -> Self {
+        self.settings.device = device;
+        self
+    }
+
+    /// See [`Trainer::precision`](crate::Trainer::precision).
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.settings.precision = precision;
         self
     }
 

@@ -1,6 +1,6 @@
 //! Adagrad.
 
-use super::{Optimizer, Update, check_not_negative, check_positive};
+use super::{Optimizer, TensorUpdate, Update, check_not_negative, check_positive};
 use crate::Result;
 use crate::device::vectorised;
 
@@ -47,7 +47,7 @@ impl Optimizer for Adagrad {
     }
 
     fn update(&self, Update { weights, gradient, state, learning_rate, .. }: Update) {
-        let [sums]: [_; 1] = state.try_into().expect("Adagrad asks for one sum");
+        let sums = &mut *state[0];
         let (rate, epsilon) = (learning_rate as f32, self.epsilon as f32);
         vectorised(
             #[inline(always)]
@@ -58,5 +58,12 @@ impl Optimizer for Adagrad {
                 }
             },
         );
+    }
+
+    fn update_tensors(&self, update: TensorUpdate) -> Result<()> {
+        let TensorUpdate { weights, gradient, state, learning_rate, .. } = update;
+        let root = state[0].f_addcmul_(gradient, gradient)?.f_sqrt()?.f_add_scalar_(self.epsilon)?;
+        let _ = weights.f_addcdiv_(&gradient.f_mul_scalar(-learning_rate)?, &root)?;
+        Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! Adam.
 
-use super::{Optimizer, Update, check_fraction, check_positive, check_weight_decay};
+use super::{Optimizer, TensorUpdate, Update, check_fraction, check_positive, check_weight_decay};
 use crate::Result;
 use crate::device::vectorised;
 use crate::nn::Convention;
@@ -56,6 +56,17 @@ impl Adam {
     pub fn epsilon(self, epsilon: f64) -> Self {
         Self { epsilon, ..self }
     }
+
+    /// The rate and the epsilon that make up for the moments' bias.
+    fn corrected(&self, count: u64, learning_rate: f64) -> (f64, f64) {
+        let (beta1, beta2) = self.betas;
+        let root_correction = (1.0 - beta2.powf(count as f64)).sqrt();
+        let epsilon = match self.convention {
+            Convention::PyTorch => self.epsilon * root_correction,
+            Convention::Keras => self.epsilon,
+        };
+        (learning_rate * root_correction / (1.0 - beta1.powf(count as f64)), epsilon)
+    }
 }
 
 impl Optimizer for Adam {
@@ -75,20 +86,15 @@ impl Optimizer for Adam {
     }
 
     fn update(&self, Update { weights, gradient, state, count, learning_rate }: Update) {
-        let [first, second]: [_; 2] = state.try_into().expect("Adam asks for two moments");
-        let (beta1, beta2) = self.betas;
-        let root_correction = (1.0 - beta2.powf(count as f64)).sqrt();
-        let rate = (learning_rate * root_correction / (1.0 - beta1.powf(count as f64))) as f32;
-        let epsilon = match self.convention {
-            Convention::PyTorch => self.epsilon * root_correction,
-            Convention::Keras => self.epsilon,
-        } as f32;
+        let [first, second] = state else { unreachable!("Adam asks for two moments") };
+        let ((rate, epsilon), (beta1, beta2)) = (self.corrected(count, learning_rate), self.betas);
+        let (rate, epsilon) = (rate as f32, epsilon as f32);
         let (gain1, gain2) = ((1.0 - beta1) as f32, (1.0 - beta2) as f32);
         let (decay, shrink) = (self.weight_decay as f32, (1.0 - learning_rate * self.decoupled_decay) as f32);
         vectorised(
             #[inline(always)]
             move || {
-                let moments = first.iter_mut().zip(second);
+                let moments = first.iter_mut().zip(second.iter_mut());
                 for ((weight, &gradient), (first, second)) in weights.iter_mut().zip(gradient).zip(moments) {
                     let gradient = gradient + decay * *weight;
                     *first += (gradient - *first) * gain1;
@@ -97,5 +103,18 @@ impl Optimizer for Adam {
                 }
             },
         );
+    }
+
+    fn update_tensors(&self, update: TensorUpdate) -> Result<()> {
+        let (gradient, TensorUpdate { weights, state, count, learning_rate, .. }) =
+            (update.decayed(self.weight_decay)?, update);
+        let ((rate, epsilon), (beta1, beta2)) = (self.corrected(count, learning_rate), self.betas);
+        let step = state[0].f_lerp_(&gradient, 1.0 - beta1)?.f_mul_scalar(-rate)?;
+        let root = state[1].f_lerp_(&gradient.f_square()?, 1.0 - beta2)?.f_sqrt()?.f_add_scalar_(epsilon)?;
+        if self.decoupled_decay != 0.0 {
+            let _ = weights.f_mul_scalar_(1.0 - learning_rate * self.decoupled_decay)?;
+        }
+        let _ = weights.f_addcdiv_(&step, &root)?;
+        Ok(())
     }
 }

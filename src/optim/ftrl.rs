@@ -1,6 +1,6 @@
 //! Follow the regularised leader.
 
-use super::{Optimizer, Update, check_not_negative, check_positive};
+use super::{Optimizer, TensorUpdate, Update, check_not_negative, check_positive};
 use crate::Result;
 use crate::device::vectorised;
 
@@ -53,7 +53,7 @@ impl Optimizer for Ftrl {
     }
 
     fn update(&self, Update { weights, gradient, state, learning_rate, .. }: Update) {
-        let [sums, linears]: [_; 2] = state.try_into().expect("FTRL asks for two sums");
+        let [sums, linears] = state else { unreachable!("FTRL asks for two sums") };
         let (rate, l1, l2) = (learning_rate as f32, self.l1 as f32, self.l2 as f32);
         // The formula divides by the rate, which a warmup starts at 0.
         if rate == 0.0 {
@@ -63,7 +63,7 @@ impl Optimizer for Ftrl {
             #[inline(always)]
             move || {
                 for ((weight, gradient), (sum, linear)) in
-                    weights.iter_mut().zip(gradient).zip(sums.iter_mut().zip(linears))
+                    weights.iter_mut().zip(gradient).zip(sums.iter_mut().zip(linears.iter_mut()))
                 {
                     let before = sum.sqrt();
                     *sum += gradient * gradient;
@@ -72,5 +72,19 @@ impl Optimizer for Ftrl {
                 }
             },
         );
+    }
+
+    fn update_tensors(&self, update: TensorUpdate) -> Result<()> {
+        let TensorUpdate { weights, gradient, state, learning_rate: rate, .. } = update;
+        if rate == 0.0 {
+            return Ok(());
+        }
+        let before = state[0].f_sqrt()?;
+        let mut root = state[0].f_addcmul_(gradient, gradient)?.f_sqrt()?;
+        let linear =
+            state[1].f_add_(&gradient.f_addcmul(&before.f_sub(&root)?.f_div_scalar_(rate)?, weights)?)?;
+        let excess = linear.f_clamp(-self.l1, self.l1)?.f_sub_(&linear)?;
+        let _ = excess.f_div_out(weights, &root.f_div_scalar_(rate)?.f_add_scalar_(2.0 * self.l2)?)?;
+        Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! RMSprop.
 
-use super::{Optimizer, Update, check_fraction, check_positive, check_weight_decay};
+use super::{Optimizer, TensorUpdate, Update, check_fraction, check_positive, check_weight_decay};
 use crate::Result;
 use crate::device::vectorised;
 
@@ -62,7 +62,7 @@ impl Optimizer for RmsProp {
         let [rate, gain, epsilon, momentum, decay] =
             [learning_rate, 1.0 - self.alpha, self.epsilon, self.momentum, self.weight_decay]
                 .map(|one| one as f32);
-        let mut state = state.into_iter();
+        let mut state = state.iter_mut().map(|entry| &mut **entry);
         let rows =
             weights.iter_mut().zip(gradient).zip(state.next().expect("RMSprop asks for a mean square"));
         let scaled = |weight: f32, gradient: f32, square: &mut f32| {
@@ -84,5 +84,20 @@ impl Optimizer for RmsProp {
                 }
             },
         );
+    }
+
+    fn update_tensors(&self, update: TensorUpdate) -> Result<()> {
+        let (gradient, TensorUpdate { weights, state, learning_rate, .. }) =
+            (update.decayed(self.weight_decay)?, update);
+        let root = state[0]
+            .f_lerp_(&gradient.f_square()?, 1.0 - self.alpha)?
+            .f_sqrt()?
+            .f_add_scalar_(self.epsilon)?;
+        let step = match state.get_mut(1) {
+            Some(velocity) => velocity.f_mul_scalar_(self.momentum)?.f_addcdiv_(&gradient, &root)?,
+            None => gradient.f_div(&root)?,
+        };
+        let _ = weights.f_sub_(&step.f_mul_scalar(learning_rate)?)?;
+        Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! Stochastic gradient descent.
 
-use super::{Optimizer, Update, check_fraction, check_weight_decay};
+use super::{Optimizer, TensorUpdate, Update, check_fraction, check_weight_decay};
 use crate::Result;
 use crate::device::vectorised;
 
@@ -50,15 +50,15 @@ impl Optimizer for Sgd {
         check_fraction("SGD's momentum", self.momentum).and(check_weight_decay(self.weight_decay))
     }
 
-    fn update(&self, Update { weights, gradient, mut state, learning_rate, .. }: Update) {
+    fn update(&self, Update { weights, gradient, state, learning_rate, .. }: Update) {
         let (rate, momentum, decay) = (learning_rate as f32, self.momentum as f32, self.weight_decay as f32);
         let pairs = weights.iter_mut().zip(gradient);
         vectorised(
             #[inline(always)]
-            move || match state.pop() {
+            move || match state.first_mut() {
                 None => pairs.for_each(|(weight, gradient)| *weight -= rate * (gradient + decay * *weight)),
                 Some(velocity) => {
-                    for ((weight, gradient), velocity) in pairs.zip(velocity) {
+                    for ((weight, gradient), velocity) in pairs.zip(velocity.iter_mut()) {
                         let gradient = gradient + decay * *weight;
                         *velocity = momentum * *velocity + gradient;
                         *weight -=
@@ -67,5 +67,18 @@ impl Optimizer for Sgd {
                 }
             },
         );
+    }
+
+    fn update_tensors(&self, update: TensorUpdate) -> Result<()> {
+        let (gradient, TensorUpdate { weights, state, learning_rate, .. }) =
+            (update.decayed(self.weight_decay)?, update);
+        let velocity =
+            state.first_mut().map(|velocity| velocity.f_mul_scalar_(self.momentum)?.f_add_(&gradient));
+        let step = match velocity.transpose()? {
+            Some(velocity) if self.nesterov => velocity.f_mul_scalar(self.momentum)?.f_add_(&gradient)?,
+            velocity => velocity.unwrap_or(gradient),
+        };
+        let _ = weights.f_sub_(&step.f_mul_scalar(learning_rate)?)?;
+        Ok(())
     }
 }

@@ -9,4 +9,5 @@ pub(crate) use batches::Cut;
 pub(crate) use block_index::BlockIndex;
 pub(crate) use random::Key;
 pub use random::Rng;
+pub(crate) use random::{GOLDEN_RATIO, MIXING};
 pub(crate) use windows::{Order, deal};

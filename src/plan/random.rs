@@ -5,14 +5,15 @@
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
-const GOLDEN_RATIO: u64 = 0x9E37_79B9_7F4A_7C15;
+pub(crate) const GOLDEN_RATIO: u64 = 0x9E37_79B9_7F4A_7C15;
+/// The shift and the factor of each round of [`mix`].
+pub(crate) const MIXING: [(u32, u64); 3] =
+    [(30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB), (31, 1)];
 
 /// SplitMix64's finaliser, a bijection in which every input bit affects every output bit.
 #[inline]
-fn mix(mut bits: u64) -> u64 {
-    bits = (bits ^ (bits >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-    bits = (bits ^ (bits >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
-    bits ^ (bits >> 31)
+fn mix(bits: u64) -> u64 {
+    MIXING.into_iter().fold(bits, |bits, (shift, factor)| (bits ^ (bits >> shift)).wrapping_mul(factor))
 }
 
 /// A hash of a sequence of coordinates.
@@ -48,7 +49,7 @@ impl Key {
 /// worker the sample lands.
 #[derive(Clone, Debug)]
 pub struct Rng {
-    state: u64,
+    pub(crate) state: u64,
 }
 
 impl Rng {

@@ -18,7 +18,7 @@ use super::{Evaluation, Report, Trainer};
 use crate::cluster::Process;
 use crate::data::{FileRecord, Manifest};
 use crate::nn::Weights;
-use crate::operators::{Allreduce, Epoch, Flow, Origin, Pause, Plan, Release, Settings, Share};
+use crate::operators::{Allreduce, Epoch, Flow, Keeping, Origin, Pause, Plan, Release, Settings, Share};
 use crate::{Error, Result};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -77,13 +77,12 @@ impl Training {
         recorder: Rc<RefCell<Recorder>>,
     ) -> Self {
         let (phase, dataflow) = (&trainer.phases[plan.origin.phase as usize], worker.next_dataflow_index());
-        let process = Process::of(worker).expect("the cluster started this worker");
         let (weights, pause) = worker.dataflow::<u64, _, _>(|scope| {
             let outputs = Flow::build(scope, &plan, |flow| {
                 (trainer.model)(phase.pipeline.wire(flow, plan.settings.validation_split, None), flow)
                     .allreduce(flow, phase.recipe.clone())
-                    .inspect(move |step| process.or_abort(recorder.borrow_mut().step(step)))
             });
+            outputs.pause.on_step(move |step| recorder.borrow_mut().step(step));
             outputs.epochs.inspect(move |epoch| epochs.borrow_mut().push(epoch.clone()));
             (outputs.weights, outputs.pause)
         });
@@ -176,7 +175,7 @@ impl<'a> Crew<'a> {
         match order {
             Order::Evaluate(steps) => self.evaluate(steps, |plans| &plans.held_out)?,
             Order::Test(steps) => self.evaluate(steps, |plans| &plans.test)?,
-            Order::Save => self.shares.send([0], self.training.pause.share()),
+            Order::Save => self.shares.send([0], self.training.pause.share(Keeping::InCheckpoint)?),
             Order::Release(release) => self.training.pause.release(release),
             Order::Restore => self.restore()?,
             Order::Begin(origin) => {
@@ -217,7 +216,7 @@ impl<'a> Crew<'a> {
             settings: Settings { shuffle_buffer: Some(plan.buffer_rows()), ..plan.settings.clone() },
             manifest,
             resume: None,
-            carried: Some(Arc::new((pause.standing(), pause.share()))),
+            carried: Some(Arc::new((pause.standing(), pause.share(Keeping::OnThisWorker)?))),
             weights: Some(weights.clone()),
             ..plan.clone()
         };

@@ -12,6 +12,7 @@ use super::Evaluation;
 use super::course::Course;
 use super::mirror::Mirror;
 use super::sample_log::SampleLog;
+use super::split::Split;
 use super::store::{Saved, Store};
 use super::tensorboard::Board;
 use crate::data::FileRecord;
@@ -20,17 +21,17 @@ use crate::operators::{Epoch, Standing, Step};
 use crate::whole_file::{self, Synced};
 use crate::{Error, Result};
 
-pub(super) const MODEL: &str = "model.safetensors";
+pub(crate) const MODEL: &str = "model.safetensors";
 pub(crate) const RUN: &str = "run.json";
 /// Exists from a start's first step until its model is saved.
-pub(super) const UNFINISHED: &str = ".training";
+pub(crate) const UNFINISHED: &str = ".training";
 pub(crate) const FILES: &str = "files.jsonl";
 pub(crate) const FAILURE: &str = "error.txt";
 pub(crate) const STEPS: &str = "steps.jsonl";
 pub(crate) const EPOCHS: &str = "epochs.jsonl";
-const EVALUATION: &str = "eval.json";
+pub(crate) const EVALUATION: &str = "eval.json";
 pub(crate) const SAMPLES: &str = "samples";
-pub(super) const EVALUATIONS: &str = "evaluations.jsonl";
+pub(crate) const EVALUATIONS: &str = "evaluations.jsonl";
 pub(super) const CHECKPOINTS: &str = "checkpoints";
 
 /// A directory that is locked, and as yet unchanged.
@@ -137,6 +138,9 @@ impl Directory {
         if let Some(norm) = step.gradient_norm {
             line["gradient_norm"] = json!(norm);
         }
+        if let Some(scale) = step.loss_scale {
+            line["loss_scale"] = json!(scale);
+        }
         if step.skipped {
             line["skipped"] = json!(true);
         }
@@ -159,6 +163,8 @@ impl Directory {
             "heads": by_name(&epoch.heads),
             "seconds": epoch.seconds,
             "rows_per_s": epoch.rows as f64 / epoch.seconds,
+            "time": Split::of(&epoch.workers).means().into_iter().collect::<Value>(),
+            "workers": epoch.workers,
             "rss_bytes": crate::device::resident_bytes(),
             "audit": {"planned": epoch.audit.planned, "added": epoch.audit.added, "dropped": epoch.audit.dropped, "bad": epoch.audit.bad},
         });

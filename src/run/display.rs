@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
 use super::Evaluation;
+use super::split::Split;
 use crate::error::printable;
 use crate::operators::{Epoch, Plan, Standing, Step};
 
@@ -33,6 +34,7 @@ pub(super) struct Display {
     shown: Instant,
     /// Steps since the last epoch's line.
     skipped: u64,
+    split: Split,
 }
 
 impl Display {
@@ -51,6 +53,7 @@ impl Display {
             stalled: (Instant::now(), 0),
             shown: Instant::now(),
             skipped: 0,
+            split: Split::default(),
         }
     }
 
@@ -120,6 +123,7 @@ impl Display {
     pub(super) fn epoch(&mut self, epoch: &Epoch) {
         let Epoch { rows, steps, seconds, .. } = *epoch;
         let title = self.title(epoch.epoch);
+        self.split.add(&epoch.workers);
         if let skipped @ 1.. = std::mem::take(&mut self.skipped) {
             self.line(&format!(
                 "warning: {skipped} of the steps in {title} were not finite, and were skipped"
@@ -148,6 +152,7 @@ impl Display {
 
     pub(super) fn finish(self, steps: u64, already: bool, stopped_by: Option<&str>) {
         self.bar.finish_and_clear();
+        self.split.verdict().iter().for_each(|verdict| self.line(verdict));
 
         let saved = match &self.out {
             Some(out) => format!("the model and the logs are in {out:?}"),

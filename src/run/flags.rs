@@ -8,7 +8,7 @@ use super::callbacks::{EarlyStopping, Goal, KeepBest};
 use super::phase::Intervals;
 use super::{Reading, Trainer};
 use crate::cluster::parse_arguments;
-use crate::{Cluster, Result};
+use crate::{Cluster, DeviceKind, Precision, Result};
 
 /// The command line that every pipeline shares. A flag that is given overrides the program's setting.
 ///
@@ -120,6 +120,14 @@ pub struct Flags {
     #[arg(long, value_name = "N")]
     pub threads_per_worker: Option<usize>,
 
+    /// What the workers compute on; by default the CPU
+    #[arg(long, value_enum, hide_possible_values = true, value_name = "cpu|cuda")]
+    pub device: Option<DeviceKind>,
+
+    /// The numbers in products and convolutions; by default f32. Weights stay in f32
+    #[arg(long, value_enum, hide_possible_values = true, value_name = "f32|bf16|f16")]
+    pub precision: Option<Precision>,
+
     /// A safetensors file to start from, matched by name
     #[arg(long, value_name = "FILE")]
     pub init_weights: Option<PathBuf>,
@@ -206,6 +214,8 @@ impl Flags {
         settings.shuffle_buffer = self.shuffle_buffer.or(settings.shuffle_buffer);
         settings.micro_batches = self.micro_batches.or(settings.micro_batches);
         settings.threads_per_worker = self.threads_per_worker.or(settings.threads_per_worker);
+        settings.device = self.device.unwrap_or(settings.device);
+        settings.precision = self.precision.unwrap_or(settings.precision);
         settings.init_weights = self.init_weights.clone().or(settings.init_weights.take());
         settings.new_weights.extend_from_slice(&self.new_weights);
         settings.log_samples |= self.log_samples;
@@ -282,6 +292,8 @@ impl From<Cluster> for Flags {
             shuffle_buffer: None,
             micro_batches: None,
             threads_per_worker: None,
+            device: None,
+            precision: None,
             init_weights: None,
             new_weights: Vec::new(),
             out: None,

@@ -21,6 +21,7 @@ mod recorder;
 mod sample_log;
 mod saver;
 mod scoring;
+mod split;
 mod store;
 mod tensorboard;
 mod terms;

@@ -53,6 +53,7 @@ impl Phase {
             .chain(&self.test)
             .try_for_each(Source::check)?;
         self.recipe.check()?;
+        self.pipeline.settings.device.device(0)?;
         if self.pipeline.settings.lr.is_some() && !self.recipe.uses_base_rate() {
             return Err(Error::settings("the schedule gives its rates outright; leave out --lr"));
         }

@@ -94,7 +94,12 @@ impl Totals {
         let mut counted = Vec::new();
         for share in scores.heads {
             let at = self.heads.iter().position(|head| head.name == share.name).unwrap_or_else(|| {
-                self.heads.push(Head { name: share.name, weight: share.weight, sum: 0.0, count: 0.0 });
+                self.heads.push(Head {
+                    name: share.name.clone(),
+                    weight: share.weight,
+                    sum: 0.0,
+                    count: 0.0,
+                });
                 self.heads.len() - 1
             });
             self.heads[at].sum += share.value * share.batch_count;
@@ -104,11 +109,11 @@ impl Totals {
             }
         }
         for observation in scores.observations {
-            for (index, state) in observation.measurements {
-                weights.meters()[index].metric.merge(self.metrics.entry(index).or_default(), &state);
+            for (index, state) in &observation.measurements {
+                weights.meters()[*index].metric.merge(self.metrics.entry(*index).or_default(), state);
             }
-            if let (Some(files), Some(samples)) = (&mut self.predictions, observation.predictions) {
-                files.add(&samples)?;
+            if let (Some(files), Some(samples)) = (&mut self.predictions, &observation.predictions) {
+                files.add(samples)?;
             }
         }
         Ok(())

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Trainer;
 use super::phase::Plans;
-use crate::Result;
 use crate::data::FileRecord;
 use crate::operators::{Plan, Settings, refusal};
+use crate::{Precision, Result};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Terms {
@@ -21,6 +21,8 @@ pub(super) struct Terms {
     validation_split: Option<f64>,
     micro_batches: Option<u64>,
     threads_per_worker: Option<usize>,
+    #[serde(default)]
+    precision: Precision,
     lr: Option<f64>,
     optimizer: String,
     /// The `--lr` and `--shuffle-buffer` of each later phase.
@@ -52,6 +54,7 @@ impl Terms {
             shuffle_buffer: plan.buffer_rows(),
             micro_batches,
             threads_per_worker: threads_per_worker.or(micro_batches.map(|_| 1)),
+            precision: plan.settings.precision,
             lr,
             optimizer: trainer.phases[phase].recipe.describe(),
             later: later.map(|settings| (settings.lr, settings.shuffle_buffer)).collect(),
@@ -111,10 +114,12 @@ impl Terms {
             terms.lr.map_or(terms.optimizer.clone(), |lr| format!("{} at --lr {lr}", terms.optimizer))
         };
         let (before, after) = (describe(self), describe(now));
+        let precisions = [self, now].map(|terms| format!("{:?}", terms.precision).to_lowercase());
         let own = self.own.iter().filter_map(|(name, before)| Some((&name[..], before, now.own.get(name)?)));
         let changed = own
             .chain([
                 ("the optimizer", &before, &after),
+                ("--precision", &precisions[0], &precisions[1]),
                 ("the way to read the data", &self.rules, &now.rules),
             ])
             .filter(|(_, before, after)| before != after);

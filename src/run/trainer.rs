@@ -14,7 +14,7 @@ use crate::nn::{Model, Vars, Weights};
 use crate::operators::{Epoch, Flow, ForwardBackward, Gradients, SampleStream, Settings};
 use crate::optim::Recipe;
 use crate::optim::schedule::Length;
-use crate::{Error, Result, Samples, Source};
+use crate::{DeviceKind, Error, Precision, Result, Samples, Source};
 
 type WireModel = dyn for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> Gradients<'scope> + Send + Sync;
 
@@ -146,6 +146,18 @@ impl Trainer {
     /// workers, or 1 with [`micro_batches`](Self::micro_batches), since the count changes rounding.
     pub fn threads_per_worker(mut self, threads: usize) -> Self {
         self.settings_mut().threads_per_worker = Some(threads);
+        self
+    }
+
+    /// What the workers compute on. The default is the CPU, and a GPU that is not there is an error.
+    pub fn device(mut self, device: DeviceKind) -> Self {
+        self.settings_mut().device = device;
+        self
+    }
+
+    /// The numbers in the model's products and convolutions, in evaluations too. The default is `f32`.
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.settings_mut().precision = precision;
         self
     }
 

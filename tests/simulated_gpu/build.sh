@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds a simulated libtorch_cuda.so and libnccl.so.2 into OUT_DIR, unless they are up to date.
+# Builds a simulated libtorch_cuda.so, libcuda.so.1 and libnccl.so.2 into OUT_DIR, unless they are up to date.
 # A program that finds them first on LD_LIBRARY_PATH runs its CUDA path on the CPU.
 #
 #   SIMULATED_GPUS        how many devices there are (2)
@@ -17,7 +17,7 @@ cd "$1"
 exec 9>.lock
 flock 9
 stamp=$({ cat "$here"/{*.h,*.cpp,build.sh}; stat -c '%n %s %Y' "$torch/lib/libtorch_cpu.so"; } | sha256sum)
-if [ -f libtorch_cuda.so ] && [ -f libnccl.so ] && [ "$(cat .stamp 2>/dev/null)" = "$stamp" ]; then
+if [ -f libtorch_cuda.so ] && [ -f libnccl.so.2 ] && [ "$(cat .stamp 2>/dev/null)" = "$stamp" ]; then
     exit 0
 fi
 rm -f .stamp
@@ -36,5 +36,5 @@ printf '#include "%s.cpp"\n' devices memory hooks kernels recurrent fallback |
     library libtorch_cuda.so -O0 -DNDEBUG -fvisibility=hidden -iquote "$here" -isystem "$torch/include" \
         -x c++ - -L"$torch/lib" -ltorch_cpu -lc10 -Wl,-rpath,"$torch/lib"
 library libnccl.so.2 -O2 "$here/nccl.cpp" -L. -ltorch_cuda -Wl,-rpath,'$ORIGIN'
-ln -sf libnccl.so.2 libnccl.so
+library libcuda.so.1 "$here/driver.cpp"
 echo "$stamp" >.stamp

@@ -31,7 +31,7 @@ fn a_wrong_token_gets_nothing_and_does_the_job_no_harm() {
     let (mut stranger, mut told) = (TcpStream::connect(&address).unwrap(), Vec::new());
     stranger.set_read_timeout(Some(DEADLINE)).unwrap();
     stranger
-        .write_all(&[&b"epochflow link 2"[..], &[0; 100]].concat())
+        .write_all(&[&b"epochflow link 3"[..], &[0; 100]].concat())
         .and_then(|()| stranger.read_to_end(&mut told))
         .unwrap();
     assert!(told.len() == 116 && told[32..].iter().all(|&byte| byte == 0), "a nonce and a refusal");
@@ -54,7 +54,7 @@ fn the_token_is_never_sent_and_a_listener_without_it_is_refused() {
     let heard = in_time(move || {
         let (mut socket, mut heard) = (listener.accept().unwrap().0, [0; 116]);
         socket
-            .write_all(&[&b"epochflow link 2"[..], &[7; 16]].concat())
+            .write_all(&[&b"epochflow link 3"[..], &[7; 16]].concat())
             .and_then(|()| socket.read_exact(&mut heard))
             .unwrap();
         // Its own proof, played back.

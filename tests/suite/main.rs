@@ -28,6 +28,7 @@ mod pytorch;
 mod real_data;
 mod recipes;
 mod recurrent;
+mod report;
 mod resume;
 mod river;
 mod schedules;

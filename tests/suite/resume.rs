@@ -18,9 +18,9 @@ use crate::support::*;
 fn record(scratch: &Scratch, run: &str) -> (Vec<u8>, Vec<Value>, Vec<Value>, Vec<[u64; 4]>) {
     let mut epochs = scratch.lines(&format!("{run}/epochs.jsonl"));
     for line in &mut epochs {
-        line.as_object_mut()
-            .unwrap()
-            .retain(|name, _| !["seconds", "rows_per_s", "rss_bytes"].contains(&&name[..]));
+        line.as_object_mut().unwrap().retain(|name, _| {
+            !["seconds", "rows_per_s", "rss_bytes", "time", "workers"].contains(&&name[..])
+        });
     }
     let model = fs::read(scratch.path(run).join("model.safetensors")).unwrap();
     epochs.extend(scratch.lines(&format!("{run}/evaluations.jsonl")));

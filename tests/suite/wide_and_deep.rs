@@ -130,7 +130,7 @@ fn a_mistake_costs_neither_half_of_the_model_nor_the_predictions() {
 fn nvidias_command_lines_keep_their_meaning() {
     let scratch = with_clicks();
     let data = "--train_data_pattern part* --eval_data_pattern part* --prebatch_size 16 --model_dir run --results_dir results";
-    let ignored = "--hvd --xla --gpu --amp --training_set_size 9 --transformed_metadata_path x --parser_num_threads 3 --log_device_placement --submission";
+    let ignored = "--hvd --xla --training_set_size 9 --transformed_metadata_path x --parser_num_threads 3 --log_device_placement --submission";
     let flags = "--global_batch_size 50 --num_epochs 1 --eval_epoch_interval 0.4 --eval_batch_size 21 --eval_steps 3 --shuffle_percentage 0.5";
     let ended = launch(
         &scratch,
@@ -138,7 +138,7 @@ fn nvidias_command_lines_keep_their_meaning() {
         &format!("{data} {ignored} {flags} --model_type deep --deep_hidden_units 7 --deep_hidden_units 4 3 2 --print_display_ids"),
     )
     .succeeded();
-    assert_eq!(ended.stderr.matches(" has no effect: ").count(), 9);
+    assert_eq!(ended.stderr.matches(" has no effect: ").count(), 7);
     assert_says(&ended.stderr, &["only the first 63 held-out rows, and leaves out 140"]);
     assert_says(&ended.stdout, &["display_id: [0 0 0 0 0 0 0 1 1 1 1 1 1 1 2 2 2 2 2 2 2]"]);
     let evaluations = scratch.lines("run/evaluations.jsonl");

@@ -2,26 +2,31 @@
 
 mod activations;
 mod cell;
+mod unrolled;
 
 use std::fmt;
 use std::sync::Arc;
 
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
 use self::cell::Graph;
+use super::hardware::widened;
 use super::{Dropout, Init, MicroBatch, Vars};
-use crate::device::{Aligned, Floats};
+use crate::device::{Aligned, Autocast, Floats};
 use crate::{Error, Result};
 
 /// One layer of long short-term memory, which starts each sequence from a state of zero.
 ///
-/// The whole sequence is one function with its own backward pass, so a step costs no autograd nodes.
+/// On the CPU the whole sequence is one function with its own backward pass, so a step costs no autograd nodes.
+/// On a GPU it is a loop of tensor operations. It always works in `f32`.
 pub struct Lstm {
     name: String,
     inputs: i64,
     hidden: i64,
     kind: Parameters,
     dropout: Option<Dropout>,
+    /// The transposed adjacency, on the layer's device.
+    neighbours: Option<Tensor>,
 }
 
 enum Parameters {
@@ -48,6 +53,7 @@ impl Lstm {
             hidden,
             kind: Parameters::Plain { weights, biases },
             dropout: None,
+            neighbours: None,
         })
     }
 
@@ -81,6 +87,7 @@ impl Lstm {
             adjacency: copy(adjacency.shallow_clone())?,
             transposed: copy(adjacency.f_tr()?)?,
         };
+        let neighbours = adjacency.f_tr()?.f_to_kind(Kind::Float)?.f_to_device(vars.device())?;
         let weight = |name, rows, columns| vars.parameter(name, &[rows, columns], Init::GlorotUniform);
         let bias = |name, len| vars.parameter(name, &[len], Init::Constant(0.0));
         let kind = Parameters::Graph {
@@ -89,7 +96,7 @@ impl Lstm {
             message: [weight("weight_q", hidden, hidden), bias("bias_q", hidden)],
             graph: Arc::new(graph),
         };
-        Ok(Self { name: vars.name(), inputs, hidden, kind, dropout: None })
+        Ok(Self { name: vars.name(), inputs, hidden, kind, dropout: None, neighbours: Some(neighbours) })
     }
 
     /// Drops elements of the candidate `g`, afresh in each step (Semeniuta et al., 2016).
@@ -100,6 +107,7 @@ impl Lstm {
     /// Maps `[rows, ..., steps, inputs]` to `[rows, ..., steps, hidden]`. Over a graph, the dimension
     /// before the steps is the nodes, so a sample holds all of them.
     pub fn forward(&self, input: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
+        let (input, _exact) = (&widened(input)?, Autocast::to(Kind::Float, input.device()));
         let (weight, graph) = self.stacked()?;
         let mut shape = input.size();
         let steps = match (&shape[..], &graph) {
@@ -127,12 +135,17 @@ impl Lstm {
         shape.push(self.hidden);
         let mask = match self.dropout.as_ref().filter(|dropout| dropout.acts_on(batch)) {
             Some(dropout) => Some(by_step(
-                &dropout.forward(&Tensor::f_ones(&shape, (Kind::Float, Device::Cpu))?, batch)?,
+                &dropout.forward(&Tensor::f_ones(&shape, (Kind::Float, input.device()))?, batch)?,
                 self.hidden,
             )?),
             None => None,
         };
-        let output = cell::run(&by_step(input, self.inputs)?, &weight, graph, mask)?;
+        let input = by_step(input, self.inputs)?;
+        let output = if weight.device().is_cuda() {
+            unrolled::run(&input, &weight, self.neighbours.as_ref(), mask)
+        } else {
+            cell::run(&input, &weight, graph, mask)
+        }?;
         Ok(output.f_permute([2, 0, 1])?.f_view(&shape[..])?)
     }
 
@@ -144,7 +157,7 @@ impl Lstm {
             }
             Parameters::Graph { weights: [input, hidden], bias, message, graph } => {
                 let gates = Tensor::f_cat(&[input, hidden, &bias.f_unsqueeze(0)?], 0)?;
-                let unused = Tensor::f_zeros([self.inputs, self.hidden], (Kind::Float, Device::Cpu))?;
+                let unused = Tensor::f_zeros([self.inputs, self.hidden], (Kind::Float, input.device()))?;
                 let message = Tensor::f_cat(&[&unused, &message[0], &message[1].f_unsqueeze(0)?], 0)?;
                 (Tensor::f_cat(&[gates, message], 1)?.f_tr()?, Some(graph.clone()))
             }

@@ -1,18 +1,22 @@
-//! What all workers decide about a step from the same slices, and one worker's part of the update.
+//! What all workers decide about a step, each from the same summaries.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::parcel::Parcel;
-use super::shard::{Changed, Shard};
-use super::slice::{Slice, addends};
-use crate::cluster::catch;
+use super::gpu::GpuReducer;
+use super::host::HostReducer;
+use super::state::{Held, Initial};
+use super::{LossScale, Reducer, Rule};
+use crate::cluster::{Activity, catch};
 use crate::data::Manifest;
-use crate::nn::Weights;
+use crate::nn::{Gradient, Weights};
+use crate::operators::checkpoint::{Keeping, StatePart};
 use crate::operators::forward_backward::{Control, Summary};
+use crate::operators::{Flow, Gradients};
 use crate::optim::Recipe;
+use crate::timeline::span;
 use crate::{Error, ErrorKind, Result};
 
 /// One update of the model. It is the same on every worker, but for `sample_ids`.
@@ -35,8 +39,10 @@ pub struct Step {
     pub heads: Vec<(String, f64)>,
     /// The main optimizer's rate.
     pub learning_rate: f64,
-    /// Before clipping, if the recipe clips or skips.
+    /// Before clipping, if the recipe clips or skips, or the loss is scaled.
     pub gradient_norm: Option<f64>,
+    /// What the loss was multiplied by for the backward pass, in [`f16`](crate::Precision::F16).
+    pub loss_scale: Option<f64>,
     /// Whether the update was left out because the loss or the gradient was not finite.
     pub skipped: bool,
     /// The batch in order, on worker 0 of a plan that [logs samples](crate::operators::Plan::log_samples).
@@ -44,46 +50,155 @@ pub struct Step {
     pub(crate) control: Control,
 }
 
-pub(super) struct Updater {
-    pub(super) shard: Shard,
-    pub(super) recipe: Recipe,
+pub(crate) enum Verdict {
+    Done(Box<Step>),
+    /// A gradient has overflowed, and nothing has changed. Running the batch again loses no row.
+    Again(LossScale),
+}
+
+pub(crate) struct Updater {
+    reducer: Box<dyn Reducer>,
+    recipe: Recipe,
+    /// For each parameter: its group, its updates so far, and whether this worker has a gradient for it.
+    groups: Vec<usize>,
+    counts: Vec<u64>,
+    pub(crate) used: Vec<bool>,
     /// Replaces the main optimizer's rate.
-    pub(super) learning_rate: Option<f64>,
-    pub(super) weights: Weights,
-    pub(super) manifest: Arc<Manifest>,
+    learning_rate: Option<f64>,
+    weights: Weights,
+    /// One worker does that for its process.
+    sets_buffers: bool,
+    manifest: Arc<Manifest>,
+    activity: Arc<Activity>,
 }
 
 impl Updater {
-    /// `norm` is the whole gradient's, if the recipe needs it.
-    pub(super) fn update(&mut self, slices: &[Parcel<Slice>], norm: Option<f64>) -> Result<(Step, Changed)> {
-        let summaries: Vec<_> = slices.iter().map(|slice| &slice.header.summary).collect();
-        let mut step = report(&summaries, norm);
-        check_widths(&summaries).map_err(|error| error.within(format!("the model, step {}", step.step)))?;
-        let outcome = catch(|| {
-            let mut rates = self.recipe.rates(self.learning_rate, &summaries[0].progress)?;
-            rates.iter_mut().for_each(|rate| *rate *= summaries[0].rate_factor);
-            step.learning_rate = rates[0];
-            let finite = step.loss.is_finite() && norm.is_none_or(f64::is_finite);
-            step.skipped = self.recipe.skip_non_finite && !finite;
-            if step.skipped {
-                return Ok(Changed::new());
-            }
-            if !step.loss.is_finite() {
-                let head = step.heads.iter().find(|(_, value)| !value.is_finite()).unwrap_or(&step.heads[0]);
-                return Err(Error::non_finite(format!("the loss {:?}", head.0)));
-            }
-            let scale =
-                self.recipe.clip_norm.zip(norm).map_or(1.0, |(most, norm)| (most / (norm + 1e-6)).min(1.0));
-            let changed = self.shard.update(&addends(slices, &self.shard), &rates, scale as f32)?;
-            for (index, value) in summaries.iter().flat_map(|summary| &summary.buffers) {
-                self.weights.set_buffer(*index, value.clone());
-            }
-            Ok(changed)
+    /// Also freezes the parameters that `recipe` says to.
+    pub(super) fn new(
+        flow: &Flow,
+        Gradients { weights, group, seat, .. }: &Gradients,
+        recipe: Recipe,
+    ) -> Result<Self> {
+        recipe.check()?;
+        flow.agree("optimizer", || vec![("the optimizer".to_owned(), recipe.describe())]);
+        let names: Vec<_> = weights.parameters().iter().map(|parameter| parameter.name.as_str()).collect();
+        let groups = recipe.assign(&names)?;
+        let initial = Initial::new(&flow.plan, weights, &recipe, &groups)?;
+        weights.freeze((0..names.len()).map(|parameter| initial.is_frozen(parameter)).collect());
+        let reducer: Box<dyn Reducer> = match weights.resident(*seat)? {
+            Some(resident) => Box::new(GpuReducer::new(flow, group, weights, resident, &initial)?),
+            None => Box::new(HostReducer::new(flow, group, weights, &initial)?),
+        };
+        Ok(Self {
+            reducer,
+            counts: initial.counts,
+            recipe,
+            groups,
+            used: vec![false; names.len()],
+            learning_rate: flow.plan.settings.lr,
+            weights: weights.clone(),
+            sets_buffers: seat.worker.is_multiple_of(group.layout.workers),
+            manifest: flow.plan.manifest.clone(),
+            activity: flow.process.activities.add(seat.worker, "the optimizer"),
+        })
+    }
+
+    pub(crate) fn begin(&mut self, holders: &[usize]) -> Result<()> {
+        self.used.fill(false);
+        self.reducer.begin(holders)
+    }
+
+    pub(crate) fn add(
+        &mut self,
+        micro_batch: usize,
+        parameter: usize,
+        gradient: Option<Gradient>,
+    ) -> Result<()> {
+        self.used[parameter] |= gradient.is_some();
+        self.reducer.add(micro_batch, parameter, gradient)
+    }
+
+    /// `first_scale` is that of the step's first attempt.
+    pub(crate) fn conclude(&mut self, summaries: &[&Summary], first_scale: LossScale) -> Result<Verdict> {
+        let (_span, step) = (span("allreduce and update"), report(summaries));
+        check_widths(summaries).map_err(|error| error.within(format!("the model, step {}", step.step)))?;
+        let place = format!("step {} (epoch {})", step.step, step.epoch);
+        let verdict = catch(|| self.decide(step, summaries, first_scale));
+        let verdict = verdict.map_err(|error| self.explain(error, summaries).within(place))?;
+        self.reducer.finish().map(|()| verdict)
+    }
+
+    fn decide(&mut self, mut step: Step, summaries: &[&Summary], first_scale: LossScale) -> Result<Verdict> {
+        let Recipe { clip_norm, skip_non_finite, .. } = self.recipe;
+        let mut rates = self.recipe.rates(self.learning_rate, &summaries[0].progress)?;
+        rates.iter_mut().for_each(|rate| *rate *= summaries[0].rate_factor);
+        step.learning_rate = rates[0];
+        if !step.loss.is_finite() && !skip_non_finite {
+            let head = step.heads.iter().find(|(_, value)| !value.is_finite()).unwrap_or(&step.heads[0]);
+            return Err(Error::non_finite(format!("the loss {:?}", head.0)));
+        }
+
+        let used: Vec<_> = summaries.iter().map(|summary| &summary.used[..]).collect();
+        self.reducer.gather(&used)?;
+        step.control.has_gradient = used.iter().any(|used| used.contains(&true));
+        let unscale = step.loss_scale.map_or(1.0, f64::recip);
+        if clip_norm.is_some() || skip_non_finite || step.loss_scale.is_some() {
+            step.gradient_norm = Some(self.reducer.norm()? * unscale);
+        }
+        let (is_finite, loss_scale) =
+            (step.gradient_norm.is_none_or(f64::is_finite), &mut step.control.after.loss_scale);
+        if step.loss_scale.is_some()
+            && step.loss.is_finite()
+            && !is_finite
+            && let Some(lower) = loss_scale.after_overflow()
+        {
+            return Ok(Verdict::Again(lower));
+        }
+        step.skipped = skip_non_finite && !(is_finite && step.loss.is_finite());
+        if step.skipped {
+            *loss_scale = first_scale;
+            return Ok(Verdict::Done(Box::new(step)));
+        }
+        *loss_scale = if step.loss_scale.is_some() { loss_scale.after_step() } else { *loss_scale };
+
+        let clipping =
+            clip_norm.zip(step.gradient_norm).map_or(1.0, |(most, norm)| (most / (norm + 1e-6)).min(1.0));
+        let parameters = self.weights.parameters().iter().zip(&self.groups).zip(&mut self.counts).enumerate();
+        let rules = parameters.map(|(at, ((parameter, &group), count))| {
+            let optimizer = &**self.recipe.optimizer(group).filter(|_| used.iter().any(|used| used[at]))?;
+            *count += 1;
+            Some(Rule {
+                name: &parameter.name,
+                optimizer,
+                count: *count,
+                learning_rate: rates[group],
+                scale: (clipping * unscale) as f32,
+            })
         });
-        let changed = outcome.map_err(|error| {
-            self.explain(error, &summaries).within(format!("step {} (epoch {})", step.step, step.epoch))
-        })?;
-        Ok((step, changed))
+        self.activity.during(|| self.reducer.update(&rules.collect::<Vec<_>>()))?;
+        for (index, value) in
+            summaries.iter().flat_map(|summary| &summary.buffers).filter(|_| self.sets_buffers)
+        {
+            self.weights.set_buffer(*index, value.clone());
+        }
+        Ok(Verdict::Done(Box::new(step)))
+    }
+
+    pub(super) fn save(&self, keeping: Keeping) -> Result<Vec<StatePart>> {
+        let part = |Held { parameter, offset, entries }| {
+            let names = self
+                .recipe
+                .optimizer(self.groups[parameter])
+                .into_iter()
+                .flat_map(|optimizer| optimizer.state());
+            StatePart {
+                parameter: self.weights.parameters()[parameter].name.clone(),
+                offset,
+                count: self.counts[parameter],
+                entries: names.map(|(name, _)| name.to_owned()).zip(entries).collect(),
+            }
+        };
+        Ok(self.reducer.state(keeping == Keeping::OnThisWorker)?.into_iter().map(part).collect())
     }
 
     fn explain(&self, error: Error, summaries: &[&Summary]) -> Error {
@@ -101,7 +216,7 @@ impl Updater {
 }
 
 /// Rows that were padded to different widths would make a head a mean of means.
-pub(super) fn check_widths(summaries: &[&Summary]) -> Result<()> {
+pub(crate) fn check_widths(summaries: &[&Summary]) -> Result<()> {
     let mut widths = BTreeMap::new();
     for share in summaries.iter().flat_map(|summary| &summary.heads).flat_map(|(_, shares)| shares) {
         if *widths.entry(&share.name).or_insert(share.terms_per_row) != share.terms_per_row {
@@ -116,7 +231,7 @@ pub(super) fn check_widths(summaries: &[&Summary]) -> Result<()> {
 }
 
 /// Adds up in the order of the micro-batches, whichever workers had them.
-pub(super) fn report(summaries: &[&Summary], gradient_norm: Option<f64>) -> Step {
+pub(crate) fn report(summaries: &[&Summary]) -> Step {
     let mut shares: Vec<_> = summaries.iter().flat_map(|summary| &summary.heads).collect();
     let mut ids: Vec<_> = summaries.iter().flat_map(|summary| &summary.sample_ids).collect();
     shares.sort_by_key(|(rank, _)| *rank);
@@ -139,7 +254,8 @@ pub(super) fn report(summaries: &[&Summary], gradient_norm: Option<f64>) -> Step
         loss,
         heads,
         learning_rate: 0.0,
-        gradient_norm,
+        gradient_norm: None,
+        loss_scale: summaries[0].loss_scale(),
         skipped: false,
         sample_ids: ids.into_iter().flat_map(|(_, ids)| ids).copied().collect(),
         control: summaries.iter().map(|summary| summary.control).fold(control, Control::join),

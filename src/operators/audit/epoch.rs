@@ -1,11 +1,14 @@
 //! The record of an epoch.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::usage::{Stopwatch, Usage};
+use crate::cluster::Process;
 use crate::operators::{Plan, Step};
 use crate::{Error, Result};
 
@@ -28,6 +31,8 @@ pub struct Epoch {
     /// From the end of the epoch before to this one's last step, waits for data included and
     /// evaluations not.
     pub seconds: f64,
+    /// Where each worker's time went. After a resume within the epoch, it covers the part since then.
+    pub workers: Vec<Usage>,
     /// What became of the other rows.
     pub audit: Audit,
     /// Where some of the bad rows are.
@@ -59,6 +64,9 @@ pub(crate) struct Totals {
     heads: Vec<(String, Mean)>,
     seconds: f64,
     had_gradient: bool,
+    /// Not saved, since a resume may have other workers.
+    #[serde(skip)]
+    usage: Usage,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -103,7 +111,7 @@ impl Totals {
 /// The totals of the epochs that have not closed.
 pub(crate) struct Tracker {
     open: RefCell<BTreeMap<u64, Totals>>,
-    last_step: Cell<Instant>,
+    stopwatch: RefCell<Stopwatch>,
     trains: bool,
     phase: u64,
     /// The length is in steps.
@@ -111,11 +119,11 @@ pub(crate) struct Tracker {
 }
 
 impl Tracker {
-    pub(crate) fn new(plan: &Plan, so_far: Totals) -> Self {
+    pub(crate) fn new(plan: &Plan, so_far: Totals, process: &Arc<Process>) -> Self {
         let open = RefCell::new([(plan.cursor().epoch, so_far)].into());
         Self {
             open,
-            last_step: Cell::new(Instant::now()),
+            stopwatch: RefCell::new(Stopwatch::new(process)),
             trains: plan.trains(),
             phase: plan.origin.phase,
             endless: plan.settings.steps.is_some(),
@@ -123,12 +131,19 @@ impl Tracker {
     }
 
     pub(crate) fn exclude(&self, time: Duration) {
-        self.last_step.set(self.last_step.get() + time);
+        self.stopwatch.borrow_mut().exclude(time);
     }
 
-    pub(crate) fn add(&self, step: &Step) {
-        let (mut open, now) = (self.open.borrow_mut(), Instant::now());
-        open.entry(step.epoch).or_default().add(step, (now - self.last_step.replace(now)).as_secs_f64());
+    /// Whether the worker could take a step now, and has no batch.
+    pub(crate) fn starve(&self, is_starved: bool) {
+        self.stopwatch.borrow_mut().starve(is_starved);
+    }
+
+    pub(crate) fn add(&self, step: &Step, compute: Duration, communication: Duration) {
+        let mut open = self.open.borrow_mut();
+        let totals = open.entry(step.epoch).or_default();
+        let seconds = self.stopwatch.borrow_mut().lap(&mut totals.usage, compute, communication);
+        totals.add(step, seconds);
     }
 
     pub(crate) fn so_far(&self, epoch: u64) -> Totals {
@@ -136,7 +151,7 @@ impl Tracker {
     }
 
     pub(super) fn finish(&self, epoch: u64) -> Result<Epoch> {
-        let Totals { rows, steps, loss, heads, seconds, had_gradient } =
+        let Totals { rows, steps, loss, heads, seconds, had_gradient, usage } =
             self.open.borrow_mut().remove(&epoch).unwrap_or_default();
         if self.trains && !heads.is_empty() && !had_gradient {
             return Err(Error::user(format!(
@@ -158,6 +173,7 @@ impl Tracker {
             loss: loss.value(),
             heads,
             seconds,
+            workers: vec![self.stopwatch.borrow().share(usage)],
             ..Epoch::default()
         })
     }

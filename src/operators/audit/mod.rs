@@ -6,6 +6,7 @@
 
 mod epoch;
 mod ledger;
+mod usage;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
@@ -25,6 +26,7 @@ pub(super) use self::epoch::{Totals, Tracker};
 pub(super) use self::ledger::Entry;
 pub use self::ledger::Ledger;
 use self::ledger::{Account, Tally, hash};
+pub use self::usage::Usage;
 use super::credit::Gates;
 use super::{Pause, Plan, Step};
 use crate::cluster::Process;
@@ -70,7 +72,7 @@ pub(super) fn audit<'scope>(
     let totals = entries.map(|(account, _)| Finding::Total(account));
     let findings = remainders.concat(totals).concat(bad).consolidate();
 
-    verdicts(findings.inner.broadcast(), plan.manifest.clone(), process.clone(), entered)
+    usage::gather(verdicts(findings.inner.broadcast(), plan.manifest.clone(), process.clone(), entered))
         .inspect(move |epoch| pause.audited(epoch.epoch))
 }
 

@@ -1,33 +1,34 @@
 //! Runs the model on this worker's micro-batches, one step at a time, on compute threads.
 //!
 //! Each run of samples at a timestamp is a micro-batch, and its rank is its place among them. A
-//! step starts when `allreduce` has reported the one before, so no weight changes under a pass.
-//! Every worker emits one gradient for every step, with or without rows of its own.
+//! step starts when the one before has changed all weights, so no weight changes under a pass.
+//! Every worker takes part in every step, with or without rows of its own.
 
-mod lane;
+mod engine;
+mod feeder;
 mod rounds;
-mod step;
+mod score;
 mod stepper;
+mod summary;
+mod turns;
+
+use std::sync::{Arc, Mutex};
 
 use timely::dataflow::StreamVec;
-use timely::dataflow::channels::pact::{Exchange, Pipeline};
-use timely::dataflow::operators::core::feedback::Handle;
-use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
-use timely::dataflow::operators::{ConnectLoop, Feedback};
-use timely::progress::operate::FrontierInterest;
+use timely::dataflow::channels::pact::Pipeline;
+use timely::dataflow::operators::Operator;
 
-use self::lane::Lanes;
-use self::step::Addressed;
-pub(super) use self::step::{Gradient, Summary};
-pub(super) use self::stepper::Control;
+use self::engine::{Engine, Stepped};
+pub(crate) use self::score::Scores;
 use self::stepper::Stepper;
+pub(super) use self::summary::{Control, Summary};
+use super::allreduce::Updater;
 use super::census::{Census, census};
 use super::flow::Link;
-use super::offload::Helper;
 use super::stash::{earliest, time_of};
-use super::{Flow, SampleStream, Time, refusal};
-
-use crate::nn::{Factory, Model, Vars, Weights, name_matches};
+use super::{Flow, SampleStream, Step, Time, refusal};
+use crate::cluster::Group;
+use crate::nn::{Factory, Model, Seat, Vars, Weights, name_matches};
 use crate::{Error, Result};
 
 /// The model, on a stream from `batch`.
@@ -42,15 +43,14 @@ pub trait ForwardBackward<'scope> {
     ) -> Gradients<'scope>;
 }
 
-/// The stream of gradients, and the way back for the weights.
+/// The model on its batches, which has yet to be told where its gradients go.
 #[must_use = "gradients must go on to `allreduce`"]
 pub struct Gradients<'scope> {
-    pub(super) stream: StreamVec<'scope, Time, Gradient>,
+    batches: StreamVec<'scope, Time, Census>,
+    factory: Factory,
     pub(crate) weights: Weights,
-    /// Takes what follows each step, once this process has the step's weights.
-    pub(super) updated: Handle<'scope, Time, Vec<Control>>,
-    /// Idle while weights are updated, and has libtorch's team of threads.
-    pub(super) compute: Helper,
+    pub(super) seat: Seat,
+    pub(super) group: Arc<Group>,
 }
 
 impl<'scope> ForwardBackward<'scope> for SampleStream<'scope> {
@@ -60,11 +60,20 @@ impl<'scope> ForwardBackward<'scope> for SampleStream<'scope> {
         build: impl Fn(&Vars) -> Result<M> + Send + Sync + 'static,
     ) -> Gradients<'scope> {
         flow.link(Link::ForwardBackward, &[Link::Batch]);
+        let (worker, layout, settings) = (flow.scope.index(), flow.process.layout, &flow.plan.settings);
+        let device = flow.or_abort(settings.device.device(layout.earlier_on_host + worker % layout.workers));
+        let group = Arc::new(flow.or_abort(Group::new(&flow.process, worker, &flow.topic("steps"))));
         let factory = Factory::new(build, flow.plan.key(), flow.plan.fitted.clone());
         let weights = flow.process.share(&flow.topic("model"), || initial_weights(flow, &factory));
         let weights = flow.or_abort(weights.map_err(|error| error.within("building the model")));
         let _ = flow.weights.set(weights.clone());
-        operator(census(self), flow, factory, weights)
+        Gradients {
+            batches: census(self),
+            factory,
+            weights,
+            seat: Seat { worker, device, precision: settings.precision },
+            group,
+        }
     }
 }
 
@@ -105,51 +114,37 @@ fn initial_weights(flow: &Flow, factory: &Factory) -> Result<Weights> {
     Ok(weights)
 }
 
-fn operator<'scope>(
-    steps: StreamVec<'scope, Time, Census>,
-    flow: &Flow<'scope>,
-    factory: Factory,
-    weights: Weights,
-) -> Gradients<'scope> {
-    // The two loops lead to inputs that no output depends on, so they need not advance the time.
-    let (updated, updates) = flow.scope.feedback::<Vec<Control>>((0, 0));
-    let (called, calls) = flow.scope.feedback::<Vec<Addressed>>((0, 0));
-    let mut builder = OperatorBuilder::new("ForwardBackward".to_owned(), flow.scope);
-    let (mut gradients_out, stream) = builder.new_output();
-    let (mut calls_out, calls_sent) = builder.new_output();
-    let mut steps = builder.new_input(steps, Pipeline);
-    let mut updates = builder.new_input_connection(updates, Pipeline, []);
-    let to_peer = Exchange::new(|(peer, ..): &Addressed| *peer as u64);
-    let mut calls = builder.new_input_connection(calls, to_peer, []);
-    for input in [1, 2] {
-        builder.set_notify_for(input, FrontierInterest::Never);
-    }
-
-    let waker = flow.scope.worker().sync_activator_for(builder.operator_info().address.to_vec());
-    let lanes = Lanes::new(flow, factory, weights.clone(), waker);
-    let (compute, process) = (lanes.first(), flow.process.clone());
-    let mut stepper = Stepper::new(flow, lanes, flow.scope.activator_for(builder.operator_info().address));
-    builder.build(move |_| {
-        move |frontiers| {
-            steps.for_each(|message, steps| {
-                let rights = || [0, 1].map(|port| message.delayed(&time_of(&message), port));
-                stepper.waiting.extend(steps.drain(..).map(|step| (step, rights())));
-            });
-            calls.for_each(|message, calls| {
-                let rounds = stepper.rounds.entry(time_of(&message)).or_default();
-                calls.drain(..).for_each(|(_, rank, call)| rounds.push(rank, call));
-            });
-            updates.for_each(|_, updates| updates.drain(..).for_each(|control| stepper.finish(control)));
-
-            process.or_abort(stepper.advance(
-                earliest(&frontiers[0]),
-                |[gradient_time, call_time], mut calls, gradient| {
-                    calls_out.activate().give(call_time, &mut calls);
-                    gradients_out.activate().give(gradient_time, &mut Vec::from_iter(gradient));
-                },
+impl<'scope> Gradients<'scope> {
+    /// With no `updater` the model is only applied. `each` sees each step on Timely's thread.
+    pub(super) fn steps(
+        self,
+        flow: &Flow<'scope>,
+        updater: Option<Arc<Mutex<Updater>>>,
+        mut each: impl FnMut(&Stepped) -> Result<()> + 'static,
+    ) -> StreamVec<'scope, Time, Step> {
+        let (process, pause) = (flow.process.clone(), flow.pause.clone());
+        self.batches.unary_frontier(Pipeline, "ForwardBackward", |_, info| {
+            let waker = flow.scope.worker().sync_activator_for(info.address.to_vec());
+            let engine = flow.or_abort(Engine::new(
+                flow,
+                (self.factory, self.weights),
+                self.seat,
+                self.group,
+                updater,
             ));
-        }
-    });
-    calls_sent.connect_loop(called);
-    Gradients { stream, weights, updated, compute }
+            let mut stepper =
+                flow.or_abort(Stepper::new(flow, engine, waker, flow.scope.activator_for(info.address)));
+            move |(input, frontier), output| {
+                input.for_each(|message, batches| {
+                    batches
+                        .drain(..)
+                        .for_each(|batch| stepper.push(batch, message.delayed(&time_of(&message), 0)));
+                });
+                if let Some((time, stepped)) = stepper.advance(earliest(frontier)) {
+                    process.or_abort(each(&stepped).and_then(|()| pause.observe(&stepped.step)));
+                    output.session(&time).give_container(&mut vec![stepped.step]);
+                }
+            }
+        })
+    }
 }

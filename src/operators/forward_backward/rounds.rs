@@ -1,9 +1,8 @@
 //! Matches up the global sums of one step's micro-batches.
 //!
-//! Every worker with a micro-batch hears every call, and works out the same answer. Sums go in
-//! the order of the ranks, in double precision.
+//! In each round every worker hears what every micro-batch waits for, and works out the same answer.
+//! Sums go in the order of the ranks, in double precision.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -20,30 +19,9 @@ pub(super) enum Call {
     Done,
 }
 
-/// Each micro-batch's calls that have not been answered yet.
-#[derive(Default)]
-pub(super) struct Rounds(BTreeMap<usize, VecDeque<Call>>);
-
-impl Rounds {
-    pub(super) fn push(&mut self, rank: usize, call: Call) {
-        self.0.entry(rank).or_default().push_back(call);
-    }
-
-    /// The next answer and the ranks that asked for it, once all `micro_batches` have spoken.
-    pub(super) fn answer(&mut self, micro_batches: usize) -> Result<Option<(Call, Vec<usize>)>> {
-        let calls: Vec<_> = self.0.values().filter_map(VecDeque::front).collect();
-        if calls.len() < micro_batches {
-            return Ok(None);
-        }
-        let answer = match count(&calls) {
-            Some(answer) => Some(answer),
-            None => sum(&calls)?,
-        };
-        if let Some((_, ranks)) = &answer {
-            ranks.iter().for_each(|rank| drop(self.0.get_mut(rank).and_then(VecDeque::pop_front)));
-        }
-        Ok(answer)
-    }
+/// The answer to all micro-batches' calls, and the ranks that it is for. `None` if all are done.
+pub(super) fn answer(calls: &[&Call]) -> Result<Option<(Call, Vec<usize>)>> {
+    count(calls).map_or_else(|| sum(calls), |answer| Ok(Some(answer)))
 }
 
 /// A micro-batch that has gone on without counts has none.

@@ -1,131 +1,111 @@
 //! The sequence of steps on one worker: where each stands in the run.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use crossbeam_channel::{Receiver, Sender, bounded};
 use timely::dataflow::operators::Capability;
-use timely::scheduling::Activator;
+use timely::scheduling::{Activator, SyncActivator};
 
-use super::lane::Lanes;
-use super::rounds::Rounds;
-use super::step::{Addressed, Gradient, Running, Summary};
-use crate::Result;
+use super::engine::{Engine, Stepped, Task};
+use super::feeder::Feeder;
+use super::{Control, Summary};
+use crate::operators::audit::Tracker;
 use crate::operators::census::Census;
 use crate::operators::checkpoint::Cursor;
 use crate::operators::credit::{Credit, Gates};
 use crate::operators::{Flow, Ledger, Origin, Pause, Settings, Standing, Time};
 use crate::optim::schedule::Progress;
-
-/// What is to happen after a step. Each worker's wishes travel with its gradient, and all act on
-/// the union, so all act alike.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Control {
-    /// The step's batch, counted within the epoch.
-    pub(crate) batch: u64,
-    pub(crate) after: Standing,
-    pub(crate) meets: bool,
-    pub(crate) interrupted: bool,
-    /// Some parameter has a gradient.
-    pub(crate) has_gradient: bool,
-}
-
-impl Control {
-    pub(crate) fn join(self, other: Self) -> Self {
-        Self {
-            meets: self.meets || other.meets,
-            interrupted: self.interrupted || other.interrupted,
-            has_gradient: self.has_gradient || other.has_gradient,
-            ..self
-        }
-    }
-
-    /// Counted over the whole run.
-    pub(crate) fn step(&self) -> u64 {
-        self.after.steps - 1
-    }
-}
-
-/// The right to send a step's gradient, and its calls.
-pub(super) type Rights = [Capability<Time>; 2];
+use crate::{Precision, Result};
 
 pub(super) struct Stepper {
-    pub(super) waiting: VecDeque<(Census, Rights)>,
-    /// Peers may be a step ahead.
-    pub(super) rounds: BTreeMap<Time, Rounds>,
-    running: Option<(Running, Rights)>,
-    lanes: Lanes,
+    waiting: VecDeque<(Census, Capability<Time>)>,
+    /// It is held until the step has been taken in, so that no epoch closes before a stop in it is known.
+    running: Option<Capability<Time>>,
+    results: (Sender<Stepped>, Receiver<Stepped>),
+    waker: Arc<SyncActivator>,
+    engine: Arc<Engine>,
+    feeder: Option<Feeder>,
     origin: Origin,
     settings: Settings,
     source_rows: u64,
-    /// Only a driver can act on a signal.
-    driven: bool,
     credit: Rc<Credit>,
     gates: Rc<Gates>,
     pause: Rc<Pause>,
+    tracker: Rc<Tracker>,
     ledger: Ledger,
 }
 
 impl Stepper {
-    pub(super) fn new(flow: &Flow, lanes: Lanes, activator: Activator) -> Self {
+    pub(super) fn new(
+        flow: &Flow,
+        engine: Arc<Engine>,
+        waker: SyncActivator,
+        activator: Activator,
+    ) -> Result<Self> {
         flow.pause.wake(activator);
         flow.pause.stop_at_limit();
-        Self {
+        Ok(Self {
             waiting: VecDeque::new(),
-            rounds: BTreeMap::new(),
             running: None,
-            lanes,
+            results: bounded(1),
+            waker: Arc::new(waker),
+            feeder: Feeder::new(flow, engine.seat.device)?,
+            engine,
             origin: flow.plan.origin,
             settings: flow.plan.settings.clone(),
             source_rows: flow.plan.rows(),
-            driven: flow.plan.driven,
             credit: flow.gates.upstream(),
             gates: flow.gates.clone(),
             pause: flow.pause.clone(),
+            tracker: flow.tracker.clone(),
             ledger: flow.ledger.clone(),
-        }
+        })
     }
 
-    /// Does what has become possible. `open` is the earliest time that may still arrive.
-    pub(super) fn advance(
-        &mut self,
-        open: Time,
-        send: impl FnOnce(&Rights, Vec<Addressed>, Option<Gradient>),
-    ) -> Result<()> {
+    pub(super) fn push(&mut self, batch: Census, time: Capability<Time>) {
+        self.waiting.push_back((batch, time));
+    }
+
+    /// Does what has become possible, and returns the step that has ended, if one has. `open` is the
+    /// earliest time that may still arrive.
+    pub(super) fn advance(&mut self, open: Time) -> Option<(Capability<Time>, Stepped)> {
+        let ended = self
+            .results
+            .1
+            .try_recv()
+            .ok()
+            .map(|stepped| (self.running.take().expect("a result has a step"), stepped));
+        if let Some((_, Stepped { step, compute, communication, .. })) = &ended {
+            self.tracker.add(step, *compute, *communication);
+            self.ledger.settle(step.epoch, step.control.batch, step.skipped);
+            self.pause.stepped(step.control);
+        }
         if self.gates.stopped_after().is_some() {
             let runs = self.waiting.drain(..).flat_map(|(step, _)| step.own);
             runs.for_each(|run| self.ledger.untrained(&run.samples));
         }
         if self.running.is_none()
             && self.waiting.front().is_some_and(|(step, _)| self.pause.allows(step.time.0))
-            && let Some((step, rights)) = self.waiting.pop_front()
+            && let Some((step, time)) = self.waiting.pop_front()
         {
-            self.rounds = self.rounds.split_off(&step.time);
-            self.running = Some((self.start(step), rights));
+            let (task, results, waker) = (self.task(step), self.results.0.clone(), self.waker.clone());
+            // Either fails only if the worker has ended.
+            self.engine.start(task, move |stepped| drop((results.send(stepped), waker.activate())));
+            self.running = Some(time);
         }
-        let Some((running, rights)) = &mut self.running else {
-            self.credit.grant(self.waiting.front().map_or(open, |(step, _)| step.time));
-            return Ok(());
-        };
-        self.credit.grant(*rights[0]);
-        let (calls, mut gradient) =
-            running.advance(&mut self.lanes, self.rounds.entry(*rights[0]).or_default())?;
-        if let Some(Gradient { summary: Summary { control, .. }, subtrees }) = &mut gradient {
-            control.interrupted = self.driven && crate::device::interrupted();
-            control.has_gradient = !subtrees.is_empty();
-            control.meets = self.pause.wants_to_meet(&control.after);
+        if let Some((feeder, (next, _))) = self.feeder.as_mut().zip(self.waiting.front()) {
+            feeder.anticipate(&next.own);
         }
-        send(rights, calls, gradient);
-        Ok(())
+        self.tracker.starve(self.running.is_none() && self.waiting.is_empty() && !self.pause.is_resting());
+        self.credit.grant(
+            self.running.as_ref().or(self.waiting.front().map(|(_, time)| time)).map_or(open, |time| **time),
+        );
+        ended
     }
 
-    /// The rights are held until now, so that no epoch closes before a stop in it is known.
-    pub(super) fn finish(&mut self, control: Control) {
-        self.pause.stepped(control);
-        self.running = None;
-    }
-
-    fn start(&self, step: Census) -> Running {
+    fn task(&mut self, mut step: Census) -> Task {
         let ((epoch, batch), mark, batch_size) =
             (step.time, self.credit.mark(step.time), self.settings.batch_size);
         let (before, after) = if self.gates.rows_may_change() {
@@ -149,15 +129,20 @@ impl Stepper {
             epochs: progress.epochs_after,
             position: position + step.rows,
             cursor: Cursor { epoch, ..mark.cursor },
+            loss_scale: now.loss_scale,
         };
+        let logged = step.own.iter().filter(|_| self.settings.log_samples);
         let summary = Summary {
             phase: self.origin.phase,
             progress,
             rate_factor: self.pause.rate_factor(),
+            scales_loss: self.engine.updater.is_some() && self.settings.precision == Precision::F16,
             rows: step.rows,
+            sample_ids: logged.map(|run| (run.rank, run.samples.ids().to_vec())).collect(),
             control: Control { batch, after, ..Control::default() },
             ..Summary::default()
         };
-        Running::new(step, summary, self.settings.log_samples)
+        self.feeder.iter_mut().for_each(|feeder| feeder.hand_over(&mut step.own));
+        Task { summary, own: step.own, holders: step.holders, agenda: self.pause.agenda() }
     }
 }

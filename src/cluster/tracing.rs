@@ -1,0 +1,70 @@
+//! `--timeline`: Timely's operators join the trace, and process 0 writes every process's events.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use timely::logging::{StartStop, TimelyEvent, TimelyEventBuilder};
+use timely::worker::Worker;
+
+use super::Layout;
+use crate::timeline::Timeline;
+use crate::{Error, Result};
+
+/// Trace viewers do not load much more.
+pub(super) const MOST_BYTES: usize = 256 << 20;
+
+pub(super) struct Tracing {
+    pub(super) timeline: Arc<Timeline>,
+    path: PathBuf,
+    /// On process 0, until it is closed or a write has failed.
+    file: Mutex<Option<File>>,
+}
+
+impl Tracing {
+    pub(super) fn new(path: &Path, layout: Layout) -> Result<Self> {
+        let create = || File::create(path).map_err(|cause| Error::file("write the timeline", path, cause));
+        let file = Mutex::new((layout.process == 0).then(create).transpose()?);
+        let tracing =
+            Self { timeline: Timeline::new(MOST_BYTES / layout.processes), path: path.to_owned(), file };
+        tracing.write(r#"[{"ph":"M","name":"process_name","pid":0,"args":{"name":"worker 0"}}"#)?;
+        Ok(tracing)
+    }
+
+    pub(super) fn write(&self, events: &str) -> Result<()> {
+        let mut file = self.file.lock().unwrap();
+        let written = file.as_mut().map_or(Ok(()), |file| file.write_all(events.as_bytes()));
+        file.take_if(|_| written.is_err());
+        written.map_err(|cause| Error::file("write the timeline", &self.path, cause))
+    }
+
+    /// Viewers also open the file of a run that was killed before this.
+    pub(super) fn close(&self) {
+        self.file.lock().unwrap().take().map(|mut file| file.write_all(b"\n]\n"));
+    }
+
+    /// Records each turn of each operator on the calling thread, which is `worker`'s.
+    pub(super) fn follow(&self, worker: &Worker) {
+        let (track, zero) = (self.timeline.track(worker.index(), "timely"), worker.timer());
+        track.clone().enter();
+        let (Some(zero), Some(mut loggers)) = (zero, worker.log_register()) else { return };
+        let (mut names, mut starts) = (BTreeMap::new(), Vec::new());
+        loggers.insert::<TimelyEventBuilder, _>("timely", move |_, events| {
+            for (time, event) in events.iter().flatten() {
+                match event {
+                    TimelyEvent::Operates(operator) => drop(names.insert(operator.id, operator.name.clone())),
+                    TimelyEvent::Shutdown(operator) => drop(names.remove(&operator.id)),
+                    TimelyEvent::Schedule(turn) if turn.start_stop == StartStop::Start => starts.push(*time),
+                    TimelyEvent::Schedule(turn) => {
+                        if let Some((start, name)) = starts.pop().zip(names.get(&turn.id)) {
+                            track.record(name, zero + start, zero + *time);
+                        }
+                    }
+                    _ => {}
+                }
+            }
+        });
+    }
+}

@@ -1,0 +1,94 @@
+//! An optimizer's step on a run of weights or on scattered rows, a strip at a time.
+
+use super::tree::{self, Addends};
+use crate::Result;
+use crate::device::all_finite;
+use crate::nn::{Rows, RowsRef};
+use crate::operators::allreduce::Rule;
+use crate::optim::Update;
+
+/// The floats that are summed or gathered and then updated, while they are in the nearest cache.
+pub(super) const STRIP: usize = 1 << 11;
+
+impl Rule<'_> {
+    fn apply(
+        &self,
+        gradient: &[f32],
+        weights: &mut [f32],
+        state: &mut [&mut [f32]],
+        scaled: &mut Vec<f32>,
+    ) -> Result<()> {
+        let Self { optimizer, count, learning_rate, scale, .. } = *self;
+        if !all_finite(gradient) {
+            return Err(self.non_finite());
+        }
+        if scale != 1.0 {
+            scaled.clear();
+            scaled.extend(gradient.iter().map(|value| value * scale));
+        }
+        let gradient = if scale == 1.0 { gradient } else { scaled };
+        optimizer.update(Update { weights, gradient, state, count, learning_rate });
+        Ok(())
+    }
+
+    /// Sums and updates in one pass. Looking for what is not finite beforehand would cost another.
+    pub(super) fn apply_to_run(
+        &self,
+        addends: &Addends,
+        weights: &mut [f32],
+        state: &mut [Vec<f32>],
+    ) -> Result<()> {
+        let (mut scratch, mut scaled) = (tree::scratch(addends), Vec::new());
+        let mut entries: Vec<_> = state.iter_mut().map(|values| values.chunks_mut(STRIP)).collect();
+        let mut strips = Vec::with_capacity(entries.len());
+        for (weights, start) in weights.chunks_mut(STRIP).zip((0..).step_by(STRIP)) {
+            strips.clear();
+            strips.extend(entries.iter_mut().filter_map(Iterator::next));
+            self.apply(
+                tree::sum(addends, start..start + weights.len(), &mut scratch),
+                weights,
+                &mut strips,
+                &mut scaled,
+            )?;
+        }
+        Ok(())
+    }
+
+    /// `weights` and each entry of `state` hold a table's rows from `first` on. Returns the new rows.
+    pub(super) fn apply_to_rows(
+        &self,
+        gradient: RowsRef,
+        first: usize,
+        weights: &mut [f32],
+        state: &mut [Vec<f32>],
+    ) -> Result<Rows> {
+        let Some(width) = gradient.values.len().checked_div(gradient.ids.len()) else {
+            return Ok(Rows::default());
+        };
+        let mut tables: Vec<_> =
+            [weights].into_iter().chain(state.iter_mut().map(Vec::as_mut_slice)).collect();
+        let (mut strips, mut values) =
+            (vec![Vec::new(); tables.len()], Vec::with_capacity(gradient.values.len()));
+        let (rows, mut scaled) = (STRIP.div_ceil(width), Vec::new());
+        for (ids, gradient) in gradient.ids.chunks(rows).zip(gradient.values.chunks(rows * width)) {
+            let places =
+                || ids.iter().map(|&id| (id as usize - first) * width).map(|start| start..start + width);
+            for (strip, table) in strips.iter_mut().zip(&tables) {
+                strip.clear();
+                places().for_each(|place| strip.extend_from_slice(&table[place]));
+            }
+            let (weights, state) = strips.split_first_mut().expect("the weights are first");
+            self.apply(
+                gradient,
+                weights,
+                &mut state.iter_mut().map(Vec::as_mut_slice).collect::<Vec<_>>(),
+                &mut scaled,
+            )?;
+            for (strip, table) in strips.iter().zip(&mut tables) {
+                places().zip(strip.chunks(width)).for_each(|(place, row)| table[place].copy_from_slice(row));
+            }
+            values.extend_from_slice(&strips[0]);
+        }
+        Ok(Rows { ids: gradient.ids.to_vec(), values })
+    }
+}
