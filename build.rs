@@ -9,7 +9,8 @@ fn main() {
         .unwrap_or_else(|error| panic!("no libtorch in {given} ({error}); run `make setup`"));
     let include = lib.with_file_name("include");
 
-    println!("cargo::rerun-if-changed=src/device/shim.cpp");
+    let sources = ["src/device/shim.cpp", "src/device/allocator.cpp"];
+    sources.iter().for_each(|source| println!("cargo::rerun-if-changed={source}"));
     cc::Build::new()
         .cpp(true)
         .std("c++17")
@@ -17,7 +18,7 @@ fn main() {
         .flag(&include)
         // GCC finds these in libtorch's headers after inlining, which `-isystem` does not cover.
         .flag_if_supported("-Wno-maybe-uninitialized")
-        .file("src/device/shim.cpp")
+        .files(sources)
         .compile("epochflow_shim");
 
     println!("cargo::rustc-link-arg=-Wl,-rpath,{}", lib.display());

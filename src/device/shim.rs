@@ -1,4 +1,4 @@
-//! libtorch's threads, version counters, TorchScript buffers and unbound kernels, through `shim.cpp`.
+//! libtorch's threads, version counters, TorchScript buffers and unbound kernels, through C++.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -28,6 +28,7 @@ unsafe extern "C" {
         visit: unsafe extern "C" fn(*mut c_void, *const c_char, *mut C_tensor),
     );
     safe fn epochflow_flush_denormals();
+    safe fn epochflow_keep_large_blocks();
     fn epochflow_version(tensor: *const C_tensor) -> i64;
 }
 
@@ -38,9 +39,10 @@ pub(crate) fn flush_denormals() {
 }
 
 /// Gives the calling thread a team of `threads` for libtorch's kernels. The team is started later by
-/// this thread, and flushes denormals as it does.
+/// this thread, and flushes denormals as it does. Its largest tensors are kept when they are freed.
 pub(crate) fn prepare_compute_thread(threads: usize) {
     flush_denormals();
+    epochflow_keep_large_blocks();
     // The first query makes a thread adopt the process-wide value, which must not happen later.
     tch::get_num_threads();
     tch::set_num_threads(i32::try_from(threads).unwrap_or(i32::MAX));

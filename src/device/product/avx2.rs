@@ -28,6 +28,8 @@ const FEWEST_ROWS: usize = 16;
 const SMALLEST_RIGHT: i64 = 128 * 128;
 /// The highest share of non-zeros at which this is faster than libtorch, where that has AVX2 too.
 const DENSEST: f64 = 0.55;
+/// How far ahead the rows of the result are fetched. They lie too far apart for the processor to guess.
+const ROWS_AHEAD: usize = 4;
 const SAMPLED: usize = 1024;
 
 /// `None` if libtorch should do it.
@@ -256,6 +258,11 @@ fn panel(
         let (mut first, runs_per_row) = (0, DEPTH.div_ceil(result.len()));
         for (row, (&end, result)) in lists.ends.iter().zip(&mut result).enumerate() {
             right.prefetch(next_block, row * runs_per_row..(row + 1) * runs_per_row);
+            if pass + 1 == left.len() {
+                let later = result.as_ptr().wrapping_add(ROWS_AHEAD * right.columns);
+                (0..PANEL / LINE)
+                    .for_each(|line| _mm_prefetch::<_MM_HINT_T1>(later.wrapping_add(line * LINE).cast()));
+            }
             let mut sums = if pass == 0 { start } else { unfinished[row] };
             for (&value, &offset) in lists.values[first..end].iter().zip(&lists.offsets[first..end]) {
                 let value = _mm256_set1_ps(value);
@@ -269,10 +276,11 @@ fn panel(
             }
             first = end;
             if pass + 1 == left.len() {
-                let sums: [f32; PANEL] = bytemuck::cast(sums);
-                match <&mut [f32; PANEL]>::try_from(&mut **result) {
-                    Ok(whole) => *whole = sums,
-                    Err(_) => result.copy_from_slice(&sums[..columns.len()]),
+                let is_whole = result.len() == PANEL;
+                let target = if is_whole { &mut **result } else { &mut padded[..] };
+                (0..PANEL / LANES).for_each(|at| store(&mut target[at * LANES..], sums[at]));
+                if !is_whole {
+                    result.copy_from_slice(&padded[..columns.len()]);
                 }
             } else if pass == 0 {
                 unfinished.push(sums);
