@@ -40,9 +40,11 @@ lint:
 
 bench: build
 	@$(SETUP) --tools test --petastorm
-	cargo build $(CARGO_FLAGS) --example bench_table
+	cargo build $(CARGO_FLAGS) --example bench_table --example bench_step
 	.venv/bin/python benches/loading.py --petastorm .venv-petastorm/bin/python
 	.venv/bin/python benches/checkpoints.py --mnist "$(DATA)/mnist"
 	.venv/bin/python benches/run.py --mnist "$(DATA)/mnist"
+	.venv/bin/python benches/steps.py
+	.venv/bin/python benches/traffic.py
 	.venv/bin/python benches/flat.py --mnist "$(DATA)/mnist"
 	.venv/bin/python benches/workloads.py

@@ -1,10 +1,13 @@
 """Runs the built programs and their peers, and reads their logs."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,27 +21,42 @@ def peer_rate(script: str, *flags: object) -> float:
     return float(json.loads(done.stdout)["rows_per_s"])
 
 
-def train(directory: Path, processes: int, *flags: object, program: str = "autoencoder") -> None:
-    """Its run directory is `run` in `directory`."""
-    hostfile = directory / "hosts"
-    with ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(processes)]
-        hostfile.write_text("".join(f"127.0.0.1:{listener.getsockname()[1]}\n" for listener in listeners))
-    command = [CHECKOUT / "target/release" / program, *flags, "--out", directory / "run"]
-    command += ["-n", processes, "-h", hostfile]
-    with ExitStack() as stack:
-        children = []
-        for index in range(processes):
-            children.append(
-                subprocess.Popen(
-                    [*map(str, command), "-p", str(index)], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+@dataclass
+class Programs:
+    """Where they are, and the variables that they get besides ours."""
+
+    directory: Path = CHECKOUT / "target/release"
+    variables: dict[str, str] = field(default_factory=dict)
+
+    @contextmanager
+    def start(
+        self, directory: Path, processes: int, program: str, *flags: object
+    ) -> Iterator[list["subprocess.Popen[str]"]]:
+        """The run directory is `run` in `directory`. Any process that is left at the end is killed."""
+        hostfile = directory / "hosts"
+        with ExitStack() as stack:
+            listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(processes)]
+            hostfile.write_text("".join(f"127.0.0.1:{listener.getsockname()[1]}\n" for listener in listeners))
+        command = [self.directory / program, *flags, "--out", directory / "run", "-n", processes, "-h", hostfile]
+        with ExitStack() as stack:
+            children = []
+            for index in range(processes):
+                words, variables = [*map(str, command), "-p", str(index)], os.environ | self.variables
+                children.append(
+                    subprocess.Popen(words, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
                 )
-            )
-            stack.callback(children[-1].kill)
-        for child in children:
-            _, messages = child.communicate(timeout=DEADLINE_SECONDS)
-            if child.returncode != 0:
-                sys.exit(messages)
+                stack.callback(children[-1].kill)
+            yield children
+
+    def train(self, directory: Path, processes: int, *flags: object, program: str = "autoencoder") -> None:
+        with self.start(directory, processes, program, *flags) as children:
+            for child in children:
+                _, messages = child.communicate(timeout=DEADLINE_SECONDS)
+                if child.returncode != 0:
+                    sys.exit(messages)
+
+
+train = Programs().train
 
 
 def epoch_lines(directory: Path) -> list[dict[str, Any]]:

@@ -8,7 +8,6 @@ import json
 import re
 import statistics
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -16,10 +15,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from programs import CHECKOUT, epoch_lines, peer_rate, train
+from programs import CHECKOUT, epoch_lines, train
+from turns import on_two_cores
 
 BATCH, WARMUP = 4096, 4
-ONE_PROCESS = ("--processes", 1, "--threads", 2)
 
 
 def write_clicks(path: Path, rows: int) -> None:
@@ -37,28 +36,21 @@ def write_clicks(path: Path, rows: int) -> None:
     pq.write_table(pa.table(columns), path, row_group_size=BATCH)
 
 
-def wide_and_deep(clicks: Path, hidden: list[int], steps: int) -> float:
+def wide_and_deep(clicks: Path, hidden: list[int], steps: int, processes: int, workers: int) -> float:
     with tempfile.TemporaryDirectory() as name:
-        flags = ["--train", clicks, "--batch-size", BATCH, "--lr", 0.05, "--deep_hidden_units", *hidden, "-w", 2]
+        flags = ["--train", clicks, "--batch-size", BATCH, "--lr", 0.05, "--deep_hidden_units", *hidden, "-w", workers]
         flags += ["--benchmark", "--benchmark_warmup_steps", WARMUP, "--benchmark_steps", WARMUP + steps]
-        train(Path(name), 1, *flags, "--results_dir", name, program="wide_and_deep")
+        train(Path(name), processes, *flags, "--results_dir", name, program="wide_and_deep")
         lines = (Path(name) / "log.json").read_text().splitlines()[1:-1]
     return float(statistics.harmonic_mean(json.loads(line[5:])["data"]["samplesps"] for line in lines))
 
 
-def river(segments: int, epochs: int) -> float:
+def river(segments: int, epochs: int, processes: int, workers: int) -> float:
     with tempfile.TemporaryDirectory() as name:
-        flags = ["--segments", segments, "--pretrain-steps", 0, "--validation-days", 0, "--stride", 73, "-w", 2]
-        train(Path(name), 1, *flags, "--epochs", epochs, program="river")
+        flags = ["--segments", segments, "--pretrain-steps", 0, "--validation-days", 0, "--stride", 73, "-w", workers]
+        train(Path(name), processes, *flags, "--epochs", epochs, program="river")
         lines = epoch_lines(Path(name))[1:]
     return float(sum(line["rows"] for line in lines) / sum(line["seconds"] for line in lines))
-
-
-def compare(title: str, ours: Callable[[], float], peer: Callable[..., float], rounds: int) -> None:
-    turns = [(ours(), peer(), peer(*ONE_PROCESS)) for _ in range(rounds)]
-    own, *others = (statistics.median(rates) for rates in zip(*turns, strict=True))
-    rates = " | ".join(f"{rate:,.0f}" if rate > 100 else f"{rate:.1f}" for rate in [own, *others])
-    print(f"| {title} | {rates} | {own / max(others):.2f} |", flush=True)
 
 
 def late_epochs() -> None:
@@ -78,16 +70,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
-    print("| median rows/s | epochflow -w 2 | DDP | 1 process | × the better |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         clicks = Path(name) / "clicks.parquet"
         write_clicks(clicks, 64 * BATCH)
         for title, hidden, steps in [("5 × 1024", [1024] * 5, 12), ("256 and 128", [256, 128], 60)]:
-            peer = partial(peer_rate, "wide_and_deep.py", "--steps", steps, "--hidden", *hidden)
-            compare(f"Wide & Deep, {title}", partial(wide_and_deep, clicks, hidden, steps), peer, rounds)
+            peer = ["wide_and_deep.py", "--steps", steps, "--hidden", *hidden]
+            on_two_cores(f"Wide & Deep, {title}", partial(wide_and_deep, clicks, hidden, steps), peer, rounds)
     for segments, epochs, steps in [(42, 11, 30), (456, 3, 12)]:
-        peer = partial(peer_rate, "river.py", "--steps", steps, "--segments", segments)
-        compare(f"river, {segments} segments", partial(river, segments, epochs), peer, rounds)
+        peer = ["river.py", "--steps", steps, "--segments", segments]
+        on_two_cores(f"river, {segments} segments", partial(river, segments, epochs), peer, rounds)
     late_epochs()
 
 

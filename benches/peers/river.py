@@ -30,8 +30,14 @@ class Rgcn(nn.Module):
 
 def make_step(args: argparse.Namespace) -> Callable[[], None]:
     shape = (args.batch_size // args.processes, args.segments, 365)
-    x, y, observed = torch.randn(*shape, 8), torch.randn(*shape, 1), torch.rand(*shape, 1) < 0.1
-    model = common.distribute(Rgcn(8, 20, torch.rand(args.segments, args.segments).softmax(1)), args)
+    if args.matmuls_only:  # a day's gates and messages as one product, and the graph's
+        gates, graph = (shape[0] * shape[1], 28, 100, True, True), (shape[0] * 20, shape[1], shape[1], False, True)
+        return common.matmul_step([gates, graph], repeats=365)
+    x, y, chance = (t.to(args.device) for t in (torch.randn(*shape, 8), torch.randn(*shape, 1), torch.rand(*shape, 1)))
+    observed = chance < 0.1
+    model = common.distribute(
+        Rgcn(8, 20, torch.rand(args.segments, args.segments, device=args.device).softmax(1)), args
+    )
     optimizer = torch.optim.Adam(model.parameters(), 5e-3, fused=None if args.stock else True)
 
     def step() -> None:

@@ -39,11 +39,14 @@ class WideAndDeep(nn.Module):
 
 def make_step(args: argparse.Namespace) -> Callable[[], None]:
     rows, rng = args.batch_size // args.processes, np.random.default_rng(torch.initial_seed())
+    if args.matmuls_only:
+        widths = [DENSE + sum(d for _, d, _ in HASHED), *args.hidden, 1]
+        return common.matmul_step([(rows, a, b, True, True) for a, b in pairwise(widths)])
     batches = [
         (
-            [torch.from_numpy(rng.zipf(1.1, (rows, k)) % n) for n, _, k in HASHED],
-            torch.rand(rows, DENSE),
-            torch.rand(rows, 1).round(),
+            [torch.from_numpy(rng.zipf(1.1, (rows, k)) % n).to(args.device) for n, _, k in HASHED],
+            torch.rand(rows, DENSE, device=args.device),
+            torch.rand(rows, 1, device=args.device).round(),
         )
         for _ in range(16)
     ]
@@ -53,7 +56,9 @@ def make_step(args: argparse.Namespace) -> Callable[[], None]:
     def step() -> None:
         ids, dense, clicked = batches[rng.integers(len(batches))]
         optimizer.zero_grad()
-        F.binary_cross_entropy_with_logits(model(ids, dense), clicked).backward()
+        with common.autocast(args):
+            loss = F.binary_cross_entropy_with_logits(model(ids, dense), clicked)
+        loss.backward()
         optimizer.step()
 
     return step

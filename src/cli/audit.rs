@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use arrow::array::AsArray;
@@ -12,6 +11,7 @@ use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::lines::each_line;
 use super::say;
 use crate::run::directory::{EPOCHS, FAILURE, FILES, RUN, SAMPLES, STEPS, numbered};
 use crate::{Error, ErrorKind, Result};
@@ -91,17 +91,11 @@ impl<'a> Files<'a> {
 
 /// A last line that was cut short by a kill is left out.
 fn lines<T: DeserializeOwned>(path: &Path) -> Result<Vec<T>> {
-    let file = File::open(path).map_err(|cause| Error::file("read", path, cause))?;
-    let (mut reader, mut line, mut all) = (BufReader::new(file), Vec::new(), Vec::new());
-    while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
-        let damaged = |cause| {
-            Error::data(format!(
-                "{path:?}, line {}: it is damaged ({cause}); restore the file",
-                all.len() + 1
-            ))
-        };
-        all.push(serde_json::from_slice(&std::mem::take(&mut line)).map_err(damaged)?);
-    }
+    let mut all = Vec::new();
+    each_line(path, |line| {
+        all.push(line);
+        Ok(())
+    })?;
     Ok(all)
 }
 

@@ -3,6 +3,7 @@
 mod audit;
 mod inspect;
 mod launch;
+mod lines;
 mod report;
 
 use std::fmt::Display;

@@ -115,7 +115,7 @@ impl Cluster {
         let sockets: Vec<_> = peers.iter().map(|(peer, link)| (*peer, &link.mesh)).collect();
         let track =
             |name: &str| Some(tracing.as_ref()?.timeline.track(layout.process * layout.workers, name));
-        let mesh = Mesh::start(&sockets, track)?;
+        let mesh = Mesh::start(&sockets, layout.workers_on_host, track)?;
         let process = Arc::new(Process::new(layout, senders, mesh, tracing, self));
         let mut watchers = Vec::new();
         for ((peer, link), outbox) in peers.into_iter().zip(outboxes) {

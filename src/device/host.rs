@@ -32,6 +32,17 @@ pub(crate) fn stop_pacing(socket: &std::net::TcpStream) {
     }
 }
 
+/// Has the system hold little that it cannot send yet, since an urgent message cannot pass that.
+pub(crate) fn keep_send_queue_short(socket: &std::net::TcpStream) {
+    #[cfg(target_os = "linux")]
+    {
+        use std::os::fd::AsRawFd;
+        let (level, option, bytes) = (libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, 512_i32 << 10);
+        // SAFETY: the descriptor is open, and the value is as long as we say.
+        unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, (&raw const bytes).cast(), 4) };
+    }
+}
+
 /// The process's resident memory, where the system tells it.
 pub(crate) fn resident_bytes() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;

@@ -21,6 +21,8 @@ use crate::operators::{Epoch, Standing, Step};
 use crate::whole_file::{self, Synced};
 use crate::{Error, Result};
 
+/// The version of the layout, in `run.json`.
+pub(crate) const FORMAT: u64 = 1;
 pub(crate) const MODEL: &str = "model.safetensors";
 pub(crate) const RUN: &str = "run.json";
 /// Exists from a start's first step until its model is saved.

@@ -114,8 +114,17 @@ impl Phase {
 
 /// Over the files of `data`, in their order.
 pub(super) fn one_pass(data: &Plan, settings: &Settings, purpose: Purpose) -> Plan {
-    let Settings { seed, batch_size, micro_batches, threads_per_worker, validation_split, prefetch, .. } =
-        *settings;
+    let Settings {
+        seed,
+        batch_size,
+        micro_batches,
+        threads_per_worker,
+        validation_split,
+        prefetch,
+        device,
+        precision,
+        ..
+    } = *settings;
     let scores = purpose != Purpose::Fit;
     let settings = Settings {
         seed,
@@ -126,6 +135,8 @@ pub(super) fn one_pass(data: &Plan, settings: &Settings, purpose: Purpose) -> Pl
         threads_per_worker,
         validation_split,
         shuffle_buffer: Some(0),
+        device,
+        precision,
         ..Settings::default()
     };
     Plan {

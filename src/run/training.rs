@@ -8,7 +8,7 @@ use timely::worker::Worker;
 
 use super::callbacks::Setup;
 use super::crew::Crew;
-use super::directory::{self, Claim};
+use super::directory::{self, Claim, FORMAT};
 use super::display::Display;
 use super::leader::Leader;
 use super::opening::{Opened, Start};
@@ -21,9 +21,6 @@ use crate::cluster::{Layout, Process};
 use crate::device::{CatchSignals, LIBTORCH_VERSION};
 use crate::error::without_secrets;
 use crate::{Cluster, Error, Result};
-
-/// The version of the run directory's layout, in `run.json`.
-const FORMAT: u64 = 1;
 
 /// What a process's workers share.
 struct Run {

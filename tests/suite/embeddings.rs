@@ -18,7 +18,7 @@ fn loss(summed: Tensor, averaged: Tensor, single: Tensor, gain: &Tensor) -> Tens
 }
 
 /// One table is looked up twice, and the other has fewer rows than there are workers.
-fn trainer(recipe: impl Into<Recipe>) -> Trainer {
+pub fn trainer(recipe: impl Into<Recipe>) -> Trainer {
     let model = |vars: &Vars| {
         let large = Embedding::new(vars / "large", 37, 5, Init::Normal(1.0))?;
         let small = Embedding::new(vars / "small", 2, 1, Init::Normal(1.0))?;

@@ -239,6 +239,20 @@ pub fn in_processes(
     (0..processes).map(start).collect::<Vec<_>>().into_iter().map(Running::wait).collect()
 }
 
+/// Whether this is a copy of the test binary with `variables` set. Otherwise it runs the calling test
+/// again in such a copy, which must pass.
+pub fn is_copy_with(variables: &[(&str, &Path)]) -> bool {
+    const MARK: &str = "EPOCHFLOW_TEST_COPY";
+    if std::env::var_os(MARK).is_some() {
+        return true;
+    }
+    let (test, mut command) =
+        (thread::current().name().unwrap().to_owned(), Command::new(std::env::current_exe().unwrap()));
+    command.args([&test, "--exact", "--nocapture"]).env(MARK, "1").envs(variables.iter().copied());
+    crate::support::assert_says(Running::start(&mut command).wait().succeeded().stdout, &["1 passed"]);
+    false
+}
+
 pub fn python(script: &str, arguments: &[&Path]) -> Value {
     let mut command = Command::new(Path::new(CHECKOUT).join(".venv/bin/python"));
     command.arg(Path::new(CHECKOUT).join("tests").join(script)).args(arguments);

@@ -11,7 +11,7 @@ use crate::gradients::features;
 use crate::processes::{CHECKOUT, Running, Scratch, python};
 use crate::support::*;
 
-fn trainer(file: PathBuf, adjust: fn(TorchScript) -> TorchScript) -> Trainer {
+pub fn trainer(file: PathBuf, adjust: fn(TorchScript) -> TorchScript) -> Trainer {
     let model = move |vars: &Vars| {
         let (body, head) =
             (adjust(TorchScript::load(vars / "body", &file)?), Dense::new(vars / "head", 8, 1));

@@ -1,9 +1,8 @@
 //! The lines of a run's logs. Fields that a later version adds are passed over.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
+use std::fs;
+use std::io;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
@@ -11,11 +10,9 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use crate::cli::audit::Balance;
-use crate::run::directory::RUN;
+use crate::cli::lines::damaged;
+use crate::run::directory::{FORMAT, RUN};
 use crate::{Error, Result};
-
-/// The layout of the run directory that this module reads.
-const FORMAT: u64 = 1;
 
 /// The logs have `null` for a value that is not finite, which is NaN here.
 #[derive(Clone, Copy)]
@@ -134,29 +131,4 @@ pub(super) fn bytes(path: &Path) -> Result<Option<Vec<u8>>> {
 pub(super) fn json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let parsed = bytes(path)?.map(|bytes| serde_json::from_slice(&bytes));
     parsed.transpose().map_err(|cause| damaged(format!("{path:?}"), cause))
-}
-
-/// Hands one line at a time to `take`, which may say what is wrong with it.
-///
-/// True if the last line was cut short, by a kill or because it is being written. It is left out.
-pub(super) fn each_line<T: DeserializeOwned>(
-    path: &Path,
-    mut take: impl FnMut(T) -> Result<(), String>,
-) -> Result<bool> {
-    let unreadable = |cause| Error::file("read", path, cause);
-    let (mut reader, mut line) = (BufReader::new(File::open(path).map_err(unreadable)?), Vec::new());
-    for number in 1_u64.. {
-        line.clear();
-        reader.read_until(b'\n', &mut line).map_err(unreadable)?;
-        let Some(whole) = line.strip_suffix(b"\n") else { break };
-        serde_json::from_slice(whole)
-            .map_err(|cause| cause.to_string().replace(" at line 1 column ", " at column "))
-            .and_then(&mut take)
-            .map_err(|cause| damaged(format!("{path:?}, line {number}"), cause))?;
-    }
-    Ok(!line.is_empty())
-}
-
-fn damaged(place: String, cause: impl Display) -> Error {
-    Error::data(format!("{place}: it is damaged ({cause}); restore the file"))
 }

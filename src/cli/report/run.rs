@@ -11,6 +11,7 @@ use super::logs::{self, EpochLine, EvaluationLine, Float, Scores, StepLine};
 use super::speed::Timing;
 use super::verdicts::Account;
 use crate::Result;
+use crate::cli::lines::each_line;
 use crate::run::directory::{EPOCHS, EVALUATION, EVALUATIONS, FAILURE, MODEL, STEPS, UNFINISHED};
 
 #[derive(Default)]
@@ -88,8 +89,8 @@ impl Run {
     /// The steps are read last, so that they cover the other logs even while the run writes them.
     fn read_logs(&mut self, path: &Path) -> Result<()> {
         let mut evaluations = VecDeque::<EvaluationLine>::new();
-        let epochs_cut = logs::each_line(&path.join(EPOCHS), |line| self.add_epoch(line))?;
-        let evaluations_cut = logs::each_line(&path.join(EVALUATIONS), |line: EvaluationLine| {
+        let epochs_cut = each_line(&path.join(EPOCHS), |line| self.add_epoch(line))?;
+        let evaluations_cut = each_line(&path.join(EVALUATIONS), |line: EvaluationLine| {
             if let Some(last) = evaluations.back().filter(|last| last.steps > line.steps) {
                 return Err(format!(
                     "the evaluation after {} steps follows that after {}",
@@ -100,7 +101,7 @@ impl Run {
             Ok(())
         })?;
         self.add_evaluations(&mut evaluations);
-        let steps_cut = logs::each_line(&path.join(STEPS), |line| {
+        let steps_cut = each_line(&path.join(STEPS), |line| {
             self.add_step(line).map(|()| self.add_evaluations(&mut evaluations))
         })?;
 

@@ -63,7 +63,7 @@ impl Wire {
         let runs = runs.iter().map(|run| bytemuck::cast_slice(run));
         let mut pieces: Vec<_> =
             [bytemuck::bytes_of(&header), &note].into_iter().chain(runs).map(IoSlice::new).collect();
-        self.socket.1.float_bytes.fetch_add(4 * floats, Relaxed);
+
         let mut rest = &mut pieces[..];
         while !rest.is_empty() {
             match self.socket.write_vectored(rest) {
@@ -73,6 +73,7 @@ impl Wire {
                 Err(cause) => return Err(cause),
             }
         }
+        self.socket.1.float_bytes.fetch_add(4 * floats, Relaxed);
         Ok(())
     }
 }

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use super::{Letter, Tag};
 use crate::{Error, Result};
 
-/// Waking a core that has gone idle takes about as long as most waits within a step. Meanwhile any
-/// other thread may have the core.
-const YIELDING: Duration = Duration::from_micros(200);
+/// A core that has gone idle is slow to come back, in a virtual machine above all. So a worker with a
+/// core of its own waits this long by offering it to other threads, before it sleeps.
+const YIELDING: Duration = Duration::from_millis(3);
 
 pub(in crate::cluster) enum Mail {
     Letter(Letter),
@@ -22,8 +22,10 @@ pub(in crate::cluster) enum Mail {
 type Key = (Tag, usize);
 
 /// It holds at most two steps' messages, since no process can be further ahead.
-#[derive(Default)]
-pub(in crate::cluster) struct Inbox(Mutex<State>);
+pub(in crate::cluster) struct Inbox {
+    state: Mutex<State>,
+    yields: bool,
+}
 
 #[derive(Default)]
 struct State {
@@ -35,9 +37,16 @@ struct State {
 }
 
 impl Inbox {
+    pub(super) fn new(workers_on_host: usize) -> Self {
+        Self {
+            state: Mutex::default(),
+            yields: thread::available_parallelism().is_ok_and(|cores| workers_on_host <= cores.get()),
+        }
+    }
+
     pub(in crate::cluster) fn deliver(&self, key: Key, mail: Mail) {
         let waiter = {
-            let mut state = self.0.lock().unwrap();
+            let mut state = self.state.lock().unwrap();
             state.mail.insert(key, mail);
             state.waiters.remove(&key)
         };
@@ -48,7 +57,7 @@ impl Inbox {
     pub(in crate::cluster) fn take(&self, key: Key) -> Result<Mail> {
         let started = Instant::now();
         loop {
-            let mut state = self.0.lock().unwrap();
+            let mut state = self.state.lock().unwrap();
             if let Some(mail) = state.mail.remove(&key) {
                 return Ok(mail);
             }
@@ -61,7 +70,7 @@ impl Inbox {
                     key.1
                 )));
             }
-            let sleeps = started.elapsed() > YIELDING;
+            let sleeps = !self.yields || started.elapsed() > YIELDING;
             state.waiters.extend(sleeps.then(|| (key, thread::current())));
             drop(state);
             if sleeps { thread::park() } else { thread::yield_now() }
@@ -78,7 +87,7 @@ impl Inbox {
     }
 
     fn end(&self, change: impl FnOnce(&mut State)) {
-        let mut state = self.0.lock().unwrap();
+        let mut state = self.state.lock().unwrap();
         change(&mut state);
         state.waiters.values().for_each(Thread::unpark);
     }

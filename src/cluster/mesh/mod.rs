@@ -20,7 +20,7 @@ use self::inbox::Inbox;
 pub(super) use self::inbox::Mail;
 use super::traffic::{Counted, Traffic};
 use crate::Result;
-use crate::device::{Flat, flush_denormals};
+use crate::device::{Flat, flush_denormals, keep_send_queue_short};
 use crate::timeline::{Track, span};
 
 type Job = Box<dyn FnOnce(&mut Wire) -> io::Result<()> + Send>;
@@ -46,10 +46,12 @@ impl Mesh {
     /// The threads end when the mesh is closed and the sockets are shut down.
     pub(super) fn start(
         sockets: &[(usize, &TcpStream)],
+        workers_on_host: usize,
         track: impl Fn(&str) -> Option<Track>,
     ) -> Result<Arc<Self>> {
         let (traffic, mut links) = (Arc::<Traffic>::default(), BTreeMap::new());
         for &(peer, socket) in sockets {
+            keep_send_queue_short(socket);
             let wire = Mutex::new(Wire {
                 socket: Counted(socket.try_clone()?, traffic.clone()),
                 scratch: Vec::new(),
@@ -60,7 +62,7 @@ impl Mesh {
             );
         }
         let mesh = Arc::new(Self {
-            inbox: Inbox::default(),
+            inbox: Inbox::new(workers_on_host),
             traffic,
             landings: Mutex::default(),
             spares: Spares::default(),

@@ -1,0 +1,166 @@
+"""Checks epochflow's CUDA path against its CPU path, and then times it beside PyTorch. All data is generated or built in.
+
+It needs this checkout, a Python with the CUDA wheel of torch 2.11.0, numpy and pyarrow, and the programs, which
+may have been built on a machine with no GPU. It runs them on that wheel's libraries.
+"""
+
+import argparse
+import gzip
+import importlib.util
+import json
+import struct
+import sys
+import tempfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "benches"))
+
+from clusters import check, steps, wait_until
+from programs import DEADLINE_SECONDS, Programs, epoch_lines, peer_rate
+from turns import Entrants, compare
+from workloads import write_clicks
+
+CUDA = ["--device", "cuda"]
+STEPS = 3
+# Small enough for the CPU. Adam's first steps magnify rounding, so the rates are low.
+CHECKED: dict[str, list[object]] = {
+    "autoencoder": ["--batch-size", 100, "--lr", 1e-5],
+    "classifier": ["--batch-size", 50, "--eval-steps", 1],
+    "wide_and_deep": ["--batch-size", 100, "--deep_hidden_units", 32, "--eval-steps", 1, "--eval-batch-size", 100],
+    "river": ["--segments", 4, "--pretrain-steps", 0, "--validation-days", 0, "--recurrent-dropout", 0.1],
+}
+# cuDNN's convolutions are in TF32.
+TOLERANCE = {"f32": 2e-3, "f16": 2e-2, "bf16": 5e-2}
+
+
+def losses(programs: Programs, program: str, *starts: tuple[int, list[object]]) -> list[float]:
+    """Of each step and of the last evaluation, after one start after another, each with its processes and flags."""
+    with tempfile.TemporaryDirectory() as name:
+        run = Path(name) / "run"
+        for at, (processes, flags) in enumerate(starts):
+            limit = ["--resume", "--max-steps", STEPS - len(starts) + at + 1]
+            programs.train(Path(name), processes, *CHECKED[program], *limit, *flags, program=program)
+        lines = (run / "steps.jsonl").read_text().splitlines() + [path.read_text() for path in run.glob("eval.json")]
+    return [json.loads(line)["loss"] for line in lines]
+
+
+def check_results(programs: Programs, gpus: int) -> None:
+    ways: dict[str, list[tuple[int, list[object]]]] = {
+        "one worker": [(1, [*CUDA])],
+        "a worker for each GPU, in bf16": [(1, [*CUDA, "-w", gpus, "--precision", "bf16"])],
+        "two processes, in f16": [(2, [*CUDA, "--precision", "f16"])],
+        "workers that share a GPU, then the CPU, then a process for each GPU": [
+            (1, [*CUDA, "-w", gpus + 1]),
+            (1, []),
+            (gpus, [*CUDA]),
+        ],
+    }
+    for program in CHECKED:
+        expected = losses(programs, program, (1, []))
+        for way, starts in ways.items():
+            found = losses(programs, program, *starts)
+            error = max(abs(one / other - 1) for one, other in zip(found, expected, strict=True))
+            print(f"{program}, {way}: the losses are within {error:.1e} of the CPU's", flush=True)
+            check(error < TOLERANCE[next((name for name in TOLERANCE if name in starts[0][1]), "f32")], "that is close")
+
+
+def check_failures(programs: Programs) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        with programs.start(Path(name), 2, "autoencoder", *CUDA, "--batch-size", 16, "--epochs", 10**6) as (
+            first,
+            second,
+        ):
+            wait_until(lambda: steps(Path(name) / "run") >= STEPS or first.poll() is not None, "it trains")
+            second.kill()
+            seconds = wait_until(lambda: first.poll() is not None, "the survivor ends")
+            check(
+                first.returncode == 1 and "process 1" in first.communicate()[1], "the survivor names the dead process"
+            )
+        print(f"The survivor of a kill ended after {seconds:.1f} s.")
+    hidden = replace(programs, variables=programs.variables | {"CUDA_VISIBLE_DEVICES": "", "SIMULATED_GPUS": "0"})
+    with tempfile.TemporaryDirectory() as name, hidden.start(Path(name), 1, "autoencoder", *CUDA) as (only,):
+        check("no GPU" in only.communicate(timeout=DEADLINE_SECONDS)[1] and only.returncode == 2, "no GPU is an error")
+
+
+def write_images(folder: Path, rows: int) -> Path:
+    """In MNIST's form, and about as sparse."""
+    rng, path = np.random.default_rng(0), folder / "train-images-idx3-ubyte.gz"
+    pixels = rng.integers(0, 256, (rows, 784), np.uint8) * (rng.random((rows, 784), np.float32) < 0.2)
+    path.write_bytes(gzip.compress(struct.pack(">4I", 0x803, rows, 28, 28) + pixels.tobytes(), 1))
+    labels = struct.pack(">2I", 0x801, rows) + rng.integers(0, 10, rows, np.uint8).tobytes()
+    (folder / "train-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
+    return path
+
+
+def rate(programs: Programs, program: str, *flags: object) -> float:
+    """After an epoch to warm up."""
+    with tempfile.TemporaryDirectory() as name:
+        programs.train(Path(name), 1, *flags, "--epochs", 2, program=program)
+        line = epoch_lines(Path(name))[1]
+    print(f"{program}: {line['time']}", file=sys.stderr)
+    return float(line["rows_per_s"])
+
+
+def benchmark(programs: Programs, gpus: int, rounds: int, device: str, scale: float) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        images, clicks = write_images(Path(name), int(240_000 * scale)), Path(name) / "clicks.parquet"
+        write_clicks(clicks, int(500_000 * scale))
+        river: list[object] = ["--pretrain-steps", 0, "--validation-days", 0, "--stride", int(30 / scale)]
+        workloads: list[tuple[str, int, int, list[object], list[object]]] = [
+            ("autoencoder", 1024, 500, ["--train", images], ["--mnist", name]),
+            ("autoencoder", 8192, 100, ["--train", images], ["--mnist", name]),
+            ("wide_and_deep", 16384, 30, ["--train", clicks, "--lr", 0.05], []),
+            ("river", 2 * gpus, 10, [*river, "--segments", 456], []),
+        ]
+        for program, batch, count, own, theirs in workloads:
+            both = ["--device", device, "--batch-size", batch]
+            ours = partial(rate, programs, program, *both, "-w", gpus, *own)
+            peer = partial(
+                peer_rate, f"{program}.py", *both, "--processes", gpus, "--steps", 1 + int(count * scale), *theirs
+            )
+            entrants: Entrants = {"epochflow": ours, "PyTorch": peer}
+            if device == "cuda" and program != "river":
+                entrants |= {
+                    "epochflow, bf16": partial(ours, "--precision", "bf16"),
+                    "PyTorch, bf16": partial(peer, "--bf16"),
+                }
+            compare(f"{program}, batch {batch}", entrants, [name for name in entrants if "PyTorch" in name], rounds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--programs", type=Path, default=Programs().directory, help="the directory of the four programs"
+    )
+    parser.add_argument("--rounds", type=int, default=3, help="of the benchmark; 0 only checks")
+    parser.add_argument("--gpus", type=int, help="by default all")
+    parser.add_argument("--libraries", type=Path, help="a directory that comes before the wheel's")
+    parser.add_argument("--rehearse", action="store_true", help="only run the benchmark, briefly and on the CPU")
+    args = parser.parse_args()
+    wheel = importlib.util.find_spec("torch") or sys.exit("error: this Python has no torch; install torch==2.11.0")
+    folders = [args.libraries, Path(str(wheel.origin)).with_name("lib")]
+    programs = Programs(
+        args.programs.resolve(), {"LD_LIBRARY_PATH": ":".join(str(one.resolve()) for one in folders if one)}
+    )
+    if args.rehearse:
+        return benchmark(programs, 1, 1, "cpu", 0.04)
+    if not args.gpus:
+        import torch
+
+        args.gpus = torch.cuda.device_count() or sys.exit("error: PyTorch finds no GPU; check nvidia-smi")
+        print(f"{args.gpus} × {torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    if args.gpus == 1:
+        print("With one GPU, NCCL is not used, and so not checked.")
+    check_results(programs, args.gpus)
+    check_failures(programs)
+    print("All checks passed.", flush=True)
+    if args.rounds:
+        benchmark(programs, args.gpus, args.rounds, "cuda", 1)
+
+
+if __name__ == "__main__":
+    main()

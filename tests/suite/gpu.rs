@@ -1,0 +1,215 @@
+//! The CUDA path against the CPU's, on the simulated GPUs of `tests/simulated_gpu`.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use epochflow::optim::schedule::Constant;
+use epochflow::optim::{Optimizer, Update};
+use epochflow::prelude::*;
+use epochflow::{DeviceKind, Report, Trainer};
+
+use crate::gradients::network;
+use crate::processes::{CHECKOUT, Running, Scratch, is_copy_with, python};
+use crate::support::*;
+use crate::{embeddings, precision, torch_script};
+
+fn libraries() -> PathBuf {
+    let built = Path::new(env!("CARGO_TARGET_TMPDIR")).join("simulated_gpu");
+    Running::start(Command::new(Path::new(CHECKOUT).join("tests/simulated_gpu/build.sh")).arg(&built))
+        .wait()
+        .succeeded();
+    built
+}
+
+/// libtorch looks for CUDA once, so a test that uses it needs a process of its own.
+fn has_two_gpus() -> bool {
+    is_copy_with(&[("LD_LIBRARY_PATH", &libraries())]) && {
+        run(counting(1).train(|vars| network(vars, false), Sgd::new(0.0)).device(DeviceKind::Cuda), 1)
+            .unwrap();
+        true
+    }
+}
+
+#[track_caller]
+fn assert_alike(found: &Report, expected: &Report) {
+    let tensors = found.weights.tensors().unwrap();
+    expected
+        .weights
+        .tensors()
+        .unwrap()
+        .iter()
+        .for_each(|(name, tensor)| assert_close(&tensors[name], tensor, 1e-4, name));
+    assert!((found.epochs.last().unwrap().loss / expected.epochs.last().unwrap().loss - 1.0).abs() < 1e-4);
+}
+
+/// Alone, over NCCL, with a shared GPU, and with processes that share both.
+#[track_caller]
+fn check(trainer: impl Fn() -> Trainer) {
+    let (expected, on_gpu) = (run(trainer(), 1).unwrap(), || trainer().device(DeviceKind::Cuda));
+    let clusters = [run_over_tcp(2, 1, |_| on_gpu()), run_over_tcp(3, 2, |_| on_gpu())];
+    for [first, rest @ ..] in
+        clusters.iter().map(|reports| [0, 1].map(|at| bytes(&reports[at].as_ref().unwrap().weights)))
+    {
+        assert!(rest.iter().all(|other| *other == first), "the replicas differ");
+    }
+    let threads = [1, 2, 3].map(|workers| run(on_gpu(), workers));
+    threads
+        .into_iter()
+        .chain(clusters.into_iter().flatten())
+        .for_each(|report| assert_alike(&report.unwrap(), &expected));
+}
+
+/// It has no form for tensors.
+#[derive(Debug)]
+struct Averaging;
+
+impl Optimizer for Averaging {
+    fn learning_rate(&self) -> f64 {
+        0.05
+    }
+
+    fn state(&self) -> Vec<(&'static str, f32)> {
+        vec![("sum", 0.0)]
+    }
+
+    fn update(&self, update: Update) {
+        for ((weight, gradient), sum) in
+            update.weights.iter_mut().zip(update.gradient).zip(&mut *update.state[0])
+        {
+            *sum += gradient;
+            *weight -= update.learning_rate as f32 * *sum / update.count as f32;
+        }
+    }
+}
+
+fn dense(recipe: impl Into<Recipe>) -> Trainer {
+    // The last batch has fewer rows than some clusters have workers.
+    counting(44).batch(20).train(|vars| network(vars, true), recipe).epochs(2)
+}
+
+#[test]
+fn batch_norm_dropout_groups_and_clipping_give_the_cpus_model() {
+    if has_two_gpus() {
+        let recipe = || {
+            Recipe::new(Sgd::new(0.02).momentum(0.9))
+                .group("1.*", Averaging, Constant)
+                .freeze("norm.weight")
+                .clip_norm(1.0)
+        };
+        check(|| dense(recipe()));
+        check(|| {
+            dense(recipe())
+                .micro_batches(5)
+                .validation_split(0.2)
+                .then(counting(20).batch(10), Sgd::new(0.01))
+        });
+    }
+}
+
+#[test]
+fn tables_and_unused_parameters_give_the_cpus_model() {
+    if has_two_gpus() {
+        check(|| {
+            embeddings::trainer(
+                Recipe::new(Adam::adamw(0.01, 0.1))
+                    .group("small.*", Ftrl::new(0.1).l1(0.01), Constant)
+                    .clip_norm(1.0),
+            )
+        });
+        let rarely = |vars: &Vars| {
+            let [common, rare, _never] =
+                ["common", "rare", "never"].map(|name| vars.parameter(name, &[3], Init::Constant(1.0)));
+            Ok(move |batch: &MicroBatch| {
+                let loss = Loss::global(&common.square().sum(None))?.named("common");
+                Ok(if values(batch).contains(&7) {
+                    loss + Loss::counted(&rare.sum(None), 2.0)?
+                } else {
+                    loss
+                })
+            })
+        };
+        check(|| counting(30).batch(6).train(rarely, Adam::adamw(0.1, 0.1)).epochs(2));
+    }
+}
+
+#[test]
+fn a_checkpoint_moves_between_gpus_and_the_cpu_and_a_torchscript_module_trains() {
+    if has_two_gpus() {
+        let scratch = Scratch::new();
+        let all: [&dyn Fn() -> Trainer; 2] =
+            [&|| dense(Sgd::new(0.02).momentum(0.9)), &|| embeddings::trainer(Adam::new(0.01))];
+        for (at, trainer) in all.into_iter().enumerate() {
+            let saving = || trainer().out(scratch.path(&at.to_string())).resume();
+            run(saving().device(DeviceKind::Cuda).max_steps(2), 2).unwrap();
+            run(saving().max_steps(4), 3).unwrap();
+            assert_alike(&run(saving().device(DeviceKind::Cuda), 3).unwrap(), &run(trainer(), 1).unwrap());
+        }
+        // Python needs the real libtorch.
+        // SAFETY: no other thread is running.
+        unsafe { std::env::remove_var("LD_LIBRARY_PATH") };
+        python("pytorch_script.py", &["export".as_ref(), &scratch.path("")]);
+        let module = || torch_script::trainer(scratch.path("body.pt"), |body| body).micro_batches(2);
+        assert_alike(&run(module().device(DeviceKind::Cuda), 2).unwrap(), &run(module(), 1).unwrap());
+    }
+}
+
+#[test]
+fn an_overflow_is_run_again_and_what_is_not_finite_is_named() {
+    if has_two_gpus() {
+        let steep = |slope| precision::steep(slope, Sgd::new(1.0)).device(DeviceKind::Cuda);
+        assert_eq!(precision::weight(&run(steep(100.0), 2).unwrap()), -100.0);
+        assert_says(run(steep(1e30), 2).unwrap_err(), &["step 0", "the gradient of \"weight\""]);
+    }
+}
+
+#[test]
+fn the_programs_pass_the_checks_for_a_gpu_machine() {
+    let mut script = Command::new(Path::new(CHECKOUT).join(".venv/bin/python"));
+    script
+        .arg(Path::new(CHECKOUT).join("scripts/gpu.py"))
+        .args(["--rounds", "0", "--gpus", "2", "--libraries"])
+        .arg(libraries());
+    script.arg("--programs").arg(Path::new(env!("CARGO_BIN_EXE_autoencoder")).parent().unwrap());
+    assert_says(Running::start(&mut script).wait().succeeded().stdout, &["All checks passed"]);
+}
+
+#[test]
+fn a_step_waits_for_the_gpu_three_times_and_its_batch_is_copied_ahead() {
+    let (scratch, libraries) = (Scratch::new(), libraries());
+    let counts = |steps: u64| {
+        let variables = format!("LD_LIBRARY_PATH={} SIMULATED_GPU_COUNTS=counts", libraries.display());
+        scratch
+            .start_with(&variables, &format!("--device cuda --batch-size 16 --max-steps {steps}"))
+            .wait()
+            .succeeded();
+        ["host_waits", "pinned_copies"].map(|name| scratch.json("counts")[name].as_u64().unwrap())
+    };
+    let ([early_waits, early_copies], [waits, copies]) = (counts(10), counts(30));
+    // The losses, the buffers and the norm. Each copy ahead is waited for by a thread of its own.
+    assert_eq!((waits - copies) - (early_waits - early_copies), 3 * 20);
+    assert!(copies > early_copies);
+}
+
+#[test]
+fn nccl_is_aborted_when_a_peer_dies_and_a_missing_gpu_is_an_error() {
+    let scratch = Scratch::new();
+    let (variables, hosts) = (
+        format!("LD_LIBRARY_PATH={} TMPDIR=. SIMULATED_NCCL_LOG=nccl", libraries().display()),
+        scratch.hosts(2),
+    );
+    let [first, second] = [0, 1].map(|index| {
+        scratch.start_with(&variables, &format!("--device cuda --batch-size 16 --out run {hosts} -p {index}"))
+    });
+    crate::processes::wait_until(|| {
+        std::fs::metadata(scratch.path("run/steps.jsonl")).is_ok_and(|about| about.len() > 0)
+    });
+    second.signal("KILL");
+    first.wait().failed(1, &["process 1", "died"]);
+    assert_says(String::from_utf8(scratch.bytes("nccl")).unwrap(), &["init rank 1 of 2", "abort rank 0"]);
+
+    scratch
+        .start_with("CUDA_VISIBLE_DEVICES=", "--device cuda --out none")
+        .wait()
+        .failed(2, &["--device cuda", "--device cpu"]);
+    assert!(!scratch.path("none").exists());
+}
