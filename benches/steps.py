@@ -46,6 +46,23 @@ def medians(title: str, entrants: Entrants, rounds: int) -> list[float]:
     return [statistics.median(found) for found in in_turns(title, entrants, rounds).values()]
 
 
+def like_for_like(rounds: int) -> None:
+    """At the largest size, writing the gradient is much of epochflow's time."""
+    size = max(SIZES.values())
+    entrants: Entrants = {
+        "epochflow -n 2": partial(allreduce, size),
+        "gloo alone": partial(peer, size),
+        "gloo after writing its tensor": partial(peer, size, "--write"),
+        "a step of DDP": partial(peer, size, "--train"),
+    }
+    print_row("the largest size", entrants, rounds)
+
+
+def print_row(title: str, entrants: Entrants, rounds: int) -> None:
+    found = " | ".join(f"{time:,.0f}" for time in medians(title, entrants, rounds))
+    print(f"\n| {title} | {' | '.join(entrants)} |\n{'|---' * (len(entrants) + 1)}|\n| median µs | {found} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
@@ -54,6 +71,7 @@ def main() -> None:
     for title, size in SIZES.items():
         ours, gloo = medians(title, {"ours": partial(allreduce, size), "gloo": partial(peer, size)}, rounds)
         print(f"| {title} | {ours:,.0f} | {gloo:,.0f} | {gloo / ours:.2f} |", flush=True)
+    like_for_like(rounds)
     entrants: Entrants = {
         "epochflow -w 1": partial(whole_step, 1, 1),
         "1 process": partial(peer, 4096, "--train", "--processes", 1),
@@ -61,8 +79,7 @@ def main() -> None:
         "-n 2": partial(whole_step, 2, 1),
         "DDP": partial(peer, 4096, "--train"),
     }
-    found = " | ".join(f"{time:,.0f}" for time in medians("a step", entrants, rounds))
-    print(f"\n| | {' | '.join(entrants)} |\n{'|---' * 6}|\n| median µs a step | {found} |")
+    print_row("a step", entrants, rounds)
 
 
 if __name__ == "__main__":

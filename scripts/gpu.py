@@ -8,6 +8,7 @@ import argparse
 import gzip
 import importlib.util
 import json
+import re
 import struct
 import sys
 import tempfile
@@ -20,7 +21,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "benches"))
 
 from clusters import check, steps, wait_until
-from programs import DEADLINE_SECONDS, Programs, epoch_lines, peer_rate
+from programs import CHECKOUT, DEADLINE_SECONDS, Programs, epoch_lines, peer_rate
 from turns import Entrants, compare
 from workloads import write_clicks
 
@@ -37,18 +38,27 @@ CHECKED: dict[str, list[object]] = {
 TOLERANCE = {"f32": 2e-3, "f16": 2e-2, "bf16": 5e-2}
 
 
-def losses(programs: Programs, program: str, *starts: tuple[int, list[object]]) -> list[float]:
+def losses(programs: Programs, program: str, data: list[object], *starts: tuple[int, list[object]]) -> list[float]:
     """Of each step and of the last evaluation, after one start after another, each with its processes and flags."""
     with tempfile.TemporaryDirectory() as name:
         run = Path(name) / "run"
         for at, (processes, flags) in enumerate(starts):
             limit = ["--resume", "--max-steps", STEPS - len(starts) + at + 1]
-            programs.train(Path(name), processes, *CHECKED[program], *limit, *flags, program=program)
+            programs.train(Path(name), processes, *CHECKED[program], *data, *limit, *flags, program=program)
         lines = (run / "steps.jsonl").read_text().splitlines() + [path.read_text() for path in run.glob("eval.json")]
     return [json.loads(line)["loss"] for line in lines]
 
 
-def check_results(programs: Programs, gpus: int) -> None:
+def small_clicks(folder: Path) -> list[object]:
+    """The flags for Outbrain's features with small tables, whose checkpoints take no time."""
+    features, clicks = folder / "features.toml", folder / "clicks.parquet"
+    text = (CHECKOUT / "pipelines/wide_and_deep/outbrain.toml").read_text()
+    features.write_text(re.sub(r"buckets = [\d_]{4,}", "buckets = 999", text))
+    write_clicks(clicks, 1000)
+    return ["--features", features, "--train", clicks, "--eval", clicks]
+
+
+def check_results(programs: Programs, gpus: int, clicks: list[object]) -> None:
     ways: dict[str, list[tuple[int, list[object]]]] = {
         "one worker": [(1, [*CUDA])],
         "a worker for each GPU, in bf16": [(1, [*CUDA, "-w", gpus, "--precision", "bf16"])],
@@ -60,9 +70,10 @@ def check_results(programs: Programs, gpus: int) -> None:
         ],
     }
     for program in CHECKED:
-        expected = losses(programs, program, (1, []))
+        data = clicks if program == "wide_and_deep" else []
+        expected = losses(programs, program, data, (1, []))
         for way, starts in ways.items():
-            found = losses(programs, program, *starts)
+            found = losses(programs, program, data, *starts)
             error = max(abs(one / other - 1) for one, other in zip(found, expected, strict=True))
             print(f"{program}, {way}: the losses are within {error:.1e} of the CPU's", flush=True)
             check(error < TOLERANCE[next((name for name in TOLERANCE if name in starts[0][1]), "f32")], "that is close")
@@ -155,7 +166,8 @@ def main() -> None:
         print(f"{args.gpus} × {torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     if args.gpus == 1:
         print("With one GPU, NCCL is not used, and so not checked.")
-    check_results(programs, args.gpus)
+    with tempfile.TemporaryDirectory() as name:
+        check_results(programs, args.gpus, small_clicks(Path(name)))
     check_failures(programs)
     print("All checks passed.", flush=True)
     if args.rounds:

@@ -22,7 +22,7 @@ class First(nn.Module):
 def make_step(args: argparse.Namespace) -> Callable[[], object]:
     tensor = torch.zeros(args.bytes // 4)
     if not args.train:
-        return lambda: dist.all_reduce(tensor)
+        return lambda: dist.all_reduce(tensor.zero_() if args.write else tensor)
     model = common.distribute(First(len(tensor)), args)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
 
@@ -38,4 +38,5 @@ if __name__ == "__main__":
     parser = common.arguments(__doc__, batch_size=1, steps=1000)
     parser.add_argument("--bytes", type=int, required=True)
     parser.add_argument("--train", action="store_true")
+    parser.add_argument("--write", action="store_true", help="write the tensor first, as a backward pass does")
     common.measure(make_step, parser.parse_args())

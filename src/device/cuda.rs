@@ -1,6 +1,6 @@
 //! Finding GPUs, and streams on them. CUDA is loaded only when a run asks for it.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
@@ -43,7 +43,7 @@ pub(crate) fn count_gpus() -> Result<usize> {
         })?;
         usize::try_from(tch::Cuda::device_count()).ok().filter(|&count| count > 0).ok_or_else(|| {
             Error::settings(
-                "--device cuda finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu",
+                "--device cuda finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES, and that the program has not seeded libtorch or asked it about CUDA before; or use --device cpu",
             )
         })
     };
@@ -137,10 +137,7 @@ impl Drop for SideStream {
     }
 }
 
-fn check(message: *const c_char) -> Result<()> {
-    if message.is_null() {
-        return Ok(());
-    }
-    // SAFETY: the shim's messages are C strings that last until this thread's next call.
-    Err(Error::cluster(format!("CUDA failed: {}", unsafe { CStr::from_ptr(message) }.to_string_lossy())))
+fn check(failure: *const c_char) -> Result<()> {
+    // SAFETY: every caller passes what the shim has just returned.
+    unsafe { super::shim::outcome(failure) }.map_err(|cause| Error::cluster(cause).within("CUDA failed"))
 }

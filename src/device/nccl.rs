@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use tch::{Device, Kind, Tensor};
@@ -115,17 +115,26 @@ impl Nccl {
         })
     }
 
-    /// Starts to sum each tensor in place over the ranks. They must be kept until [`finish`](Self::finish).
-    pub(crate) fn all_reduce(&self, tensors: &[Tensor]) -> Result<()> {
-        let plain = |tensor: &Tensor| {
-            (tensor.kind(), tensor.device()) == (Kind::Float, self.device) && tensor.is_contiguous()
-        };
-        assert!(tensors.iter().all(plain), "NCCL sums contiguous floats on its own GPU");
-        self.stream.follow_main()?;
-        // SAFETY: the communicator is live, and each tensor has as many floats as we say.
-        self.call(|api| unsafe {
+    /// Starts to sum each rank's tensors in place. They must be kept until [`finish`](Self::finish).
+    ///
+    /// It takes all ranks of this process, and launches them as one. Otherwise a call on another thread
+    /// that waits for one rank's kernel could keep a second rank from launching, and neither would end.
+    pub(crate) fn all_reduce(ranks: &[(&Self, &[Tensor])]) -> Result<()> {
+        let (api, mut turns) = (Api::get()?, Vec::new());
+        for (rank, tensors) in ranks {
+            let plain = |tensor: &Tensor| {
+                (tensor.kind(), tensor.device()) == (Kind::Float, rank.device) && tensor.is_contiguous()
+            };
+            assert!(tensors.iter().all(plain), "NCCL sums contiguous floats on its own GPU");
+            rank.stream.follow_main()?;
+            turns.push(rank.take_turn()?);
+        }
+        let mut sums =
+            ranks.iter().flat_map(|(rank, tensors)| tensors.iter().map(move |tensor| (rank, tensor)));
+        // SAFETY: the communicators are live, and each tensor has as many floats as we say.
+        unsafe {
             api.check((api.group_start)())?;
-            let started = tensors.iter().try_for_each(|tensor| {
+            let started = sums.try_for_each(|(rank, tensor)| {
                 let floats = tensor.data_ptr();
                 api.check((api.all_reduce)(
                     floats,
@@ -133,18 +142,18 @@ impl Nccl {
                     tensor.numel(),
                     FLOAT32,
                     SUM,
-                    self.comm,
-                    self.stream.handle,
+                    rank.comm,
+                    rank.stream.handle,
                 ))
             });
             started.and(api.check((api.group_end)()))
-        })
+        }
     }
 
     /// Waits for the sums, or for an abort.
     pub(crate) fn finish(&self) -> Result<()> {
         self.stream.wait()?;
-        self.call(|_| Ok(()))
+        self.take_turn().map(drop)
     }
 
     /// An error that NCCL has met in the background.
@@ -171,15 +180,17 @@ impl Nccl {
         unsafe { (self.api.abort)(self.comm) };
     }
 
-    fn call(&self, call: impl FnOnce(&Api) -> Result<()>) -> Result<()> {
-        let _turn = self.turn.lock().unwrap();
-        if self.aborted.load(SeqCst) { Err(Error::cluster("the run was abandoned")) } else { call(self.api) }
+    fn take_turn(&self) -> Result<MutexGuard<'_, ()>> {
+        let turn = self.turn.lock().unwrap();
+        if self.aborted.load(SeqCst) { Err(Error::cluster("the run was abandoned")) } else { Ok(turn) }
     }
 }
 
 impl Drop for Nccl {
     fn drop(&mut self) {
-        // SAFETY: the communicator is live unless it was aborted, and then this is not called.
-        let _ = self.call(|api| api.check(unsafe { (api.destroy)(self.comm) }));
+        if !self.aborted.load(SeqCst) {
+            // SAFETY: the communicator is live, and nothing else has it.
+            unsafe { (self.api.destroy)(self.comm) };
+        }
     }
 }

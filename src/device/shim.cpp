@@ -190,19 +190,18 @@ void epochflow_parallel_for(int64_t count, const void* closure,
 }
 
 // `saved` holds the input, weight, mean and variance. `results` gets three new tensors.
-bool epochflow_batch_norm_backward(const at::Tensor* gradient, const at::Tensor* const* saved,
-                                   double epsilon, at::Tensor** results) noexcept {
-  try {
+const char* epochflow_batch_norm_backward(const at::Tensor* gradient, const at::Tensor* const* saved,
+                                          double epsilon, at::Tensor** results) noexcept {
+  return attempt([&] {
+    // CUDA's kernel wants the batch's statistics to be tensors, even where it does not use them.
+    const auto unused = saved[1]->new_empty({0});
     auto [input, weight, bias] =
-        at::native_batch_norm_backward(*gradient, *saved[0], *saved[1], *saved[2], *saved[3], {}, {},
+        at::native_batch_norm_backward(*gradient, *saved[0], *saved[1], *saved[2], *saved[3], unused, unused,
                                        /*train=*/false, epsilon, {true, true, true});
     results[0] = new at::Tensor(input);
     results[1] = new at::Tensor(weight);
     results[2] = new at::Tensor(bias);
-    return true;
-  } catch (const std::exception&) {
-    return false;
-  }
+  });
 }
 
 // Points the storage of `tensor`, and so every view of it, at the memory of `target`.

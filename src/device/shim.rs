@@ -20,7 +20,7 @@ unsafe extern "C" {
         saved: *const *const C_tensor,
         epsilon: f64,
         results: *mut *mut C_tensor,
-    ) -> bool;
+    ) -> *const c_char;
     fn epochflow_move_storage(tensor: *const C_tensor, target: *const C_tensor) -> bool;
     fn epochflow_script_buffers(
         module: *const c_void,
@@ -76,10 +76,23 @@ pub(crate) fn batch_norm_backward(
     let (saved, mut results) = (saved.map(Tensor::as_ptr), [std::ptr::null_mut(); 3]);
     // SAFETY: the tensors are live, and on success each result is a new tensor that we own.
     unsafe {
-        if !epochflow_batch_norm_backward(gradient.as_ptr(), saved.as_ptr(), epsilon, results.as_mut_ptr()) {
-            return Err(Error::user(format!("BatchNorm cannot take a gradient of {:?}", gradient.kind())));
-        }
+        let failure =
+            epochflow_batch_norm_backward(gradient.as_ptr(), saved.as_ptr(), epsilon, results.as_mut_ptr());
+        outcome(failure).map_err(|cause| Error::user(cause).within("BatchNorm's backward pass"))?;
         Ok(results.map(|result| Tensor::from_ptr(result)).into())
+    }
+}
+
+/// What a function of the shim has returned from `attempt`.
+///
+/// # Safety
+/// This thread has not called the shim since.
+pub(super) unsafe fn outcome(failure: *const c_char) -> Result<(), String> {
+    // SAFETY: unless it is null, it is a C string that lasts until this thread's next failure.
+    if failure.is_null() {
+        Ok(())
+    } else {
+        Err(unsafe { CStr::from_ptr(failure) }.to_string_lossy().into_owned())
     }
 }
 

@@ -89,6 +89,10 @@ class OnHost final : public c10::OperatorKernel {
     size_t count = schema.arguments().size(), first = stack->size() - count;
     IValue* args = stack->data() + first;
     Device device = common_device(schema, args);
+    // Its saved mean and deviation may be empty, but unlike the CPU's kernel not absent.
+    TORCH_CHECK(schema.name() != "aten::native_batch_norm_backward" ||
+                    (args[5].isTensor() && args[5].toTensor().defined()),
+                "save_mean should always be defined");
     ++counts.operators;
     if (waits_) counts.host_waits += waits_(Arguments(args, count));
 

@@ -46,6 +46,9 @@ trait Reducer: Send {
     /// Each of this worker's micro-batches gives each parameter once, as soon as it can.
     fn add(&mut self, micro_batch: usize, parameter: usize, gradient: Option<Gradient>) -> Result<()>;
 
+    /// The backward passes have just waited for a global sum.
+    fn note_backward_sum(&mut self) {}
+
     /// All backward passes are over. `used` tells for each worker which parameters it had a gradient for.
     fn gather(&mut self, used: &[&[bool]]) -> Result<()>;
 

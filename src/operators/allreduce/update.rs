@@ -118,6 +118,10 @@ impl Updater {
         self.reducer.add(micro_batch, parameter, gradient)
     }
 
+    pub(crate) fn note_backward_sum(&mut self) {
+        self.reducer.note_backward_sum();
+    }
+
     /// `first_scale` is that of the step's first attempt.
     pub(crate) fn conclude(&mut self, summaries: &[&Summary], first_scale: LossScale) -> Result<Verdict> {
         let (_span, step) = (span("allreduce and update"), report(summaries));

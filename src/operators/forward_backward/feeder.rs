@@ -1,5 +1,6 @@
 //! Has the next step's tensors copied to the GPU while this one runs.
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 use tch::Device;
@@ -11,6 +12,11 @@ use crate::operators::Flow;
 use crate::operators::census::Run;
 use crate::operators::offload::Helper;
 use crate::timeline::span;
+
+thread_local! {
+    /// This worker's, for all its dataflows: libtorch caches freed memory for each stream apart.
+    static STREAM: OnceCell<Result<Arc<SideStream>>> = const { OnceCell::new() };
+}
 
 pub(super) struct Feeder {
     device: Device,
@@ -26,15 +32,11 @@ impl Feeder {
     /// `None` on the CPU.
     pub(super) fn new(flow: &Flow, device: Device) -> Result<Option<Self>> {
         let Device::Cuda(gpu) = device else { return Ok(None) };
+        let stream =
+            STREAM.with(|stream| stream.get_or_init(|| SideStream::new(gpu).map(Arc::new)).clone())?;
         let thread = Helper::spawn(&flow.process, "feeder");
         thread.run(move || use_device(device));
-        Ok(Some(Self {
-            device,
-            thread,
-            stream: Arc::new(SideStream::new(gpu)?),
-            recent: [None, None],
-            next: None,
-        }))
+        Ok(Some(Self { device, thread, stream, recent: [None, None], next: None }))
     }
 
     /// `next` must be the micro-batches that [`hand_over`](Self::hand_over) gets next.

@@ -157,6 +157,11 @@ impl Attempt {
                 let _ = self.over.send(words);
                 return Ok(());
             };
+            if let (Call::Sum(SumTag { backward: true, .. }, _), Some(updater)) =
+                (&answer, &self.engine.updater)
+            {
+                updater.lock().unwrap().note_backward_sum();
+            }
             turns.answered = ranks
                 .into_iter()
                 .filter(|rank| turns.asking.contains_key(rank))

@@ -9,7 +9,7 @@ use crossbeam_channel::{RecvTimeoutError, Sender, bounded};
 use tch::{Device, Kind, Tensor};
 
 use crate::cluster::{Group, Process, Subject};
-use crate::device::{Floats, Nccl, gpu_identity, upload};
+use crate::device::{Floats, Nccl, gpu_identity, upload, use_device};
 use crate::{Error, Result};
 
 /// How often NCCL is asked for errors, and the run for a failure.
@@ -28,7 +28,7 @@ pub(super) trait Collective: Send + Sync {
 pub(super) fn connect(process: &Arc<Process>, group: Group, gpu: usize) -> Result<Box<dyn Collective>> {
     let gpus = group.all_gather(gpu_identity(gpu)?)?;
     Ok(if gpus.iter().collect::<BTreeSet<_>>().len() == gpus.len() {
-        Box::new(Watched::join(process, &group, gpu)?)
+        Box::new(Watched::join(process, group, gpu)?)
     } else {
         Box::new(Copies(group))
     })
@@ -36,6 +36,7 @@ pub(super) fn connect(process: &Arc<Process>, group: Group, gpu: usize) -> Resul
 
 /// NCCL never gives up by itself, so a thread aborts it when the run fails.
 struct Watched {
+    group: Group,
     shared: Arc<Shared>,
     /// The thread ends with this.
     _alive: Sender<()>,
@@ -50,36 +51,38 @@ struct Shared {
 }
 
 impl Watched {
-    fn join(process: &Arc<Process>, group: &Group, gpu: usize) -> Result<Self> {
+    fn join(process: &Arc<Process>, group: Group, gpu: usize) -> Result<Self> {
         let invitation = group.all_gather((group.worker == 0).then(Nccl::invitation).transpose()?)?;
         let ((alive, ended), shared) = (bounded(0), Arc::<Shared>::default());
         let (own, seen, started) = (process.clone(), shared.clone(), Instant::now());
         process.spawn("nccl-watch", move || {
-            let mut outcome = Ok(());
+            let mut outcome = use_device(Device::Cuda(gpu));
             while outcome.is_ok() && ended.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
                 outcome = own.check().and_then(|()| seen.check(started, own.patience));
             }
-            if outcome.is_err() || own.check().is_err() {
+            if outcome.is_err() || own.check().is_err() || seen.is_summing.load(Relaxed) {
                 seen.nccl.get().into_iter().for_each(Nccl::abort);
             }
             outcome
         });
         let invitation = invitation[0].as_deref().expect("worker 0 invites");
         let _ = shared.nccl.set(Nccl::join(invitation, group.worker, group.size(), gpu)?);
-        let (watched, trial) =
-            (Self { shared, _alive: alive }, [Tensor::f_zeros([1], (Kind::Float, Device::Cuda(gpu)))?]);
+        let (watched, trial) = (
+            Self { group, shared, _alive: alive },
+            [Tensor::f_zeros([1], (Kind::Float, Device::Cuda(gpu)))?],
+        );
         // NCCL makes most of its connections in the first sum.
         process.check().and_then(|()| watched.all_reduce(&trial)).and_then(|()| watched.finish())?;
         watched.shared.is_connected.store(true, Relaxed);
         Ok(watched)
     }
-
-    fn nccl(&self) -> &Nccl {
-        self.shared.nccl.get().expect("it has joined")
-    }
 }
 
 impl Shared {
+    fn nccl(&self) -> &Nccl {
+        self.nccl.get().expect("it has joined")
+    }
+
     fn check(&self, started: Instant, patience: Duration) -> Result<()> {
         if !self.is_connected.load(Relaxed) && started.elapsed() > patience {
             return Err(Error::cluster(format!(
@@ -93,11 +96,17 @@ impl Shared {
 impl Collective for Watched {
     fn all_reduce(&self, tensors: &[Tensor]) -> Result<()> {
         self.shared.is_summing.store(true, Relaxed);
-        self.nccl().all_reduce(tensors)
+        let own: Vec<_> = tensors.iter().map(Tensor::shallow_clone).collect();
+        let launched = self.group.meet((self.shared.clone(), own), |ranks, _| {
+            Nccl::all_reduce(
+                &ranks.iter().map(|(rank, tensors)| (rank.nccl(), &tensors[..])).collect::<Vec<_>>(),
+            )
+        });
+        launched.map(drop)
     }
 
     fn finish(&self) -> Result<()> {
-        self.nccl().finish().inspect(|()| self.shared.is_summing.store(false, Relaxed))
+        self.shared.nccl().finish().inspect(|()| self.shared.is_summing.store(false, Relaxed))
     }
 }
 

@@ -6,7 +6,7 @@ use tch::Tensor;
 
 use super::collective::{Collective, connect};
 use crate::Result;
-use crate::cluster::{Group, Process};
+use crate::cluster::{Activity, Group, Process};
 use crate::device::use_device;
 use crate::operators::Flow;
 use crate::operators::offload::Helper;
@@ -16,6 +16,7 @@ pub(super) struct Courier {
     process: Arc<Process>,
     thread: Helper,
     shared: Arc<Shared>,
+    waiting: Arc<Activity>,
 }
 
 #[derive(Default)]
@@ -31,6 +32,7 @@ impl Courier {
             process: flow.process.clone(),
             thread: Helper::spawn(&flow.process, "collective"),
             shared: Arc::default(),
+            waiting: flow.process.activities.add(flow.scope.index(), "the sum over the GPUs"),
         };
         let (process, shared) = (courier.process.clone(), courier.shared.clone());
         courier.thread.run(move || {
@@ -61,7 +63,7 @@ impl Courier {
             let _ = done.send(outcome);
             Ok(())
         });
-        self.process.wait_for(&finished)?
+        self.waiting.during(|| self.process.wait_for(&finished))?
     }
 }
 

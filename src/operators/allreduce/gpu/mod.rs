@@ -36,6 +36,11 @@ pub(super) struct GpuReducer {
     /// For each parameter, this worker's micro-batches that have yet to give it.
     missing: Vec<usize>,
     norm: f64,
+    /// Whether buckets leave during the backward pass. A call that waits for the whole GPU also waits for a
+    /// sum that has started, and so for every peer's backward pass. So none does in the first step, which has
+    /// most such calls, nor once those passes have waited for each other.
+    overlaps: bool,
+    waits_in_backward: bool,
 }
 
 impl GpuReducer {
@@ -55,6 +60,8 @@ impl GpuReducer {
             tables: tables.collect::<Result<_>>()?,
             missing: vec![0; weights.parameters().len()],
             norm: 0.0,
+            overlaps: false,
+            waits_in_backward: false,
         })
     }
 
@@ -86,7 +93,7 @@ impl Reducer for GpuReducer {
     fn begin(&mut self, holders: &[usize]) -> Result<()> {
         self.missing.fill(holders.iter().filter(|&&holder| holder == self.group.worker).count());
         self.dense.begin();
-        self.hand_on_buckets()
+        if self.overlaps { self.hand_on_buckets() } else { Ok(()) }
     }
 
     fn add(&mut self, _: usize, parameter: usize, gradient: Option<Gradient>) -> Result<()> {
@@ -97,10 +104,16 @@ impl Reducer for GpuReducer {
             _ => unreachable!("only tables have rows, and they are on the GPU"),
         }
         self.missing[parameter] -= 1;
-        self.hand_on_buckets()
+        if self.overlaps { self.hand_on_buckets() } else { Ok(()) }
+    }
+
+    fn note_backward_sum(&mut self) {
+        (self.overlaps, self.waits_in_backward) = (false, true);
     }
 
     fn gather(&mut self, _: &[&[bool]]) -> Result<()> {
+        self.hand_on_buckets()?;
+        self.overlaps = !self.waits_in_backward;
         let mut gradients = Vec::new();
         if !self.tables.is_empty() {
             let ids =
