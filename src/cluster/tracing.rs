@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
@@ -16,6 +16,8 @@ use crate::{Error, Result};
 /// Trace viewers do not load much more.
 pub(super) const MOST_BYTES: usize = 256 << 20;
 
+const OPENING: &str = r#"[{"ph":"M","name":"process_name","pid":0,"args":{"name":"worker 0"}}"#;
+
 pub(super) struct Tracing {
     pub(super) timeline: Arc<Timeline>,
     path: PathBuf,
@@ -25,11 +27,14 @@ pub(super) struct Tracing {
 
 impl Tracing {
     pub(super) fn new(path: &Path, layout: Layout) -> Result<Self> {
-        let create = || File::create(path).map_err(|cause| Error::file("write the timeline", path, cause));
+        let create = || {
+            check_is_free(path)?;
+            File::create(path).map_err(|cause| Error::file("write the timeline", path, cause))
+        };
         let file = Mutex::new((layout.process == 0).then(create).transpose()?);
         let tracing =
             Self { timeline: Timeline::new(MOST_BYTES / layout.processes), path: path.to_owned(), file };
-        tracing.write(r#"[{"ph":"M","name":"process_name","pid":0,"args":{"name":"worker 0"}}"#)?;
+        tracing.write(OPENING)?;
         Ok(tracing)
     }
 
@@ -67,4 +72,19 @@ impl Tracing {
             }
         });
     }
+}
+
+/// A slip of the hand must not cost the user's data, nor a file that the run is about to write.
+fn check_is_free(path: &Path) -> Result<()> {
+    let refuse =
+        |why| Err(Error::settings(format!("--timeline {path:?} {why}; choose a name such as trace.json")));
+    if path.extension().is_none_or(|ending| ending != "json") {
+        return refuse("does not end in .json");
+    }
+    if ["run.json", "eval.json"].iter().any(|name| path.ends_with(name)) {
+        return refuse("is the name of a run's own file");
+    }
+    let mut start = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(OPENING.len() as u64).read_to_end(&mut start));
+    if OPENING.as_bytes().starts_with(&start) { Ok(()) } else { refuse("exists, and is no timeline") }
 }

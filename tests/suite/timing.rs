@@ -114,5 +114,11 @@ fn the_timeline_has_every_worker_and_operator_and_gradients_leave_during_the_bac
         .sum::<f64>()
         / 4.0;
     assert!((line["time"]["compute"].as_f64().unwrap() - mean).abs() < 1e-9 && mean > 0.0);
+    scratch.write("data.json", "[1]");
+    for name in ["data.json", "run/model.safetensors", "run/eval.json"] {
+        scratch.autoencoder(&format!("--timeline {name}")).failed(2, &["--timeline", name]);
+    }
+    assert_eq!(scratch.bytes("data.json"), b"[1]");
+    scratch.autoencoder("--max-steps 0 --timeline trace.json").succeeded();
     scratch.autoencoder("--timeline absent/trace.json").failed(2, &["the timeline", "absent/trace.json"]);
 }

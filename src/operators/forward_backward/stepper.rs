@@ -90,6 +90,7 @@ impl Stepper {
             && self.waiting.front().is_some_and(|(step, _)| self.pause.allows(step.time.0))
             && let Some((step, time)) = self.waiting.pop_front()
         {
+            self.tracker.starve(false);
             let (task, results, waker) = (self.task(step), self.results.0.clone(), self.waker.clone());
             // Either fails only if the worker has ended.
             self.engine.start(task, move |stepped| drop((results.send(stepped), waker.activate())));
