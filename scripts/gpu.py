@@ -120,7 +120,7 @@ def benchmark(programs: Programs, gpus: int, rounds: int, device: str, scale: fl
     with tempfile.TemporaryDirectory() as name:
         images, clicks = write_images(Path(name), int(240_000 * scale)), Path(name) / "clicks.parquet"
         write_clicks(clicks, int(500_000 * scale))
-        river: list[object] = ["--pretrain-steps", 0, "--validation-days", 0, "--stride", int(30 / scale)]
+        river: list[object] = ["--pretrain-steps", 0, "--validation-days", 0, "--stride", 30]
         workloads: list[tuple[str, int, int, list[object], list[object]]] = [
             ("autoencoder", 1024, 500, ["--train", images], ["--mnist", name]),
             ("autoencoder", 8192, 100, ["--train", images], ["--mnist", name]),
@@ -150,7 +150,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="of the benchmark; 0 only checks")
     parser.add_argument("--gpus", type=int, help="by default all")
     parser.add_argument("--libraries", type=Path, help="a directory that comes before the wheel's")
-    parser.add_argument("--rehearse", action="store_true", help="only run the benchmark, briefly and on the CPU")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="try the benchmark on the CPU; its figures mean nothing"
+    )
     args = parser.parse_args()
     wheel = importlib.util.find_spec("torch") or sys.exit("error: this Python has no torch; install torch==2.11.0")
     folders = [args.libraries, Path(str(wheel.origin)).with_name("lib")]
