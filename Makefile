@@ -4,7 +4,11 @@ SETUP := python3 scripts/setup.py
 # The real data sets that `test-data` and `bench` read. docs/contributing.md says what it holds.
 DATA ?= ../shared/data
 
-.PHONY: build setup demo test test-data test-cluster lint bench
+# Where `install` puts the programs.
+PREFIX ?= $(HOME)/.local
+PROGRAMS := epochflow epochflow-tools autoencoder classifier wide_and_deep river
+
+.PHONY: build setup demo install test test-data test-cluster test-adoption test-manual lint bench
 .NOTPARALLEL:
 
 build: setup
@@ -15,6 +19,12 @@ setup:
 
 demo: build
 	target/release/autoencoder -w 2 --epochs 10
+
+# A shell leaves the ~ in PREFIX=~/x alone.
+install: DIRECTORY = $(DESTDIR)$(patsubst ~/%,$(HOME)/%,$(PREFIX))/bin
+install: build
+	install -d "$(DIRECTORY)"
+	install $(addprefix "$(or $(CARGO_TARGET_DIR),target)"/release/,$(PROGRAMS)) "$(DIRECTORY)"
 
 test:
 	@$(SETUP) --tools test
@@ -28,6 +38,14 @@ test-cluster: build
 	@$(SETUP) --tools test
 	.venv/bin/python scripts/chaos.py
 	.venv/bin/python scripts/launchers.py
+
+test-adoption: build
+	@$(SETUP) --tools test
+	.venv/bin/python scripts/adoption.py
+
+test-manual: build
+	@$(SETUP) --tools test
+	.venv/bin/python scripts/manual.py --data "$(DATA)"
 
 lint:
 	@$(SETUP) --tools test lint

@@ -4,8 +4,8 @@
 use std::time::Instant;
 
 use epochflow::callbacks::{Callback, Run};
-use epochflow::operators::Step;
 use epochflow::prelude::*;
+use epochflow::reports::Step;
 
 /// Prints the seconds from the start of `main` to the end of the first step.
 struct FirstStep(Option<Instant>);

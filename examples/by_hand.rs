@@ -9,7 +9,7 @@ use epochflow::timely::dataflow::operators::{Inspect, Probe};
 
 /// Rebuilds each image from 32 numbers.
 fn bottleneck(vars: &Vars) -> Result<impl Model + use<>> {
-    let (down, up) = (Dense::new(vars / "down", 784, 32), Dense::new(vars / "up", 32, 784));
+    let (down, up) = (Dense::new(vars / "down", 784, 32)?, Dense::new(vars / "up", 32, 784)?);
     Ok(move |batch: &MicroBatch| {
         let pixels = batch.floats("image", 784)? / 255.0;
         Loss::mse(&up.forward(&down.forward(&pixels)?)?, &pixels)
@@ -18,7 +18,7 @@ fn bottleneck(vars: &Vars) -> Result<impl Model + use<>> {
 
 fn train() -> Result<()> {
     let images = Source::files(["pipelines/data/fashion-mnist.parquet"]).columns(["image"]);
-    let plan = Plan::new(images)?.batch(200).epochs(3).seed(7);
+    let plan = Plan::new(images)?.batch_size(200).epochs(3).seed(7);
 
     let weights = Cluster::from_args()?.execute(move |worker| {
         let speaks = worker.index() == 0;

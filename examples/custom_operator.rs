@@ -33,7 +33,7 @@ fn quota<'scope>(blocks: SampleStream<'scope>, flow: &Flow<'scope>) -> SampleStr
                 }
                 blocks.sort_by_key(|block| block.ids()[0]);
                 for block in blocks {
-                    let (kept, surplus) = take(&block, &mut taken).expect("the data has labels");
+                    let (kept, surplus) = take(&block, &mut taken).unwrap_or_else(|error| error.raise());
                     // Without this line, the audit would end the run and name the missing rows.
                     ledger.dropped(&surplus);
                     output.session(&time).give(kept);
@@ -52,7 +52,7 @@ fn take(block: &Samples, taken: &mut [u32; 256]) -> Result<(Samples, Samples)> {
 }
 
 fn linear(vars: &Vars) -> Result<impl Model + use<>> {
-    let layer = Dense::new(vars / "layer", 784, 10);
+    let layer = Dense::new(vars / "layer", 784, 10)?;
     Ok(move |batch: &MicroBatch| {
         Loss::cross_entropy(
             &layer.forward(&(batch.floats("image", 784)? / 255.0))?,

@@ -43,7 +43,7 @@ impl Table for Thermometer {
 }
 
 fn line(vars: &Vars) -> Result<impl Model + use<>> {
-    let layer = Dense::new(vars / "line", 1, 1);
+    let layer = Dense::new(vars / "line", 1, 1)?;
     Ok(move |batch: &MicroBatch| {
         Loss::mse(&layer.forward(&batch.floats("celsius", 1)?)?, &batch.floats("fahrenheit", 1)?)
     })

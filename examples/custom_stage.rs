@@ -37,7 +37,7 @@ fn convolutional(vars: &Vars) -> Result<impl Model + use<>> {
         nn::conv2d(vars / "convolution", 1, 8, 5, nn::ConvConfig { stride: 2, ..Default::default() });
     let output = nn::linear(vars / "output", 8 * 12 * 12, 10, Default::default());
     Ok(move |batch: &MicroBatch| {
-        let images = batch.floats("image", SIDE * SIDE)?.view([-1, 1, 28, 28]) / 255.0;
+        let images = batch.floats("image", 784)?.view([-1, 1, 28, 28]) / 255.0;
         let logits = images.apply(&convolution).relu().flat_view().apply(&output);
         Loss::cross_entropy(&logits, &batch.classes("label", 10)?)
     })

@@ -25,7 +25,7 @@ struct Arguments {
 
 fn classifier(vars: &Vars, backbone: &Path) -> Result<impl Model + use<>> {
     let backbone = TorchScript::load(vars / "backbone", backbone)?;
-    let (head, accuracy) = (Dense::new(vars / "head", 64, 10), vars.metric("accuracy", Accuracy));
+    let (head, accuracy) = (Dense::new(vars / "head", 64, 10)?, vars.metric("accuracy", Accuracy));
     Ok(move |batch: &MicroBatch| {
         let images = batch.floats("image", 784)?.view([-1, 1, 28, 28]) / 255.0;
         let (logits, labels) =

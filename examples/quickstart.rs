@@ -2,8 +2,8 @@
 use epochflow::prelude::*;
 
 fn classifier(vars: &Vars) -> Result<impl Model + use<>> {
-    let hidden = Dense::new(vars / "hidden", 784, 128);
-    let output = Dense::new(vars / "output", 128, 10);
+    let hidden = Dense::new(vars / "hidden", 784, 128)?;
+    let output = Dense::new(vars / "output", 128, 10)?;
     Ok(move |batch: &MicroBatch| {
         let pixels = batch.floats("image", 784)? / 255.0;
         let logits = output.forward(&hidden.forward(&pixels)?.relu())?;

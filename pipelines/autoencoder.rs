@@ -42,16 +42,16 @@ impl Autoencoder {
         let vars = &vars.with_convention(Convention::Keras);
         let stack = |name: &str, widths: &[i64]| {
             let sizes = widths.windows(2).enumerate();
-            sizes.map(|(at, size)| Dense::new(vars / name / at, size[0], size[1])).collect()
+            sizes.map(|(at, size)| Dense::new(vars / name / at, size[0], size[1])).collect::<Result<_>>()
         };
         Ok(Self {
             images: images.clone(),
-            encoder: stack("encoder", &[PIXELS, 1024, 256, 128]),
-            decoder: stack("decoder", &[128, 128, 256, 1024, PIXELS]),
-            head: stack("head", &[128, 128, 64, 32]),
-            norm: BatchNorm::new(vars / "norm", 32),
+            encoder: stack("encoder", &[PIXELS, 1024, 256, 128])?,
+            decoder: stack("decoder", &[128, 128, 256, 1024, PIXELS])?,
+            head: stack("head", &[128, 128, 64, 32])?,
+            norm: BatchNorm::new(vars / "norm", 32)?,
             dropout: Dropout::new(vars / "dropout", dropout)?,
-            output: Dense::new(vars / "output", 32, CLASSES),
+            output: Dense::new(vars / "output", 32, CLASSES)?,
             accuracy: vars.metric("accuracy", Accuracy),
         })
     }

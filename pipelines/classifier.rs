@@ -71,19 +71,16 @@ impl Classifier {
         Ok(Self {
             images: images.clone(),
             convolutions: [convolution("conv1", 1, 16), convolution("conv2", 16, 32)],
-            hidden: Dense::new(vars / "hidden", 32 * 4 * 4, 128),
+            hidden: Dense::new(vars / "hidden", 32 * 4 * 4, 128)?,
             dropout: Dropout::new(vars / "dropout", 0.25)?,
-            output: Dense::new(vars / "output", 128, CLASSES),
-            meters: [vars.metric("accuracy", Accuracy), vars.metric("top5", TopK(5))],
+            output: Dense::new(vars / "output", 128, CLASSES)?,
+            meters: [vars.metric("accuracy", Accuracy), vars.metric("top5", TopK::new(5))],
         })
     }
 
     fn logits(&self, batch: &MicroBatch) -> Result<Tensor> {
-        let pixels = if batch.is_training() {
-            batch.floats(SHIFTED, PIXELS as usize)
-        } else {
-            self.images.pixels(batch)
-        };
+        let pixels =
+            if batch.is_training() { batch.floats(SHIFTED, PIXELS) } else { self.images.pixels(batch) };
         let maps =
             self.convolutions.iter().fold(pixels?.view([-1, 1, SIDE, SIDE]), |maps, (weight, bias)| {
                 maps.conv2d(weight, Some(bias), 1, 0, 1, 1).max_pool2d_default(2).relu()

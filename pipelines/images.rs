@@ -34,18 +34,17 @@ impl Images {
             Source::files(&flags.train)
         };
         let source = source.columns([&self.image].into_iter().chain((!flags.predict).then_some(&self.label)));
-        let source =
-            source.expect_width(&self.image, PIXELS as usize).expect_classes(&self.label, CLASSES as usize);
+        let source = source.expect_width(&self.image, PIXELS).expect_classes(&self.label, CLASSES);
         Ok(Pipeline::read(source).decode_images(&self.image, Pixels::grey(28, 28)))
     }
 
     /// `[rows, 784]`, from 0 to 1.
     pub fn pixels(&self, samples: &Samples) -> Result<Tensor> {
-        Ok(samples.floats(&self.image, PIXELS as usize)?.f_div_scalar_(255.0)?)
+        Ok(samples.floats(&self.image, PIXELS)?.f_div_scalar_(255.0)?)
     }
 
     pub fn labels(&self, samples: &Samples) -> Result<Tensor> {
-        samples.classes(&self.label, CLASSES as usize)
+        samples.classes(&self.label, CLASSES)
     }
 }
 

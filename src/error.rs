@@ -10,8 +10,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, where, and what to do about it.
 ///
-/// `Debug` prints the message too, so returning the error from `main` reads well.
+/// End `main` with [`exit`](Self::exit), so that a launcher knows whether to start the program again.
+/// Returning the error prints the message too, but always gives the status 1.
 #[derive(Clone, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Error {
     kind: ErrorKind,
     message: String,
@@ -58,13 +60,6 @@ impl Error {
             ErrorKind::Cluster | ErrorKind::Interrupted | ErrorKind::Io => 1,
             _ => 2,
         }
-    }
-
-    /// Prints the message and ends the process with [`exit_status`](Self::exit_status).
-    pub fn exit(&self) -> ! {
-        use std::io::Write;
-        let _ = writeln!(std::io::stderr(), "error: {self}");
-        crate::device::exit_now(self.exit_status())
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {

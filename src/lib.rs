@@ -21,11 +21,13 @@ mod cluster;
 pub mod data;
 mod device;
 mod error;
+mod exit;
 pub mod features;
 pub mod metrics;
 pub mod nn;
 pub mod operators;
 pub mod optim;
+mod panics;
 mod plan;
 mod run;
 mod timeline;
@@ -35,22 +37,34 @@ pub use arrow;
 #[doc(hidden)]
 pub use cli::command_line;
 pub use cluster::Cluster;
-pub use data::{Samples, Source};
+pub use data::{samples::Samples, source::Source};
 pub use error::{Error, ErrorKind, Result};
-pub use nn::{DeviceKind, Precision};
+pub use nn::hardware::{DeviceKind, Precision};
 pub use plan::Rng;
-pub use run::{Evaluation, Flags, Pipeline, Reading, Report, Trainer, callbacks};
+pub use run::{Flags, Pipeline, Reading, Trainer, callbacks};
 pub use tch;
 pub use timely;
 
+/// What a run tells of itself. Later releases may add fields.
+pub mod reports {
+    pub use crate::operators::allreduce::Step;
+    pub use crate::operators::audit::{Audit, Epoch, Usage};
+    pub use crate::run::{Evaluation, Report};
+}
+
 /// What most programs need. It has no Timely names, so Timely's can be imported beside it.
 pub mod prelude {
+    #[doc(no_inline)]
     pub use tch::Tensor;
 
+    #[doc(no_inline)]
     pub use crate::nn::{
         BatchNorm, Convention, Dense, Dropout, Embedding, Init, Loss, MicroBatch, Model, Vars,
     };
+    #[doc(no_inline)]
     pub use crate::optim::schedule::Length;
+    #[doc(no_inline)]
     pub use crate::optim::{Adagrad, Adam, Ftrl, Recipe, RmsProp, Sgd};
+    #[doc(no_inline)]
     pub use crate::{Cluster, Error, Flags, Pipeline, Result, Samples, Source};
 }

@@ -101,7 +101,7 @@ fn run(mut arguments: Arguments) -> Result<()> {
     if let Some(validation) = validation {
         let goal = Goal::lowest(if layout.targets.len() == 1 { "rmse" } else { "loss" });
         trainer =
-            trainer.evaluate_on(validation).callback(EarlyStopping::new(goal, flags.patience.unwrap_or(20)));
+            trainer.eval_on(validation).callback(EarlyStopping::new(goal, flags.patience.unwrap_or(20)));
     }
     let trainer = test
         .into_iter()

@@ -108,7 +108,7 @@ impl River {
             input_scales: layout.inputs.iter().map(|variable| scale("input_scale", variable)).collect(),
             dropout: Dropout::new(vars / "dropout", shape.dropout)?,
             cell: cell.recurrent_dropout(Dropout::new(vars / "recurrent_dropout", shape.recurrent_dropout)?),
-            dense: Dense::new(vars / "dense", hidden, layout.targets.len() as i64),
+            dense: Dense::new(vars / "dense", hidden, layout.targets.len() as i64)?,
             targets: layout.targets.iter().enumerate().map(target).collect(),
         })
     }

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use epochflow::callbacks::{Callback, Run};
-use epochflow::operators::Step;
 use epochflow::prelude::*;
+use epochflow::reports::Step;
 
 /// The start of each step, and the rows of those that are known. As a callback it times training.
 #[derive(Clone, Default)]

@@ -4,10 +4,10 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::{ArgAction, Args, Command};
-use epochflow::Report;
 use epochflow::arrow::array::RecordBatch;
 use epochflow::arrow::util::display::{ArrayFormatter, FormatOptions};
 use epochflow::prelude::*;
+use epochflow::reports::Report;
 use epochflow::{DeviceKind, Precision};
 use serde::Serialize;
 use serde_json::{Value, json};

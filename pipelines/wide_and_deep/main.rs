@@ -74,7 +74,7 @@ fn run(Arguments { features, training, legacy, mut flags }: Arguments) -> Result
             model::recipe(&settings),
         )
         .epochs(settings.num_epochs)
-        .eval_batch(settings.eval_batch_size)
+        .eval_batch_size(settings.eval_batch_size)
         .setting("the feature file's checksum", format!("{:08x}", file.checksum))
         .setting("--deep_dropout", settings.deep_dropout);
     if legacy.benchmark && !infers {
@@ -85,10 +85,10 @@ fn run(Arguments { features, training, legacy, mut flags }: Arguments) -> Result
         } else {
             0
         };
-        trainer = trainer.evaluate_on(Clicks::held_out(&file, least_rows));
+        trainer = trainer.eval_on(Clicks::held_out(&file, least_rows));
     }
     if !flags.eval.is_empty() || flags.validation_split.is_some_and(|share| share > 0.0) {
-        trainer = trainer.evaluate_every(Length::Epochs(settings.eval_epoch_interval));
+        trainer = trainer.eval_every(Length::Epochs(settings.eval_epoch_interval));
     }
     let scores = flags.out.as_deref().filter(|_| flags.predict).map(Scores::new);
     if let Some(scores) = scores.clone() {

@@ -12,7 +12,7 @@ use crate::feature_file::{FeatureFile, ModelType, Settings};
 use crate::generated::PLANTED;
 
 pub const PROBABILITY: &str = "probability";
-const MAP: MeanAveragePrecision = MeanAveragePrecision(12);
+const MAP: MeanAveragePrecision = MeanAveragePrecision::new(12);
 
 pub struct WideAndDeep {
     file: FeatureFile,
@@ -36,11 +36,14 @@ impl Deep {
             (vars.with_convention(Convention::Keras), DeepInput::new(vars / "input", &file.features)?);
         let (mut hidden, mut inputs) = (Vec::new(), input.width());
         for (at, &units) in settings.deep_hidden_units.iter().enumerate() {
-            let layer =
-                Dense::new(&vars / "hidden" / at, std::mem::replace(&mut inputs, units.into()), units.into());
+            let layer = Dense::new(
+                &vars / "hidden" / at,
+                std::mem::replace(&mut inputs, units.into()),
+                units.into(),
+            )?;
             hidden.push((layer, Dropout::new(&vars / "dropout" / at, settings.deep_dropout)?));
         }
-        Ok(Self { input, hidden, output: Dense::new(&vars / "output", inputs, 1) })
+        Ok(Self { input, hidden, output: Dense::new(&vars / "output", inputs, 1)? })
     }
 }
 
@@ -128,7 +131,7 @@ pub fn recipe(settings: &Settings) -> Recipe {
         true => {
             deep.schedule(Decay::linear(Length::Epochs(settings.num_epochs.max(1) as f64)).warmup(warmup))
         }
-        false => deep.schedule(Ramp(warmup)),
+        false => deep.schedule(Ramp::new(warmup)),
     };
     match settings.model_type {
         ModelType::Wide => Recipe::new(wide),

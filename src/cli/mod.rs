@@ -1,9 +1,10 @@
-//! The `epochflow` command: a look at data before a run, its launch, and a look at its samples and curves after it.
+//! The subcommands of `epochflow` that need the library: a look at data before a run, its launch, and a look at its samples and curves after it.
 
 mod audit;
 mod inspect;
 mod launch;
 mod lines;
+mod probe;
 mod report;
 
 use std::fmt::Display;
@@ -14,27 +15,26 @@ use clap::Parser;
 use crate::Result;
 use crate::error::printable;
 
-/// Tools for epochflow's data and runs.
+/// Run this through the `epochflow` program, whose help describes it.
 #[derive(Parser)]
-#[command(name = "epochflow", version)]
+#[command(name = "epochflow", bin_name = "epochflow", version)]
 enum Command {
-    /// Show the format, columns, rows and blocks of data, and how well a buffer would shuffle it
     Inspect(Box<inspect::Arguments>),
-    /// Show each epoch's verdict, or the files and rows of one step
     Audit(audit::Arguments),
-    /// Start a program's processes, here or over ssh, and again after a failure
     Launch(launch::Arguments),
-    /// Write an HTML page of one run, or of several side by side
     Report(report::Arguments),
+    #[command(hide = true)]
+    Probe(probe::Arguments),
 }
 
-/// The whole of the `epochflow` program.
+/// The whole of the `epochflow-tools` program. It is no part of the public API.
 pub fn command_line() -> Result<()> {
     match Command::parse() {
         Command::Inspect(arguments) => arguments.run(),
         Command::Audit(arguments) => arguments.run(),
         Command::Launch(arguments) => arguments.run(),
         Command::Report(arguments) => arguments.run(),
+        Command::Probe(arguments) => arguments.run(),
     }
 }
 

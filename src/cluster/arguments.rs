@@ -17,6 +17,15 @@ const DEFAULT_TIMEOUT_SECONDS: f64 = 60.0;
 ///
 /// It can be flattened into a clap parser. Since `-h` is the hostfile, help is `--help`. One that is
 /// parsed takes what `-n` and `-p` leave open from `epochflow launch`, torchrun, Open MPI, Slurm or Kubernetes.
+///
+/// ```
+/// use epochflow::Cluster;
+///
+/// assert_eq!(Cluster::workers(3).execute(|worker| Ok(worker.index()))?, [0, 1, 2]);
+/// let second_of_two = Cluster::workers(4).process(1, ["first:2101", "second:2101"]);
+/// assert_eq!(second_of_two.process_index(), 1);
+/// # Ok::<(), epochflow::Error>(())
+/// ```
 #[derive(Args, Clone, Debug)]
 #[command(disable_help_flag = true, about = None, long_about = None, next_help_heading = "Cluster")]
 pub struct Cluster {

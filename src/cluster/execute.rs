@@ -21,7 +21,8 @@ use super::mesh::Mesh;
 use super::process::REGISTRY_KEY;
 use super::tracing::Tracing;
 use super::traffic::Counted;
-use super::{Cluster, Layout, Process, control, panics};
+use super::{Cluster, Layout, Process, control};
+use crate::panics;
 use crate::{Error, Result};
 
 /// How long a failed run waits for its threads, and for its last words to reach the peers.

@@ -11,7 +11,7 @@ pub(crate) mod launched;
 mod meeting;
 mod membership;
 mod mesh;
-mod panics;
+
 mod process;
 pub(crate) mod schedulers;
 mod stalls;
@@ -23,6 +23,6 @@ pub(crate) use arguments::parse_arguments;
 pub(crate) use group::Group;
 pub(crate) use membership::{Layout, MOST_PROCESSES};
 pub(crate) use mesh::{Letter, Subject, Tag, Wire};
-pub(crate) use panics::catch;
+
 pub(crate) use process::Process;
 pub(crate) use stalls::Activity;

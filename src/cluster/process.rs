@@ -15,10 +15,10 @@ use timely::worker::Worker;
 
 use super::control::Frame;
 use super::mesh::Mesh;
-use super::panics::{Aborted, catch};
 use super::stalls::{self, Activities, Activity};
 use super::tracing::{self, Tracing};
 use super::{Cluster, Layout};
+use crate::panics::{Aborted, catch};
 use crate::timeline::Track;
 use crate::{Error, ErrorKind, Result};
 

@@ -17,6 +17,8 @@ pub(super) enum Request {
     Tensor(String),
     Floats(String, usize),
     Classes(String, usize),
+    Padded(String),
+    Mask(String),
 }
 
 pub(crate) struct Delivery {

@@ -68,7 +68,7 @@ impl Pixels {
             let item = Arc::new(Field::new_list_field(values.data_type().clone(), true));
             values = Arc::new(FixedSizeListArray::try_new(item, len as i32, values, None)?);
         }
-        Ok((samples.with_records(samples.records_with(column, values)?)?, flaws))
+        Ok((samples.replace_records(samples.records_with(column, values)?)?, flaws))
     }
 
     fn decode_one(self, value: &[u8], target: &mut [u8]) -> Result<(), String> {

@@ -1,4 +1,4 @@
-//! Files to Arrow batches to tensors: sources and their formats, rules for nulls, images, and the fit pass.
+//! What goes with a [`Source`]: formats, rules for nulls, images, series, tables of your own, and the fit pass.
 
 mod cache;
 mod changes;
@@ -16,14 +16,15 @@ mod manifest;
 mod nesting;
 mod opening;
 mod outputs;
+mod padding;
 mod panel;
 mod permuted;
 mod reader;
 mod rules;
-mod samples;
+pub(crate) mod samples;
 mod schema;
 mod sequences;
-mod source;
+pub(crate) mod source;
 mod storage;
 mod tensors;
 mod vectors;
@@ -43,11 +44,11 @@ pub use panel::Panel;
 pub(crate) use permuted::{Permuted, Ranked};
 pub(crate) use reader::{Flaws, Reader};
 pub use rules::Nulls;
-pub(crate) use samples::Place;
-pub use samples::Samples;
+pub(crate) use samples::{Place, Samples};
+
 pub use sequences::Sequences;
-pub(crate) use source::Lineage;
-pub use source::Source;
+pub(crate) use source::{Lineage, Source};
+
 pub(crate) use storage::Bucket;
 pub(crate) use tensors::Suspect;
 

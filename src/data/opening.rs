@@ -14,7 +14,7 @@ use super::schema::{canonical, depth, widen};
 use super::source::Location;
 use super::storage::Spill;
 use super::{Source, columns};
-use crate::cluster::catch;
+use crate::panics::catch;
 use crate::plan::Key;
 use crate::{Error, Result};
 

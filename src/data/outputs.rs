@@ -33,7 +33,7 @@ impl Samples {
             named.push((name, column(&tensor)?));
         }
         let nullable = named.into_iter().map(|(name, values)| (name, values, true));
-        Ok(self.with_records(RecordBatch::try_from_iter_with_nullable(nullable)?)?.delivered(None))
+        Ok(self.replace_records(RecordBatch::try_from_iter_with_nullable(nullable)?)?.delivered(None))
     }
 }
 

@@ -104,7 +104,7 @@ fn distinct(table: &Samples, column: &str) -> Result<(ArrayRef, Vec<usize>)> {
     let keys = if keys.data_type().is_floating() { cast_strictly(&keys, &DataType::Int64)? } else { keys };
     let sorted = RecordBatch::try_from_iter([(column, keys.clone())])?;
     let places: HashMap<_, _> =
-        table.slice(0, keys.len()).with_records(sorted)?.groups(column)?.into_iter().zip(0..).collect();
+        table.slice(0, keys.len()).replace_records(sorted)?.groups(column)?.into_iter().zip(0..).collect();
     Ok((keys, groups.iter().map(|group| places[group]).collect()))
 }
 

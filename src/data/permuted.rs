@@ -45,7 +45,7 @@ impl Permuted {
         let is_whole = others.is_empty() && !whole.is_empty() && runs.iter().all(Samples::are_source_rows);
         let runs = runs
             .iter()
-            .map(|run| run.with_records(run.records().project(&others)?))
+            .map(|run| run.replace_records(run.records().project(&others)?))
             .collect::<Result<_>>()?;
         Ok(Self { schema, ids, whole, is_whole, runs, picks })
     }
@@ -80,7 +80,7 @@ impl Permuted {
         let columns = self.whole.iter().filter_map(|whole| {
             whole.as_ref().map(|whole| whole.slice(range.start, range.len())).or_else(|| gathered.next())
         });
-        samples.with_records(RecordBatch::try_new(self.schema.clone(), columns.collect())?)
+        samples.replace_records(RecordBatch::try_new(self.schema.clone(), columns.collect())?)
     }
 }
 

@@ -14,7 +14,7 @@ use arrow::datatypes::{DataType, Field, Float64Type, Schema};
 use super::nesting::{items, rows_with_nulls, widths};
 use super::reader::Flaws;
 use super::schema::{cast_strictly, item_type, with_item_type};
-use super::tensors::{NULL, convert, not_classes, wrong_width};
+use super::tensors::{NULL, convert, not_classes, size, wrong_width};
 use super::{Source, columns, vectors};
 use crate::{Error, Result};
 
@@ -31,7 +31,8 @@ pub enum Nulls {
     Skip,
     /// NaN. A column of whole numbers becomes one of floats.
     Nan,
-    /// This value, in the column's type.
+    /// A value in the column's type. Make it with [`fill`](Self::fill).
+    #[non_exhaustive]
     Fill(String),
 }
 
@@ -58,8 +59,8 @@ impl FromStr for Nulls {
 #[derive(Clone, Debug)]
 pub(super) enum Demand {
     Nulls(Nulls),
-    Width(usize),
-    Classes(usize),
+    Width(i64),
+    Classes(i64),
 }
 
 /// One column's.
@@ -87,10 +88,12 @@ pub(super) fn resolve(source: &Source, fields: &mut [Field]) -> Result<Vec<Rule>
             let (rule, field) = (&mut rules[at], &mut fields[at]);
             match demand {
                 Demand::Width(width) => {
-                    (rule.refuses, rule.width) = (true, Some(*width).filter(|_| chosen.len() == 1))
+                    let width = size("a width", *width)?;
+                    (rule.refuses, rule.width) = (true, Some(width).filter(|_| chosen.len() == 1))
                 }
                 Demand::Classes(count) => {
-                    (rule.refuses, rule.width, rule.classes) = (true, Some(1), Some(*count))
+                    let count = size("a count of classes", *count)?;
+                    (rule.refuses, rule.width, rule.classes) = (true, Some(1), Some(count))
                 }
                 Demand::Nulls(Nulls::Error) => (rule.refuses, rule.skips, rule.filler) = (true, false, None),
                 Demand::Nulls(Nulls::Skip) => (rule.skips, rule.filler) = (true, None),

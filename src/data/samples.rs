@@ -19,6 +19,15 @@ use crate::{Error, Result};
 ///
 /// Before the shuffle it is a block, and after `batch` a micro-batch. Clones and slices share
 /// their memory. It can cross any Timely exchange.
+///
+/// ```
+/// # use epochflow::prelude::*;
+/// let samples = Source::files(["pipelines/data/fashion-mnist.parquet"]).load()?.slice(10, 3);
+/// assert_eq!(samples.ids(), [10, 11, 12]);
+/// assert_eq!(samples.floats("image", 784)?.size(), [3, 784]);
+/// assert_eq!(samples.classes("label", 10)?.size(), [3]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Samples {
     records: RecordBatch,
@@ -127,7 +136,8 @@ impl Samples {
         self.ids.iter().map(move |&id| key.with(id).rng().uniform() < fraction)
     }
 
-    /// An error about one row. The run's message will name the file and the row in it.
+    /// An error about one row. From a stage or a model, the run's message will name the file and the
+    /// row in it, and from an operator the row's number across the files.
     pub fn error(&self, row: usize, problem: impl Display) -> Error {
         match self.origins().get(row) {
             Some(&origin) => Error::data(problem).at_row(origin),
@@ -152,7 +162,7 @@ impl Samples {
     }
 
     /// The same samples with other columns, row for row.
-    pub fn with_records(&self, records: RecordBatch) -> Result<Self> {
+    pub fn replace_records(&self, records: RecordBatch) -> Result<Self> {
         self.expect_rows(records.num_rows(), "new batch")?;
         Ok(Self { records, ids: self.ids.clone(), origins: self.origins.clone(), delivery: None, ..*self })
     }

@@ -23,7 +23,7 @@ const MOST_PREBATCHED: u64 = 1 << 24;
 /// are named, that is a name, a pattern such as `pixel*`, or several of those separated by commas.
 ///
 /// ```
-/// use epochflow::data::{Nulls, Source};
+/// use epochflow::{Source, data::Nulls};
 ///
 /// let clicks = Source::files(["s3://logs/2025", "extra/*.csv.gz"])
 ///     .columns(["age", "city", "label"])
@@ -31,6 +31,7 @@ const MOST_PREBATCHED: u64 = 1 << 24;
 ///     .skip_bad_rows(100);
 /// ```
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Source {
     pub(super) location: Location,
     pub(super) columns: Option<Vec<String>>,
@@ -187,12 +188,12 @@ impl Source {
     /// Makes a [bad row](Self::skip_bad_rows) of one with a null here, or with another number of values.
     ///
     /// Without this such a row is an error once a tensor is made of it, which is too late to skip it.
-    pub fn expect_width(self, column: &str, values: usize) -> Self {
-        self.demand(column, Demand::Width(values))
+    pub fn expect_width(self, column: &str, width: i64) -> Self {
+        self.demand(column, Demand::Width(width))
     }
 
     /// The same for a row that has no class from 0 to `count - 1` here.
-    pub fn expect_classes(self, column: &str, count: usize) -> Self {
+    pub fn expect_classes(self, column: &str, count: i64) -> Self {
         self.demand(column, Demand::Classes(count))
     }
 
@@ -211,8 +212,8 @@ impl Source {
     }
 
     /// The threads that read and decode on each worker. The default is 1, or 4 for an object store.
-    pub fn readers(self, threads: u64) -> Self {
-        Self { readers: Some(threads), ..self }
+    pub fn readers(self, threads: usize) -> Self {
+        Self { readers: Some(threads as u64), ..self }
     }
 
     /// Has a trainer list the files again before each epoch. Files that stay keep their sample ids.

@@ -26,16 +26,16 @@ impl Samples {
     ///
     /// `columns` is a name, a pattern such as `pixel*`, or several separated by commas. Each may
     /// hold numbers or lists of numbers.
-    pub fn floats(&self, columns: &str, width: usize) -> Result<Tensor> {
-        self.fetch(Request::Floats(columns.to_owned(), width))
+    pub fn floats(&self, columns: &str, width: i64) -> Result<Tensor> {
+        self.fetch(Request::Floats(columns.to_owned(), size("a width", width)?))
     }
 
     /// A column of class numbers from 0 to `count - 1`, as `Int64` with the shape `[rows]`.
-    pub fn classes(&self, column: &str, count: usize) -> Result<Tensor> {
-        self.fetch(Request::Classes(column.to_owned(), count))
+    pub fn classes(&self, column: &str, count: i64) -> Result<Tensor> {
+        self.fetch(Request::Classes(column.to_owned(), size("a count of classes", count)?))
     }
 
-    fn fetch(&self, request: Request) -> Result<Tensor> {
+    pub(super) fn fetch(&self, request: Request) -> Result<Tensor> {
         match &self.delivery {
             Some(delivery) => delivery.deliver(self, request),
             None => upload(self.make(&request)?, self.device),
@@ -48,10 +48,12 @@ impl Samples {
             Request::Tensor(column) => self.make_tensor(column),
             Request::Floats(columns, width) => self.make_floats(columns, *width),
             Request::Classes(column, count) => self.make_classes(column, *count),
+            Request::Padded(column) => self.make_padded(column),
+            Request::Mask(column) => self.make_mask(column),
         }
     }
 
-    fn make_tensor(&self, column: &str) -> Result<Tensor> {
+    pub(super) fn make_tensor(&self, column: &str) -> Result<Tensor> {
         let Flattened { values, shape } = self.flatten(column, self.column(column)?, None)?;
         let (kind, stored) = match values.data_type() {
             DataType::Boolean => (Kind::Bool, DataType::UInt8),
@@ -141,7 +143,7 @@ impl Samples {
                 let problem = match known {
                     Some(_) => format!("column {name:?} {}", wrong_width(lengths[at], length)),
                     None => format!(
-                        "column {name:?} has a list of {} beside a list of {length}; pad them in a map after batch",
+                        "column {name:?} has a list of {} beside a list of {length}; take lists of any length with Samples::padded",
                         lengths[at]
                     ),
                 };
@@ -202,6 +204,11 @@ impl Flattened {
     }
 }
 
+/// Sizes are `i64` in public, as tch's are.
+pub(super) fn size(what: &str, given: i64) -> Result<usize> {
+    usize::try_from(given).map_err(|_| Error::settings(format!("{what} is {given}; choose 0 or more")))
+}
+
 pub(super) fn wrong_width(found: usize, width: usize) -> String {
     let advice = match found.checked_div(width) {
         Some(rows @ 2..) if found == rows * width => {
@@ -232,7 +239,7 @@ pub(super) fn convert(name: &str, values: &ArrayRef, to: &DataType) -> Result<Ar
         let example = words.clone().find(|word| word.parse::<f64>().is_err()).or(words.clone().next());
         let example = example.map(|word| format!(" such as {}", excerpt(word))).unwrap_or_default();
         return Err(Error::data(format!(
-            "column {name:?} holds {from}{example}, not numbers; choose another or convert it in a map"
+            "column {name:?} holds {from}{example}, not numbers; choose another, index it with Pipeline::fit, or convert it in a map"
         )));
     }
     cast_with_options(values, to, &CastOptions { safe: false, ..CastOptions::default() })

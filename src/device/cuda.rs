@@ -43,7 +43,7 @@ pub(crate) fn count_gpus() -> Result<usize> {
         })?;
         usize::try_from(tch::Cuda::device_count()).ok().filter(|&count| count > 0).ok_or_else(|| {
             Error::settings(
-                "--device cuda finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES, and that the program has not seeded libtorch or asked it about CUDA before; or use --device cpu",
+                "--device cuda finds no GPU; run `epochflow doctor --device cuda`, and check that the program has not seeded libtorch or asked it about CUDA before; or use --device cpu",
             )
         })
     };
@@ -54,24 +54,6 @@ pub(crate) fn count_gpus() -> Result<usize> {
 pub(crate) fn use_device(device: Device) -> Result<()> {
     let Device::Cuda(index) = device else { return Ok(()) };
     check(epochflow_use_gpu(index as c_int))
-}
-
-/// What tells a GPU from all others, however each process numbers them.
-pub(crate) fn gpu_identity(index: usize) -> Result<[u8; 16]> {
-    let unknown = |cause: String| {
-        Error::settings(format!("cannot identify GPU {index} ({cause}); check NVIDIA's driver"))
-    };
-    let (driver, mut device, mut uuid) = (load("libcuda.so.1").map_err(unknown)?, 0, [0; 16]);
-    // SAFETY: the signatures are those of `cuda.h`, and counting the GPUs has initialised the driver.
-    let statuses = unsafe {
-        let get = driver.get::<unsafe extern "C" fn(*mut c_int, c_int) -> c_int>(b"cuDeviceGet");
-        let identify =
-            driver.get::<unsafe extern "C" fn(*mut [u8; 16], c_int) -> c_int>(b"cuDeviceGetUuid_v2");
-        let (get, identify) =
-            get.and_then(|get| Ok((get, identify?))).map_err(|cause| unknown(cause.to_string()))?;
-        [get(&mut device, index as c_int), identify(&mut uuid, device)]
-    };
-    if statuses == [0, 0] { Ok(uuid) } else { Err(unknown(format!("errors {statuses:?}"))) }
 }
 
 /// A tensor of the host on `device`, by way of pinned memory so that the host does not wait.

@@ -7,6 +7,7 @@ mod arrow2;
 mod autocast;
 mod autograd;
 mod cuda;
+mod driver;
 mod flat;
 mod host;
 mod matrix;
@@ -20,7 +21,8 @@ mod signals;
 pub(crate) use arrow2::from_arrow2;
 pub(crate) use autocast::Autocast;
 pub(crate) use autograd::{Saved, attach_backward, backward};
-pub(crate) use cuda::{SideStream, count_gpus, gpu_identity, upload, use_device};
+pub(crate) use cuda::{SideStream, count_gpus, upload, use_device};
+pub(crate) use driver::{driver_version, gpu_identity};
 pub(crate) use flat::{ALIGNMENT, Flat};
 pub(crate) use host::{
     all_finite, exit_now, give_way, keep_freed_memory, keep_send_queue_short, most_open_files,
@@ -37,4 +39,4 @@ pub(crate) use shim::{
 pub(crate) use signals::{CatchSignals, interrupted};
 
 /// The only one that tch builds with.
-pub(crate) const LIBTORCH_VERSION: &str = "2.11.0";
+pub(crate) const LIBTORCH_VERSION: &str = env!("EPOCHFLOW_LIBTORCH_VERSION");

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de};
 
 use super::word::Word;
 use super::{Combiner, Feature, Features, Kind, Scale};
@@ -40,10 +40,14 @@ enum Name {
     Crossed,
 }
 
-impl TryFrom<BTreeMap<String, Description>> for Features {
-    type Error = String;
+impl<'de> Deserialize<'de> for Features {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::described(BTreeMap::deserialize(deserializer)?).map_err(de::Error::custom)
+    }
+}
 
-    fn try_from(all: BTreeMap<String, Description>) -> Result<Self, String> {
+impl Features {
+    fn described(all: BTreeMap<String, Description>) -> Result<Self, String> {
         let kinds: BTreeMap<_, _> = all.iter().map(|(name, one)| (name.clone(), one.kind)).collect();
         let feature = |(name, description): (String, Description)| {
             description.check(&name, &kinds).map_err(|problem| format!("the feature {name:?} {problem}"))

@@ -58,7 +58,7 @@ impl Features {
     pub fn encode(&self, samples: &Samples) -> Result<Encoded> {
         let values = self.0.iter().map(|feature| match &feature.kind {
             Kind::Numeric { width, scale: Some(_), .. } => {
-                samples.floats(&feature.fitted_in(samples)?, *width).map(Values::Numbers)
+                samples.floats(&feature.fitted_in(samples)?, *width as i64).map(Values::Numbers)
             }
             Kind::Numeric { width, log2, .. } => {
                 upload(feature.numbers(samples, *width, *log2)?, samples.device()).map(Values::Numbers)
@@ -76,7 +76,7 @@ impl Features {
                 Kind::Numeric { width, log2, .. } => column_of(&feature.numbers(&samples, width, log2)?)?,
                 _ => feature.words(&samples)?,
             };
-            samples = samples.with_records(samples.records_with(&feature.fitted_column(), column)?)?;
+            samples = samples.replace_records(samples.records_with(&feature.fitted_column(), column)?)?;
         }
         Ok(samples.records().clone())
     }

@@ -43,7 +43,7 @@ impl Feature {
                 *buckets as i64
             }
             Kind::Listed(words) => words.len() as i64 + 1,
-            Kind::Learnt { .. } => vars.fitted().vocabulary(&self.fitted_column())?.size() as i64,
+            Kind::Learnt { .. } => vars.fitted().vocabulary(&self.fitted_column())?.size(),
         })
     }
 }

@@ -13,7 +13,7 @@
 //! let trainer = features.prepare(Pipeline::read("people.csv")).train(
 //!     move |vars| {
 //!         let (wide, input) = (Wide::new(vars / "wide", &features)?, DeepInput::new(vars / "input", &features)?);
-//!         let (head, features) = (Dense::new(vars / "head", input.width(), 1), features.clone());
+//!         let (head, features) = (Dense::new(vars / "head", input.width(), 1)?, features.clone());
 //!         Ok(move |batch: &MicroBatch| {
 //!             let values = features.encode(batch)?;
 //!             let logits = wide.forward(&values, batch)? + head.forward(&input.forward(&values, batch)?)?;
@@ -40,7 +40,6 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use self::description::Description;
 pub use self::encode::Encoded;
 pub use self::label::Label;
 pub use self::layers::{DeepInput, Wide};
@@ -48,8 +47,7 @@ use crate::data::Fit;
 use crate::{Error, Pipeline, Result};
 
 /// A model's features, in the order of their names. It parses from TOML, or deserializes within a file of your own.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "BTreeMap<String, Description>")]
+#[derive(Clone, Debug)]
 pub struct Features(Arc<[Feature]>);
 
 #[derive(Debug)]

@@ -11,13 +11,18 @@ pub struct Accuracy;
 
 /// Takes one score for each target of 0 or 1, and counts a score above its threshold as a 1.
 #[derive(Clone, Copy, Debug)]
-pub struct BinaryAccuracy(pub f64);
+pub struct BinaryAccuracy(f64);
 
 impl BinaryAccuracy {
     /// For scores before a sigmoid.
     pub const LOGITS: Self = Self(0.0);
     /// For scores after a sigmoid.
     pub const PROBABILITIES: Self = Self(0.5);
+
+    /// With another threshold.
+    pub const fn new(threshold: f64) -> Self {
+        Self(threshold)
+    }
 }
 
 impl Metric for BinaryAccuracy {
@@ -35,10 +40,17 @@ impl Metric for BinaryAccuracy {
     }
 }
 
-/// The share of rows for which fewer than this many other classes score at least as high as the
+/// The share of rows for which fewer than `k` other classes score at least as high as the
 /// right one. It takes scores `[rows, classes]` and class numbers `[rows]`.
 #[derive(Clone, Copy, Debug)]
-pub struct TopK(pub i64);
+pub struct TopK(i64);
+
+impl TopK {
+    /// `k` must be 1 or more.
+    pub const fn new(k: i64) -> Self {
+        Self(k)
+    }
+}
 
 impl Metric for Accuracy {
     fn measure(&self, scores: &Tensor, target: &Tensor) -> Result<Vec<f64>> {

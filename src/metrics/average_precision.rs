@@ -5,14 +5,21 @@ use tch::Tensor;
 use super::{Metric, binary_pairs};
 use crate::{Error, Result};
 
-/// MAP at this many places, as TensorFlow's `average_precision_at_k`. Feed it with
+/// MAP at `k`, as TensorFlow's `average_precision_at_k`. Feed it with
 /// [`Meter::update_by`](crate::nn::Meter::update_by): one score a row, targets of 0 and 1, and the column of the groups.
 ///
 /// Each group's rows are ranked by falling score, wherever in the data they lie, and a tie goes to the
 /// earlier row. A group with one relevant row at place `r` scores `1/r`, and one with none is left out.
 /// It is exact, so it keeps 24 bytes for each row.
 #[derive(Clone, Copy, Debug)]
-pub struct MeanAveragePrecision(pub usize);
+pub struct MeanAveragePrecision(usize);
+
+impl MeanAveragePrecision {
+    /// Over the first `k` places of each ranking.
+    pub const fn new(k: usize) -> Self {
+        Self(k)
+    }
+}
 
 impl Metric for MeanAveragePrecision {
     fn measure(&self, _: &Tensor, _: &Tensor) -> Result<Vec<f64>> {

@@ -7,7 +7,7 @@
 //! use epochflow::prelude::*;
 //!
 //! fn classifier(vars: &Vars) -> Result<impl Model + use<>> {
-//!     let (layer, accuracy) = (Dense::new(vars / "layer", 784, 10), vars.metric("accuracy", Accuracy));
+//!     let (layer, accuracy) = (Dense::new(vars / "layer", 784, 10)?, vars.metric("accuracy", Accuracy));
 //!     Ok(move |batch: &MicroBatch| {
 //!         let (logits, labels) = (layer.forward(&batch.floats("image", 784)?)?, batch.classes("label", 10)?);
 //!         accuracy.update(batch, &logits, &labels)?;

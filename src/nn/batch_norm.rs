@@ -32,14 +32,18 @@ pub struct BatchNorm {
 
 impl BatchNorm {
     /// A layer with the constants of the [`Convention`] of `vars`.
-    pub fn new(vars: Vars, channels: i64) -> Self {
+    pub fn new(vars: Vars, channels: i64) -> Result<Self> {
+        let name = vars.name();
+        if channels < 1 {
+            return Err(Error::settings(format!("layer {name:?} has {channels} channels; choose 1 or more")));
+        }
         let (momentum, epsilon) = match vars.convention {
             Convention::PyTorch => (0.1, 1e-5),
             Convention::Keras => (0.01, 1e-3),
         };
         let floats = (Kind::Float, Device::Cpu);
-        Self {
-            name: vars.name(),
+        Ok(Self {
+            name,
             weight: vars.parameter("weight", &[channels], Init::Constant(1.0)),
             bias: vars.parameter("bias", &[channels], Init::Constant(0.0)),
             running_mean: vars.buffer("running_mean", Tensor::zeros([channels], floats)),
@@ -49,7 +53,7 @@ impl BatchNorm {
             momentum,
             epsilon,
             global: true,
-        }
+        })
     }
 
     /// The weight of each batch in the running statistics: 1 minus Keras's momentum.

@@ -18,7 +18,7 @@ pub struct Dense {
 
 impl Dense {
     /// A layer that starts as the [`Convention`] of `vars` says.
-    pub fn new(vars: Vars, inputs: i64, outputs: i64) -> Self {
+    pub fn new(vars: Vars, inputs: i64, outputs: i64) -> Result<Self> {
         let bound = (inputs as f64).sqrt().recip();
         let (weight, bias) = match vars.convention {
             Convention::PyTorch => (Init::Uniform(bound), Init::Uniform(bound)),
@@ -28,12 +28,24 @@ impl Dense {
     }
 
     /// A layer with chosen initial values, and no bias if that is `None`.
-    pub fn with_init(vars: Vars, inputs: i64, outputs: i64, weight: Init, bias: Option<Init>) -> Self {
-        Self {
-            name: vars.name(),
+    pub fn with_init(
+        vars: Vars,
+        inputs: i64,
+        outputs: i64,
+        weight: Init,
+        bias: Option<Init>,
+    ) -> Result<Self> {
+        let name = vars.name();
+        if inputs < 0 || outputs < 0 {
+            return Err(Error::settings(format!(
+                "layer {name:?} has {inputs} inputs and {outputs} outputs; choose 0 or more of each"
+            )));
+        }
+        Ok(Self {
+            name,
             weight: vars.parameter("weight", &[outputs, inputs], weight),
             bias: bias.map(|bias| vars.parameter("bias", &[outputs], bias)),
-        }
+        })
     }
 
     /// Maps `[..., inputs]` to `[..., outputs]`.

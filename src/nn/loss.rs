@@ -84,8 +84,7 @@ impl Loss {
 
     /// As PyTorch's `cross_entropy` with `weight`, which has an entry for each class.
     pub fn weighted_cross_entropy(logits: &Tensor, classes: &Tensor, class_weights: &Tensor) -> Result<Self> {
-        let terms =
-            widened(logits)?.f_cross_entropy_loss::<Tensor>(classes, None, Reduction::None, i64::MIN, 0.0)?;
+        let terms = cross_entropy(logits, classes, Reduction::None)?;
         Ok(Self::weighted_mean(&terms, &class_weights.f_take(classes)?)?.named("cross_entropy"))
     }
 
@@ -127,11 +126,33 @@ impl Loss {
 
     /// The mean cross-entropy of `logits`, `[rows, classes]`, against class numbers, `[rows]`.
     pub fn cross_entropy(logits: &Tensor, classes: &Tensor) -> Result<Self> {
-        // No class is ignored: its rows would still be counted.
-        let sum =
-            widened(logits)?.f_cross_entropy_loss::<Tensor>(classes, None, Reduction::Sum, i64::MIN, 0.0)?;
+        let sum = cross_entropy(logits, classes, Reduction::Sum)?;
         let terms = logits.f_select(1, 0)?;
         Ok(Self::head("cross_entropy", sum, per_row(&terms)?))
+    }
+
+    /// The mean cross-entropy over the places of the whole batch where `mask` is true: a loss per token.
+    ///
+    /// `logits` is `[..., classes]`, and `classes` and `mask` have its shape without the last dimension.
+    /// It is a [`counted`](Self::counted) head. [`Samples::padded`](crate::Samples::padded) gives such a mask.
+    pub fn masked_cross_entropy(logits: &Tensor, classes: &Tensor, mask: &Tensor) -> Result<Self> {
+        let (shape, places) = (logits.size(), mask.size());
+        let fits = shape.split_last().is_some_and(|(_, rest)| rest == places) && classes.size() == places;
+        if !fits || mask.f_kind()? != Kind::Bool || classes.f_is_floating_point()? {
+            return Err(Error::user(format!(
+                "a masked loss got logits of shape {shape:?}, {:?} classes of {:?} and a {:?} mask of {places:?}; \
+                 give [..., classes], and whole numbers and Bool of [...]",
+                classes.kind(),
+                classes.size(),
+                mask.kind()
+            )));
+        }
+        let kept = mask.f_reshape([-1])?.f_nonzero()?.f_view([-1])?;
+        let logits =
+            logits.f_reshape([mask.numel() as i64, shape[places.len()]])?.f_index_select(0, &kept)?;
+        let classes = classes.f_reshape([-1])?.f_index_select(0, &kept)?.f_to_kind(Kind::Int64)?;
+        let sum = cross_entropy(&logits, &classes, Reduction::Sum)?;
+        Ok(Self::counted(&sum, kept.numel() as f64)?.named("cross_entropy"))
     }
 
     /// The mean binary cross-entropy of `logits` against targets from 0 to 1, of the same shape.
@@ -177,6 +198,11 @@ fn per_row(terms: &Tensor) -> Result<Count> {
         [rows, rest @ ..] => Ok(Count::PerRow { rows: *rows, terms: rest.iter().product() }),
         [] => Err(Error::user("a loss per row got one number; pass the terms before reducing them")),
     }
+}
+
+/// No class is ignored: its terms would still be counted.
+fn cross_entropy(logits: &Tensor, classes: &Tensor, reduction: Reduction) -> Result<Tensor> {
+    Ok(widened(logits)?.f_cross_entropy_loss::<Tensor>(classes, None, reduction, i64::MIN, 0.0)?)
 }
 
 fn checked(count: f64) -> Result<f64> {

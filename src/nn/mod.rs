@@ -9,7 +9,7 @@ mod dense;
 mod dropout;
 mod embedding;
 mod factory;
-mod hardware;
+pub(crate) mod hardware;
 mod init;
 mod loss;
 mod lstm;
@@ -31,7 +31,7 @@ pub use dropout::Dropout;
 pub use embedding::Embedding;
 pub(crate) use factory::Factory;
 pub(crate) use hardware::Seat;
-pub use hardware::{DeviceKind, Precision};
+
 pub use init::Init;
 pub use loss::Loss;
 pub use lstm::Lstm;

@@ -18,6 +18,37 @@ use crate::{Error, Result, Samples};
 ///
 /// Each compute thread builds its own model, and those of a process share their weights. So keep
 /// all state in parameters and buffers, and leave parameters to the optimizer.
+///
+/// ```
+/// use epochflow::prelude::*;
+///
+/// struct Linear(Dense);
+///
+/// impl Linear {
+///     fn new(vars: &Vars) -> Result<Self> {
+///         Dense::new(vars / "layer", 784, 10).map(Self)
+///     }
+///
+///     fn logits(&self, batch: &MicroBatch) -> Result<Tensor> {
+///         self.0.forward(&(batch.floats("image", 784)? / 255.0))
+///     }
+/// }
+///
+/// impl Model for Linear {
+///     fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
+///         Loss::cross_entropy(&self.logits(batch)?, &batch.classes("label", 10)?)
+///     }
+///
+///     fn predict(&self, batch: &MicroBatch) -> Result<Vec<(String, Tensor)>> {
+///         Ok(vec![("class".to_owned(), self.logits(batch)?.argmax(1, false))])
+///     }
+/// }
+///
+/// let data = Pipeline::read("pipelines/data/*.parquet").batch(100);
+/// let report = data.train(Linear::new, Sgd::new(0.1)).run(Cluster::workers(2))?;
+/// assert_eq!(report.weights.tensors()?["layer.weight"].size(), [10, 784]);
+/// # Ok::<(), Error>(())
+/// ```
 pub trait Model: Send + 'static {
     /// Runs the model. The micro-batch has at least one row.
     fn loss(&self, batch: &MicroBatch) -> Result<Loss>;

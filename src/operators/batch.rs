@@ -22,7 +22,7 @@ use crate::plan::Cut;
 use crate::{Result, Samples};
 
 /// Batching, on a stream from `shuffle_buffer` or [`Flow::partition`].
-pub trait Batch<'scope> {
+pub trait Batch<'scope>: super::sealed::Sealed {
     /// Cuts batches of the plan's [`batch`](super::Plan::batch) rows, over all workers.
     fn batch(self, flow: &Flow<'scope>) -> Self;
 }

@@ -1,13 +1,10 @@
 //! The data and the settings of a run.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use serde::Serialize;
-
 use super::checkpoint::Cursor;
-use super::{Checkpoint, Origin, Share, Standing};
+use super::{Checkpoint, Origin, Settings, Share, Standing};
 use crate::data::{Fitted, Manifest};
 use crate::nn::Weights;
 use crate::optim::{check_fraction, check_learning_rate, check_positive};
@@ -30,6 +27,7 @@ const MOST_THREADS: u64 = 4096;
 /// Make one before starting the workers, and give each a clone. The settings are those of
 /// [`Pipeline`](crate::Pipeline) and [`Trainer`](crate::Trainer), which describe them.
 #[derive(Clone)]
+#[must_use]
 pub struct Plan {
     pub(crate) manifest: Arc<Manifest>,
     pub(crate) settings: Settings,
@@ -54,103 +52,6 @@ pub(crate) enum Purpose {
     Predict {
         keys: Vec<String>,
     },
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub(crate) struct Settings {
-    pub(crate) seed: u64,
-    pub(crate) epochs: u64,
-    /// The length in steps, which takes the place of that in epochs.
-    pub(crate) steps: Option<u64>,
-    pub(crate) max_steps: Option<u64>,
-    pub(crate) batch_size: u64,
-    pub(crate) shuffle_buffer: Option<u64>,
-    pub(crate) micro_batches: Option<u64>,
-    pub(crate) device: DeviceKind,
-    pub(crate) precision: Precision,
-    pub(crate) lr: Option<f64>,
-    pub(crate) log_samples: bool,
-    pub(crate) validation_split: Option<f64>,
-    pub(crate) eval_batch_size: Option<u64>,
-    pub(crate) eval_steps: Option<u64>,
-    #[serde(skip)]
-    pub(crate) prefetch: u64,
-    /// The program's own.
-    #[serde(skip)]
-    pub(crate) own: BTreeMap<String, String>,
-    #[serde(skip)]
-    pub(crate) threads_per_worker: Option<usize>,
-    #[serde(skip)]
-    pub(crate) init_weights: Option<PathBuf>,
-    #[serde(skip)]
-    pub(crate) new_weights: Vec<String>,
-    /// `init_weights` is the run's own model, so no tensor of it may be left over.
-    #[serde(skip)]
-    pub(crate) takes_whole_model: bool,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            seed: 0,
-            epochs: 1,
-            steps: None,
-            max_steps: None,
-            batch_size: 32,
-            shuffle_buffer: None,
-            micro_batches: None,
-            device: DeviceKind::Cpu,
-            precision: Precision::F32,
-            lr: None,
-            log_samples: false,
-            validation_split: None,
-            eval_batch_size: None,
-            eval_steps: None,
-            prefetch: 3,
-
-            own: BTreeMap::new(),
-            threads_per_worker: None,
-            init_weights: None,
-            new_weights: Vec::new(),
-            takes_whole_model: false,
-        }
-    }
-}
-
-impl Settings {
-    /// With the settings of `run` that hold for all phases.
-    pub(crate) fn within(self, run: &Self) -> Self {
-        let Self {
-            seed,
-            max_steps,
-            micro_batches,
-            log_samples,
-            threads_per_worker,
-            prefetch,
-            device,
-            precision,
-            ..
-        } = *run;
-        Self {
-            seed,
-            device,
-            precision,
-            prefetch,
-            max_steps,
-            micro_batches,
-            log_samples,
-            threads_per_worker,
-            own: run.own.clone(),
-            init_weights: run.init_weights.clone(),
-            new_weights: run.new_weights.clone(),
-            ..self
-        }
-    }
-
-    pub(crate) fn start_from(&mut self, file: PathBuf, new: &[&str]) {
-        self.init_weights = Some(file);
-        self.new_weights = new.iter().map(|&name| name.to_owned()).collect();
-    }
 }
 
 impl Plan {
@@ -184,7 +85,7 @@ impl Plan {
     }
 
     /// See [`Pipeline::batch`](crate::Pipeline::batch).
-    pub fn batch(mut self, rows: u64) -> Self {
+    pub fn batch_size(mut self, rows: u64) -> Self {
         self.settings.batch_size = rows;
         self
     }
@@ -244,8 +145,14 @@ impl Plan {
     }
 
     /// See [`Trainer::init_weights`](crate::Trainer::init_weights).
-    pub fn init_weights(mut self, file: impl Into<PathBuf>, new: &[&str]) -> Self {
-        self.settings.start_from(file.into(), new);
+    pub fn init_weights(mut self, file: impl Into<PathBuf>) -> Self {
+        self.settings.init_weights = Some(file.into());
+        self
+    }
+
+    /// See [`Trainer::new_weights`](crate::Trainer::new_weights).
+    pub fn new_weights(mut self, pattern: &str) -> Self {
+        self.settings.new_weights.push(pattern.to_owned());
         self
     }
 

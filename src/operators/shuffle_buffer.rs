@@ -24,7 +24,7 @@ use crate::plan::{Cut, Order};
 use crate::{Error, Result, Samples};
 
 /// The shuffle, on a stream from [`Flow::partition`].
-pub trait ShuffleBuffer<'scope> {
+pub trait ShuffleBuffer<'scope>: super::sealed::Sealed {
     /// Shuffles within windows of the plan's [`shuffle_buffer`](super::Plan::shuffle_buffer) rows.
     fn shuffle_buffer(self, flow: &Flow<'scope>) -> Self;
 }

@@ -6,14 +6,14 @@ use arrow::array::{BooleanArray, RecordBatch};
 
 use super::offload::{Helper, offload};
 use super::{Flow, Purpose, SampleStream};
-use crate::cluster::catch;
 use crate::data::{Fit, Pixels};
+use crate::panics::catch;
 use crate::{Result, Samples};
 
 /// Stages on a stream of samples. They declare what they drop and add to the audit themselves.
 ///
 /// The functions are those of [`Pipeline`](crate::Pipeline), which describes them.
-pub trait Stages<'scope> {
+pub trait Stages<'scope>: super::sealed::Sealed {
     /// See [`Pipeline::map`](crate::Pipeline::map).
     fn map_samples(
         self,
@@ -42,7 +42,7 @@ impl<'scope> Stages<'scope> for SampleStream<'scope> {
         flow: &Flow<'scope>,
         map: impl Fn(&Samples) -> Result<RecordBatch> + Send + 'static,
     ) -> Self {
-        stage(self, flow, "map", move |samples, _| samples.with_records(map(&samples)?))
+        stage(self, flow, "map", move |samples, _| samples.replace_records(map(&samples)?))
     }
 
     fn filter_samples(
@@ -112,7 +112,7 @@ pub(crate) fn apply_fit<'scope>(
     fit: Arc<Fit>,
 ) -> SampleStream<'scope> {
     let fitted = flow.plan.fitted.clone();
-    stage(stream, flow, "fit", move |samples, _| samples.with_records(fit.apply(&samples, &fitted)?))
+    stage(stream, flow, "fit", move |samples, _| samples.replace_records(fit.apply(&samples, &fitted)?))
 }
 
 fn stage<'scope>(

@@ -3,7 +3,6 @@
 use super::{Optimizer, TensorUpdate, Update, check_fraction, check_positive, check_weight_decay};
 use crate::Result;
 use crate::device::vectorised;
-use crate::nn::Convention;
 
 /// Adam, as PyTorch or as Keras computes it.
 ///
@@ -14,7 +13,8 @@ pub struct Adam {
     learning_rate: f64,
     betas: (f64, f64),
     epsilon: f64,
-    convention: Convention,
+    /// Whether epsilon is added before the bias correction.
+    keras: bool,
     weight_decay: f64,
     decoupled_decay: f64,
 }
@@ -26,7 +26,7 @@ impl Adam {
             learning_rate,
             betas: (0.9, 0.999),
             epsilon: 1e-8,
-            convention: Convention::PyTorch,
+            keras: false,
             weight_decay: 0.0,
             decoupled_decay: 0.0,
         }
@@ -34,7 +34,7 @@ impl Adam {
 
     /// As `keras.optimizers.Adam`: the same betas, and an epsilon of 1e-7 in Keras's place.
     pub fn keras(learning_rate: f64) -> Self {
-        Self { epsilon: 1e-7, convention: Convention::Keras, ..Self::new(learning_rate) }
+        Self { epsilon: 1e-7, keras: true, ..Self::new(learning_rate) }
     }
 
     /// As `torch.optim.AdamW`: each step first shrinks the weights by `rate · weight_decay` of themselves.
@@ -61,9 +61,9 @@ impl Adam {
     fn corrected(&self, count: u64, learning_rate: f64) -> (f64, f64) {
         let (beta1, beta2) = self.betas;
         let root_correction = (1.0 - beta2.powf(count as f64)).sqrt();
-        let epsilon = match self.convention {
-            Convention::PyTorch => self.epsilon * root_correction,
-            Convention::Keras => self.epsilon,
+        let epsilon = match self.keras {
+            false => self.epsilon * root_correction,
+            true => self.epsilon,
         };
         (learning_rate * root_correction / (1.0 - beta1.powf(count as f64)), epsilon)
     }

@@ -242,7 +242,7 @@ impl Flags {
         }
         if !self.eval.is_empty() {
             let files = phase.pipeline.source.clone().relocated(&self.eval);
-            trainer = trainer.evaluate_on(files);
+            trainer = trainer.eval_on(files);
         } else if let Some(fraction) = self.validation_split {
             trainer = trainer.validation_split(fraction);
             for split in trainer.phases.iter_mut().map(|phase| &mut phase.pipeline.settings.validation_split)

@@ -114,30 +114,13 @@ impl Phase {
 
 /// Over the files of `data`, in their order.
 pub(super) fn one_pass(data: &Plan, settings: &Settings, purpose: Purpose) -> Plan {
-    let Settings {
-        seed,
-        batch_size,
-        micro_batches,
-        threads_per_worker,
-        validation_split,
-        prefetch,
-        device,
-        precision,
-        ..
-    } = *settings;
     let scores = purpose != Purpose::Fit;
     let settings = Settings {
-        seed,
-        batch_size: settings.eval_batch_size.filter(|_| scores).unwrap_or(batch_size),
+        batch_size: settings.eval_batch_size.filter(|_| scores).unwrap_or(settings.batch_size),
         max_steps: settings.eval_steps.filter(|_| scores),
-        prefetch,
-        micro_batches,
-        threads_per_worker,
-        validation_split,
+        validation_split: settings.validation_split,
         shuffle_buffer: Some(0),
-        device,
-        precision,
-        ..Settings::default()
+        ..Settings::default().computing_as(settings)
     };
     Plan {
         settings,

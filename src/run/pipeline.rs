@@ -21,6 +21,29 @@ type Operator = dyn for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> Sampl
 /// A stage before [`shuffle_buffer`](Self::shuffle_buffer) sees blocks of up to 16 MiB.
 /// After it, a stage sees about a micro-batch at a time, so that is the place for one that makes
 /// rows larger. After [`batch`](Self::batch) it sees exactly the micro-batches.
+///
+/// ```
+/// use epochflow::arrow::array::{AsArray, BooleanArray};
+/// use epochflow::arrow::datatypes::UInt8Type;
+/// use epochflow::prelude::*;
+/// # fn model(vars: &Vars) -> Result<impl Model + use<>> {
+/// #     let guess = vars.parameter("guess", &[1], Init::Constant(0.0));
+/// #     Ok(move |batch: &MicroBatch| Loss::per_row(&(batch.floats("label", 1)? - &guess).square()))
+/// # }
+///
+/// let report = Pipeline::read("pipelines/data/*.parquet")
+///     .filter(|samples| {
+///         let labels = samples.column("label")?.as_primitive::<UInt8Type>();
+///         Ok(BooleanArray::from_unary(labels, |label| label < 5))
+///     })
+///     .shuffle_buffer(100_000)
+///     .batch(256)
+///     .train(model, Sgd::new(0.1))
+///     .run(Cluster::workers(2))?;
+/// let epoch = &report.epochs[0];
+/// assert_eq!(epoch.rows + epoch.audit.dropped, 6000);
+/// # Ok::<(), Error>(())
+/// ```
 #[must_use = "a pipeline does nothing until it is trained and run"]
 pub struct Pipeline {
     pub(super) source: Source,

@@ -10,7 +10,7 @@ use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
-use crate::cluster::catch;
+use crate::panics::catch;
 use crate::{Error, Result, Samples};
 
 /// A row group waits in memory until it has this many bytes, and then ends its file.

@@ -76,7 +76,7 @@ pub struct Reading {
 
     /// Each worker's threads for reading and decoding; by default 1, or 4 for an object store
     #[arg(long, value_name = "N")]
-    pub readers: Option<u64>,
+    pub readers: Option<usize>,
 }
 
 fn by_name<'de, D: Deserializer<'de>, T: ValueEnum>(deserializer: D) -> Result<Option<T>, D::Error> {

@@ -19,6 +19,25 @@ use crate::{DeviceKind, Error, Precision, Result, Samples, Source};
 type WireModel = dyn for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> Gradients<'scope> + Send + Sync;
 
 /// A pipeline that is ready to run. It comes from [`Pipeline::train`].
+///
+/// Most settings have a [flag](Flags) of the same name, which overrides them.
+///
+/// ```
+/// # use epochflow::prelude::*;
+/// # fn model(vars: &Vars) -> Result<impl Model + use<>> {
+/// #     let guess = vars.parameter("guess", &[1], Init::Constant(0.0));
+/// #     Ok(move |batch: &MicroBatch| Loss::per_row(&(batch.floats("label", 1)? - &guess).square()))
+/// # }
+/// # let directory = tempfile::tempdir()?;
+/// let trainer = || {
+///     let data = Pipeline::read("pipelines/data/*.parquet").batch(500);
+///     data.train(model, Sgd::new(0.1)).epochs(2).out(directory.path()).resume()
+/// };
+/// trainer().max_steps(5).run(Cluster::workers(3))?;
+/// let report = trainer().run(Cluster::workers(2))?;
+/// assert_eq!((report.steps, report.epochs[0].rows), (24, 6000));
+/// # Ok::<(), Error>(())
+/// ```
 #[must_use = "a trainer does nothing until it is run"]
 pub struct Trainer {
     /// Never empty. The settings of the whole run are in the last.
@@ -101,7 +120,7 @@ impl Trainer {
     /// settings hold for the whole run, wherever they stand. Schedules count from the start of
     /// their phase, and the logs' steps and epochs from that of the run.
     ///
-    /// ```no_run
+    /// ```
     /// # use epochflow::prelude::*;
     /// # fn model(_: &Vars) -> Result<fn(&MicroBatch) -> Result<Loss>> { unimplemented!() }
     /// let trainer = Pipeline::read("simulated").train(model, Adam::new(5e-3)).steps(200)
@@ -163,15 +182,22 @@ impl Trainer {
 
     /// Starts from a safetensors file, which only process 0 needs to have.
     ///
-    /// Tensors are matched by name. A missing or misshapen one is an error, unless it matches one
-    /// of the names or patterns in `new`; those start afresh. Others in the file are ignored.
-    pub fn init_weights(mut self, file: impl Into<PathBuf>, new: &[&str]) -> Self {
-        self.settings_mut().start_from(file.into(), new);
+    /// Tensors are matched by name. A missing or misshapen one is an error, unless it is among the
+    /// [`new_weights`](Self::new_weights). Others in the file are ignored.
+    pub fn init_weights(mut self, file: impl Into<PathBuf>) -> Self {
+        self.settings_mut().init_weights = Some(file.into());
+        self
+    }
+
+    /// Has the tensors of a name, or of a pattern such as `head.*`, start afresh whatever that file holds.
+    /// It may be called several times.
+    pub fn new_weights(mut self, pattern: &str) -> Self {
+        self.settings_mut().new_weights.push(pattern.to_owned());
         self
     }
 
     /// Evaluates on `source` after every epoch, and when the run ends.
-    pub fn evaluate_on(mut self, source: impl Into<Source>) -> Self {
+    pub fn eval_on(mut self, source: impl Into<Source>) -> Self {
         self.settings_mut().validation_split = None;
         self.last_mut().held_out = Some(source.into());
         self
@@ -193,7 +219,7 @@ impl Trainer {
     }
 
     /// The rows of a batch outside training, over all workers. The default is training's.
-    pub fn eval_batch(mut self, rows: u64) -> Self {
+    pub fn eval_batch_size(mut self, rows: u64) -> Self {
         self.settings_mut().eval_batch_size = Some(rows);
         self
     }
@@ -220,7 +246,7 @@ impl Trainer {
     }
 
     /// Evaluates every so many steps or epochs, instead of after every epoch.
-    pub fn evaluate_every(mut self, interval: Length) -> Self {
+    pub fn eval_every(mut self, interval: Length) -> Self {
         self.last_mut().intervals = match interval {
             Length::Steps(steps) => Intervals { steps: Some(steps), epochs: None },
             Length::Epochs(epochs) => Intervals { steps: None, epochs: Some(epochs) },

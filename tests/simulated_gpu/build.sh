@@ -3,6 +3,7 @@
 # A program that finds them first on LD_LIBRARY_PATH runs its CUDA path on the CPU.
 #
 #   SIMULATED_GPUS        how many devices there are (2)
+#   SIMULATED_DRIVER      the driver's version of CUDA (13000)
 #   SIMULATED_GPU_COUNTS  a file that gets the counts of waits, pinned copies and operators at exit
 #   SIMULATED_NCCL_LOG    a file that gets a line for each init, abort and destroy
 set -euo pipefail

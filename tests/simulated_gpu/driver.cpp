@@ -1,6 +1,22 @@
-// The two functions of NVIDIA's driver that tell one GPU from another.
+// The functions of NVIDIA's driver that give its version, and tell one GPU from another.
 
+#include <cstdlib>
 #include <cstring>
+
+static int setting(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text ? std::atoi(text) : otherwise;
+}
+
+extern "C" int cuInit(unsigned) {
+  constexpr int no_device = 100;
+  return setting("SIMULATED_GPUS", 2) > 0 ? 0 : no_device;
+}
+
+extern "C" int cuDriverGetVersion(int* version) {
+  *version = setting("SIMULATED_DRIVER", 13000);
+  return 0;
+}
 
 extern "C" int cuDeviceGet(int* device, int ordinal) {
   *device = ordinal;

@@ -4,10 +4,11 @@ use std::fs;
 use std::sync::{Arc, Mutex};
 
 use epochflow::callbacks::*;
-use epochflow::operators::{Epoch, Step};
+use epochflow::reports::{Epoch, Step};
 
+use epochflow::Trainer;
 use epochflow::prelude::*;
-use epochflow::{Evaluation, Trainer};
+use epochflow::reports::Evaluation;
 use serde_json::json;
 
 use crate::gradients::scalar;
@@ -79,8 +80,7 @@ fn calls_come_once_and_in_order_and_a_stop_in_any_of_them_is_final() {
             (Scratch::new(), Diary { stop_at, ..Diary::default() }, Witness::default());
         let trainer = || {
             let trainer = witness.train(counting(25).batch(10)).epochs(2).callback(diary.clone());
-            let trainer =
-                trainer.evaluate_on(Source::batches([numbers(100..107)])).evaluate_every(Length::Steps(2));
+            let trainer = trainer.eval_on(Source::batches([numbers(100..107)])).eval_every(Length::Steps(2));
             trainer.checkpoint_every(4).out(scratch.path("run")).resume()
         };
         run_on(at as u64, trainer);
@@ -108,7 +108,7 @@ fn climber() -> Trainer {
         })
     };
     let trainer = counting(12).batch(4).train(model, Sgd::new(1.0)).micro_batches(2).epochs(50);
-    trainer.evaluate_on(Source::batches([numbers(0..4)])).evaluate_every(Length::Steps(1))
+    trainer.eval_on(Source::batches([numbers(0..4)])).eval_every(Length::Steps(1))
 }
 
 #[test]
@@ -223,7 +223,7 @@ fn a_resume_may_change_the_callbacks_and_their_data() {
     let other = start("other", |trainer| {
         trainer
             .callback(EarlyStopping::new(Goal::lowest("loss"), 2))
-            .evaluate_on(Source::batches([numbers(0..5)]))
+            .eval_on(Source::batches([numbers(0..5)]))
     });
     assert_eq!((other.steps, scalar(&other, "x")), (8, 6.0));
     assert_says(other.warnings.concat(), &["the evaluation data has changed"]);
@@ -236,7 +236,7 @@ fn a_flag_replaces_the_programs_callback_and_the_last_steps_compete() {
     (flags.early_stop, flags.patience) = (Some(Goal::lowest("loss")), Some(4));
     assert_eq!(in_time(move || climber().callback(stopping(1)).quiet().run(flags)).unwrap().steps, 7);
     assert_eq!(run(climber().callback(stopping(3)).callback(stopping(4)), 1).unwrap().steps, 6);
-    let report = run(climber().steps(3).evaluate_every(Length::Steps(2)).callback(stopping(1)), 1).unwrap();
+    let report = run(climber().steps(3).eval_every(Length::Steps(2)).callback(stopping(1)), 1).unwrap();
     assert_eq!(scalar(&report, "x"), 3.0);
 }
 
@@ -246,7 +246,7 @@ fn the_best_of_each_phase_stays_and_a_copy_without_links_resumes() {
     let trainer = || {
         let first = climber().epochs(2).callback(KeepBest::new(Goal::lowest("loss")));
         let second =
-            first.then(counting(8).batch(4), Sgd::new(1.0)).evaluate_on(Source::batches([numbers(0..4)]));
+            first.then(counting(8).batch(4), Sgd::new(1.0)).eval_on(Source::batches([numbers(0..4)]));
         second.epochs(3).callback(KeepBest::new(Goal::lowest("loss"))).out(scratch.path("run")).resume()
     };
     let mut flags = Flags::from(Cluster::workers(1));

@@ -43,7 +43,7 @@ fn seven_rows_give_the_same_metrics_on_any_workers() {
             vars.metric("highest", Highest),
         ];
         let (classes, rmse) =
-            ([vars.metric("first", Accuracy), vars.metric("top2", TopK(2))], vars.metric("rmse", Rmse));
+            ([vars.metric("first", Accuracy), vars.metric("top2", TopK::new(2))], vars.metric("rmse", Rmse));
         Ok(move |batch: &MicroBatch| {
             let [logits, targets] =
                 [LOGITS, TARGETS].map(|all| Tensor::from_slice(&all).take(&batch.tensor("value").unwrap()));
@@ -59,7 +59,7 @@ fn seven_rows_give_the_same_metrics_on_any_workers() {
         })
     };
     let trainer =
-        |_| counting(7).batch(3).train(model, Sgd::new(0.0)).evaluate_on(Source::batches([numbers(0..7)]));
+        |_| counting(7).batch(3).train(model, Sgd::new(0.0)).eval_on(Source::batches([numbers(0..7)]));
     let mut reports: Vec<_> = [1, 2, 3, 8].map(|workers| run(trainer(0), workers)).into();
     reports.extend(run_over_tcp(2, 2, trainer));
     for report in reports {
@@ -97,14 +97,13 @@ fn evaluating_does_not_change_the_model_and_happens_when_asked() {
         (Length::Epochs(0.5), vec![2, 4, 6, 8, 10, 12]),
         (Length::Epochs(1.3), vec![6, 11, 12]),
     ] {
-        let evaluating =
-            || trainer().evaluate_on(Source::batches([numbers(40..51)])).evaluate_every(interval);
+        let evaluating = || trainer().eval_on(Source::batches([numbers(40..51)])).eval_every(interval);
         let (report, apart) =
             (run(evaluating(), 3).unwrap(), run_over_tcp(2, 1, |_| evaluating()).remove(1).unwrap());
         assert_eq!(report.evaluations.iter().map(|one| one.steps).collect::<Vec<_>>(), expected);
         assert!(bytes(&report.weights) == plain && report.evaluations == apart.evaluations);
         // Each is that of the model after exactly so many steps.
-        let stopped = run(evaluating().evaluate_every(Length::Steps(99)).max_steps(expected[0]), 1).unwrap();
+        let stopped = run(evaluating().eval_every(Length::Steps(99)).max_steps(expected[0]), 1).unwrap();
         assert_eq!(stopped.evaluations[..], report.evaluations[..1]);
     }
 }
@@ -120,7 +119,7 @@ fn a_validation_split_is_never_trained_or_augmented_and_follows_the_seed() {
         };
         let witness = Witness::default();
         let trainer = witness.train(counting(1000).augment(shift).batch(64)).validation_split(0.2);
-        let report = run(trainer.seed(seed).epochs(2).evaluate_every(Length::Epochs(2.0)), workers).unwrap();
+        let report = run(trainer.seed(seed).epochs(2).eval_every(Length::Epochs(2.0)), workers).unwrap();
         let (held_out, first): (Vec<_>, Vec<_>) =
             sorted(witness.epoch(0)).into_iter().partition(|&value| value < 1000);
         assert_eq!(
@@ -174,7 +173,7 @@ fn metrics_refuse_what_would_give_a_plausible_wrong_number() {
     let (scores, classes) = (Tensor::from_slice(&[0.2, 0.7, 0.9]), Tensor::from_slice(&[0_i64, 1, 2]));
     assert_says(Auc.measure(&scores, &classes).unwrap_err(), &["a target is 2"]);
     assert_says(Accuracy.measure(&scores, &classes).unwrap_err(), &["use BinaryAccuracy"]);
-    assert_says(TopK(0).measure(&scores, &classes).unwrap_err(), &["choose 1 or more"]);
+    assert_says(TopK::new(0).measure(&scores, &classes).unwrap_err(), &["choose 1 or more"]);
     assert_eq!(BinaryAccuracy::PROBABILITIES.measure(&scores, &classes.clamp_max(1)).unwrap(), [3.0, 3.0]);
     assert_says(
         run(Witness::default().train(counting(3)).validation_split(1e-9), 2).unwrap_err(),

@@ -46,7 +46,7 @@ fn trapped(place: &'static str, panics: bool) -> Trainer {
             assert!(!panics, "the trap sprang");
             return Err(Error::user("the trap sprang"));
         }
-        let norm = BatchNorm::new(vars / "norm", 1);
+        let norm = BatchNorm::new(vars / "norm", 1)?;
         Ok(move |batch: &MicroBatch| {
             at("the model", batch)?;
             Loss::per_row(&norm.forward(&batch.floats("value", 1)?, batch)?)
@@ -153,7 +153,7 @@ fn mistakes_in_a_model_are_named() {
     for (mistake, kind, message) in mistakes {
         let model = move |vars: &Vars| {
             let (layer, weight) =
-                (Dense::new(vars / "layer", 3, 1), vars.parameter("weight", &[2], Init::Constant(0.0)));
+                (Dense::new(vars / "layer", 3, 1)?, vars.parameter("weight", &[2], Init::Constant(0.0)));
             Ok(move |batch: &MicroBatch| mistake(batch, &layer, &weight))
         };
         let error = run(counting(8).shuffle_buffer(0).train(model, Sgd::new(0.1)), 2).unwrap_err();

@@ -188,7 +188,7 @@ fn mean_average_precision(
     let model = move |vars: &Vars| {
         let (weight, map) = (
             vars.parameter("weight", &[], Init::Constant(0.0)),
-            vars.metric("map", MeanAveragePrecision(places)),
+            vars.metric("map", MeanAveragePrecision::new(places)),
         );
         Ok(move |batch: &MicroBatch| {
             map.update_by(batch, &batch.tensor("score")?, &batch.tensor("label")?, "group")?;
@@ -196,15 +196,13 @@ fn mean_average_precision(
         })
     };
     let trainer = || {
-        Pipeline::read(directory.path())
-            .train(model, Sgd::new(0.0))
-            .max_steps(0)
-            .evaluate_on(directory.path())
+        Pipeline::read(directory.path()).train(model, Sgd::new(0.0)).max_steps(0).eval_on(directory.path())
     };
-    let reports =
-        [run(trainer(), 1), run(trainer().eval_batch(7), 3)]
-            .into_iter()
-            .chain(run_over_tcp(2, 2, |_| trainer().eval_batch(5)));
+    let reports = [run(trainer(), 1), run(trainer().eval_batch_size(7), 3)].into_iter().chain(run_over_tcp(
+        2,
+        2,
+        |_| trainer().eval_batch_size(5),
+    ));
     reports.map(|report| report.unwrap().evaluations[0].metric("map").unwrap()).collect()
 }
 

@@ -82,8 +82,7 @@ fn it_gives_a_plain_loops_values_on_any_workers() {
 fn it_leaves_held_out_rows_alone_and_is_saved_with_the_model() {
     let scratch = Scratch::new();
     let model = |vars: &Vars| {
-        let words =
-            vars.parameter("words", &[vars.fitted().vocabulary("word")?.size() as i64], Init::Constant(0.0));
+        let words = vars.parameter("words", &[vars.fitted().vocabulary("word")?.size()], Init::Constant(0.0));
         Ok(move |batch: &MicroBatch| {
             Loss::per_row(&(words.take(&batch.tensor("word")?) + batch.tensor("value")?))
         })
@@ -96,7 +95,7 @@ fn it_leaves_held_out_rows_alone_and_is_saved_with_the_model() {
 
     let range = first.weights.fitted().statistics("value").unwrap()[0];
     let (mut flags, scoring) =
-        (Flags::from(Cluster::workers(2)), trainer().evaluate_on(Source::batches([rows(450..451)])));
+        (Flags::from(Cluster::workers(2)), trainer().eval_on(Source::batches([rows(450..451)])));
     flags.evaluate = true;
     let loss = in_time(|| scoring.run(flags)).unwrap().evaluations[0].loss;
     assert!((loss - (450.0 - range.min) / (range.max - range.min)).abs() < 1e-6);

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use epochflow::Trainer;
 use epochflow::callbacks::{Callback, Run};
-use epochflow::operators::Step;
 use epochflow::prelude::*;
+use epochflow::reports::Step;
 
 use crate::processes::Scratch;
 use crate::resume::{assert_same_run, run_on};

@@ -165,8 +165,7 @@ fn images_are_pillows_and_keep_their_labels_in_held_out_folders() {
     };
     let trainer = |skipped| {
         let data = Pipeline::read(fixture("folders")).decode_images("image", Pixels::rgb(2, 2));
-        data.train(model, Sgd::new(0.0))
-            .evaluate_on(Source::from(scratch.path("held")).skip_bad_rows(skipped))
+        data.train(model, Sgd::new(0.0)).eval_on(Source::from(scratch.path("held")).skip_bad_rows(skipped))
     };
     assert_says(run(trainer(0), 2).unwrap_err(), &["cut.jpg", "cut short"]);
     let report = run(trainer(1).out(scratch.path("run")), 2).unwrap();

@@ -6,7 +6,8 @@ use std::process::Command;
 use epochflow::optim::schedule::Constant;
 use epochflow::optim::{Optimizer, Update};
 use epochflow::prelude::*;
-use epochflow::{DeviceKind, Report, Trainer};
+use epochflow::reports::Report;
+use epochflow::{DeviceKind, Trainer};
 
 use crate::gradients::network;
 use crate::processes::{CHECKOUT, Running, Scratch, is_copy_with, python};
@@ -144,9 +145,6 @@ fn a_checkpoint_moves_between_gpus_and_the_cpu_and_a_torchscript_module_trains()
             run(saving().max_steps(4), 3).unwrap();
             assert_alike(&run(saving().device(DeviceKind::Cuda), 3).unwrap(), &run(trainer(), 1).unwrap());
         }
-        // Python needs the real libtorch.
-        // SAFETY: no other thread is running.
-        unsafe { std::env::remove_var("LD_LIBRARY_PATH") };
         python("pytorch_script.py", &["export".as_ref(), &scratch.path("")]);
         let module = || torch_script::trainer(scratch.path("body.pt"), |body| body).micro_batches(2);
         assert_alike(&run(module().device(DeviceKind::Cuda), 2).unwrap(), &run(module(), 1).unwrap());

@@ -1,8 +1,9 @@
 //! The update is one worker's update on the whole batch.
 
+use epochflow::Trainer;
 use epochflow::prelude::*;
+use epochflow::reports::Report;
 use epochflow::tch::{Kind, nn};
-use epochflow::{Report, Trainer};
 
 use crate::support::*;
 
@@ -13,9 +14,9 @@ pub fn features(batch: &MicroBatch) -> Result<(Tensor, Tensor)> {
 }
 
 pub fn network(vars: &Vars, normalised: bool) -> Result<impl Model + use<>> {
-    let layers =
-        [(0, 12, 200), (1, 200, 130), (2, 130, 1)].map(|(at, from, to)| Dense::new(vars / at, from, to));
-    let (norm, dropout) = (BatchNorm::new(vars / "norm", 200), Dropout::new(vars / "dropout", 0.3)?);
+    let layers = [(0, 12, 200), (1, 200, 130), (2, 130, 1)]
+        .map(|(at, from, to)| Dense::new(vars / at, from, to).unwrap());
+    let (norm, dropout) = (BatchNorm::new(vars / "norm", 200)?, Dropout::new(vars / "dropout", 0.3)?);
     Ok(move |batch: &MicroBatch| {
         let (input, target) = features(batch)?;
         let hidden = layers[0].forward(&input)?;
@@ -196,7 +197,7 @@ fn views_and_constants_made_while_building_are_those_of_the_shared_model() {
 fn a_gradient_of_zeros_that_takes_no_memory_is_one_of_zeros() {
     let model = |vars: &Vars| {
         let (weight, layer) =
-            (vars.parameter("weight", &[1], Init::Constant(2.0)), Dense::new(vars / "layer", 200, 200));
+            (vars.parameter("weight", &[1], Init::Constant(2.0)), Dense::new(vars / "layer", 200, 200)?);
         Ok(move |batch: &MicroBatch| {
             Loss::per_row(
                 &(layer.forward(&batch.floats("value", 1)?.expand([-1, 200], false))?.sgn() + weight.sgn()),

@@ -100,15 +100,12 @@ fn signals_the_clock_and_a_full_disk_leave_a_checkpoint_to_go_on_from() {
     for victim in [1, 0] {
         stop(scratch.start_cluster(2, &arguments), victim, "TERM", goal());
     }
-    // SAFETY: this only undoes what a shell does to its background jobs.
-    let attentive = || _ = unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
+    // This undoes what a shell does to its background jobs.
+    let attentive = "exec env --default-signal=INT";
     stop(vec![scratch.start_after(&arguments, attentive)], 0, "INT", goal());
 
-    // SAFETY: both calls only change this child. Its writes then fail as on a full disk.
-    let cramped = || unsafe {
-        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
-        libc::setrlimit(libc::RLIMIT_FSIZE, &libc::rlimit { rlim_cur: 1 << 20, rlim_max: 1 << 20 });
-    };
+    // Its writes then fail as on a full disk.
+    let cramped = "trap '' XFSZ; ulimit -f 1024; exec";
     let before = checkpoints(&scratch, "run");
     let ended = scratch.start_after(&format!("{arguments} --checkpoint-every 1"), cramped).wait();
     ended.failed(1, &["cannot write", "checkpoints/step-", "check the disk"]);

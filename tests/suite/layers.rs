@@ -14,8 +14,8 @@ fn dense_and_batch_norm_on_any_split_match_libtorch_on_the_whole_batch() {
     for shape in [&[-1_i64, 240][..], &[-1, 5, 48], &[-1, 4, 6, 10]] {
         let ours = move |vars: &Vars| {
             let (first, second) =
-                (Dense::new(vars / "first", 12, 130), Dense::new(vars / "second", 130, 240));
-            let norm = BatchNorm::new(vars / "norm", shape[1]);
+                (Dense::new(vars / "first", 12, 130)?, Dense::new(vars / "second", 130, 240)?);
+            let norm = BatchNorm::new(vars / "norm", shape[1])?;
             Ok(move |batch: &MicroBatch| {
                 let (input, target) = features(batch)?;
                 let hidden = second.forward(&first.forward(&input.unsqueeze(1))?.relu())?.relu();
@@ -38,10 +38,8 @@ fn dense_and_batch_norm_on_any_split_match_libtorch_on_the_whole_batch() {
                 Loss::per_row(&(hidden.apply_t(&norm, true).flat_view().tanh() - target).square())
             })
         };
-        let peer = counting(122)
-            .batch(61)
-            .train(theirs, Sgd::new(0.5))
-            .init_weights(directory.path().join("start"), &[]);
+        let peer =
+            counting(122).batch(61).train(theirs, Sgd::new(0.5)).init_weights(directory.path().join("start"));
         let expected = run(peer, 1).unwrap().weights.tensors().unwrap();
         for (workers, threads) in [(1, 2), (3, 1)] {
             let trainer = counting(122).batch(61).train(ours, Sgd::new(0.5)).threads_per_worker(threads);
@@ -61,7 +59,7 @@ fn conventions_set_the_initial_values_and_the_running_statistics() {
     ] {
         let model = move |vars: &Vars| {
             let vars = &vars.with_convention(convention);
-            let (_unused, norm) = (Dense::new(vars / "dense", 400, 600), BatchNorm::new(vars / "norm", 1));
+            let (_unused, norm) = (Dense::new(vars / "dense", 400, 600)?, BatchNorm::new(vars / "norm", 1)?);
             Ok(move |batch: &MicroBatch| {
                 Loss::per_row(&norm.forward(&batch.floats("value", 1)?, batch)?.square())
             })
@@ -83,7 +81,7 @@ fn conventions_set_the_initial_values_and_the_running_statistics() {
 fn batch_norm_takes_a_last_batch_of_one_row() {
     for (workers, global) in [(1, true), (2, true), (2, false)] {
         let model = move |vars: &Vars| {
-            let norm = BatchNorm::new(vars / "norm", 12);
+            let norm = BatchNorm::new(vars / "norm", 12)?;
             let norm = if global { norm } else { norm.per_micro_batch() };
             Ok(move |batch: &MicroBatch| Loss::per_row(&norm.forward(&features(batch)?.0, batch)?.exp()))
         };

@@ -8,6 +8,7 @@ use std::time::Duration;
 use epochflow::arrow::array::{ArrayRef, FixedSizeBinaryArray, Int64Array};
 use epochflow::operators::*;
 use epochflow::prelude::*;
+use epochflow::reports::{Epoch, Step};
 use epochflow::timely::dataflow::operators::Inspect;
 use proptest::prelude::*;
 use proptest::sample::select;

@@ -121,7 +121,7 @@ fn on_a_table_ftrl_and_adagrad_take_the_sparse_steps_of_tensorflow() {
         for steps in 1..=6 {
             let trainer =
                 counting(4 * steps as i64).shuffle_buffer(0).batch(4).train(model.clone(), recipe.clone());
-            let found = run(trainer.init_weights(scratch.path("start"), &[]), 1 + steps % 4)
+            let found = run(trainer.init_weights(scratch.path("start")), 1 + steps % 4)
                 .unwrap()
                 .weights
                 .tensors()

@@ -79,7 +79,7 @@ fn a_run_of_phases_resumes_at_every_step_of_each() {
     let held_out = || Source::batches([numbers(500..531)]);
     check_every_step(|| {
         let first = counting(50).batch(20).train(|vars| network(vars, true), Adam::new(0.05)).steps(5);
-        let first = first.evaluate_on(held_out()).evaluate_every(Length::Steps(2));
+        let first = first.eval_on(held_out()).eval_every(Length::Steps(2));
         let second = first.callback(EarlyStopping::new(Goal::highest("loss"), 9));
         let second =
             second.then(data(50..99, 16), Recipe::new(Sgd::new(0.01).momentum(0.9)).freeze("0.*")).epochs(2);

@@ -51,7 +51,7 @@ pub fn steep(slope: f64, recipe: impl Into<Recipe>) -> Trainer {
     counting(16).shuffle_buffer(0).batch(8).train(model, recipe).precision(Precision::F16)
 }
 
-pub fn weight(report: &epochflow::Report) -> f64 {
+pub fn weight(report: &epochflow::reports::Report) -> f64 {
     report.weights.tensors().unwrap()["weight"].double_value(&[0, 0])
 }
 

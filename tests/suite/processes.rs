@@ -1,7 +1,7 @@
 //! Real processes for tests: the built programs, and copies of the test binary itself.
 
 use std::fs::{self, File};
-use std::os::unix::process::CommandExt;
+
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::thread;
@@ -141,16 +141,10 @@ impl Scratch {
         fs::read(self.path(name)).unwrap()
     }
 
-    /// The autoencoder, after `prepare` has run in its process.
-    pub fn start_after(&self, arguments: &str, prepare: fn()) -> Running {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_autoencoder"));
-        // SAFETY: the callers only make system calls.
-        unsafe {
-            command.pre_exec(move || {
-                prepare();
-                Ok(())
-            })
-        };
+    /// The autoencoder, at the end of a shell command such as `ulimit -f 8; exec`.
+    pub fn start_after(&self, arguments: &str, prepare: &str) -> Running {
+        let mut command = Command::new("bash");
+        command.args(["-c", &format!(r#"{prepare} "$0" "$@""#), env!("CARGO_BIN_EXE_autoencoder")]);
         Running::start(command.current_dir(self.0.path()).args(arguments.split_whitespace()))
     }
 
@@ -256,6 +250,7 @@ pub fn is_copy_with(variables: &[(&str, &Path)]) -> bool {
 pub fn python(script: &str, arguments: &[&Path]) -> Value {
     let mut command = Command::new(Path::new(CHECKOUT).join(".venv/bin/python"));
     command.arg(Path::new(CHECKOUT).join("tests").join(script)).args(arguments);
-    command.env("PYTHONPATH", Path::new(CHECKOUT).join("benches/peers"));
+    // Python needs the real libtorch, where a test has a simulated one.
+    command.env("PYTHONPATH", Path::new(CHECKOUT).join("benches/peers")).env_remove("LD_LIBRARY_PATH");
     serde_json::from_str(&Running::start(&mut command).wait().succeeded().stdout).unwrap()
 }

@@ -94,7 +94,7 @@ fn class_weights_give_libtorchs_loss_on_the_whole_batch() {
 fn poisoned(recipe: Recipe, squashed: bool, rows: impl Iterator<Item = u8>) -> Trainer {
     let rows = rows.map(|row| if row == 14 { f32::INFINITY } else { f32::from(row) / 10.0 });
     let model = move |vars: &Vars| {
-        let (layer, norm) = (Dense::new(vars / "layer", 1, 2), BatchNorm::new(vars / "norm", 2));
+        let (layer, norm) = (Dense::new(vars / "layer", 1, 2)?, BatchNorm::new(vars / "norm", 2)?);
         Ok(move |batch: &MicroBatch| {
             let hidden = layer.forward(&batch.floats("x", 1)?)?;
             Loss::per_row(&norm.forward(&if squashed { hidden.tanh() } else { hidden }, batch)?.exp())

@@ -44,8 +44,7 @@ fn outputs_losses_and_gradients_are_pytorchs() {
             })
         };
         let report =
-            run(counting(3).batch(3).train(model, Sgd::new(1000.0)).init_weights(&path, &[]), workers)
-                .unwrap();
+            run(counting(3).batch(3).train(model, Sgd::new(1000.0)).init_weights(&path), workers).unwrap();
         assert!((report.epochs[0].loss - theirs[&format!("{kind} loss")].double_value(&[])).abs() < 1e-6);
         for (name, after) in report.weights.tensors().unwrap() {
             let expected = &theirs[&format!("{kind} gradient {name}")];

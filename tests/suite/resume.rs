@@ -5,9 +5,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
+use epochflow::Trainer;
 use epochflow::optim::schedule::{Ranges, Warmup};
 use epochflow::prelude::*;
-use epochflow::{Report, Trainer};
+use epochflow::reports::Report;
 use serde_json::Value;
 
 use crate::gradients::network;
@@ -74,8 +75,8 @@ pub fn check_every_step(trainer: impl Fn() -> Trainer) {
 }
 
 fn check_pipeline(pipeline: impl Fn() -> Pipeline) {
-    let evaluating = || trainer(pipeline(), Path::new("")).evaluate_on(Source::batches([numbers(500..531)]));
-    check_every_step(|| evaluating().evaluate_every(Length::Epochs(0.5)));
+    let evaluating = || trainer(pipeline(), Path::new("")).eval_on(Source::batches([numbers(500..531)]));
+    check_every_step(|| evaluating().eval_every(Length::Epochs(0.5)));
 }
 
 #[test]
@@ -105,13 +106,13 @@ fn nor_does_it_when_whole_batches_and_epochs_are_emptied() {
     let keep = |samples: &Samples| Ok(mask(samples, |value| value < 80 && samples.epoch() != 1));
     let evaluating = || {
         trainer(counting(100).shuffle_buffer(0).batch(10).filter(keep), Path::new(""))
-            .evaluate_on(Source::batches([numbers(50..81)]))
+            .eval_on(Source::batches([numbers(50..81)]))
     };
     check_every_step(|| evaluating().epochs(3));
     let report = run(
         Witness::default()
             .train(counting(100).shuffle_buffer(0).batch(10).filter(keep))
-            .evaluate_on(Source::batches([numbers(0..5)]))
+            .eval_on(Source::batches([numbers(0..5)]))
             .epochs(3),
         2,
     );

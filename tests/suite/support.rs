@@ -10,12 +10,13 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
+use epochflow::Trainer;
 use epochflow::arrow::array::{ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch};
 use epochflow::arrow::datatypes::Int64Type;
 use epochflow::arrow::util::display::{ArrayFormatter, FormatOptions};
 use epochflow::nn::Weights;
 use epochflow::prelude::*;
-use epochflow::{Report, Trainer};
+use epochflow::reports::Report;
 use parquet::arrow::ArrowWriter;
 use parquet::file::properties::WriterProperties;
 

@@ -63,7 +63,7 @@ fn spellings_of_one_table_give_its_rows() {
     let headless = changed(&[("name,day,price,ok", "|1x3 junk")]);
     assert_eq!(read(&headless, |source| source).unwrap(), ROWS);
     assert_eq!(
-        read(&headless, |source| named(source).csv(Csv::new().names(["name", "day", "price", "ok"])))
+        read(&headless, |source| named(source).csv(Csv::new().column_names(["name", "day", "price", "ok"])))
             .unwrap(),
         ROWS
     );
@@ -95,7 +95,7 @@ fn what_is_ambiguous_or_wrong_is_named_and_an_option_settles_it() {
     let dotted = |options: Csv| read("a,b\n1,01.02.2024\n", |source| source.csv(options.clone())).unwrap();
     assert_eq!(dotted(Csv::new()), ["1|2024-02-01"]);
     assert_eq!(dotted(Csv::new().dates(DateOrder::MonthFirst)), ["1|2024-01-02"]);
-    let headless = read("1,#DIV/0!\n4,5\n7,8\n", |source| source.csv(Csv::new().names(["a", "b"])));
+    let headless = read("1,#DIV/0!\n4,5\n7,8\n", |source| source.csv(Csv::new().column_names(["a", "b"])));
     assert_says(headless.unwrap_err(), &["row 0: line 1, column \"b\""]);
     assert_eq!(read("zip\n007\nA1\n12\n", |source| source.text("zip")).unwrap(), ["007", "A1", "12"]);
     for (text, message) in [

@@ -14,7 +14,7 @@ use crate::support::*;
 pub fn trainer(file: PathBuf, adjust: fn(TorchScript) -> TorchScript) -> Trainer {
     let model = move |vars: &Vars| {
         let (body, head) =
-            (adjust(TorchScript::load(vars / "body", &file)?), Dense::new(vars / "head", 8, 1));
+            (adjust(TorchScript::load(vars / "body", &file)?), Dense::new(vars / "head", 8, 1)?);
         Ok(move |batch: &MicroBatch| {
             let (input, target) = features(batch)?;
             Loss::mse(&head.forward(&body.forward(&input, batch)?)?, &target)

@@ -11,8 +11,8 @@ const FLOATS: u64 = 13 * 500 + 501 * 700 + 701;
 
 fn wide(recipe: impl Into<Recipe>) -> Trainer {
     let model = |vars: &Vars| {
-        let layers =
-            [(0, 12, 500), (1, 500, 700), (2, 700, 1)].map(|(at, from, to)| Dense::new(vars / at, from, to));
+        let layers = [(0, 12, 500), (1, 500, 700), (2, 700, 1)]
+            .map(|(at, from, to)| Dense::new(vars / at, from, to).unwrap());
         Ok(move |batch: &MicroBatch| {
             let (input, target) = features(batch)?;
             Loss::mse(&layers.iter().try_fold(input, |units, layer| layer.forward(&units.tanh()))?, &target)

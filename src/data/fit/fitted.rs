@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Fit;
 use crate::{Error, Result};
@@ -42,29 +42,32 @@ pub struct Statistics {
 }
 
 /// Words by falling count, and then by their text. They have the indices from 1 on. Nulls and all other words have 0.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(from = "Vec<String>", into = "Vec<String>")]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Vocabulary {
     words: Vec<String>,
     indices: HashMap<String, i64>,
 }
 
-impl From<Vec<String>> for Vocabulary {
-    fn from(words: Vec<String>) -> Self {
-        Self { indices: words.iter().cloned().zip(1..).collect(), words }
+impl Serialize for Vocabulary {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.words.serialize(serializer)
     }
 }
 
-impl From<Vocabulary> for Vec<String> {
-    fn from(vocabulary: Vocabulary) -> Self {
-        vocabulary.words
+impl<'de> Deserialize<'de> for Vocabulary {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Vec::deserialize(deserializer).map(Self::new)
     }
 }
 
 impl Vocabulary {
+    pub(super) fn new(words: Vec<String>) -> Self {
+        Self { indices: words.iter().cloned().zip(1..).collect(), words }
+    }
+
     /// The number of indices, with 0: the rows of an embedding table.
-    pub fn size(&self) -> usize {
-        self.words.len() + 1
+    pub fn size(&self) -> i64 {
+        self.words.len() as i64 + 1
     }
 
     /// The word at `i` has the index `i + 1`.

@@ -154,7 +154,7 @@ impl Summary {
             let mut counts: Vec<_> = counts.into_iter().filter(|(_, count)| *count >= least_count).collect();
             counts.sort_unstable_by(|left, right| right.1.cmp(&left.1).then_with(|| left.0.cmp(&right.0)));
             fitted.vocabularies.entry(name).or_insert_with(|| {
-                counts.into_iter().take(most_words).map(|(word, _)| word).collect::<Vec<_>>().into()
+                super::Vocabulary::new(counts.into_iter().take(most_words).map(|(word, _)| word).collect())
             });
         }
         fitted.tasks.extend(fit.tasks());

@@ -126,7 +126,7 @@ fn header(bytes: &[u8]) -> Result<NpyHeader> {
     if depths.any(|depth| depth > HEADER_NESTING) {
         return Err(damaged("npy", "its header is nested too deeply"));
     }
-    crate::cluster::catch(|| Ok(NpyHeader::from_reader(bytes)?)).map_err(|cause| damaged("npy", cause))
+    crate::panics::catch(|| Ok(NpyHeader::from_reader(bytes)?)).map_err(|cause| damaged("npy", cause))
 }
 
 fn cell(dtype: &DType, mut shape: Vec<u64>) -> Result<Cell> {

@@ -24,7 +24,7 @@ use crate::nn::Gradient;
 use crate::optim::{Optimizer, Recipe};
 
 /// The update, on the gradients from `forward_backward`.
-pub trait Allreduce<'scope> {
+pub trait Allreduce<'scope>: super::sealed::Sealed {
     /// Sums the gradients and steps an optimizer or a [`Recipe`]. Every worker's stream reports every step.
     fn allreduce(self, flow: &Flow<'scope>, recipe: impl Into<Recipe>) -> StreamVec<'scope, Time, Step>;
 }

@@ -9,13 +9,14 @@ use super::gpu::GpuReducer;
 use super::host::HostReducer;
 use super::state::{Held, Initial};
 use super::{LossScale, Reducer, Rule};
-use crate::cluster::{Activity, catch};
+use crate::cluster::Activity;
 use crate::data::Manifest;
 use crate::nn::{Gradient, Weights};
 use crate::operators::checkpoint::{Keeping, StatePart};
 use crate::operators::forward_backward::{Control, Summary};
 use crate::operators::{Flow, Gradients};
 use crate::optim::Recipe;
+use crate::panics::catch;
 use crate::timeline::span;
 use crate::{Error, ErrorKind, Result};
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::Summary;
 use super::turns::{Attempt, Word};
 use crate::Result;
-use crate::cluster::{Activity, Group, Process, catch};
+use crate::cluster::{Activity, Group, Process};
 use crate::data::Manifest;
 use crate::device::{prepare_compute_thread, use_device};
 use crate::nn::{Factory, Replica, Seat, Weights};
@@ -17,6 +17,7 @@ use crate::operators::allreduce::{Updater, Verdict, check_widths, report};
 use crate::operators::census::Run;
 use crate::operators::offload::Helper;
 use crate::operators::{Agenda, Flow, Ledger, Purpose, Step};
+use crate::panics::catch;
 use crate::timeline::span;
 
 /// One worker's part of a step.

@@ -32,7 +32,7 @@ use crate::nn::{Factory, Model, Seat, Vars, Weights, name_matches};
 use crate::{Error, Result};
 
 /// The model, on a stream from `batch`.
-pub trait ForwardBackward<'scope> {
+pub trait ForwardBackward<'scope>: super::sealed::Sealed {
     /// Computes each micro-batch's gradient with the model that `build` makes.
     ///
     /// `build` is called several times, and must declare the same parameters each time.

@@ -13,10 +13,10 @@ use serde::{Deserialize, Serialize};
 use super::Summary;
 use super::engine::{Engine, Task};
 use super::rounds::{Call, answer};
-use crate::cluster::catch;
 use crate::nn::{Counts, MicroBatch, Peers, Replica, SumTag};
 use crate::operators::census::Run;
 use crate::operators::{Agenda, Purpose};
+use crate::panics::catch;
 use crate::{Error, Result};
 
 /// What a worker brings to a round.

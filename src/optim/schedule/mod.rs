@@ -14,6 +14,23 @@ use serde::{Deserialize, Serialize};
 use crate::Result;
 
 /// Gives each step's learning rate. Its `Debug` form is recorded and compared between processes.
+///
+/// ```
+/// use epochflow::optim::schedule::{Progress, Schedule};
+///
+/// #[derive(Debug)]
+/// struct InverseRoot;
+///
+/// impl Schedule for InverseRoot {
+///     fn rate(&self, base: f64, progress: &Progress) -> f64 {
+///         base / (1.0 + progress.steps as f64).sqrt()
+///     }
+/// }
+///
+/// let mut progress = Progress::default();
+/// progress.steps = 3;
+/// assert_eq!(InverseRoot.rate(0.1, &progress), 0.05);
+/// ```
 pub trait Schedule: Debug + Send + Sync + 'static {
     /// The rate at `progress`. `base` is the optimizer's own rate, or what `--lr` has made of it.
     fn rate(&self, base: f64, progress: &Progress) -> f64;
@@ -84,9 +101,16 @@ impl Schedule for Constant {
     }
 }
 
-/// Rises in a straight line from 0 in the first step to the base rate after this long, and stays there.
+/// Rises in a straight line from 0 in the first step to the base rate, and stays there.
 #[derive(Clone, Copy, Debug)]
-pub struct Ramp(pub Length);
+pub struct Ramp(Length);
+
+impl Ramp {
+    /// Reaches the base rate after `length`.
+    pub fn new(length: Length) -> Self {
+        Self(length)
+    }
+}
 
 impl Schedule for Ramp {
     fn rate(&self, base: f64, progress: &Progress) -> f64 {

@@ -6,7 +6,8 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::Setup;
-use crate::{Error, Evaluation, Result};
+use crate::run::Evaluation;
+use crate::{Error, Result};
 
 /// A value to lower or to raise. A name is `loss`, a metric, or `loss/HEAD`, in the evaluations.
 ///
@@ -129,7 +130,7 @@ macro_rules! watches_its_goal {
             format!("{} on {}", $name, self.goal)
         }
 
-        fn on_evaluation(&mut self, evaluation: &crate::Evaluation, run: &mut Run) -> Result<()> {
+        fn on_evaluation(&mut self, evaluation: &crate::run::Evaluation, run: &mut Run) -> Result<()> {
             self.goal.in_evaluation(evaluation)?.map_or(Ok(()), |value| self.judge(value, run))
         }
 

@@ -5,7 +5,7 @@
 //!
 //! ```
 //! use epochflow::callbacks::{Callback, Run};
-//! use epochflow::operators::Step;
+//! use epochflow::reports::Step;
 //! use epochflow::prelude::*;
 //!
 //! /// Stops after ten steps in a row with a small loss.

@@ -4,7 +4,7 @@ use std::any::Any;
 
 use super::{Callback, Run, Setup};
 use crate::Result;
-use crate::cluster::catch;
+use crate::panics::catch;
 
 #[derive(Default)]
 pub(in crate::run) struct Roster(Vec<(String, Box<dyn Callback>)>);

@@ -16,6 +16,7 @@ pub struct Csv {
 
 /// What comes first in a date such as 01/02/2024.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[non_exhaustive]
 pub enum DateOrder {
     /// The first of February
     DayFirst,
@@ -40,7 +41,7 @@ impl Csv {
     }
 
     /// The names of the columns, in place of a header's or of `column0`, `column1` and so on.
-    pub fn names(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+    pub fn column_names(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { names: Some(names.into_iter().map(Into::into).collect()), ..self }
     }
 

@@ -26,10 +26,11 @@ use self::tree::{Part, Subtrees};
 use super::state::{Held, Initial};
 use super::{Reducer, Rule};
 use crate::Result;
-use crate::cluster::{Group, Subject, Tag, catch};
+use crate::cluster::{Group, Subject, Tag};
 use crate::device::{Floats, for_each_in_parallel};
 use crate::nn::{Gradient, Weights};
 use crate::operators::Flow;
+use crate::panics::catch;
 
 pub(super) struct HostReducer {
     group: Arc<Group>,

@@ -10,11 +10,12 @@ use super::piece::held;
 use super::squares::Squares;
 use super::tree;
 use crate::Result;
-use crate::cluster::{Letter, Tag, Wire, catch};
+use crate::cluster::{Letter, Tag, Wire};
 use crate::device::for_each_in_parallel;
 use crate::nn::{Rows, RowsRef, Weights};
 use crate::operators::allreduce::Rule;
 use crate::operators::allreduce::state::{Held, Initial};
+use crate::panics::catch;
 
 /// What a letter says of each list of rows in it: the table, the subtree's first rank and the count.
 type Note = Vec<(usize, usize, usize)>;

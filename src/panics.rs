@@ -9,7 +9,7 @@ use std::sync::Once;
 use crate::{Error, Result};
 
 /// What a thread unwinds with when the run has failed already.
-pub(super) struct Aborted;
+pub(crate) struct Aborted;
 
 thread_local! {
     static CATCHING: Cell<bool> = const { Cell::new(false) };
@@ -19,7 +19,7 @@ thread_local! {
 
 /// Silences the panics that [`catch`] reports, and Timely's own on a broken link, whose cause the
 /// control links report. Any other panic goes to the hook that was there before.
-pub(super) fn install_hook() {
+pub(crate) fn install_hook() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         let before = panic::take_hook();
@@ -59,6 +59,9 @@ fn is_broken_link(payload: &(dyn Any + Send)) -> bool {
 
 fn describe(payload: &(dyn Any + Send)) -> Error {
     let panic = format!("panic{}", WHERE.take().unwrap_or_default());
+    if let Some(error) = payload.downcast_ref::<Error>() {
+        return error.clone();
+    }
     if payload.is::<Aborted>() || is_broken_link(payload) {
         return Error::cluster("a connection to another process broke; see its output for the cause");
     }

@@ -1,0 +1,71 @@
+//! The `epochflow` command.
+//!
+//! It does not use the library, and so does not link libtorch: `doctor` must start where libtorch does
+//! not load. The subcommands that need the library are in `epochflow-tools`, beside this program.
+
+#![deny(unsafe_code)]
+
+mod doctor;
+mod libtorch;
+mod new;
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+use clap::{Args, Parser};
+
+/// The error says what, where and what to do.
+type Result<T> = std::result::Result<T, String>;
+
+/// Tools for epochflow's crates, data and runs.
+#[derive(Parser)]
+#[command(name = "epochflow", version)]
+enum Subcommand {
+    /// Make a crate with a pipeline that runs, to start your own from
+    New(new::Arguments),
+    /// Check libtorch, the compilers and CUDA, and say how to mend what is broken
+    Doctor(doctor::Arguments),
+    /// Show the format, columns, rows and blocks of data, and how well a buffer would shuffle it
+    Inspect(PassedOn),
+    /// Start a program's processes, here or over ssh, and again after a failure
+    Launch(PassedOn),
+    /// Show each epoch's verdict, or the files and rows of one step
+    Audit(PassedOn),
+    /// Write an HTML page of one run, or of several side by side
+    Report(PassedOn),
+}
+
+#[derive(Args)]
+#[command(disable_help_flag = true)]
+struct PassedOn {
+    /// Give --help to see them
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
+}
+
+fn main() -> ExitCode {
+    let outcome = match Subcommand::parse() {
+        Subcommand::New(arguments) => arguments.run(),
+        Subcommand::Doctor(arguments) => arguments.run(),
+        // As they were typed, since parsing drops a `--`.
+        _ => tools().and_then(|mut tools| Err(tools.args(std::env::args_os().skip(1)).exec().to_string())),
+    };
+    let Err(message) = outcome else { return ExitCode::SUCCESS };
+    let _ = writeln!(std::io::stderr(), "error: {message}");
+    ExitCode::from(2)
+}
+
+fn tools() -> Result<Command> {
+    let own = std::env::current_exe().map_err(|cause| format!("cannot find this program's file: {cause}"))?;
+    match own.with_file_name("epochflow-tools") {
+        path if path.is_file() => Ok(Command::new(path)),
+        path => Err(format!("{path:?} is missing; copy it beside this program, as `make install` does")),
+    }
+}
+
+/// A closed pipe is no error.
+fn say(text: &str) {
+    let _ = writeln!(std::io::stdout(), "{text}");
+}

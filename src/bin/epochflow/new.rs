@@ -1,0 +1,162 @@
+//! `epochflow new`: a crate that builds and trains as it is.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+
+use crate::{Result, libtorch, say};
+
+/// It is an example too, so that it is compiled and tested.
+const PROGRAM: &str = include_str!("../../../examples/starter.rs");
+/// Cargo keeps these tested versions, and drops those that the crate does not need.
+const LOCK: &str = include_str!("../../../Cargo.lock");
+
+const BUILD_SCRIPT: &str = r#"//! Records in the program where libtorch is, so that it runs with no variable set.
+
+fn main() {
+    let libtorch = std::env::var("DEP_EPOCHFLOW_LIBTORCH_LIB").expect("epochflow names it");
+    println!("cargo::rustc-link-arg=-Wl,-rpath,{libtorch}");
+}
+"#;
+
+const CONFIGURATION: &str = r#"# `.libtorch` is a link to the `torch` directory of PyTorch's wheel. `epochflow doctor` checks it.
+[env]
+LIBTORCH = { value = ".libtorch", relative = true }
+"#;
+
+/// Cargo's own directories, and the crate's dependencies.
+const TAKEN: [&str; 6] = ["build", "deps", "examples", "incremental", "clap", "epochflow"];
+const ESCAPED_IN_URL: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The directory to make, whose last part names the crate
+    name: PathBuf,
+
+    /// Take epochflow from this repository
+    #[arg(long, value_name = "URL")]
+    git: Option<String>,
+
+    /// Take epochflow from this directory; by default the one that this program was built in
+    #[arg(long, value_name = "DIR", conflicts_with = "git")]
+    path: Option<PathBuf>,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<()> {
+        let (directory, manifest) = (&self.name, manifest(self.crate_name()?, &self.dependency()?));
+        let given = libtorch::from_variable().unwrap_or_else(|| libtorch::own().to_owned());
+        libtorch::check(&given)
+            .map_err(|problem| format!("libtorch in {given:?} {problem}; run `epochflow doctor`"))?;
+        if fs::symlink_metadata(directory).is_ok() {
+            return Err(format!("{directory:?} exists; choose another name"));
+        }
+        let files = [
+            ("Cargo.toml", &manifest[..]),
+            ("Cargo.lock", LOCK),
+            ("build.rs", BUILD_SCRIPT),
+            (".cargo/config.toml", CONFIGURATION),
+            (".gitignore", "/target\n/runs\n/.libtorch\n"),
+            ("src/main.rs", PROGRAM),
+            ("data/spirals.csv", &spirals()),
+        ];
+        let write = || {
+            for (name, content) in files {
+                let file = directory.join(name);
+                fs::create_dir_all(file.parent().unwrap_or(directory))?;
+                fs::write(file, content)?;
+            }
+            std::os::unix::fs::symlink(fs::canonicalize(&given)?, directory.join(".libtorch"))
+        };
+        write()
+            .map_err(|cause| format!("cannot write {directory:?}: {cause}; check the path and the disk"))?;
+        say(&format!("Made {directory:?}. Its pipeline is in src/main.rs. To train, run this in it:"));
+        say("    cargo run --release -- -w 2 --out runs/first");
+        Ok(())
+    }
+
+    fn crate_name(&self) -> Result<&str> {
+        let name = self.name.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+        let is_plain = name.chars().all(|one| one.is_ascii_alphanumeric() || "-_".contains(one));
+        if !is_plain || !name.starts_with(|first: char| first.is_ascii_alphabetic()) {
+            return Err(format!(
+                "{:?} is no name for a crate; start with a letter, and use letters, digits, - and _",
+                self.name
+            ));
+        }
+        if TAKEN.contains(&name) {
+            return Err(format!("the name {name:?} is taken by cargo or a dependency; choose another"));
+        }
+        Ok(name)
+    }
+
+    /// As a key and a value of TOML, whose strings JSON's are among.
+    fn dependency(&self) -> Result<String> {
+        let (key, value) = match &self.git {
+            Some(url) if url.contains("://") => ("git", url.clone()),
+            Some(other) => {
+                let directory = fs::canonicalize(other).map_err(|_| {
+                    format!("--git {other:?} is no URL and no directory; write it as https://host/path or ssh://user@host/path")
+                })?;
+                (
+                    "git",
+                    format!(
+                        "file://{}",
+                        percent_encode(directory.as_os_str().as_encoded_bytes(), ESCAPED_IN_URL)
+                    ),
+                )
+            }
+            None => {
+                let given = self.path.as_deref().unwrap_or(Path::new(env!("CARGO_MANIFEST_DIR")));
+                let found = fs::canonicalize(given).ok().filter(|directory| holds_epochflow(directory));
+                let found = found.and_then(|directory| directory.into_os_string().into_string().ok());
+                (
+                    "path",
+                    found.ok_or(format!(
+                        "epochflow's source is not in {given:?}; give --path DIR or --git URL"
+                    ))?,
+                )
+            }
+        };
+        Ok(format!("{key} = {}", serde_json::Value::from(value)))
+    }
+}
+
+fn holds_epochflow(directory: &Path) -> bool {
+    let name = || {
+        let manifest: toml::Table = fs::read_to_string(directory.join("Cargo.toml")).ok()?.parse().ok()?;
+        Some(manifest.get("package")?.get("name")?.as_str()?.to_owned())
+    };
+    name().as_deref() == Some("epochflow")
+}
+
+fn manifest(name: &str, dependency: &str) -> String {
+    format!(
+        r#"[package]
+name = "{name}"
+version = "0.1.0"
+edition = "2024"
+
+# Take tch, arrow and timely from epochflow, which re-exports them, so that the versions match.
+[dependencies]
+clap = {{ version = "4", features = ["derive"] }}
+epochflow = {{ {dependency} }}
+
+# These bindings only forward to libtorch, and optimising them fully costs minutes.
+[profile.release.package.torch-sys]
+opt-level = 1
+"#
+    )
+}
+
+/// Generated points on three interlocking spirals.
+fn spirals() -> String {
+    let row = |row: u32| {
+        let (label, radius) = (row % 3, f64::from(row / 3 + 1) / 1000.0);
+        let angle = 2.1 * f64::from(label) + 5.0 * radius + 0.5 * f64::from(row * row).sin();
+        format!("{:.4},{:.4},{label}\n", radius * angle.cos(), radius * angle.sin())
+    };
+    std::iter::once("x,y,label\n".to_owned()).chain((0..3000).map(row)).collect()
+}

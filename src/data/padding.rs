@@ -1,0 +1,81 @@
+//! Lists and texts of any length, as one tensor and a mask.
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::compute::cast;
+use arrow::datatypes::DataType;
+use tch::{Device, Kind, Tensor};
+
+use super::Samples;
+use super::delivery::Request;
+use super::nesting::{rows_with_nulls, unnest};
+use super::tensors::NULL;
+use crate::{Error, Result};
+
+impl Samples {
+    /// A column of lists, filled up with zeros to `[rows, length, ...]`, and a `Bool` mask of
+    /// `[rows, length]` that is true for the real items. A text counts as the list of its UTF-8 bytes.
+    ///
+    /// `length` is that of the longest of these rows, and at least 1. So it depends on the workers, and
+    /// a model must leave the padding out of its result, as [`Loss::masked_cross_entropy`] does.
+    ///
+    /// ```
+    /// # use std::sync::Arc;
+    /// # use epochflow::arrow::array::{ArrayRef, RecordBatch, StringArray};
+    /// # use epochflow::prelude::*;
+    /// let texts: ArrayRef = Arc::new(StringArray::from(vec!["abc", "a"]));
+    /// let samples = Source::batches([RecordBatch::try_from_iter([("text", texts)])?]).load()?;
+    /// let (bytes, mask) = samples.padded("text")?;
+    /// assert_eq!(Vec::<Vec<u8>>::try_from(bytes)?, [[97, 98, 99], [97, 0, 0]]);
+    /// assert_eq!(Vec::<Vec<bool>>::try_from(mask)?, [[true, true, true], [true, false, false]]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// [`Loss::masked_cross_entropy`]: crate::nn::Loss::masked_cross_entropy
+    pub fn padded(&self, column: &str) -> Result<(Tensor, Tensor)> {
+        Ok((self.fetch(Request::Padded(column.to_owned()))?, self.fetch(Request::Mask(column.to_owned()))?))
+    }
+
+    pub(super) fn make_padded(&self, column: &str) -> Result<Tensor> {
+        let (items, lengths) = self.lists(column)?;
+        // As samples of their own, so that an error about an item names its row.
+        let rows: Vec<_> =
+            lengths.iter().enumerate().flat_map(|(row, &length)| std::iter::repeat_n(row, length)).collect();
+        let items = self.derive("padded", RecordBatch::try_from_iter([(column, items)])?, &rows)?;
+        let (items, mask) = (items.make_tensor(column)?, mask(&lengths)?);
+        let shape = [&mask.size()[..], &items.size()[1..]].concat();
+        let mut padded = Tensor::f_zeros(shape, (items.f_kind()?, Device::Cpu))?;
+        Ok(padded.f_index_put_(&[Some(mask)], &items, false)?)
+    }
+
+    pub(super) fn make_mask(&self, column: &str) -> Result<Tensor> {
+        mask(&self.lists(column)?.1)
+    }
+
+    /// All rows' items, and how many each row has.
+    fn lists(&self, name: &str) -> Result<(ArrayRef, Vec<usize>)> {
+        let column = self.column(name)?;
+        if let Some(&row) = rows_with_nulls(column).first() {
+            return Err(self.error(row, format!("column {name:?} {NULL}")));
+        }
+        let lists = match column.data_type() {
+            DataType::Utf8
+            | DataType::LargeUtf8
+            | DataType::Utf8View
+            | DataType::LargeBinary
+            | DataType::BinaryView => &cast(column, &DataType::Binary)?,
+            _ => column,
+        };
+        unnest(lists).ok_or_else(|| {
+            Error::data(format!(
+                "column {name:?} holds {}, not lists or text; take it with Samples::tensor",
+                column.data_type()
+            ))
+        })
+    }
+}
+
+fn mask(lengths: &[usize]) -> Result<Tensor> {
+    let lengths: Vec<_> = lengths.iter().map(|&length| length as i64).collect();
+    let places = Tensor::f_arange(lengths.iter().copied().fold(1, i64::max), (Kind::Int64, Device::Cpu))?;
+    Ok(places.f_lt_tensor(&Tensor::f_from_slice(&lengths)?.f_unsqueeze(1)?)?)
+}
