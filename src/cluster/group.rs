@@ -96,32 +96,34 @@ impl Group {
         &self,
         value: T,
     ) -> Result<Arc<Vec<T>>> {
-        self.all_gather_with(value, |_| ())
+        self.all_gather_with(value, |_| None)
     }
 
-    /// The same, where `trim` takes from a value what only process 0 needs.
+    /// The same, where `trim` gives a copy of a value without what only process 0 needs, if it has any.
     pub(crate) fn all_gather_with<T: Serialize + DeserializeOwned + Send + Sync + 'static>(
         &self,
         value: T,
-        trim: impl Fn(&mut T),
+        trim: impl Fn(&T) -> Option<T>,
     ) -> Result<Arc<Vec<T>>> {
         self.meet(value, |mut own, turn| {
             let (tag, here) = (self.tag(Subject::Values, turn, 0), self.layout.process);
             if self.layout.processes == 1 {
                 return Ok(own);
             }
-            let encode = |values: &[T]| bincode::serialize(values).map(Bytes::from).map_err(Error::cluster);
             let whole = encode(&own)?;
-            own.iter_mut().for_each(trim);
-            let trimmed = encode(&own)?;
+            let trimmed = encode_trimmed(&own, trim)?;
             for peer in self.other_processes() {
-                let note = if peer == 0 { &whole } else { &trimmed }.clone();
+                let note = trimmed.as_ref().filter(|_| peer > 0).unwrap_or(&whole).clone();
                 self.send_now(peer, move |wire| wire.send(tag, &note, &[]));
             }
             let mut all = Vec::with_capacity(self.size());
             for peer in 0..self.layout.processes {
-                let note = if peer == here { whole.clone() } else { self.receive(peer, tag)?.note()? };
-                all.extend(bincode::deserialize::<Vec<T>>(&note).map_err(Error::cluster)?);
+                if peer == here {
+                    all.append(&mut own);
+                } else {
+                    let note: Bytes = self.receive(peer, tag)?.note()?;
+                    all.extend(bincode::deserialize::<Vec<T>>(&note).map_err(Error::cluster)?);
+                }
             }
             Ok(all)
         })
@@ -173,4 +175,18 @@ impl Group {
     pub(crate) fn take_waited(&self) -> Duration {
         Duration::from_nanos(self.waited_nanoseconds.swap(0, Relaxed))
     }
+}
+
+fn encode(values: &[impl Serialize]) -> Result<Bytes> {
+    bincode::serialize(values).map(Bytes::from).map_err(Error::cluster)
+}
+
+/// `None` if there is nothing to trim.
+fn encode_trimmed<T: Serialize>(values: &[T], trim: impl Fn(&T) -> Option<T>) -> Result<Option<Bytes>> {
+    let copies: Vec<_> = values.iter().map(trim).collect();
+    if copies.iter().all(Option::is_none) {
+        return Ok(None);
+    }
+    let each = copies.iter().zip(values).map(|(copy, value)| copy.as_ref().unwrap_or(value));
+    encode(&each.collect::<Vec<_>>()).map(Some)
 }

@@ -167,17 +167,20 @@ impl Updater {
 
         let clipping =
             clip_norm.zip(step.gradient_norm).map_or(1.0, |(most, norm)| (most / (norm + 1e-6)).min(1.0));
+        self.apply(summaries, &rates, (clipping * unscale) as f32)?;
+        Ok(Verdict::Done(Box::new(step)))
+    }
+
+    /// Changes the buffers, and each parameter that has a gradient, with its group's rate and its gradient times `scale`.
+    fn apply(&mut self, summaries: &[&Summary], rates: &[f64], scale: f32) -> Result<()> {
         let parameters = self.weights.parameters().iter().zip(&self.groups).zip(&mut self.counts).enumerate();
         let rules = parameters.map(|(at, ((parameter, &group), count))| {
-            let optimizer = &**self.recipe.optimizer(group).filter(|_| used.iter().any(|used| used[at]))?;
+            let optimizer = &**self
+                .recipe
+                .optimizer(group)
+                .filter(|_| summaries.iter().any(|summary| summary.used[at]))?;
             *count += 1;
-            Some(Rule {
-                name: &parameter.name,
-                optimizer,
-                count: *count,
-                learning_rate: rates[group],
-                scale: (clipping * unscale) as f32,
-            })
+            Some(Rule { name: &parameter.name, optimizer, count: *count, learning_rate: rates[group], scale })
         });
         self.activity.during(|| self.reducer.update(&rules.collect::<Vec<_>>()))?;
         for (index, value) in
@@ -185,7 +188,7 @@ impl Updater {
         {
             self.weights.set_buffer(*index, value.clone());
         }
-        Ok(Verdict::Done(Box::new(step)))
+        Ok(())
     }
 
     pub(super) fn save(&self, keeping: Keeping) -> Result<Vec<StatePart>> {
@@ -236,12 +239,8 @@ pub(crate) fn check_widths(summaries: &[&Summary]) -> Result<()> {
 
 /// Adds up in the order of the micro-batches, whichever workers had them.
 pub(crate) fn report(summaries: &[&Summary]) -> Step {
-    let mut shares: Vec<_> = summaries.iter().flat_map(|summary| &summary.heads).collect();
-    let mut ids: Vec<_> = summaries.iter().flat_map(|summary| &summary.sample_ids).collect();
-    shares.sort_by_key(|(rank, _)| *rank);
-    ids.sort_by_key(|(rank, _)| *rank);
     let (mut loss, mut heads) = (0.0, Vec::<(String, f64)>::new());
-    for share in shares.into_iter().flat_map(|(_, shares)| shares) {
+    for share in Summary::by_rank(summaries, |summary| &summary.heads).flatten() {
         loss += share.weight * share.value;
         match heads.iter_mut().find(|(name, _)| *name == share.name) {
             Some((_, value)) => *value += share.value,
@@ -261,7 +260,7 @@ pub(crate) fn report(summaries: &[&Summary]) -> Step {
         gradient_norm: None,
         loss_scale: summaries[0].loss_scale(),
         skipped: false,
-        sample_ids: ids.into_iter().flat_map(|(_, ids)| ids).copied().collect(),
+        sample_ids: Summary::by_rank(summaries, |summary| &summary.sample_ids).flatten().copied().collect(),
         control: summaries.iter().map(|summary| summary.control).fold(control, Control::join),
     }
 }

@@ -37,8 +37,8 @@ pub(crate) struct Stepped {
 }
 
 impl Stepped {
-    pub(super) fn summaries(&self) -> impl Iterator<Item = &Summary> {
-        self.words.iter().flat_map(|word| &word.summary)
+    pub(super) fn summaries(&self) -> Vec<&Summary> {
+        Word::summaries(&self.words)
     }
 }
 
@@ -133,7 +133,7 @@ impl Engine {
             self.updater.iter().try_for_each(|updater| updater.lock().unwrap().begin(&task.holders))?;
             let words =
                 Attempt::run(self, &task, task.summary.control.after.loss_scale == first_scale, replica)?;
-            let summaries: Vec<_> = words.iter().flat_map(|word| &word.summary).collect();
+            let summaries = Word::summaries(&words);
             let Some(updater) = &self.updater else {
                 break (check_widths(&summaries).map(|()| report(&summaries))?, words);
             };

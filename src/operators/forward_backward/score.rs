@@ -2,7 +2,7 @@
 
 use timely::dataflow::StreamVec;
 
-use super::Gradients;
+use super::{Gradients, Summary};
 use crate::Result;
 use crate::nn::{HeadShare, Observation};
 use crate::operators::{Flow, Step, Time};
@@ -22,16 +22,11 @@ impl<'scope> Gradients<'scope> {
     ) -> StreamVec<'scope, Time, Step> {
         let is_first = flow.scope.index().is_multiple_of(flow.process.layout.workers);
         self.steps(flow, None, move |stepped| {
-            let heads = by_rank(stepped.summaries().flat_map(|summary| &summary.heads)).flatten().collect();
-            let observations =
-                stepped.summaries().flat_map(|summary| &summary.observations).filter(|_| is_first);
-            sink(Scores { heads, observations: by_rank(observations).collect() })
+            let summaries = stepped.summaries();
+            let heads = Summary::by_rank(&summaries, |summary| &summary.heads).flatten().collect();
+            let observers = if is_first { &summaries[..] } else { &[] };
+            let observations = Summary::by_rank(observers, |summary| &summary.observations).collect();
+            sink(Scores { heads, observations })
         })
     }
-}
-
-fn by_rank<'a, T: 'a>(ranked: impl Iterator<Item = &'a (usize, T)>) -> impl Iterator<Item = &'a T> {
-    let mut ranked: Vec<_> = ranked.collect();
-    ranked.sort_by_key(|(rank, _)| *rank);
-    ranked.into_iter().map(|(_, one)| one)
 }

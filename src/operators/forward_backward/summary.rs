@@ -57,9 +57,24 @@ impl Summary {
         self.scales_loss.then(|| self.control.after.loss_scale.value())
     }
 
-    /// Leaves out what only process 0 has a use for.
-    pub(super) fn trim(&mut self) {
-        self.sample_ids.clear();
-        self.observations.iter_mut().for_each(|(_, observation)| observation.predictions = None);
+    /// The entries of one of all workers' lists, in the order of the micro-batches.
+    pub(crate) fn by_rank<'a, T: 'a>(
+        summaries: &[&'a Self],
+        list: fn(&Self) -> &Vec<(usize, T)>,
+    ) -> impl Iterator<Item = &'a T> + use<'a, T> {
+        let mut ranked: Vec<_> = summaries.iter().copied().flat_map(list).collect();
+        ranked.sort_by_key(|(rank, _)| *rank);
+        ranked.into_iter().map(|(_, entry)| entry)
+    }
+
+    /// A copy without what only process 0 has a use for. `None` if it has nothing of the kind.
+    pub(super) fn trimmed(&self) -> Option<Self> {
+        let predicts = self.observations.iter().any(|(_, observation)| observation.predictions.is_some());
+        (predicts || !self.sample_ids.is_empty()).then(|| {
+            let mut copy = self.clone();
+            copy.sample_ids.clear();
+            copy.observations.iter_mut().for_each(|(_, observation)| observation.predictions = None);
+            copy
+        })
     }
 }

@@ -25,7 +25,18 @@ pub(super) struct Word {
     /// By rank.
     calls: BTreeMap<usize, Call>,
     /// Once its micro-batches are done.
-    pub(super) summary: Option<Summary>,
+    summary: Option<Summary>,
+}
+
+impl Word {
+    pub(super) fn summaries(words: &[Self]) -> Vec<&Summary> {
+        words.iter().flat_map(|word| &word.summary).collect()
+    }
+
+    fn trimmed(&self) -> Option<Self> {
+        let summary = self.summary.as_ref()?.trimmed()?;
+        Some(Self { calls: self.calls.clone(), summary: Some(summary) })
+    }
 }
 
 pub(super) struct Attempt {
@@ -141,10 +152,7 @@ impl Attempt {
             return Ok(());
         }
         while turns.answered.is_empty() {
-            let words = self
-                .engine
-                .group
-                .all_gather_with(self.word(&turns), |word| word.summary.iter_mut().for_each(Summary::trim))?;
+            let words = self.engine.group.all_gather_with(self.word(&turns), Word::trimmed)?;
             let calls: BTreeMap<_, _> = words.iter().flat_map(|word| &word.calls).collect();
             // The model might hide the error of its call.
             let answer = answer(&calls.into_values().collect::<Vec<_>>()).inspect_err(|error| {
@@ -173,6 +181,7 @@ impl Attempt {
         Ok(())
     }
 
+    /// A worker that is done cannot know which round is the last, so it brings a copy of its summary to each.
     fn word(&self, turns: &Turns) -> Word {
         let summary = turns.asking.is_empty().then(|| {
             let mut summary = turns.summary.clone();
