@@ -4,8 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, RwLock, RwLockReadGuard};
 
-use super::strips::STRIP;
-use super::tree::{self, Part};
+use super::tree::{Part, StripSums};
 use crate::cluster::{Tag, Wire};
 use crate::nn::Weights;
 
@@ -117,13 +116,9 @@ impl Board {
                         continue;
                     }
                     places.push(Err(sums.len()..sums.len() + len));
-                    let mut scratch = tree::scratch(addends);
-                    for start in (0..len).step_by(STRIP) {
-                        sums.extend_from_slice(tree::sum(
-                            addends,
-                            start..len.min(start + STRIP),
-                            &mut scratch,
-                        ));
+                    let mut strips = StripSums::of(addends);
+                    while let Some(strip) = strips.next_strip() {
+                        sums.extend_from_slice(strip);
                     }
                 }
             }

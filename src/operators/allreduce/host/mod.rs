@@ -102,6 +102,10 @@ impl HostReducer {
         self.board.segments[piece].iter().any(|segment| self.updated[segment.parameter])
     }
 
+    fn tables_have_changed(&self) -> bool {
+        self.tables.parameters().any(|table| self.updated[table])
+    }
+
     /// Runs `work` on each own piece as its gradients arrive, with as many at once as there are threads.
     fn each_piece(&self, pieces: &mut [Piece], work: impl Fn(&mut Piece) -> Result<()> + Sync) -> Result<()> {
         let (at_once, failure) = (
@@ -221,7 +225,7 @@ impl Reducer for HostReducer {
                 Ok(())
             })
         })?;
-        if self.tables.parameters().any(|table| self.updated[table]) {
+        if self.tables_have_changed() {
             let changed = Arc::new(self.tables.update(&self.board.posted(), rules)?);
             for process in self.group.other_processes() {
                 let (changed, tag) = (changed.clone(), self.tag(Subject::TableWeights, self.group.worker));
@@ -234,9 +238,7 @@ impl Reducer for HostReducer {
     }
 
     fn finish(&mut self) -> Result<()> {
-        for process in
-            self.group.other_processes().filter(|_| self.tables.parameters().any(|table| self.updated[table]))
-        {
+        for process in self.group.other_processes().filter(|_| self.tables_have_changed()) {
             let owner = self.counterpart(process);
             self.tables.land(owner, &self.group.receive(process, self.tag(Subject::TableWeights, owner))?)?;
         }

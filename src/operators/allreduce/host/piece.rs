@@ -4,8 +4,7 @@ use bytes::Bytes;
 
 use super::board::{Note, Posted, Segment};
 use super::squares::Squares;
-use super::strips::STRIP;
-use super::tree;
+use super::tree::StripSums;
 use crate::Result;
 use crate::cluster::Letter;
 use crate::operators::allreduce::Rule;
@@ -30,14 +29,10 @@ impl Piece {
     /// Of the summed gradient.
     pub(super) fn squares(&self, segments: &[Segment], posted: &Posted) -> Squares {
         let mut squares = Squares::default();
-        for (addends, segment) in addends(&self.letters, segments, posted)
-            .iter()
-            .zip(segments)
-            .filter(|(addends, _)| !addends.is_empty())
-        {
-            let (mut scratch, len) = (tree::scratch(addends), segment.in_piece.len());
-            for start in (0..len).step_by(STRIP) {
-                squares.add([tree::sum(addends, start..len.min(start + STRIP), &mut scratch)]);
+        for addends in addends(&self.letters, segments, posted) {
+            let mut sums = StripSums::of(&addends);
+            while let Some(strip) = sums.next_strip() {
+                squares.add([strip]);
             }
         }
         squares

@@ -1,14 +1,11 @@
 //! An optimizer's step on a run of weights or on scattered rows, a strip at a time.
 
-use super::tree::{self, Addends};
+use super::tree::{Addends, STRIP, StripSums};
 use crate::Result;
 use crate::device::all_finite;
 use crate::nn::{Rows, RowsRef};
 use crate::operators::allreduce::Rule;
 use crate::optim::Update;
-
-/// The floats that are summed or gathered and then updated, while they are in the nearest cache.
-pub(super) const STRIP: usize = 1 << 11;
 
 impl Rule<'_> {
     fn apply(
@@ -38,18 +35,14 @@ impl Rule<'_> {
         weights: &mut [f32],
         state: &mut [Vec<f32>],
     ) -> Result<()> {
-        let (mut scratch, mut scaled) = (tree::scratch(addends), Vec::new());
+        let (mut sums, mut scaled) = (StripSums::of(addends), Vec::new());
         let mut entries: Vec<_> = state.iter_mut().map(|values| values.chunks_mut(STRIP)).collect();
         let mut strips = Vec::with_capacity(entries.len());
-        for (weights, start) in weights.chunks_mut(STRIP).zip((0..).step_by(STRIP)) {
+        for weights in weights.chunks_mut(STRIP) {
             strips.clear();
             strips.extend(entries.iter_mut().filter_map(Iterator::next));
-            self.apply(
-                tree::sum(addends, start..start + weights.len(), &mut scratch),
-                weights,
-                &mut strips,
-                &mut scaled,
-            )?;
+            let gradient = sums.next_strip().expect("the gradient is as long as the weights");
+            self.apply(gradient, weights, &mut strips, &mut scaled)?;
         }
         Ok(())
     }

@@ -5,9 +5,11 @@
 
 use std::ops::Range;
 
-use super::strips::STRIP;
 use crate::device::{Floats, vectorised};
 use crate::nn::{Rows, RowsRef};
+
+/// The floats that are summed or gathered and then used, while they are in the nearest cache.
+pub(super) const STRIP: usize = 1 << 11;
 
 /// The gradient of one parameter over a subtree.
 pub(super) enum Part {
@@ -99,8 +101,28 @@ fn add(sum: &mut [f32], left: &[f32], right: &[f32]) {
     );
 }
 
+/// The sum of some addends, made a strip at a time.
+pub(super) struct StripSums<'a> {
+    addends: &'a Addends<'a>,
+    rest: Range<usize>,
+    scratch: Vec<f32>,
+}
+
+impl<'a> StripSums<'a> {
+    pub(super) fn of(addends: &'a Addends<'a>) -> Self {
+        let len = addends.first().map_or(0, |(_, run)| run.len());
+        Self { addends, rest: 0..len, scratch: scratch(addends) }
+    }
+
+    pub(super) fn next_strip(&mut self) -> Option<&[f32]> {
+        let strip = self.rest.start..self.rest.end.min(self.rest.start + STRIP);
+        self.rest.start = strip.end;
+        (!strip.is_empty()).then(|| sum(self.addends, strip, &mut self.scratch))
+    }
+}
+
 /// What [`sum`] needs for a strip.
-pub(super) fn scratch(addends: &Addends) -> Vec<f32> {
+fn scratch(addends: &Addends) -> Vec<f32> {
     let [(first, run), .., (last, _)] = addends else { return Vec::new() };
     let depth = (addends.len() - 1).min((first ^ last).ilog2() as usize + 1);
     vec![0.0; 2 * depth * STRIP.min(run.len())]
@@ -123,7 +145,7 @@ pub(super) fn sum_rows<'a>(subtrees: &[(usize, RowsRef<'a>)], scratch: &'a mut R
 }
 
 /// The sum over `range` of subtrees, which come sorted by first rank.
-pub(super) fn sum<'a>(subtrees: &Addends<'a>, range: Range<usize>, scratch: &'a mut [f32]) -> &'a [f32] {
+fn sum<'a>(subtrees: &Addends<'a>, range: Range<usize>, scratch: &'a mut [f32]) -> &'a [f32] {
     let Some((left, right)) = halves(subtrees) else { return &subtrees[0].1[range] };
     let (total, scratch) = scratch.split_at_mut(range.len());
     let (kept, scratch) = scratch.split_at_mut(range.len());
@@ -189,7 +211,20 @@ mod tests {
     fn total(parts: &[(usize, f32)]) -> f32 {
         let addends: Vec<_> =
             parts.iter().map(|(first, value)| (*first, std::slice::from_ref(value))).collect();
-        sum(&addends, 0..1, &mut scratch(&addends))[0]
+        StripSums::of(&addends).next_strip().unwrap()[0]
+    }
+
+    #[test]
+    fn the_strips_make_up_the_whole_sum() {
+        for len in [0, 1, STRIP, 2 * STRIP + 3] {
+            let run: Vec<_> = (0..len).map(|at| at as f32).collect();
+            let addends = [0, 1, 2].map(|rank| (rank, &run[..]));
+            let (mut sums, mut whole) = (StripSums::of(&addends), Vec::<f32>::new());
+            while let Some(strip) = sums.next_strip() {
+                whole.extend(strip);
+            }
+            assert!(whole.into_iter().eq(run.iter().map(|value| 3.0 * value)), "{len}");
+        }
     }
 
     #[test]
