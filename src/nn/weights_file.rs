@@ -45,18 +45,15 @@ impl Weights {
 
     /// Takes every tensor from a safetensors file, but those whose names match one of `new`.
     pub(crate) fn load(&self, path: &Path, new: &[String]) -> Result<()> {
-        let bytes = fs::read(path).map_err(|cause| Error::file("read", path, cause))?;
         let advice = "to start it afresh, name it in --new-weights";
         let refuse = |problem| Error::data(format!("{problem}; {advice}"));
-        self.load_safetensors(&bytes, new, refuse)
-            .and_then(|()| self.check_finite())
-            .map_err(|error| error.within(format!("{path:?}")))
+        self.load_file(path, |bytes| self.load_safetensors(bytes, new, refuse))
     }
 
     /// Like [`load_safetensors`](Self::load_safetensors), but a tensor that the model lacks does not fit either.
     pub(crate) fn load_whole(&self, bytes: &[u8], refuse: impl Fn(String) -> Error) -> Result<()> {
-        self.load_safetensors(bytes, &[], &refuse)?;
-        let file = SafeTensors::deserialize(bytes).map_err(Error::data)?;
+        let file = parse(bytes)?;
+        self.take_from(&file, &[], &refuse)?;
         match file.names().into_iter().filter(|name| !self.has(name)).min() {
             Some(name) => Err(refuse(format!("{name:?} is not part of the model"))),
             None => Ok(()),
@@ -65,13 +62,10 @@ impl Weights {
 
     /// The model that a run has saved.
     pub(crate) fn load_trained(&self, path: &Path) -> Result<()> {
-        let bytes = fs::read(path).map_err(|cause| Error::file("read", path, cause))?;
         let refuse = |problem| {
             Error::settings(format!("{problem}; give the flags and columns that it was trained with"))
         };
-        self.load_whole(&bytes, refuse)
-            .and_then(|()| self.check_finite())
-            .map_err(|error| error.within(format!("{path:?}")))
+        self.load_file(path, |bytes| self.load_whole(bytes, refuse))
     }
 
     /// `refuse` makes the error for a tensor that does not fit.
@@ -81,11 +75,15 @@ impl Weights {
         new: &[String],
         refuse: impl Fn(String) -> Error,
     ) -> Result<()> {
-        let file = SafeTensors::deserialize(bytes).map_err(|cause| {
-            Error::data(format!(
-                "is not a whole safetensors file ({cause}); save it with safetensors.torch.save_file"
-            ))
-        })?;
+        self.take_from(&parse(bytes)?, new, refuse)
+    }
+
+    fn load_file(&self, path: &Path, load: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
+        let bytes = fs::read(path).map_err(|cause| Error::file("read", path, cause))?;
+        load(&bytes).and_then(|()| self.check_finite()).map_err(|error| error.within(format!("{path:?}")))
+    }
+
+    fn take_from(&self, file: &SafeTensors, new: &[String], refuse: impl Fn(String) -> Error) -> Result<()> {
         if let Some(unused) = new.iter().find(|one| !self.shapes().any(|(name, _)| name_matches(one, name))) {
             return Err(Error::settings(format!(
                 "no tensor of the model matches {unused:?}; check --new-weights"
@@ -104,6 +102,14 @@ impl Weights {
         }
         Ok(())
     }
+}
+
+fn parse(bytes: &[u8]) -> Result<SafeTensors<'_>> {
+    SafeTensors::deserialize(bytes).map_err(|cause| {
+        Error::data(format!(
+            "is not a whole safetensors file ({cause}); save it with safetensors.torch.save_file"
+        ))
+    })
 }
 
 /// A tensor for a safetensors file. Its bytes are in pieces, so that saving need not copy them again.

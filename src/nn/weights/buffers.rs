@@ -1,0 +1,64 @@
+//! The model's state that no optimizer updates, such as BatchNorm's means. Each replica has a copy.
+
+use std::sync::RwLock;
+
+use bytes::Bytes;
+use tch::{Kind, Tensor};
+
+use super::Weights;
+use crate::Result;
+use crate::device::{bytes_of, overwrite};
+use crate::nn::resident::{read_buffers, write_buffers};
+
+pub(super) struct Buffer {
+    pub(super) name: String,
+    pub(super) shape: Vec<i64>,
+    pub(super) kind: Kind,
+    value: RwLock<Bytes>,
+}
+
+impl Buffer {
+    pub(super) fn new(name: &str, tensor: &Tensor) -> Result<Self> {
+        let value = RwLock::new(bytes_of(tensor)?.into());
+        Ok(Self { name: name.to_owned(), shape: tensor.size(), kind: tensor.f_kind()?, value })
+    }
+
+    pub(super) fn get(&self) -> Bytes {
+        self.value.read().unwrap().clone()
+    }
+
+    pub(super) fn set(&self, value: Bytes) {
+        *self.value.write().unwrap() = value;
+    }
+}
+
+impl Weights {
+    pub(crate) fn set_buffer(&self, index: usize, value: Bytes) {
+        self.0.buffers[index].set(value);
+    }
+
+    pub(in crate::nn) fn restore_buffers(&self, tensors: &mut [Tensor]) -> Result<()> {
+        if on_gpu(tensors) {
+            let values: Vec<_> = self.0.buffers.iter().map(Buffer::get).collect();
+            return write_buffers(tensors, &values)
+                .map_err(|error| error.within("a buffer must keep its shape"));
+        }
+        for (tensor, buffer) in tensors.iter_mut().zip(&self.0.buffers) {
+            overwrite(tensor, &buffer.value.read().unwrap())
+                .map_err(|error| error.within(format!("the buffer {:?} must keep its shape", buffer.name)))?;
+        }
+        Ok(())
+    }
+
+    pub(in crate::nn) fn changed_buffers(&self, tensors: &[Tensor]) -> Result<Vec<(usize, Bytes)>> {
+        let on_host = || tensors.iter().map(|tensor| bytes_of(tensor).map(Bytes::from)).collect();
+        let values = if on_gpu(tensors) { read_buffers(tensors) } else { on_host() }?;
+        let is_new =
+            |(index, value): &(usize, Bytes)| *value != *self.0.buffers[*index].value.read().unwrap();
+        Ok(values.into_iter().enumerate().filter(is_new).collect())
+    }
+}
+
+fn on_gpu(tensors: &[Tensor]) -> bool {
+    tensors.first().is_some_and(|tensor| tensor.device().is_cuda())
+}

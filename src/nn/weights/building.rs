@@ -1,0 +1,173 @@
+//! From a build of the model to its weights, and from the weights to each further build.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, RwLock};
+
+use rayon::prelude::*;
+use tch::{Device, Kind, Tensor, nn};
+
+use super::{Buffer, Parameter, Shared, Weights};
+use crate::device::{ALIGNMENT, Flat, share_memory};
+use crate::nn::embedding::Table;
+use crate::nn::{Factory, Seat};
+use crate::{Error, Result};
+
+/// The most floats in a piece of the flat buffer. A piece is one message, and fits a core's own cache.
+const PIECE: usize = 1 << 16;
+
+impl Weights {
+    /// Builds the model once for its initial values, and cuts them into equal pieces for `workers`. The tables
+    /// are zero until they are [drawn](Self::draw_tables) or loaded.
+    pub(crate) fn new(factory: &Factory, workers: usize) -> Result<Self> {
+        let (_, store, declared) = factory.build(Device::Cpu)?;
+        let (named_parameters, named_buffers) = variables(&store)?;
+        let (mut parameters, mut len) = (Vec::new(), 0_usize);
+        for (name, tensor) in &named_parameters {
+            let start = len.next_multiple_of(ALIGNMENT);
+            len = start + tensor.numel();
+            parameters.push(Parameter {
+                name: name.clone(),
+                shape: tensor.size(),
+                range: start..len,
+                table: None,
+            });
+        }
+        for table in &declared.tables {
+            if parameters.iter().any(|other| other.name == table.name) {
+                return Err(twice(&table.name));
+            }
+            parameters.push(allocate(table, workers)?);
+        }
+        if parameters.is_empty() {
+            return Err(Error::user(
+                "it has no parameters; declare its layers on the `Vars` that it is given",
+            ));
+        }
+        let buffers = named_buffers.iter().map(|(name, tensor)| Buffer::new(name, tensor));
+        let weights = Self(Arc::new(Shared {
+            parameters,
+            buffers: buffers.collect::<Result<_>>()?,
+            flat: Arc::new(Flat::new(len, len.div_ceil(PIECE).next_multiple_of(workers), ALIGNMENT)?),
+            residents: Mutex::default(),
+            declared,
+            fitted: factory.fitted.clone(),
+            frozen: RwLock::default(),
+            finished: AtomicBool::new(false),
+        }));
+        weights.check_aliases()?;
+        for (name, tensor) in &named_parameters {
+            weights.set(name, tensor)?;
+        }
+        Ok(weights)
+    }
+
+    fn check_aliases(&self) -> Result<()> {
+        let is_known = |name: &str| self.shapes().any(|(known, _)| known == name);
+        match self.0.declared.aliases.iter().find(|(alias, original)| is_known(alias) || !is_known(original))
+        {
+            Some((alias, original)) => Err(Error::user(format!(
+                "{alias:?} cannot be an alias of {original:?}; give a new name, and the full name of a tensor"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Gives the `wanted` tables their initial values. Each row has a generator of its own.
+    pub(crate) fn draw_tables(&self, wanted: impl Fn(&str) -> bool) {
+        let flats = self.parameters().iter().filter_map(|parameter| parameter.table.as_ref());
+        for (table, flat) in self.0.declared.tables.iter().zip(flats).filter(|(table, _)| wanted(&table.name))
+        {
+            let width = table.shape[1] as usize;
+            for piece in 0..flat.pieces() {
+                let first = flat.range(piece).start / width;
+                flat.write(piece, |floats| {
+                    floats.par_chunks_mut(width).enumerate().for_each(|(at, row)| {
+                        table.init.fill(&table.shape, table.key.with((first + at) as u64).rng(), row);
+                    });
+                });
+            }
+        }
+    }
+
+    /// Makes the parameters in `store` views of these, and links `tables`. Returns the parameters,
+    /// with each table's anchor, and the buffers.
+    pub(in crate::nn) fn bind(
+        &self,
+        store: &nn::VarStore,
+        tables: &[Arc<Table>],
+        seat: Seat,
+    ) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
+        fn shaped(named: &Named) -> impl Iterator<Item = (&str, Vec<i64>)> {
+            named.iter().map(|(name, tensor)| (&name[..], tensor.size()))
+        }
+        let (mut parameters, mut buffers) = variables(store)?;
+        let found = shaped(&parameters)
+            .chain(tables.iter().map(|table| (&table.name[..], table.shape.to_vec())))
+            .chain(shaped(&buffers));
+        if !found.eq(self.shapes().map(|(name, shape)| (name, shape.to_vec()))) {
+            return Err(Error::user("two builds have different parameters; build the same model every time"));
+        }
+        let resident = self.resident(seat)?;
+        for (index, (_, tensor)) in parameters.iter_mut().enumerate() {
+            let view = resident
+                .as_ref()
+                .map_or_else(|| self.on_host(index), |copy| copy.view(index, &self.parameters()[index]));
+            share_memory(tensor, &view?)?;
+        }
+        for table in tables {
+            *table.resident.lock().unwrap() =
+                resident.as_ref().map(|copy| copy.tables[&parameters.len()].shallow_clone());
+            let _ = table.weights.set((self.clone(), parameters.len()));
+            parameters.push((table.name.clone(), table.anchor.lock().unwrap().shallow_clone()));
+        }
+        for (_, tensor) in &mut buffers {
+            let own = tensor.f_detach()?.f_to_device(seat.device)?.f_contiguous()?;
+            tensor.f_set_data(&own)?;
+        }
+        let tensors = |named: Named| named.into_iter().map(|(_, tensor)| tensor).collect();
+        Ok((tensors(parameters), tensors(buffers)))
+    }
+}
+
+/// With a piece of whole rows for each worker.
+fn allocate(Table { name, shape: [rows, width], .. }: &Table, workers: usize) -> Result<Parameter> {
+    let len = (rows * width) as usize;
+    let flat = Flat::new(len, workers, *width as usize).map_err(|_| {
+        Error::settings(format!(
+            "the table {name:?} of {rows} × {width} does not fit in memory; make it smaller"
+        ))
+    })?;
+    Ok(Parameter { name: name.clone(), shape: vec![*rows, *width], range: 0..len, table: Some(flat) })
+}
+
+type Named = Vec<(String, Tensor)>;
+
+/// The parameters in the order they were declared, and the buffers by name.
+fn variables(store: &nn::VarStore) -> Result<(Named, Named)> {
+    let mut named: BTreeMap<_, _> = store.variables().into_iter().collect();
+    // tch renames a second `x` to `x__N` without a word.
+    let names: HashSet<_> = named.keys().map(String::as_str).collect();
+    let renamed = names.iter().filter_map(|name| name.rsplit_once("__"));
+    let mut renamed =
+        renamed.filter(|(stem, number)| names.contains(stem) && number.parse::<usize>().is_ok());
+    if let Some((name, _)) = renamed.next() {
+        return Err(twice(name));
+    }
+
+    let mut parameters = Vec::new();
+    for tensor in store.trainable_variables() {
+        let same = |other: &Tensor| other.data_ptr() == tensor.data_ptr() && other.size() == tensor.size();
+        let name = named.iter().find(|(_, other)| same(other)).map(|(name, _)| name.clone());
+        let Some((name, _)) = name.and_then(|name| named.remove_entry(&name)) else { continue };
+        if tensor.f_kind()? != Kind::Float {
+            return Err(Error::user(format!("the parameter {name:?} is {:?}; make it Float", tensor.kind())));
+        }
+        parameters.push((name, tensor));
+    }
+    Ok((parameters, named.into_iter().collect()))
+}
+
+fn twice(name: &str) -> Error {
+    Error::user(format!("two parameters are called {name:?}; give each layer its own name"))
+}
