@@ -79,28 +79,14 @@ impl Manifest {
         source: &Source,
         members: Vec<Member>,
         next_id: u64,
-        mut warnings: Vec<String>,
+        warnings: Vec<String>,
     ) -> Result<Self> {
         let present: Vec<_> = members.iter().filter_map(Member::opened).collect();
         let catalogue = Catalogue::new(present.iter().map(|file| &file.constants), source);
         let (mut fields, places) = common_columns(&present, source, &catalogue)?;
         let rules = if present.is_empty() { Vec::new() } else { rules::resolve(source, &mut fields)? };
-        warnings = shortened(warnings);
-        warnings.extend(shortened(
-            present
-                .iter()
-                .flat_map(|file| {
-                    file.stored.warnings().into_iter().map(|text| format!("{:?} {text}", file.path))
-                })
-                .collect(),
-        ));
-        if ["train", "test"].iter().all(|set| catalogue.classes.iter().any(|class| class == set)) {
-            warnings.push("the folders \"train\" and \"test\" are taken for classes; give the one that holds the classes".to_owned());
-        }
-
-        if let ([only], None) = (&catalogue.classes[..], &source.lineage.classes) {
-            warnings.push(format!("all images have the class {only:?}, so the label 0; for more, give the folder that holds the classes"));
-        }
+        let warnings =
+            [shortened(warnings), file_warnings(&present), class_warnings(&catalogue, source)].concat();
 
         let (schema, cache) = (Arc::new(Schema::new(fields)), Cache::new(source.budget.clone(), 0));
         let (files, blocks) = (Vec::new(), Vec::new());
@@ -301,6 +287,27 @@ impl Manifest {
             "files": self.files.iter().map(|file| file.record.to_json()).collect::<Vec<_>>(),
         })
     }
+}
+
+fn file_warnings(files: &[&Opened]) -> Vec<String> {
+    let each = files
+        .iter()
+        .flat_map(|file| file.stored.warnings().into_iter().map(|text| format!("{:?} {text}", file.path)));
+    shortened(each.collect())
+}
+
+/// About image folders that hint at a path one level too high or too low.
+fn class_warnings(catalogue: &Catalogue, source: &Source) -> Vec<String> {
+    let mut warnings = Vec::new();
+    if ["train", "test"].iter().all(|set| catalogue.classes.iter().any(|class| class == set)) {
+        warnings.push(String::from(
+            "the folders \"train\" and \"test\" are taken for classes; give the one that holds the classes",
+        ));
+    }
+    if let ([only], None) = (&catalogue.classes[..], &source.lineage.classes) {
+        warnings.push(format!("all images have the class {only:?}, so the label 0; for more, give the folder that holds the classes"));
+    }
+    warnings
 }
 
 fn shortened(mut warnings: Vec<String>) -> Vec<String> {
