@@ -241,27 +241,28 @@ fn write_json(directory: &Path, name: &str, value: &Value) -> Result<()> {
 
 /// Creates the directory if need be.
 pub(super) fn lock(directory: &Path) -> Result<File> {
-    fs::create_dir_all(directory).map_err(|cause| Error::file("create", directory, cause))?;
-    let path = directory.join(".lock");
-    let file = File::create(&path).map_err(|cause| Error::file("write in", directory, cause))?;
-    match file.try_lock() {
-        Err(TryLockError::WouldBlock) => Err(Error::settings(format!(
-            "another run is writing {directory:?}; stop it, or choose another --out"
-        ))),
-        // Some network file systems have no locks, and a run there is better than none.
-        Ok(()) | Err(TryLockError::Error(_)) => Ok(file),
-    }
+    try_lock(directory)?.ok_or_else(|| {
+        Error::settings(format!("another run is writing {directory:?}; stop it, or choose another --out"))
+    })
 }
 
 /// A process 0 that was cut off from the launcher holds a shared directory until its own timeout.
 pub(super) fn wait_for_lock(directory: &Path) {
     let deadline = Instant::now() + Duration::from_secs(45);
-    let is_held = || {
-        File::open(directory.join(".lock"))
-            .is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
-    };
-    while is_held() && Instant::now() < deadline {
+    while matches!(try_lock(directory), Ok(None)) && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
+/// `None` if another run has the lock.
+fn try_lock(directory: &Path) -> Result<Option<File>> {
+    fs::create_dir_all(directory).map_err(|cause| Error::file("create", directory, cause))?;
+    let file =
+        File::create(directory.join(".lock")).map_err(|cause| Error::file("write in", directory, cause))?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => Ok(None),
+        // Some network file systems have no locks, and a run there is better than none.
+        Ok(()) | Err(TryLockError::Error(_)) => Ok(Some(file)),
     }
 }
 

@@ -3,7 +3,7 @@
 //! A checkpoint there is whole once its checksums are, and those go last. The logs go first, so they
 //! always reach at least as far.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -88,8 +88,9 @@ impl Mirror {
     pub(super) fn update(&mut self) -> Result<()> {
         let mut update = || {
             let local = self.local()?;
+            let wanted: BTreeSet<_> = local.iter().collect();
             let mut extra: Vec<_> =
-                self.stored.keys().filter(|name| !local.contains(name)).cloned().collect();
+                self.stored.keys().filter(|name| !wanted.contains(name)).cloned().collect();
             extra.sort_by_key(|name| (checkpoint_of(name), !name.ends_with(CHECKSUMS)));
             // Samples of steps that were taken back must be gone before a later checkpoint is there.
             let (samples, checkpoints) =
