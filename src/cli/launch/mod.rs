@@ -188,7 +188,7 @@ impl Launcher {
         loop {
             let chosen = self.choose(leader, &[]);
             if interrupted() {
-                return Err(Error::new(ErrorKind::Interrupted, "stopped by a signal"));
+                return Err(interruption());
             }
             match chosen {
                 Err(error)
@@ -256,7 +256,25 @@ impl Launcher {
 
     fn attempt(&mut self, slots: &[Slot], may_restart: bool) -> Result<Ending> {
         let mut children = self.start(slots)?;
-        // Those that have ended, in that order, and when the first one failed.
+        let (ended, is_moving) = self.watch(&mut children, slots, may_restart);
+        children.iter_mut().for_each(Child::let_go);
+        let deadline = Instant::now() + Duration::from_secs(3);
+        while !children.iter_mut().all(Child::is_over) && Instant::now() < deadline {
+            sleep(POLL);
+        }
+        self.launch.saved = children[0].saved().or(self.launch.saved);
+        Ok(Ending::of(&ended, slots, is_moving))
+    }
+
+    /// Waits until all have ended, or have had their time after a failure. Gives those that have ended, in
+    /// that order, and whether they were asked to for other hosts.
+    fn watch(
+        &mut self,
+        children: &mut [Child],
+        slots: &[Slot],
+        may_restart: bool,
+    ) -> (Vec<(usize, ExitStatus)>, bool) {
+        // `failed` is when the first one did.
         let (mut ended, mut failed) = (Vec::<(usize, ExitStatus)>::new(), None);
         let (mut is_stopping, mut is_moving) = (false, false);
         while ended.len() < children.len() {
@@ -283,34 +301,36 @@ impl Launcher {
             }
             sleep(POLL);
         }
-        children.iter_mut().for_each(Child::let_go);
-        let deadline = Instant::now() + Duration::from_secs(3);
-        while !children.iter_mut().all(Child::is_over) && Instant::now() < deadline {
-            sleep(POLL);
-        }
+        (ended, is_moving)
+    }
+}
 
-        self.launch.saved = children[0].saved().or(self.launch.saved);
-
+impl Ending {
+    fn of(ended: &[(usize, ExitStatus)], slots: &[Slot], is_moving: bool) -> Self {
         // Status 1 is also that of the survivors, so any other tells more.
         let failures = ended.iter().filter(|(_, status)| !status.success());
         let Some((index, status)) =
             failures.min_by_key(|(_, status)| (!is_final(*status), status.code() == Some(1)))
         else {
-            return Ok(Ending::Done);
+            return Self::Done;
         };
         let what = format!("process {index} on {} ended with {status}", slots[*index].login);
-        Ok(match (is_final(*status), interrupted()) {
-            (true, _) => Ending::Failed(Error::user(format!(
+        match (is_final(*status), interrupted()) {
+            (true, _) => Self::Failed(Error::user(format!(
                 "{what}, which a restart would not cure; see its message above"
             ))),
-            (_, true) => Ending::Failed(Error::new(ErrorKind::Interrupted, "stopped by a signal")),
+            (_, true) => Self::Failed(interruption()),
             // One that was still starting has died of the request.
             _ if is_moving && (status.code() == Some(1) || status.signal() == Some(libc::SIGTERM)) => {
-                Ending::Moving
+                Self::Moving
             }
-            _ => Ending::Failed(Error::cluster(what)),
-        })
+            _ => Self::Failed(Error::cluster(what)),
+        }
     }
+}
+
+fn interruption() -> Error {
+    Error::new(ErrorKind::Interrupted, "stopped by a signal")
 }
 
 /// epochflow's status for a user's error, and the shell's for a program that cannot be run.
