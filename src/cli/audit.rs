@@ -11,7 +11,7 @@ use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::lines::each_line;
+use super::lines::{Balance, each_line, is_audit_error, no_run};
 use super::say;
 use crate::run::directory::{EPOCHS, FAILURE, FILES, RUN, SAMPLES, STEPS, numbered};
 use crate::{Error, ErrorKind, Result};
@@ -33,14 +33,7 @@ struct EpochLine {
     audit: Balance,
 }
 
-#[derive(Deserialize)]
-pub(super) struct Balance {
-    pub(super) planned: u64,
-    pub(super) added: u64,
-    pub(super) dropped: u64,
-    pub(super) bad: u64,
-}
-
+/// Only what the audit needs, since it holds all steps at once.
 #[derive(Deserialize)]
 struct StepLine {
     step: u64,
@@ -102,10 +95,7 @@ fn lines<T: DeserializeOwned>(path: &Path) -> Result<Vec<T>> {
 impl Arguments {
     pub(super) fn run(&self) -> Result<()> {
         if !self.run.join(RUN).exists() {
-            return Err(Error::settings(format!(
-                "{:?} holds no {RUN}; give the directory that was the run's --out",
-                self.run
-            )));
+            return Err(no_run(&self.run));
         }
         let (steps, files) = (lines::<StepLine>(&self.run.join(STEPS))?, lines(&self.run.join(FILES))?);
         match self.step {
@@ -173,14 +163,10 @@ impl Arguments {
             let verdict = match (passed.get(&epoch), self.recheck(steps, files, passed.get(&epoch))?) {
                 (_, Err(problem)) => Err(problem),
                 (None, Ok(log)) => Ok(format!("not complete, so no verdict: {trained} rows so far{log}")),
-                (Some(EpochLine { rows, audit: Balance { planned, added, dropped, bad }, .. }), Ok(log)) => {
-                    let balance =
-                        format!("{planned} planned + {added} added - {dropped} dropped ({bad} bad)");
-                    match (planned + added).checked_sub(*dropped) == Some(trained) && *rows == trained {
-                        true => Ok(format!("passed: {balance} = {trained} trained, each once{log}")),
-                        false => Err(format!("{balance}, but the steps have {trained} rows")),
-                    }
+                (Some(EpochLine { rows, audit, .. }), Ok(log)) if audit.passes(*rows, trained) => {
+                    Ok(format!("passed: {audit} = {trained} trained, each once{log}"))
                 }
+                (Some(line), Ok(_)) => Err(format!("{}, but the steps have {trained} rows", line.audit)),
             };
             failed += u64::from(verdict.is_err());
             say(format!("epoch {epoch}: {}", verdict.unwrap_or_else(|problem| format!("FAILED: {problem}"))));
@@ -189,7 +175,7 @@ impl Arguments {
         if !failure.is_empty() {
             say(format!("the run ended with an error: {}", failure.trim_end()));
         }
-        match failed > 0 || failure.starts_with("the audit of") {
+        match failed > 0 || is_audit_error(&failure) {
             true => Err(Error::new(ErrorKind::Audit, "the audit has failed; do not use this run's model")),
             false => Ok(()),
         }

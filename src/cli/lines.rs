@@ -1,13 +1,46 @@
-//! Reads a log of JSON lines that may still be growing.
+//! What `audit` and `report` share: reading logs that may still be growing, and an epoch's verdict.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use crate::run::directory::RUN;
 use crate::{Error, Result};
+
+pub(super) const WHICH_DIRECTORY: &str = "give the directory that was the run's --out";
+
+/// The `audit` of an epoch's line.
+#[derive(Deserialize)]
+pub(super) struct Balance {
+    pub(super) planned: u64,
+    pub(super) added: u64,
+    pub(super) dropped: u64,
+    pub(super) bad: u64,
+}
+
+impl Balance {
+    /// Whether it comes to the rows that the epoch's line has `claimed`, and that its steps have `trained`.
+    pub(super) fn passes(&self, claimed: u64, trained: u64) -> bool {
+        let expected = self.planned.checked_add(self.added).and_then(|rows| rows.checked_sub(self.dropped));
+        expected == Some(trained) && claimed == trained
+    }
+}
+
+impl Display for Balance {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { planned, added, dropped, bad } = self;
+        write!(formatter, "{planned} planned + {added} added - {dropped} dropped ({bad} bad)")
+    }
+}
+
+/// Whether the error that a run ended with is its own audit's.
+pub(super) fn is_audit_error(error: &str) -> bool {
+    error.starts_with("the audit of")
+}
 
 /// Hands one line at a time to `take`, which may say what is wrong with it.
 ///
@@ -32,4 +65,8 @@ pub(super) fn each_line<T: DeserializeOwned>(
 
 pub(super) fn damaged(place: String, cause: impl Display) -> Error {
     Error::data(format!("{place}: it is damaged ({cause}); restore the file"))
+}
+
+pub(super) fn no_run(directory: &Path) -> Error {
+    Error::settings(format!("{directory:?} holds no {RUN}; {WHICH_DIRECTORY}"))
 }

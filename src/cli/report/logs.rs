@@ -9,8 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use crate::cli::audit::Balance;
-use crate::cli::lines::damaged;
+use crate::cli::lines::{Balance, WHICH_DIRECTORY, damaged, no_run};
 use crate::run::directory::{FORMAT, RUN};
 use crate::{Error, Result};
 
@@ -102,13 +101,12 @@ pub(super) struct EvaluationLine {
 
 /// The run's `run.json`, if its format is known.
 pub(super) fn about(run: &Path) -> Result<Value> {
-    let (path, advice) = (run.join(RUN), "give the directory that was the run's --out");
-    let about: Value =
-        json(&path)?.ok_or_else(|| Error::settings(format!("{run:?} holds no {RUN}; {advice}")))?;
+    let path = run.join(RUN);
+    let about: Value = json(&path)?.ok_or_else(|| no_run(run))?;
     match &about["format"] {
-        Value::Null => {
-            Err(Error::data(format!("{path:?} has no format, so epochflow did not write it; {advice}")))
-        }
+        Value::Null => Err(Error::data(format!(
+            "{path:?} has no format, so epochflow did not write it; {WHICH_DIRECTORY}"
+        ))),
         format if *format != FORMAT => Err(Error::data(format!(
             "{path:?} has format {format}, and this epochflow reads format {FORMAT}; \
              use the version that made the run"

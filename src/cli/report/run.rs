@@ -11,7 +11,7 @@ use super::logs::{self, EpochLine, EvaluationLine, Float, Scores, StepLine};
 use super::speed::Timing;
 use super::verdicts::Account;
 use crate::Result;
-use crate::cli::lines::each_line;
+use crate::cli::lines::{each_line, is_audit_error};
 use crate::run::directory::{EPOCHS, EVALUATION, EVALUATIONS, FAILURE, MODEL, STEPS, UNFINISHED};
 
 #[derive(Default)]
@@ -170,7 +170,7 @@ impl Run {
 
     pub(super) fn audit_has_failed(&self) -> bool {
         self.accounts.values().any(|account| account.passed() == Some(false))
-            || matches!(&self.state, State::Failed(error) if error.starts_with("the audit of"))
+            || matches!(&self.state, State::Failed(error) if is_audit_error(error))
     }
 }
 

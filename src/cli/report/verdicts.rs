@@ -3,7 +3,7 @@
 use super::chart::key;
 use super::html::{badge, count, counted, details, note, span, table};
 use super::run::Run;
-use crate::cli::audit::Balance;
+use crate::cli::lines::Balance;
 
 /// Of a run's table. Failed epochs come first when it has to be cut.
 const MOST_ROWS: usize = 200;
@@ -19,9 +19,7 @@ pub(super) struct Account {
 impl Account {
     /// None for an epoch that is not complete.
     pub(super) fn passed(&self) -> Option<bool> {
-        let (rows, Balance { planned, added, dropped, .. }) = self.claimed.as_ref()?;
-        let expected = planned.checked_add(*added).and_then(|rows| rows.checked_sub(*dropped));
-        Some(expected == Some(self.trained) && *rows == self.trained)
+        self.claimed.as_ref().map(|(rows, balance)| balance.passes(*rows, self.trained))
     }
 
     fn cells(&self) -> Vec<String> {
