@@ -30,6 +30,7 @@ mod plan;
 mod run;
 mod timeline;
 mod whole_file;
+mod wording;
 
 pub use arrow;
 #[doc(hidden)]

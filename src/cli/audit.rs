@@ -14,6 +14,7 @@ use serde::de::DeserializeOwned;
 use super::lines::{Balance, each_line, is_audit_error, no_run};
 use super::say;
 use crate::run::directory::{EPOCHS, FAILURE, FILES, RUN, SAMPLES, STEPS, numbered};
+use crate::wording::counted;
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Args)]
@@ -129,7 +130,8 @@ impl Arguments {
 
     fn show_step(&self, wanted: u64, steps: &[StepLine], files: &[FileLine]) -> Result<()> {
         let beyond = || {
-            Error::settings(format!("the run has {} steps, counted from 0; choose one of those", steps.len()))
+            let steps = counted(steps.len(), "step");
+            Error::settings(format!("the run has {steps}, counted from 0; choose one of those"))
         };
         let step = steps.iter().find(|step| step.step == wanted).ok_or_else(beyond)?;
         let (samples, files) = (self.samples(wanted, wanted)?, Files::of(files, step));
@@ -139,9 +141,9 @@ impl Arguments {
             )));
         }
         say(format!(
-            "step {wanted}: epoch {}, {} rows{}",
+            "step {wanted}: epoch {}, {}{}",
             step.epoch,
-            step.rows,
+            counted(step.rows, "row"),
             if step.skipped { ", skipped" } else { "" }
         ));
         samples.into_iter().for_each(|[_, position, id]| {
@@ -162,11 +164,15 @@ impl Arguments {
             let trained: u64 = steps.iter().filter(|step| !step.skipped).map(|step| step.rows).sum();
             let verdict = match (passed.get(&epoch), self.recheck(steps, files, passed.get(&epoch))?) {
                 (_, Err(problem)) => Err(problem),
-                (None, Ok(log)) => Ok(format!("not complete, so no verdict: {trained} rows so far{log}")),
+                (None, Ok(log)) => {
+                    Ok(format!("not complete, so no verdict: {} so far{log}", counted(trained, "row")))
+                }
                 (Some(EpochLine { rows, audit, .. }), Ok(log)) if audit.passes(*rows, trained) => {
                     Ok(format!("passed: {audit} = {trained} trained, each once{log}"))
                 }
-                (Some(line), Ok(_)) => Err(format!("{}, but the steps have {trained} rows", line.audit)),
+                (Some(line), Ok(_)) => {
+                    Err(format!("{}, but the steps have {}", line.audit, counted(trained, "row")))
+                }
             };
             failed += u64::from(verdict.is_err());
             say(format!("epoch {epoch}: {}", verdict.unwrap_or_else(|problem| format!("FAILED: {problem}"))));

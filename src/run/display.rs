@@ -11,6 +11,7 @@ use super::Evaluation;
 use super::split::Split;
 use crate::error::printable;
 use crate::operators::{Epoch, Plan, Standing, Step};
+use crate::wording::counted;
 
 const BETWEEN_DRAWS: Duration = Duration::from_millis(100);
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(30);
@@ -70,7 +71,7 @@ impl Display {
             } else {
                 String::new()
             };
-            self.line(&format!("resuming after {steps} steps{place}"));
+            self.line(&format!("resuming after {}{place}", counted(steps, "step")));
         }
     }
 
@@ -93,9 +94,10 @@ impl Display {
             (format!("{rate:.0} rows/s, {} left", clock(left as f64 / rate)), losses(step.loss, &step.heads));
         if self.bar.is_hidden() {
             self.line(&format!(
-                "{}: step {}, {done} rows so far, {pace}, {losses}",
+                "{}: step {}, {} so far, {pace}, {losses}",
                 self.title(step.epoch),
-                step.step
+                step.step,
+                counted(done, "row")
             ));
         } else {
             self.bar.update(|state| {
@@ -126,7 +128,8 @@ impl Display {
         self.split.add(&epoch.workers);
         if let skipped @ 1.. = std::mem::take(&mut self.skipped) {
             self.line(&format!(
-                "warning: {skipped} of the steps in {title} were not finite, and were skipped"
+                "warning: {title} skipped {} whose loss or gradient was not finite",
+                counted(skipped, "step")
             ));
         }
         if rows == 0 {
@@ -135,7 +138,9 @@ impl Display {
         let ending = if epoch.audit.untrained > 0 { " (in part)" } else { "" };
         let (rate, losses) = (rows as f64 / seconds, losses(epoch.loss, &epoch.heads));
         self.line(&format!(
-            "{title}{ending}: {rows} rows, {steps} steps, {seconds:.1} s, {rate:.0} rows/s, {losses}"
+            "{title}{ending}: {}, {}, {seconds:.1} s, {rate:.0} rows/s, {losses}",
+            counted(rows, "row"),
+            counted(steps, "step")
         ));
         self.epoch_rows = rows;
         if self.bar.is_hidden() {
@@ -147,7 +152,7 @@ impl Display {
     pub(super) fn evaluated(&mut self, title: &str, result: &Evaluation, took: Duration) {
         self.started += took;
         self.stalled = (Instant::now(), 0);
-        self.line(&format!("after {} steps, {}", result.steps, evaluation(title, result)));
+        self.line(&format!("after {}, {}", counted(result.steps, "step"), evaluation(title, result)));
     }
 
     pub(super) fn finish(self, steps: u64, already: bool, stopped_by: Option<&str>) {
@@ -160,7 +165,8 @@ impl Display {
         };
         let done = if already { "the run had already finished" } else { "done" };
         let by = stopped_by.map(|name| format!(", stopped by {name}")).unwrap_or_default();
-        self.line(&format!("{done} after {steps} steps{by}, with no row lost or repeated; {saved}"));
+        let steps = counted(steps, "step");
+        self.line(&format!("{done} after {steps}{by}, with no row lost or repeated; {saved}"));
     }
 
     /// People count epochs from 1, as Keras's display does.
@@ -179,11 +185,15 @@ impl Display {
 pub(super) fn evaluation(title: &str, evaluation: &Evaluation) -> String {
     let metrics: String =
         evaluation.metrics.iter().map(|(name, value)| format!(", {name} {value:.4}")).collect();
-    format!("{title}: {} rows, {}{metrics}", evaluation.rows, losses(evaluation.loss, &evaluation.heads))
+    let rows = counted(evaluation.rows, "row");
+    format!("{title}: {rows}, {}{metrics}", losses(evaluation.loss, &evaluation.heads))
 }
 
 pub(super) fn bad_rows(data: &str, count: u64, places: &str) -> String {
-    format!("{count} of the rows of {data} are bad and were left out, among them {places}")
+    match count {
+        1 => format!("1 of the rows of {data} is bad and was left out: {places}"),
+        _ => format!("{count} of the rows of {data} are bad and were left out, among them {places}"),
+    }
 }
 
 pub(super) fn one_line(text: &str) -> String {

@@ -16,6 +16,7 @@ use super::terms::Terms;
 
 use crate::data::FileRecord;
 use crate::operators::{Agenda, Epoch, Plan, Release, Snapshot, Standing, Step};
+use crate::wording::counted;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct Leader<'a, 'b> {
@@ -183,9 +184,9 @@ impl<'a, 'b> Leader<'a, 'b> {
         if !before.is_empty() && !updates.is_empty() {
             let added = updates.iter().filter(|(_, change)| *change > 0).count();
             recorder.say(&format!(
-                "the files have changed: {added} added and {} removed, which makes {} rows",
+                "the files have changed: {added} added and {} removed, which makes {}",
                 updates.len() - added,
-                plan.rows()
+                counted(plan.rows(), "row")
             ));
         }
         recorder.log_files(plan.origin.phase, epoch, &updates)
@@ -286,7 +287,10 @@ impl<'a, 'b> Leader<'a, 'b> {
         let Some(steps) = self.kept_steps().filter(|&kept| kept != self.standing().steps) else {
             return Ok(());
         };
-        self.crew.recorder.borrow().say(&format!("going back to the weights after {steps} steps"));
+        self.crew
+            .recorder
+            .borrow()
+            .say(&format!("going back to the weights after {}", counted(steps, "step")));
         self.crew.command(Order::Restore)
     }
 
@@ -370,5 +374,8 @@ fn interruption(steps: u64, saved: bool) -> Error {
     } else {
         "nothing is saved without --out"
     };
-    Error::new(ErrorKind::Interrupted, format!("stopped by a signal after {steps} steps; {advice}"))
+    Error::new(
+        ErrorKind::Interrupted,
+        format!("stopped by a signal after {}; {advice}", counted(steps, "step")),
+    )
 }

@@ -92,7 +92,7 @@ fn signals_the_clock_and_a_full_disk_leave_a_checkpoint_to_go_on_from() {
         running[victim].signal(signal);
         for ended in running.into_iter().map(Running::wait) {
             let steps = logged_steps(&scratch, "run");
-            ended.failed(1, &[&format!("stopped by a signal after {steps} steps; a checkpoint is saved")]);
+            ended.failed(1, &[&format!("stopped by a signal after {steps} step"), "; a checkpoint is saved"]);
             assert_eq!(checkpoints(&scratch, "run").pop(), Some(format!("step-{steps:012}")));
         }
     };

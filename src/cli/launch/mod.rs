@@ -155,7 +155,7 @@ impl Launcher {
         let least = min_processes.or(*processes).unwrap_or(slots.len()).max(1);
         if slots.len() < least {
             return Err(Error::settings(format!(
-                "{path:?} has places for {} processes, and {least} are needed; add hosts or slots=N",
+                "{path:?} has too few places for processes, {} of the {least} needed; add hosts or slots=N",
                 slots.len()
             )));
         }
@@ -170,7 +170,7 @@ impl Launcher {
         let lost: Vec<_> = lost.iter().map(|(login, why)| format!("{login} ({why})")).collect();
         if slots.len() < least {
             return Err(Error::cluster(format!(
-                "ssh does not reach {}, which leaves {} of the {least} processes needed; mend that or add hosts",
+                "ssh does not reach {}, which leaves too few places for processes, {} of the {least} needed; mend that or add hosts",
                 lost.join(" or "),
                 slots.len()
             )));

@@ -4,7 +4,7 @@
 
 use super::axis::Axis;
 use super::curve::{Bucket, Curve};
-use super::html::{count, number, text};
+use super::html::{count, counted, number, text};
 use super::run::Run;
 
 /// The colours and the dashes in `style.css`.
@@ -130,8 +130,8 @@ impl Plot {
             let (x, name) = (self.x.percent(*samples as f64), text(&run.name));
             format!(
                 "<line class='phase' x1='{x:.2}%' x2='{x:.2}%' y2='100%'>\
-                 <title>{name}: phase {phase} starts after {} samples</title></line>",
-                count(*samples)
+                 <title>{name}: phase {phase} starts after {}</title></line>",
+                counted(*samples, "sample")
             )
         };
         run.phase_starts.iter().skip(1).map(line).collect()

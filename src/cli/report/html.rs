@@ -36,7 +36,7 @@ pub(super) fn count(number: u64) -> String {
 }
 
 pub(super) fn counted(number: u64, noun: &str) -> String {
-    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+    crate::wording::counted(count(number), noun)
 }
 
 /// To four significant digits or more.

@@ -93,8 +93,9 @@ impl Run {
         let evaluations_cut = each_line(&path.join(EVALUATIONS), |line: EvaluationLine| {
             if let Some(last) = evaluations.back().filter(|last| last.steps > line.steps) {
                 return Err(format!(
-                    "the evaluation after {} steps follows that after {}",
-                    line.steps, last.steps
+                    "the evaluation after {} follows that after {}",
+                    counted(line.steps, "step"),
+                    last.steps
                 ));
             }
             evaluations.push_back(line);

@@ -8,6 +8,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::nn::{Counts, SumTag};
+use crate::wording::counted;
 use crate::{Error, Result};
 
 /// What a micro-batch tells the others. The answer to a sum or to counts has the same form.
@@ -62,7 +63,7 @@ impl fmt::Display for Call {
         match self {
             Self::Sum(SumTag { ordinal, backward }, values) => {
                 let pass = if *backward { "backward" } else { "forward" };
-                write!(formatter, "is at global sum {ordinal} ({pass}, {} values)", values.len())
+                write!(formatter, "is at global sum {ordinal} ({pass}, {})", counted(values.len(), "value"))
             }
             Self::Counts(_) => formatter.write_str("is at the end of its forward pass"),
             Self::Done => formatter.write_str("has finished"),
