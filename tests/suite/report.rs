@@ -67,7 +67,7 @@ fn a_report_has_the_numbers_of_a_real_run() {
     let rows = format!("{},{:03}", rows / 1000, rows % 1000);
     assert_says(
         section(&page, "summary"),
-        &[&format!("run finished 1 epoch passed 3 {rows}"), "empty finished no verdict 0 0"],
+        &[&format!("run finished 1 epoch passed 3 {rows}"), "empty cut short no verdict 0 0"],
     );
     let loss = scratch.lines("run/steps.jsonl")[0]["loss"].as_f64().unwrap();
     assert_says(
@@ -125,6 +125,39 @@ fn a_long_run_that_was_killed_keeps_its_spike_in_a_small_page() {
     assert_says(section(&page, "training"), &["not finite (samples seen: 70,001)"]);
     // In percent from the top left, on an axis from 0 to 10.
     assert!(page.contains(" 54.32 10.0 "));
+}
+
+#[test]
+fn a_run_is_cut_short_only_if_its_limit_came_before_its_end() {
+    let scratch = Scratch::new();
+    write_run(&scratch, "run", 500, &[(1.0, 1), (1.0, 1)]);
+    for (settings, earlier_phases, state) in [
+        (json!({"epochs": 3, "max_steps": 4}), 0, "cut short"),
+        (json!({"epochs": 2, "max_steps": 4}), 0, "finished"),
+        // As when a callback has stopped it.
+        (json!({"epochs": 3, "max_steps": 5}), 0, "finished"),
+        (json!({"epochs": 1, "steps": 5, "max_steps": 4}), 0, "cut short"),
+        (json!({"epochs": 3, "steps": 4, "max_steps": 4}), 0, "finished"),
+        (json!({"epochs": 2, "max_steps": 4}), 1, "cut short"),
+    ] {
+        let earlier_phases = vec![json!({}); earlier_phases];
+        let about = json!({"format": 1, "settings": settings, "earlier_phases": earlier_phases});
+        scratch.write("run/run.json", about.to_string());
+        assert_says(section(&page(&scratch, "run"), "summary"), &[&format!("run {state} 2 epochs passed")]);
+    }
+}
+
+#[test]
+fn steps_in_another_precision_than_the_last_starts_are_noted() {
+    let scratch = Scratch::new();
+    write_run(&scratch, "run", 250, &[(1.0, 1)]);
+    let mut steps = [0, 1, 2, 3].map(|at| step(at, 0, 250, 1.0));
+    steps[0]["loss_scale"] = json!(65536.0);
+    scratch.write("run/steps.jsonl", log(steps));
+    for (precision, note) in [("f32", "took 1 step in f16"), ("f16", "took 3 steps in f32 or bf16")] {
+        scratch.write("run/run.json", json!({"format": 1, "settings": {"precision": precision}}).to_string());
+        assert_says(section(&page(&scratch, "run"), "summary"), &[note]);
+    }
 }
 
 #[test]

@@ -52,6 +52,7 @@ fn summary(runs: &[Run]) -> String {
     let row = |run: &Run| {
         let state = match run.state {
             State::Finished => badge("good", "finished"),
+            State::CutShort => badge("open", "cut short"),
             State::Unfinished => badge("open", "unfinished"),
             State::NoModel => badge("open", "no model"),
             State::Failed(_) => badge("bad", "failed"),
@@ -65,6 +66,7 @@ fn summary(runs: &[Run]) -> String {
 fn remarks(run: &Run) -> String {
     let state = match run.state {
         State::Finished => None,
+        State::CutShort => Some("It stopped at --max-steps, before its end."),
         State::Unfinished => Some("It is still in progress, or was interrupted or killed."),
         State::NoModel => Some("Its directory holds no model."),
         State::Failed(_) => Some("It ended with an error."),

@@ -17,6 +17,8 @@ use crate::run::directory::{EPOCHS, EVALUATION, EVALUATIONS, FAILURE, MODEL, STE
 #[derive(Default)]
 pub(super) enum State {
     Finished,
+    /// It has its model, but `--max-steps` came before the end of its last phase.
+    CutShort,
     /// In progress, interrupted or killed.
     Unfinished,
     /// Before its first step, or a copy of the logs alone.
@@ -46,6 +48,11 @@ pub(super) struct Run {
     /// The rows of all steps, skipped ones included.
     pub(super) samples: u64,
     skipped_steps: u64,
+    /// Those with a loss scale, which only `f16` has.
+    scaled_steps: u64,
+    /// How far the phase that is the program's last has come. Only complete epochs count.
+    last_phase_steps: u64,
+    last_phase_epochs: u64,
     /// The samples seen before each phase that has a step, by phase.
     pub(super) phase_starts: BTreeMap<u64, u64>,
     pub(super) training: Losses,
@@ -79,11 +86,41 @@ impl Run {
             run.scores = logs::json(&path.join(EVALUATION))?;
         }
         run.read_logs(path)?;
+        if matches!(run.state, State::Finished) && run.is_cut_short() {
+            run.state = State::CutShort;
+        }
         if run.skipped_steps > 0 {
             let steps = counted(run.skipped_steps, "step");
             run.notes.push(format!("It skipped {steps} whose loss or gradient was not finite."));
         }
+        run.notes.extend(run.change_of_precision());
         Ok(run)
+    }
+
+    fn is_last(&self, phase: u64) -> bool {
+        phase == self.about["earlier_phases"].as_array().map_or(0, Vec::len) as u64
+    }
+
+    /// A run that reaches its limit with its very last step has finished.
+    fn is_cut_short(&self) -> bool {
+        let setting = |name: &str| self.about["settings"][name].as_u64();
+        let has_more_to_do = match setting("steps") {
+            Some(steps) => self.last_phase_steps < steps,
+            None => setting("epochs").is_some_and(|epochs| self.last_phase_epochs < epochs),
+        };
+        has_more_to_do && setting("max_steps").is_some_and(|most| self.steps >= most)
+    }
+
+    /// `run.json` has only the last start's precision, and the logs do not tell `f32` from `bf16`.
+    fn change_of_precision(&self) -> Option<String> {
+        let last = self.about["settings"]["precision"].as_str()?;
+        let (steps, earlier) = match last {
+            "f16" => (self.steps - self.scaled_steps, "f32 or bf16"),
+            _ => (self.scaled_steps, "f16"),
+        };
+        (steps > 0).then(|| {
+            format!("It took {} in {earlier}, before its last start in {last}.", counted(steps, "step"))
+        })
     }
 
     /// The steps are read last, so that they cover the other logs even while the run writes them.
@@ -126,6 +163,8 @@ impl Run {
         self.samples = self.samples.checked_add(line.rows).ok_or("it has too many rows")?;
         self.steps += 1;
         self.skipped_steps += u64::from(line.skipped);
+        self.scaled_steps += u64::from(line.loss_scale.is_some());
+        self.last_phase_steps += u64::from(self.is_last(line.phase));
         self.accounts.entry(line.epoch).or_default().trained += if line.skipped { 0 } else { line.rows };
 
         let samples = self.samples;
@@ -164,6 +203,7 @@ impl Run {
         if let Some(bytes) = line.rss_bytes {
             self.mebibytes.add(line.epoch, bytes as f64 / f64::from(1 << 20));
         }
+        self.last_phase_epochs += u64::from(self.is_last(line.phase));
         Timing::add(&mut self.timing, &line);
         self.accounts.insert(line.epoch, Account { claimed: Some((line.rows, line.audit)), trained: 0 });
         Ok(())
