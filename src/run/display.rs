@@ -36,6 +36,8 @@ pub(super) struct Display {
     /// Steps since the last epoch's line.
     skipped: u64,
     split: Split,
+    /// The steps that the split covers.
+    timed_steps: u64,
 }
 
 impl Display {
@@ -55,6 +57,7 @@ impl Display {
             shown: Instant::now(),
             skipped: 0,
             split: Split::default(),
+            timed_steps: 0,
         }
     }
 
@@ -126,6 +129,7 @@ impl Display {
         let Epoch { rows, steps, seconds, .. } = *epoch;
         let title = self.title(epoch.epoch);
         self.split.add(&epoch.workers);
+        self.timed_steps += steps;
         if let skipped @ 1.. = std::mem::take(&mut self.skipped) {
             self.line(&format!(
                 "warning: {title} skipped {} whose loss or gradient was not finite",
@@ -157,7 +161,7 @@ impl Display {
 
     pub(super) fn finish(self, steps: u64, already: bool, stopped_by: Option<&str>) {
         self.bar.finish_and_clear();
-        self.split.verdict().iter().for_each(|verdict| self.line(verdict));
+        self.split.verdict(self.timed_steps).iter().for_each(|verdict| self.line(verdict));
 
         let saved = match &self.out {
             Some(out) => format!("the model and the logs are in {out:?}"),

@@ -4,6 +4,9 @@ use crate::operators::Usage;
 
 /// A worker that computes this much longer than the mean is what the others wait for.
 const STRAGGLING: f64 = 1.2;
+/// With fewer steps, or fewer seconds above the mean, a cold start or another program could explain that.
+const TELLING_STEPS: u64 = 20;
+const TELLING_SECONDS: f64 = 0.5;
 
 /// Each worker's seconds, in the order of [`Usage::times`].
 #[derive(Default)]
@@ -32,7 +35,7 @@ impl Split {
     }
 
     /// `None` if no step was taken.
-    pub(super) fn verdict(&self) -> Option<String> {
+    pub(super) fn verdict(&self, steps: u64) -> Option<String> {
         let means = self.means();
         let whole =
             Some(means.iter().map(|(_, seconds)| seconds).sum::<f64>()).filter(|&whole| whole > 0.0)?;
@@ -41,10 +44,14 @@ impl Split {
         let (slowest, own) =
             self.0.iter().enumerate().max_by(|left, right| left.1[1].total_cmp(&right.1[1]))?;
         let ([_, (_, compute), (_, communication), _], excess) = (means, own[1] - means[1].1);
+        let straggles = own[1] > STRAGGLING * compute && excess > communication / 2.0;
         let bottleneck = match means.iter().max_by(|left, right| left.1.total_cmp(&right.1))?.0 {
             "data" => "data: look at the stages, --readers and --cache-mb".to_owned(),
             "other" => "what lies outside the steps: the start, callbacks and checkpoints".to_owned(),
-            _ if own[1] > STRAGGLING * compute && excess > communication / 2.0 => {
+            _ if straggles && (steps < TELLING_STEPS || excess < TELLING_SECONDS) => {
+                "not clear from so short a run".to_owned()
+            }
+            _ if straggles => {
                 format!(
                     "worker {slowest}, which computes {:.1} times as long as the mean: look at its host and its share of the rows",
                     own[1] / compute

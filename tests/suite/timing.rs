@@ -55,8 +55,16 @@ fn the_summary_names_a_slow_stage() {
 #[test]
 fn the_summary_names_a_slow_worker() {
     assert_says(
-        &in_processes(2, 1, |cluster| napping(false).run(cluster).map(drop))[0].stderr,
+        &in_processes(2, 1, |cluster| napping(false).epochs(2).run(cluster).map(drop))[0].stderr,
         &["the bottleneck is worker 1,"],
+    );
+}
+
+#[test]
+fn the_summary_blames_no_worker_for_a_few_steps() {
+    assert_says(
+        &in_processes(2, 1, |cluster| napping(false).run(cluster).map(drop))[0].stderr,
+        &["the bottleneck is not clear"],
     );
 }
 
