@@ -11,9 +11,10 @@ use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::lines::each_line;
+use super::lines::{Balance, each_line, is_audit_error, no_run};
 use super::say;
 use crate::run::directory::{EPOCHS, FAILURE, FILES, RUN, SAMPLES, STEPS, numbered};
+use crate::wording::counted;
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Args)]
@@ -33,14 +34,7 @@ struct EpochLine {
     audit: Balance,
 }
 
-#[derive(Deserialize)]
-pub(super) struct Balance {
-    pub(super) planned: u64,
-    pub(super) added: u64,
-    pub(super) dropped: u64,
-    pub(super) bad: u64,
-}
-
+/// Only what the audit needs, since it holds all steps at once.
 #[derive(Deserialize)]
 struct StepLine {
     step: u64,
@@ -102,10 +96,7 @@ fn lines<T: DeserializeOwned>(path: &Path) -> Result<Vec<T>> {
 impl Arguments {
     pub(super) fn run(&self) -> Result<()> {
         if !self.run.join(RUN).exists() {
-            return Err(Error::settings(format!(
-                "{:?} holds no {RUN}; give the directory that was the run's --out",
-                self.run
-            )));
+            return Err(no_run(&self.run));
         }
         let (steps, files) = (lines::<StepLine>(&self.run.join(STEPS))?, lines(&self.run.join(FILES))?);
         match self.step {
@@ -139,7 +130,8 @@ impl Arguments {
 
     fn show_step(&self, wanted: u64, steps: &[StepLine], files: &[FileLine]) -> Result<()> {
         let beyond = || {
-            Error::settings(format!("the run has {} steps, counted from 0; choose one of those", steps.len()))
+            let steps = counted(steps.len(), "step");
+            Error::settings(format!("the run has {steps}, counted from 0; choose one of those"))
         };
         let step = steps.iter().find(|step| step.step == wanted).ok_or_else(beyond)?;
         let (samples, files) = (self.samples(wanted, wanted)?, Files::of(files, step));
@@ -149,9 +141,9 @@ impl Arguments {
             )));
         }
         say(format!(
-            "step {wanted}: epoch {}, {} rows{}",
+            "step {wanted}: epoch {}, {}{}",
             step.epoch,
-            step.rows,
+            counted(step.rows, "row"),
             if step.skipped { ", skipped" } else { "" }
         ));
         samples.into_iter().for_each(|[_, position, id]| {
@@ -172,14 +164,14 @@ impl Arguments {
             let trained: u64 = steps.iter().filter(|step| !step.skipped).map(|step| step.rows).sum();
             let verdict = match (passed.get(&epoch), self.recheck(steps, files, passed.get(&epoch))?) {
                 (_, Err(problem)) => Err(problem),
-                (None, Ok(log)) => Ok(format!("not complete, so no verdict: {trained} rows so far{log}")),
-                (Some(EpochLine { rows, audit: Balance { planned, added, dropped, bad }, .. }), Ok(log)) => {
-                    let balance =
-                        format!("{planned} planned + {added} added - {dropped} dropped ({bad} bad)");
-                    match (planned + added).checked_sub(*dropped) == Some(trained) && *rows == trained {
-                        true => Ok(format!("passed: {balance} = {trained} trained, each once{log}")),
-                        false => Err(format!("{balance}, but the steps have {trained} rows")),
-                    }
+                (None, Ok(log)) => {
+                    Ok(format!("not complete, so no verdict: {} so far{log}", counted(trained, "row")))
+                }
+                (Some(EpochLine { rows, audit, .. }), Ok(log)) if audit.passes(*rows, trained) => {
+                    Ok(format!("passed: {audit} = {trained} trained, each once{log}"))
+                }
+                (Some(line), Ok(_)) => {
+                    Err(format!("{}, but the steps have {}", line.audit, counted(trained, "row")))
                 }
             };
             failed += u64::from(verdict.is_err());
@@ -189,7 +181,7 @@ impl Arguments {
         if !failure.is_empty() {
             say(format!("the run ended with an error: {}", failure.trim_end()));
         }
-        match failed > 0 || failure.starts_with("the audit of") {
+        match failed > 0 || is_audit_error(&failure) {
             true => Err(Error::new(ErrorKind::Audit, "the audit has failed; do not use this run's model")),
             false => Ok(()),
         }
