@@ -46,6 +46,21 @@ pub use run::{Flags, Pipeline, Reading, Trainer, callbacks};
 pub use tch;
 pub use timely;
 
+/// The manual's Rust blocks, as doc tests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/callbacks.md")]
+    struct Callbacks;
+    #[doc = include_str!("../docs/data.md")]
+    struct Data;
+    #[doc = include_str!("../docs/operators.md")]
+    struct Operators;
+    #[doc = include_str!("../docs/pipelines.md")]
+    struct Pipelines;
+}
+
 /// What a run tells of itself. Later releases may add fields.
 pub mod reports {
     pub use crate::operators::allreduce::Step;

@@ -12,6 +12,7 @@ use indicatif::HumanBytes;
 use super::say;
 use crate::data::{Manifest, Reader, sum_of_numbers};
 use crate::operators::Plan;
+use crate::wording::counted;
 use crate::{Error, Reading, Result, Source};
 
 const COLUMNS_SHOWN: usize = 60;
@@ -109,7 +110,7 @@ fn describe(manifest: &Manifest) {
     manifest.formats().for_each(|format| *formats.entry(format).or_default() += 1);
     for ((format, details), files) in formats {
         let details = details.map(|details| format!(" ({details})")).unwrap_or_default();
-        say(format!("format: {format}, {files} {}{details}", if files == 1 { "file" } else { "files" }));
+        say(format!("format: {format}, {}{details}", counted(files, "file")));
     }
     let blocks = manifest.block_rows();
     let size = HumanBytes(manifest.rows().saturating_mul(manifest.row_bytes()));

@@ -68,7 +68,7 @@ impl Pipeline {
     /// Replaces the columns, row for row. Draw random numbers from [`Samples::rngs`].
     pub fn map(self, map: impl Fn(&Samples) -> Result<RecordBatch> + Send + Sync + 'static) -> Self {
         let map = Arc::new(map);
-        self.stage(move |stream, flow| stream.map_samples(flow, shared(&map)))
+        self.stage(Box::new(move |stream, flow| stream.map_samples(flow, shared(&map))))
     }
 
     /// A [`map`](Self::map) that evaluation and prediction leave out. All other stages apply to them too.
@@ -81,7 +81,7 @@ impl Pipeline {
     /// Keeps the rows for which `keep` gives true. Batches stay full unless it comes after `batch`.
     pub fn filter(self, keep: impl Fn(&Samples) -> Result<BooleanArray> + Send + Sync + 'static) -> Self {
         let keep = Arc::new(keep);
-        self.stage(move |stream, flow| stream.filter_samples(flow, shared(&keep)))
+        self.stage(Box::new(move |stream, flow| stream.filter_samples(flow, shared(&keep))))
     }
 
     /// Replaces the rows by any number of new ones. `expand` gives their columns, and for each the
@@ -91,7 +91,7 @@ impl Pipeline {
         expand: impl Fn(&Samples) -> Result<(RecordBatch, Vec<usize>)> + Send + Sync + 'static,
     ) -> Self {
         let expand = Arc::new(expand);
-        self.stage(move |stream, flow| stream.flat_map_samples(flow, shared(&expand)))
+        self.stage(Box::new(move |stream, flow| stream.flat_map_samples(flow, shared(&expand))))
     }
 
     /// Learns statistics and vocabularies from the training rows that reach this point, in one pass
@@ -111,7 +111,7 @@ impl Pipeline {
     /// A column of numbers stays as it is, so that one program can take both.
     pub fn decode_images(self, column: &str, pixels: Pixels) -> Self {
         let column = column.to_owned();
-        self.shuffled().stage(move |stream, flow| decode_images(stream, flow, &column, pixels))
+        self.shuffled().stage(Box::new(move |stream, flow| decode_images(stream, flow, &column, pixels)))
     }
 
     /// Adds Timely operators of your own. `wire` is called once on each worker.
@@ -127,17 +127,11 @@ impl Pipeline {
     ) -> Self {
         let number = self.own_operators;
         self.own_operators += 1;
-        self.stage(move |stream, flow| watched(stream, flow, number, |stream| wire(stream, flow)))
+        self.stage(Box::new(move |stream, flow| watched(stream, flow, number, |stream| wire(stream, flow))))
     }
 
-    fn stage(
-        mut self,
-        wire: impl for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> SampleStream<'scope>
-        + Send
-        + Sync
-        + 'static,
-    ) -> Self {
-        self.stages.push(Stage::Operator(Box::new(wire)));
+    fn stage(mut self, wire: Box<Operator>) -> Self {
+        self.stages.push(Stage::Operator(wire));
         self
     }
 

@@ -187,7 +187,7 @@ fn a_callback_that_cannot_work_says_so_on_every_process() {
         }
     }
     let cases: [(fn() -> _, _); 5] = [
-        (|| climber().callback(Panics), "Panics, after 1 steps: panic"),
+        (|| climber().callback(Panics), "Panics, after 1 step: panic"),
         (
             || climber().callback(EarlyStopping::new(Goal::highest("auc"), 2)),
             "early stopping on max:auc: the model has no metric \"auc\"",

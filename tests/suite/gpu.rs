@@ -14,7 +14,7 @@ use crate::processes::{CHECKOUT, Running, Scratch, is_copy_with, python};
 use crate::support::*;
 use crate::{embeddings, precision, torch_script};
 
-fn libraries() -> PathBuf {
+pub fn libraries() -> PathBuf {
     let built = Path::new(env!("CARGO_TARGET_TMPDIR")).join("simulated_gpu");
     Running::start(Command::new(Path::new(CHECKOUT).join("tests/simulated_gpu/build.sh")).arg(&built))
         .wait()
@@ -210,4 +210,12 @@ fn nccl_is_aborted_when_a_peer_dies_and_a_missing_gpu_is_an_error() {
         .wait()
         .failed(2, &["--device cuda", "--device cpu"]);
     assert!(!scratch.path("none").exists());
+}
+
+#[test]
+fn padded_text_trains_as_on_the_cpu() {
+    if has_two_gpus() {
+        let trainer = || crate::padding::bigrams().epochs(4);
+        assert_alike(&run(trainer().device(DeviceKind::Cuda), 2).unwrap(), &run(trainer(), 1).unwrap());
+    }
 }

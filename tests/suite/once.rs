@@ -44,7 +44,7 @@ fn jobs() -> impl Strategy<Value = Job> {
 fn check(job: &Job, workers: usize, micro_batches: Option<u64>) {
     let files = counting_files(&job.files, job.group_rows);
     let plan = Plan::new(files.path()).unwrap().seed(job.seed).epochs(job.epochs).log_samples();
-    let plan = plan.batch(job.batch as u64).shuffle_buffer(job.buffer as u64).threads_per_worker(1);
+    let plan = plan.batch_size(job.batch as u64).shuffle_buffer(job.buffer as u64).threads_per_worker(1);
     let plan = micro_batches.into_iter().fold(plan, Plan::micro_batches);
     let (witness, steps, epochs) =
         (Witness::default(), Arc::new(Mutex::new(Vec::new())), Arc::new(Mutex::new(Vec::new())));

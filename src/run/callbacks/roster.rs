@@ -5,6 +5,7 @@ use std::any::Any;
 use super::{Callback, Run, Setup};
 use crate::Result;
 use crate::panics::catch;
+use crate::wording::counted;
 
 #[derive(Default)]
 pub(in crate::run) struct Roster(Vec<(String, Box<dyn Callback>)>);
@@ -45,7 +46,7 @@ impl Roster {
         self.0.iter_mut().try_for_each(|(name, callback)| {
             run.caller.clone_from(name);
             catch(|| hook(&mut **callback, run))
-                .map_err(|error| error.within(format!("{name}, after {} steps", run.steps)))
+                .map_err(|error| error.within(format!("{name}, after {}", counted(run.steps, "step"))))
         })
     }
 }

@@ -1,0 +1,125 @@
+"""Adopts epochflow as a new user would, outside the checkout: from a git URL, and from `cargo package`'s output.
+
+Each time it makes a crate with the installed `epochflow new` and runs that. Then it puts in the pipeline of
+adoption.rs, trains on two processes, kills one, resumes on three workers, and loads the model in PyTorch. The texts
+are generated. The git URL has only what is committed. The first build takes about ten minutes, and is kept in --work.
+"""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import torch
+from safetensors.torch import load_file
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "benches"))
+
+from clusters import CHECKOUT, DEADLINE_SECONDS, check, check_same, steps, wait_until
+from programs import Programs
+
+BUILD_SECONDS = 3600
+WORDS = ["the", "a", "river", "stone", "runs", "sleeps", "under", "über", "quiet", "bright", "counts", "every", "once"]
+EPOCHS = 3
+
+
+def shell(directory: Path, *command: object) -> None:
+    print(f"$ {' '.join(map(str, command))}", flush=True)
+    subprocess.run(list(map(str, command)), cwd=directory, check=True, timeout=BUILD_SECONDS)
+
+
+def write_texts(path: Path, count: int, rng: random.Random) -> list[str]:
+    texts = [" ".join(rng.choices(WORDS, k=rng.choice([1, 2, 3, 6, 14]))) for _ in range(count)]
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return texts
+
+
+def score_in_pytorch(model: Path, texts: list[str]) -> dict[str, float]:
+    """One text at a time, so with no padding."""
+    embedding, lstm, output = torch.nn.Embedding(256, 16), torch.nn.LSTM(16, 48), torch.nn.Linear(48, 256)
+    torch.nn.ModuleDict({"embedding": embedding, "lstm": lstm, "output": output}).load_state_dict(load_file(model))
+    with torch.no_grad():
+        logits = torch.cat([output(lstm(embedding(torch.tensor([0, *text.encode()[:-1]])))[0]) for text in texts])
+    tokens = torch.tensor(list("".join(texts).encode()))
+    loss, right = torch.nn.functional.cross_entropy(logits, tokens), logits.argmax(1) == tokens
+    return {"rows": len(texts), "loss": loss.item(), "accuracy": right.double().mean().item()}
+
+
+def train_kill_and_resume(programs: Programs, crate: Path) -> None:
+    rng = random.Random(0)
+    texts = [text for at, n in enumerate([3000, 7, 1500]) for text in write_texts(crate / f"texts/{at}.jsonl", n, rng)]
+    held_out = write_texts(crate / "held-out.jsonl", 300, rng)
+    flags = ["--train", crate / "texts", "--eval", crate / "held-out.jsonl", "--micro-batches", 4, "--log-samples"]
+    flags += ["--resume", "--checkpoint-every", 7]
+    whole, run = crate / "whole/run", crate / "killed/run"
+    whole.parent.mkdir()
+    run.parent.mkdir()
+    programs.train(whole.parent, 1, *flags, program=crate.name)
+    with programs.start(run.parent, 2, crate.name, *flags) as (first, second):
+        wait_until(lambda: steps(run) >= steps(whole) // 2 or first.poll() is not None, "it trains")
+        second.kill()
+        check("process 1" in first.communicate(timeout=DEADLINE_SECONDS)[1], "the survivor names the dead process")
+    check(first.returncode == 1 and steps(run) < steps(whole), "the kill ended the run")
+    print(f"Killed after {steps(run)} of {steps(whole)} steps.")
+    programs.train(run.parent, 1, *flags, "-w", 3, program=crate.name)
+    check_same(run, whole, "eval.json")
+
+    log, firsts = pq.read_table(run / "samples").to_pylist(), sorted(texts.index(text) for text in set(texts))
+    for epoch in range(EPOCHS):
+        trained = sorted(row["sample_id"] for row in log if row["epoch"] == epoch)
+        check(trained == firsts, f"epoch {epoch} trained each distinct text once")
+    ours = json.loads((run / "eval.json").read_text())
+    for name, theirs in score_in_pytorch(run / "model.safetensors", sorted(set(held_out))).items():
+        print(f"{name}: {ours[name]:.7g} in eval.json, {theirs:.7g} in PyTorch")
+        check(abs(ours[name] - theirs) < (1e-3 if name == "accuracy" else 1e-5), "they agree")
+    check(ours["loss"] < 1, "the model has learnt the words")
+
+
+def adopt(work: Path, *source: object) -> None:
+    epochflow, crate = work / "prefix/bin/epochflow", work / "my-model"
+    # The second crate takes over the first one's build, so that only epochflow is compiled again.
+    if (crate / "target").exists():
+        (crate / "target").rename(work / "target")
+    shutil.rmtree(crate, ignore_errors=True)
+    shell(work, epochflow, "new", crate.name, *source)
+    if (work / "target").exists():
+        (work / "target").rename(crate / "target")
+    shell(crate, epochflow, "doctor")
+    shell(crate, "cargo", "run", "--release", "--", "-w", 2, "--out", "runs/first")
+    check(json.loads((crate / "runs/first/eval.json").read_text())["accuracy"] > 0.9, "the starter learns")
+
+    shutil.copyfile(CHECKOUT / "scripts/adoption.rs", crate / "src/main.rs")
+    shell(crate, "cargo", "build", "--release")
+    train_kill_and_resume(Programs(crate / "target/release"), crate)
+    shell(crate, epochflow, "audit", "killed/run")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--work", type=Path, default=Path.home() / ".cache/epochflow/adoption", help="its directory")
+    work = parser.parse_args().work.resolve()
+    work.mkdir(parents=True, exist_ok=True)
+    for name in ["LIBTORCH", "LD_LIBRARY_PATH", "CARGO_TARGET_DIR"]:
+        os.environ.pop(name, None)
+
+    shell(CHECKOUT, "make", "install", f"PREFIX={work / 'prefix'}")
+    shell(work, "env", "-i", "prefix/bin/autoencoder", "-w", 2, "--epochs", 1)
+    # Building the package is the second crate's job.
+    shell(CHECKOUT, "cargo", "package", "--no-verify", "--allow-dirty", "--locked")
+    package = max((CHECKOUT / "target/package").glob("epochflow-*.crate"), key=lambda path: path.stat().st_mtime)
+    shutil.rmtree(work / package.stem, ignore_errors=True)
+    shell(work, "tar", "--extract", "--touch", "--file", package)
+
+    adopt(work, "--git", CHECKOUT.as_uri())
+    adopt(work, "--path", package.stem)
+    print("All checks passed.")
+
+
+if __name__ == "__main__":
+    main()

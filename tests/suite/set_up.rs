@@ -1,0 +1,122 @@
+//! `epochflow new` and `epochflow doctor`. `scripts/adoption.py` builds and runs such a crate, which takes minutes.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use crate::processes::{CHECKOUT, Ended, Running, Scratch};
+use crate::support::assert_says;
+
+const EPOCHFLOW: &str = env!("CARGO_BIN_EXE_epochflow");
+
+/// With only these variables, and those that find cargo.
+fn doctor(directory: &Path, arguments: &str, variables: &[(&str, &Path)]) -> Ended {
+    let kept = std::env::vars()
+        .filter(|(name, _)| ["PATH", "HOME"].contains(&&name[..]) || name.starts_with("RUSTUP"));
+    let mut command = Command::new(EPOCHFLOW);
+    command.env_clear().envs(kept).envs(variables.iter().copied()).current_dir(directory);
+    Running::start(command.arg("doctor").args(arguments.split_whitespace())).wait()
+}
+
+#[track_caller]
+fn assert_broken(ended: Ended, parts: &[&str]) {
+    assert_eq!(ended.status, Some(2), "{ended:?}");
+    assert_says(ended.stdout.lines().find(|line| line.starts_with("BROKEN")).unwrap(), parts);
+}
+
+#[test]
+fn a_new_crate_names_its_source_and_has_libtorch() {
+    let scratch = Scratch::new();
+    scratch.write("a%repository/file", "");
+    let source = |name: &str, flags: &str| {
+        scratch.tool(&format!("new deep/{name} {flags}")).succeeded();
+        let manifest: toml::Table =
+            String::from_utf8(scratch.bytes(&format!("deep/{name}/Cargo.toml"))).unwrap().parse().unwrap();
+        assert_eq!(manifest["package"]["name"].as_str(), Some(name));
+        manifest["dependencies"]["epochflow"].clone()
+    };
+    assert_eq!(source("plain", "")["path"].as_str(), fs::canonicalize(CHECKOUT).unwrap().to_str());
+    let url = r#"https://example.com/a"b\c.git"#;
+    assert_eq!(source("remote", &format!("--git {url}"))["git"].as_str(), Some(url));
+    assert_says(
+        source("local", "--git a%repository")["git"].as_str().unwrap(),
+        &["file:///", "/a%25repository"],
+    );
+
+    assert_says(scratch.tool("inspect deep/plain/data").succeeded().stdout, &["3000", "label"]);
+    let inside = scratch.path("deep/plain");
+    assert_says(doctor(&inside, "--device cpu", &[]).succeeded().stdout, &[".cargo/config.toml"]);
+    fs::remove_file(inside.join(".libtorch")).unwrap();
+    assert_broken(
+        doctor(&inside, "--device cpu", &[]),
+        &["plain/.libtorch", "does not exist", "make it a link to"],
+    );
+}
+
+#[test]
+fn new_refuses_without_writing() {
+    let scratch = Scratch::new();
+    scratch.write("mine/src/main.rs", "my work");
+    scratch.tool("new mine").failed(2, &["\"mine\" exists"]);
+    assert_eq!(scratch.bytes("mine/src/main.rs"), b"my work");
+    for (arguments, message) in [
+        ("9lives", "start with a letter"),
+        ("a\"b", "no name for a crate"),
+        ("epochflow", "is taken"),
+        ("fine --git git@example.com:a/b", "ssh://"),
+        ("fine --path mine", "source is not in"),
+    ] {
+        scratch.tool(&format!("new {arguments}")).failed(2, &[message]);
+    }
+    assert_eq!(fs::read_dir(scratch.path("")).unwrap().count(), 1);
+}
+
+#[test]
+fn the_doctor_explains_a_libtorch_that_does_not_load() {
+    let scratch = Scratch::new();
+    let with = |name, path: &str| doctor(&scratch.path(""), "--device cpu", &[(name, &scratch.path(path))]);
+    assert_says(with("LD_LIBRARY_PATH", "nothing").succeeded().stdout, &["loads and multiplies"]);
+
+    scratch.write("torch/lib/libtorch_cpu.so", "cut short");
+    assert_broken(
+        with("LD_LIBRARY_PATH", "torch/lib"),
+        &["libtorch for runs", "too short", "off LD_LIBRARY_PATH"],
+    );
+    assert_broken(with("LIBTORCH", "torch"), &["the variable LIBTORCH", "has no lib/libc10.so"]);
+
+    ["torch/lib/libc10.so", "torch/include/ATen/ATen.h"]
+        .into_iter()
+        .for_each(|name| drop(scratch.write(name, "")));
+    scratch.write("torch/version.py", "__all__ = ['__version__']\n__version__ = '2.4.1+cu121'\n");
+    assert_broken(with("LD_LIBRARY_PATH", "torch/lib"), &["\"2.4.1+cu121\", not 2.11.0"]);
+    assert_broken(with("LIBTORCH", "torch"), &["\"2.4.1+cu121\", not 2.11.0", "unset it"]);
+}
+
+#[test]
+fn the_doctor_explains_cuda() {
+    let (scratch, simulation) = (Scratch::new(), crate::gpu::libraries());
+    let with = |name, value: &str| {
+        doctor(
+            &scratch.path(""),
+            "--device cuda",
+            &[("LD_LIBRARY_PATH", &simulation), (name, Path::new(value))],
+        )
+    };
+    assert_says(with("SIMULATED_GPUS", "2").succeeded().stdout, &["GPU 1: multiplies", "NCCL: sums"]);
+    assert_broken(with("SIMULATED_GPUS", "0"), &["finds no GPU", "nvidia-smi"]);
+    scratch.write("broken/libcuda.so.1", "");
+    assert_broken(with("LD_LIBRARY_PATH", "broken"), &["driver is not there"]);
+
+    let mut old = Command::new(env!("CARGO_BIN_EXE_epochflow-tools"));
+    old.args(["probe", "cuda", "13"]).env("LD_LIBRARY_PATH", &simulation).env("SIMULATED_DRIVER", "12040");
+    Running::start(&mut old).wait().failed(2, &["for CUDA 12.4", "needs 13", "update the driver"]);
+}
+
+#[test]
+fn the_starter_learns_its_spirals() {
+    let scratch = Scratch::new();
+    scratch.tool("new mine").succeeded();
+    let starter = Path::new(EPOCHFLOW).with_file_name("examples/starter");
+    scratch.run(starter.to_str().unwrap(), 1, "--train mine/data -w 2 --hidden 48 --out run").succeeded();
+    assert!(scratch.json("run/eval.json")["accuracy"].as_f64().unwrap() > 0.9);
+}
