@@ -30,7 +30,7 @@ fn classifier(vars: &Vars, backbone: &Path) -> Result<impl Model + use<>> {
         let images = batch.floats("image", 784)?.view([-1, 1, 28, 28]) / 255.0;
         let (logits, labels) =
             (head.forward(&backbone.forward(&images, batch)?)?, batch.classes("label", 10)?);
-        accuracy.update(batch, &logits, &labels)?;
+        accuracy.update(&logits, &labels, batch)?;
         Loss::cross_entropy(&logits, &labels)
     })
 }

@@ -27,7 +27,7 @@ fn model(vars: &Vars, units: i64) -> Result<impl Model + use<>> {
     Ok(move |batch: &MicroBatch| {
         let logits = output.forward(&hidden.forward(&batch.floats("x, y", 2)?)?.relu())?;
         let labels = batch.classes("label", CLASSES)?;
-        accuracy.update(batch, &logits, &labels)?;
+        accuracy.update(&logits, &labels, batch)?;
         Loss::cross_entropy(&logits, &labels)
     })
 }

@@ -72,7 +72,7 @@ impl Model for Autoencoder {
         let code = through(&self.encoder, &pixels)?;
         let rebuilt = through(&self.decoder, &code)?;
         let logits = self.logits(&code, batch)?;
-        self.accuracy.update(batch, &logits, &labels)?;
+        self.accuracy.update(&logits, &labels, batch)?;
         Ok(Loss::mse(&rebuilt, &pixels)?.named("decoder")
             + Loss::cross_entropy(&logits, &labels)?.named("classifier"))
     }

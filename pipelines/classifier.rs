@@ -92,7 +92,7 @@ impl Classifier {
 impl Model for Classifier {
     fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
         let (logits, labels) = (self.logits(batch)?, self.images.labels(batch)?);
-        self.meters.iter().try_for_each(|meter| meter.update(batch, &logits, &labels))?;
+        self.meters.iter().try_for_each(|meter| meter.update(&logits, &labels, batch))?;
         Loss::cross_entropy(&logits, &labels)
     }
 

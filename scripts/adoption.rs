@@ -45,9 +45,9 @@ fn language_model(vars: &Vars) -> Result<impl Model + use<>> {
     let (output, accuracy) = (Dense::new(vars / "output", 48, 256)?, vars.metric("accuracy", Accuracy));
     Ok(move |batch: &MicroBatch| {
         let (bytes, mask) = batch.padded("text")?;
-        let earlier = embedding.forward(&bytes.constant_pad_nd([1, -1]), batch)?;
+        let earlier = embedding.forward(&(bytes.constant_pad_nd([1, -1]) * &mask), batch)?;
         let logits = output.forward(&dropout.forward(&lstm.forward(&earlier, batch)?, batch)?)?;
-        accuracy.update(batch, &logits.index(&[Some(&mask)]), &bytes.masked_select(&mask))?;
+        accuracy.update(&logits.index(&[Some(&mask)]), &bytes.masked_select(&mask, batch))?;
         Loss::masked_cross_entropy(&logits, &bytes, &mask)
     })
 }

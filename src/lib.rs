@@ -35,6 +35,9 @@ mod whole_file;
 mod wording;
 
 pub use arrow;
+#[cfg(feature = "arrow2")]
+pub use arrow2;
+pub use clap;
 #[doc(hidden)]
 pub use cli::command_line;
 pub use cluster::Cluster;
@@ -62,6 +65,8 @@ mod manual {
 }
 
 /// What a run tells of itself. Later releases may add fields.
+///
+/// What serde makes of these types may change. The run directory's logs are the stable form.
 pub mod reports {
     pub use crate::operators::allreduce::Step;
     pub use crate::operators::audit::{Audit, Epoch, Usage};

@@ -8,6 +8,9 @@ use std::sync::Once;
 
 use crate::{Error, Result};
 
+#[cfg(panic = "abort")]
+compile_error!("epochflow reports failures by unwinding; take `panic = \"abort\"` out of your profile");
+
 /// What a thread unwinds with when the run has failed already.
 pub(crate) struct Aborted;
 

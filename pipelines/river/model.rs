@@ -139,7 +139,7 @@ impl Model for River {
             batch.tensor(TARGETS)?.masked_fill_(&days(batch)?.isnan().unsqueeze(3), f64::NAN).unbind(3);
         let heads = self.forward(batch)?.into_iter().zip(observed).zip(&self.targets).map(
             |((predicted, observed), target)| {
-                target.meters.iter().try_for_each(|meter| meter.update(batch, &predicted, &observed))?;
+                target.meters.iter().try_for_each(|meter| meter.update(&predicted, &observed, batch))?;
                 let in_deviations = target.weight / target.scale.double_value(&[1]);
                 Ok(Loss::rmse(&predicted, &observed, batch)?.named(&target.name).weighted(in_deviations))
             },

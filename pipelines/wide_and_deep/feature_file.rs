@@ -180,7 +180,7 @@ impl Training {
             global_batch_size,
             eval_batch_size: flags.eval_batch_size.or(file.eval_batch_size).unwrap_or(global_batch_size),
             num_epochs: flags.epochs.or(file.num_epochs).unwrap_or(1),
-            eval_epoch_interval: flags.eval_epochs.or(file.eval_epoch_interval).unwrap_or(1.0),
+            eval_epoch_interval: flags.eval_every_epochs.or(file.eval_epoch_interval).unwrap_or(1.0),
         })
     }
 }

@@ -22,9 +22,9 @@ const ALIASES: [(&str, &str); 8] = [
     ("prebatch_size", "prebatch_size"),
     ("batch_size", "global_batch_size"),
     ("eval_batch_size", "eval_batch_size"),
-    ("eval_steps", "eval_steps"),
+    ("eval_batches", "eval_steps"),
     ("epochs", "num_epochs"),
-    ("eval_epochs", "eval_epoch_interval"),
+    ("eval_every_epochs", "eval_epoch_interval"),
 ];
 
 /// As with Python's argparse, a flag that is repeated takes its last value.
@@ -157,11 +157,12 @@ impl Legacy {
             self.prefetch_buffer_size.and_then(|batches| batches.try_into().ok()).or(flags.prefetch);
         if self.benchmark && !flags.trains() {
             // One more, whose start ends the last.
-            (flags.max_steps, flags.eval_steps) = (Some(0), Some(u64::from(self.benchmark_steps) + 1));
+            (flags.max_steps, flags.eval_batches) = (Some(0), Some(u64::from(self.benchmark_steps) + 1));
             (flags.evaluate, flags.predict, flags.out, flags.train) =
                 (false, false, None, flags.eval.clone());
         } else if self.benchmark {
-            (flags.steps, flags.epochs, flags.eval_epochs) = (Some(self.benchmark_steps.into()), None, None);
+            (flags.steps, flags.epochs, flags.eval_every_epochs) =
+                (Some(self.benchmark_steps.into()), None, None);
             flags.eval.clear();
         } else if let Some(run) = &self.model_dir {
             (flags.out, flags.resume) = (Some(run.clone()), true);
@@ -210,7 +211,7 @@ impl Legacy {
             "results_dir": self.results_dir.as_ref().and_then(shown),
             "log_filename": log_filename.to_string_lossy(),
             "prebatch_size": flags.reading.prebatch_size,
-            "eval_steps": flags.eval_steps,
+            "eval_steps": flags.eval_batches,
             "evaluate": flags.evaluate,
             "predict": flags.predict,
         });

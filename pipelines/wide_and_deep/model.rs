@@ -3,7 +3,7 @@
 use epochflow::features::{DeepInput, Wide};
 use epochflow::metrics::{Auc, BinaryAccuracy, MeanAveragePrecision};
 use epochflow::nn::Meter;
-use epochflow::optim::schedule::{Constant, Decay, Ramp};
+use epochflow::optim::schedule::{Constant, Decay, Progress, Schedule};
 use epochflow::prelude::*;
 use epochflow::tch::Kind;
 
@@ -91,17 +91,17 @@ impl WideAndDeep {
     }
 
     fn measure(&self, batch: &MicroBatch, logits: &Tensor, labels: &Tensor) -> Result<()> {
-        self.meters.iter().try_for_each(|meter| meter.update(batch, logits, labels))?;
+        self.meters.iter().try_for_each(|meter| meter.update(logits, labels, batch))?;
         let (Some(group), [Some(map), with_leak, planted]) = (&self.file.group, &self.maps) else {
             return Ok(());
         };
-        map.update_by(batch, logits, labels, group)?;
+        map.update_by(logits, labels, group, batch)?;
         if let Some((meter, leak)) = with_leak.as_ref().zip(self.file.leak.as_ref()) {
             // The leak is -1 where it was not worked out.
             let scores = logits.to_kind(Kind::Double).sigmoid() + batch.floats(leak, 1)?.clamp_min(0.0);
-            meter.update_by(batch, &scores, labels, group)?;
+            meter.update_by(&scores, labels, group, batch)?;
         }
-        planted.iter().try_for_each(|meter| meter.update_by(batch, &batch.floats(PLANTED, 1)?, labels, group))
+        planted.iter().try_for_each(|meter| meter.update_by(&batch.floats(PLANTED, 1)?, labels, group, batch))
     }
 }
 
@@ -120,6 +120,23 @@ impl Model for WideAndDeep {
     }
 }
 
+/// NVIDIA's warmup over so many epochs, which starts at a rate of 0.
+#[derive(Debug)]
+struct Ramp(f64);
+
+impl Schedule for Ramp {
+    fn rate(&self, base: f64, progress: &Progress) -> f64 {
+        if progress.epochs < self.0 { base * progress.epochs / self.0 } else { base }
+    }
+
+    fn check(&self) -> Result<()> {
+        match self.0.is_finite() && self.0 >= 0.0 {
+            true => Ok(()),
+            false => Err(Error::user(format!("the length of the warmup is {}; choose 0 or more", self.0))),
+        }
+    }
+}
+
 /// FTRL for the wide part, and Adagrad with a warmup for the deep part.
 pub fn recipe(settings: &Settings) -> Recipe {
     let wide = Ftrl::new(settings.linear_learning_rate)
@@ -131,7 +148,7 @@ pub fn recipe(settings: &Settings) -> Recipe {
         true => {
             deep.schedule(Decay::linear(Length::Epochs(settings.num_epochs.max(1) as f64)).warmup(warmup))
         }
-        false => deep.schedule(Ramp::new(warmup)),
+        false => deep.schedule(Ramp(settings.deep_warmup_epochs)),
     };
     match settings.model_type {
         ModelType::Wide => Recipe::new(wide),

@@ -49,7 +49,7 @@ impl Arguments {
     pub(super) fn run(&self) -> Result<()> {
         let source = self.reading.apply_to(Source::files(&self.paths)).cache_bytes(0);
         let source = if self.columns.is_empty() { source } else { source.columns(&self.columns) };
-        let allowed = source.bad_rows;
+        let allowed = source.most_bad_rows();
         let plan = Plan::new(if self.check { source.skip_bad_rows(u64::MAX) } else { source })?;
         let plan = self.shuffle_buffer.into_iter().fold(plan, Plan::shuffle_buffer);
         plan.manifest.warnings.iter().for_each(|warning| say(format!("warning: {warning}")));

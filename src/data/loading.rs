@@ -16,7 +16,7 @@ impl Source {
     pub(super) fn load_with_manifest(&self) -> Result<(Samples, Arc<Manifest>)> {
         let manifest = Arc::new(Manifest::open(&self.clone().cache_bytes(0))?);
         let (mut reader, mut blocks, mut allowed) =
-            (Reader::new(manifest.clone()), Vec::new(), self.bad_rows);
+            (Reader::new(manifest.clone()), Vec::new(), self.most_bad_rows());
         for block in 0..manifest.blocks.len() as u32 {
             let (rows, first_id) = (reader.read(block)?, manifest.ids(block).start);
             for (&row, problem) in &rows.flaws.bad {

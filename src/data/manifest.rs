@@ -127,7 +127,7 @@ impl Manifest {
 
     /// Refuses a block's first bad row, unless those may be skipped.
     pub(super) fn try_block(&self, block: u32) -> Result<()> {
-        if self.source.bad_rows > 0 {
+        if self.source.most_bad_rows() > 0 {
             return Ok(());
         }
         let first = self.decode(block, &mut None)?.flaws.bad.pop_first();
@@ -220,7 +220,7 @@ impl Manifest {
 
     /// Whether reading may leave rows out.
     pub(crate) fn may_drop_rows(&self) -> bool {
-        self.source.bad_rows > 0 || self.rules.iter().any(Rule::skips)
+        self.source.most_bad_rows() > 0 || self.rules.iter().any(Rule::skips)
     }
 
     /// Whether a read mostly waits for the network.
@@ -260,7 +260,7 @@ impl Manifest {
 
     /// For the row that is one too many.
     pub(crate) fn refuse_bad_row(&self, id: u64, problem: &str) -> Error {
-        let advice = match self.source.bad_rows {
+        let advice = match self.source.most_bad_rows() {
             0 => "--skip-bad-rows would leave such rows out".to_owned(),
             most => format!("that is more bad rows than --skip-bad-rows {most} allows"),
         };

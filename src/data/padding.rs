@@ -9,6 +9,7 @@ use super::Samples;
 use super::delivery::Request;
 use super::nesting::{rows_with_nulls, unnest};
 use super::tensors::NULL;
+use super::vectors::is_npy;
 use crate::{Error, Result};
 
 impl Samples {
@@ -16,7 +17,8 @@ impl Samples {
     /// `[rows, length]` that is true for the real items. A text counts as the list of its UTF-8 bytes.
     ///
     /// `length` is that of the longest of these rows, and at least 1. So it depends on the workers, and
-    /// a model must leave the padding out of its result, as [`Loss::masked_cross_entropy`] does.
+    /// a model must leave the padding out of its result, as [`Loss::masked_cross_entropy`] does. Items that
+    /// are lists themselves should be of a fixed size, or rows that are all empty cannot show their shape.
     ///
     /// ```
     /// # use std::sync::Arc;
@@ -56,6 +58,11 @@ impl Samples {
         let column = self.column(name)?;
         if let Some(&row) = rows_with_nulls(column).first() {
             return Err(self.error(row, format!("column {name:?} {NULL}")));
+        }
+        if is_npy(column) {
+            return Err(Error::data(format!(
+                "column {name:?} holds npy values, which are not padded; take it with Samples::tensor, or store lists"
+            )));
         }
         let lists = match column.data_type() {
             DataType::Utf8

@@ -41,7 +41,7 @@ pub struct Source {
     pub(super) text: Vec<String>,
     pub(super) prebatch_size: Option<u64>,
     pub(super) demands: Vec<(String, Demand)>,
-    pub(crate) bad_rows: u64,
+    bad_rows: Option<u64>,
     pub(crate) budget: Arc<Budget>,
     pub(crate) follows: bool,
     pub(crate) readers: Option<u64>,
@@ -139,7 +139,7 @@ impl Source {
             text: Vec::new(),
             prebatch_size: None,
             demands: Vec::new(),
-            bad_rows: 0,
+            bad_rows: None,
             budget: Budget::new(CACHE_BYTES),
             follows: false,
             readers: None,
@@ -201,7 +201,7 @@ impl Source {
     ///
     /// A row is bad if it is damaged, has a value of another type than its column, or breaks what is expected.
     pub fn skip_bad_rows(self, most: u64) -> Self {
-        Self { bad_rows: most, ..self }
+        Self { bad_rows: Some(most), ..self }
     }
 
     /// The memory that each process has for keeping decoded blocks. The default is 256 MiB, and 0 keeps none.
@@ -274,6 +274,32 @@ impl Source {
     pub(crate) fn widened(mut self, extra: &[String]) -> Self {
         self.columns.iter_mut().for_each(|columns| columns.extend_from_slice(extra));
         self
+    }
+
+    pub(crate) fn most_bad_rows(&self) -> u64 {
+        self.bad_rows.unwrap_or(0)
+    }
+
+    /// If these are files, they take from `other` each setting that they lack.
+    pub(crate) fn read_like(self, other: &Self) -> Self {
+        let (Location::Files(_), other) = (&self.location, other.clone()) else { return self };
+        Self {
+            columns: self.columns.or(other.columns),
+            format: self.format.or(other.format),
+            csv: if self.csv == Csv::default() { other.csv } else { self.csv },
+            encoding: self.encoding.or(other.encoding),
+            text: if self.text.is_empty() { other.text } else { self.text },
+            prebatch_size: self.prebatch_size.or(other.prebatch_size),
+            demands: [other.demands, self.demands].concat(),
+            bad_rows: self.bad_rows.or(other.bad_rows),
+            readers: self.readers.or(other.readers),
+            store_options: if self.store_options.0.is_empty() {
+                other.store_options
+            } else {
+                self.store_options
+            },
+            ..self
+        }
     }
 
     /// The same columns from other files.

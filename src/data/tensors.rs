@@ -138,12 +138,15 @@ impl Samples {
             let Some((items, lengths)) = unnest(expanded.as_ref().unwrap_or(values)) else { return Ok(flat) };
             // With nested lists only the product is known, so each level follows its first list.
             let known = expected.filter(|_| flat.shape.len() == 1 && !items.data_type().is_nested());
-            let length = known.or(lengths.first().copied()).unwrap_or(0);
+            let length = known.or(lengths.first().copied()).unwrap_or(match values.data_type() {
+                DataType::FixedSizeList(_, length) | DataType::FixedSizeBinary(length) => *length as usize,
+                _ => 0,
+            });
             if let Some(at) = lengths.iter().position(|&other| other != length) {
                 let problem = match known {
                     Some(_) => format!("column {name:?} {}", wrong_width(lengths[at], length)),
                     None => format!(
-                        "column {name:?} has a list of {} beside a list of {length}; take lists of any length with Samples::padded",
+                        "column {name:?} has a list of {} beside a list of {length}; only the outermost lists may differ, and those need Samples::padded",
                         lengths[at]
                     ),
                 };

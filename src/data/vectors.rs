@@ -47,7 +47,7 @@ fn vector(vectors: &StructArray, row: usize) -> Result<Vector<'_>, String> {
     Ok(Vector { size: size as usize, indices: Some(indices), values })
 }
 
-fn is_npy(array: &ArrayRef) -> bool {
+pub(super) fn is_npy(array: &ArrayRef) -> bool {
     array
         .as_binary_opt::<i32>()
         .and_then(|values| values.iter().flatten().next())

@@ -10,7 +10,7 @@
 //!     let (layer, accuracy) = (Dense::new(vars / "layer", 784, 10)?, vars.metric("accuracy", Accuracy));
 //!     Ok(move |batch: &MicroBatch| {
 //!         let (logits, labels) = (layer.forward(&batch.floats("image", 784)?)?, batch.classes("label", 10)?);
-//!         accuracy.update(batch, &logits, &labels)?;
+//!         accuracy.update(&logits, &labels, batch)?;
 //!         Loss::cross_entropy(&logits, &labels)
 //!     })
 //! }

@@ -21,17 +21,17 @@ pub struct Meter {
 
 impl Meter {
     /// Measures some predictions during an evaluation. During training it does nothing.
-    pub fn update(&self, batch: &MicroBatch, prediction: &Tensor, target: &Tensor) -> Result<()> {
+    pub fn update(&self, prediction: &Tensor, target: &Tensor, batch: &MicroBatch) -> Result<()> {
         self.record(batch, || self.metric.measure(&on_host(prediction)?, &on_host(target)?))
     }
 
     /// The same for a metric over groups: the rows with equal whole numbers or words in `column`.
     pub fn update_by(
         &self,
-        batch: &MicroBatch,
         prediction: &Tensor,
         target: &Tensor,
         column: &str,
+        batch: &MicroBatch,
     ) -> Result<()> {
         self.record(batch, || {
             self.metric.measure_by(&on_host(prediction)?, &on_host(target)?, &batch.groups(column)?)

@@ -23,7 +23,7 @@ use crate::{Result, Samples};
 
 /// Batching, on a stream from `shuffle_buffer` or [`Flow::partition`].
 pub trait Batch<'scope>: super::sealed::Sealed {
-    /// Cuts batches of the plan's [`batch`](super::Plan::batch) rows, over all workers.
+    /// Cuts batches of the plan's [`batch_size`](super::Plan::batch_size) rows, over all workers.
     fn batch(self, flow: &Flow<'scope>) -> Self;
 }
 

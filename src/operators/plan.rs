@@ -184,7 +184,7 @@ impl Plan {
         };
         within("--batch-size", batch_size, 1, u32::MAX.into())?;
         within("--eval-batch-size", self.settings.eval_batch_size.unwrap_or(1), 1, u32::MAX.into())?;
-        within("--eval-steps", self.settings.eval_steps.unwrap_or(1), 1, u64::MAX)?;
+        within("--eval-steps", self.settings.eval_batches.unwrap_or(1), 1, u64::MAX)?;
         within("--prefetch", self.settings.prefetch, 0, MOST_PREFETCHED)?;
         within("--shuffle-buffer", self.order().buffer_rows, 0, u32::MAX.into())?;
         within("--micro-batches", micro_batches.unwrap_or(1), 1, MOST_MICRO_BATCHES)?;
@@ -289,7 +289,7 @@ impl Plan {
             ("the task", format!("{:?}", self.purpose)),
             ("the data", self.describe_data()),
             ("the way to read it", self.manifest.source.describe_rules()),
-            ("--skip-bad-rows", self.manifest.source.bad_rows.to_string()),
+            ("--skip-bad-rows", self.manifest.source.most_bad_rows().to_string()),
             ("--follow-files", self.manifest.source.follows.to_string()),
         ];
         facts

@@ -23,7 +23,7 @@ pub(crate) struct Settings {
     pub(crate) log_samples: bool,
     pub(crate) validation_split: Option<f64>,
     pub(crate) eval_batch_size: Option<u64>,
-    pub(crate) eval_steps: Option<u64>,
+    pub(crate) eval_batches: Option<u64>,
     #[serde(skip)]
     pub(crate) prefetch: u64,
     /// The program's own.
@@ -56,7 +56,7 @@ impl Default for Settings {
             log_samples: false,
             validation_split: None,
             eval_batch_size: None,
-            eval_steps: None,
+            eval_batches: None,
             prefetch: 3,
             own: BTreeMap::new(),
             threads_per_worker: None,

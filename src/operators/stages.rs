@@ -98,7 +98,8 @@ pub(crate) fn decode_images<'scope>(
     if !Pixels::may_apply(&flow.plan.manifest.schema, column) {
         return stream;
     }
-    let ledger = if flow.plan.manifest.source.bad_rows > 0 { flow.ledger() } else { flow.ledger.clone() };
+    let ledger =
+        if flow.plan.manifest.source.most_bad_rows() > 0 { flow.ledger() } else { flow.ledger.clone() };
     let column = column.to_owned();
     offload(stream, "Decode", Helper::spawn(&flow.process, "images"), move |samples: Samples| {
         let (decoded, flaws) = pixels.decode(&samples, &column)?;

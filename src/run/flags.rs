@@ -8,7 +8,7 @@ use super::callbacks::{EarlyStopping, Goal, KeepBest};
 use super::phase::Intervals;
 use super::{Reading, Trainer};
 use crate::cluster::parse_arguments;
-use crate::{Cluster, DeviceKind, Precision, Result};
+use crate::{Cluster, DeviceKind, Precision, Result, Source};
 
 /// The command line that every pipeline shares. A flag that is given overrides the program's setting.
 ///
@@ -54,7 +54,7 @@ pub struct Flags {
 
     /// Evaluate every so many epochs, fractions included; by default every one
     #[arg(long, value_name = "EPOCHS")]
-    pub eval_epochs: Option<f64>,
+    pub eval_every_epochs: Option<f64>,
 
     /// Rows in a batch outside training, over all workers
     #[arg(long, value_name = "N")]
@@ -62,7 +62,7 @@ pub struct Flags {
 
     /// Evaluate or predict only the first so many batches
     #[arg(long, value_name = "N")]
-    pub eval_steps: Option<u64>,
+    pub eval_batches: Option<u64>,
 
     /// Do not train: score the run directory's model on --eval
     #[arg(long, conflicts_with = "predict")]
@@ -208,7 +208,7 @@ impl Flags {
         settings.batch_size = self.batch_size.unwrap_or(settings.batch_size);
         settings.max_steps = self.max_steps.or(settings.max_steps);
         settings.eval_batch_size = self.eval_batch_size.or(settings.eval_batch_size);
-        settings.eval_steps = self.eval_steps.or(settings.eval_steps);
+        settings.eval_batches = self.eval_batches.or(settings.eval_batches);
         settings.prefetch = self.prefetch.unwrap_or(settings.prefetch);
         settings.lr = self.lr.or(settings.lr);
         settings.shuffle_buffer = self.shuffle_buffer.or(settings.shuffle_buffer);
@@ -233,16 +233,15 @@ impl Flags {
             (phase.pipeline.source, phase.held_out, phase.test) =
                 (phase.pipeline.source.clone().relocated(&self.train), None, None);
         }
-        if !self.test.is_empty() {
-            phase.test = Some(phase.pipeline.source.clone().relocated(&self.test));
-        }
         phase.test.take_if(|_| !self.trains() && self.test.is_empty() && !self.eval.is_empty());
-        if self.eval_every.is_some() || self.eval_epochs.is_some() {
-            phase.intervals = Intervals { steps: self.eval_every, epochs: self.eval_epochs };
+        if self.eval_every.is_some() || self.eval_every_epochs.is_some() {
+            phase.intervals = Intervals { steps: self.eval_every, epochs: self.eval_every_epochs };
+        }
+        if !self.test.is_empty() {
+            trainer = trainer.test_on(Source::files(&self.test));
         }
         if !self.eval.is_empty() {
-            let files = phase.pipeline.source.clone().relocated(&self.eval);
-            trainer = trainer.eval_on(files);
+            trainer = trainer.eval_on(Source::files(&self.eval));
         } else if let Some(fraction) = self.validation_split {
             trainer = trainer.validation_split(fraction);
             for split in trainer.phases.iter_mut().map(|phase| &mut phase.pipeline.settings.validation_split)
@@ -274,11 +273,11 @@ impl From<Cluster> for Flags {
             eval: Vec::new(),
             test: Vec::new(),
             eval_batch_size: None,
-            eval_steps: None,
+            eval_batches: None,
             prefetch: None,
             validation_split: None,
             eval_every: None,
-            eval_epochs: None,
+            eval_every_epochs: None,
             evaluate: false,
             predict: false,
             keys: Vec::new(),

@@ -117,7 +117,7 @@ pub(super) fn one_pass(data: &Plan, settings: &Settings, purpose: Purpose) -> Pl
     let scores = purpose != Purpose::Fit;
     let settings = Settings {
         batch_size: settings.eval_batch_size.filter(|_| scores).unwrap_or(settings.batch_size),
-        max_steps: settings.eval_steps.filter(|_| scores),
+        max_steps: settings.eval_batches.filter(|_| scores),
         validation_split: settings.validation_split,
         shuffle_buffer: Some(0),
         ..Settings::default().computing_as(settings)

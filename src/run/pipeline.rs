@@ -114,7 +114,8 @@ impl Pipeline {
         self.shuffled().stage(Box::new(move |stream, flow| decode_images(stream, flow, &column, pixels)))
     }
 
-    /// Adds Timely operators of your own. `wire` is called once on each worker.
+    /// Adds Timely operators of your own. `wire` is called on each worker for each pass that is built: a
+    /// phase's training, the fit pass, and every evaluation. So an operator's state starts afresh in each.
     ///
     /// They must emit at their input's time, let go of a time once the frontier has passed it, and
     /// declare dropped and added rows to [`Flow::ledger`].

@@ -28,7 +28,7 @@ pub struct Evaluation {
     /// The [bad rows](crate::Source::skip_bad_rows) that were left out.
     pub bad_rows: u64,
     pub(super) bad_places: String,
-    /// The rows after the [prefix](crate::Trainer::eval_steps), if only that was scored.
+    /// The rows after the [prefix](crate::Trainer::eval_batches), if only that was scored.
     pub unscored_rows: u64,
     pub(super) predictions: u64,
     /// The weighted sum of the heads.

@@ -153,8 +153,8 @@ impl Trainer {
 
     /// Cuts each batch into this many parts, instead of one for each worker.
     ///
-    /// The weights are then equal bit for bit on any number of workers. Workers beyond the count get
-    /// no rows. A worker runs its parts one after another, so this is also gradient accumulation; but
+    /// On the CPU the weights are then equal bit for bit on any number of workers. Workers beyond the count
+    /// get no rows. A worker runs its parts one after another, so this is also gradient accumulation; but
     /// parts that wait for a global sum, as in `BatchNorm` or `Loss::counted`, all hold their activations.
     pub fn micro_batches(mut self, count: u64) -> Self {
         self.settings_mut().micro_batches = Some(count);
@@ -197,9 +197,12 @@ impl Trainer {
     }
 
     /// Evaluates on `source` after every epoch, and when the run ends.
+    ///
+    /// Files are read as the training data is, with its columns, CSV settings and rules for nulls and bad
+    /// rows, except for what `source` sets itself.
     pub fn eval_on(mut self, source: impl Into<Source>) -> Self {
         self.settings_mut().validation_split = None;
-        self.last_mut().held_out = Some(source.into());
+        self.last_mut().held_out = Some(source.into().read_like(&self.last().pipeline.source));
         self
     }
 
@@ -212,9 +215,10 @@ impl Trainer {
     }
 
     /// Evaluates on `source` once, when the run ends, so that nothing in training depends on it. That
-    /// result is then the one in `eval.json`, and `--evaluate` and `--predict` take this data.
+    /// result is then the one in `eval.json`, and `--evaluate` and `--predict` take this data. It is read
+    /// as that of [`eval_on`](Self::eval_on) is.
     pub fn test_on(mut self, source: impl Into<Source>) -> Self {
-        self.last_mut().test = Some(source.into());
+        self.last_mut().test = Some(source.into().read_like(&self.last().pipeline.source));
         self
     }
 
@@ -225,8 +229,8 @@ impl Trainer {
     }
 
     /// Evaluates and predicts only the first so many batches, with a warning if that leaves rows out.
-    pub fn eval_steps(mut self, steps: u64) -> Self {
-        self.settings_mut().eval_steps = Some(steps);
+    pub fn eval_batches(mut self, batches: u64) -> Self {
+        self.settings_mut().eval_batches = Some(batches);
         self
     }
 

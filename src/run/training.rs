@@ -168,7 +168,7 @@ impl Run {
                 let mut settings = plan.resolved();
                 settings["lr"] = json!(plan.settings.lr.unwrap_or(phase.recipe.main().learning_rate()));
                 settings["eval_every"] = json!(intervals.steps);
-                settings["eval_epochs"] = json!(intervals.epochs);
+                settings["eval_every_epochs"] = json!(intervals.epochs);
                 settings["program"] = json!(plan.settings.own);
                 settings["optimizer"] = json!(phase.recipe.describe());
                 settings["init_weights"] =

@@ -165,7 +165,7 @@ fn the_rates_on_a_plateau_are_pytorchs() {
         let scratch = Scratch::new();
         let plateau = ReduceOnPlateau::new(Goal::training_loss().margin(0.125), 0.5, patience)
             .cooldown(cooldown)
-            .floor(0.1);
+            .min_rate(0.1);
         run(counting(2).train(model, Sgd::new(1.0)).epochs(20).callback(plateau).out(scratch.path("run")), 2)
             .unwrap();
         let rates: Vec<_> = scratch.lines("run/steps.jsonl").iter().map(|line| line["lr"].clone()).collect();

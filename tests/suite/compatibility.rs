@@ -47,7 +47,7 @@ fn trainer(data: &Path) -> Trainer {
             let both = numbers + cities.forward(&batch.tensor("city")?, batch)?;
             let (guess, price) =
                 (output.forward(&dropout.forward(&both, batch)?)?, batch.floats("price", 1)?);
-            rmse.update(batch, &guess, &price)?;
+            rmse.update(&guess, &price, batch)?;
             Loss::mse(&guess, &price)
         })
     };

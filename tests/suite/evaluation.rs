@@ -47,12 +47,12 @@ fn seven_rows_give_the_same_metrics_on_any_workers() {
         Ok(move |batch: &MicroBatch| {
             let [logits, targets] =
                 [LOGITS, TARGETS].map(|all| Tensor::from_slice(&all).take(&batch.tensor("value").unwrap()));
-            binary.iter().try_for_each(|meter| meter.update(batch, &logits, &targets))?;
+            binary.iter().try_for_each(|meter| meter.update(&logits, &targets, batch))?;
             let scores = Tensor::stack(&[logits.zeros_like(), logits.shallow_clone(), logits.ones_like()], 1);
             classes.iter().try_for_each(|meter| {
-                meter.update(batch, &scores, &targets.gt(0.5).to_kind(epochflow::tch::Kind::Int64))
+                meter.update(&scores, &targets.gt(0.5).to_kind(epochflow::tch::Kind::Int64), batch)
             })?;
-            rmse.update(batch, &logits, &(&targets / &targets))?;
+            rmse.update(&logits, &(&targets / &targets), batch)?;
             let positives =
                 Loss::counted(&(&logits * &targets).sum(None), targets.sum(None).double_value(&[]))?;
             Ok(Loss::per_row(&(logits + &zero))?.named("all") + positives.named("positives").weighted(3.0))
@@ -179,4 +179,25 @@ fn metrics_refuse_what_would_give_a_plausible_wrong_number() {
         run(Witness::default().train(counting(3)).validation_split(1e-9), 2).unwrap_err(),
         &["no row was left"],
     );
+}
+
+#[test]
+fn held_out_files_are_read_as_the_training_data_is() {
+    use epochflow::data::{Csv, Nulls};
+
+    let scratch = Scratch::new();
+    let (train, held) = (scratch.write("train.csv", "x\n1\n"), scratch.write("held.csv", "x\n2\n-999\n"));
+    let loss = |attach: fn(epochflow::Trainer, Source) -> epochflow::Trainer, held: Source| {
+        let source = Source::from(&train).csv(Csv::default().missing(["-999"])).nulls("x", Nulls::fill(4));
+        let model = |vars: &Vars| {
+            let zero = vars.parameter("zero", &[], Init::Constant(0.0));
+            Ok(move |batch: &MicroBatch| Loss::per_row(&(batch.floats("x", 1)? + &zero)))
+        };
+        let trainer = attach(Pipeline::read(source).train(model, Sgd::new(0.0)), held);
+        run(trainer, 2).unwrap().evaluations.pop().unwrap().loss
+    };
+    for attach in [epochflow::Trainer::eval_on, epochflow::Trainer::test_on] {
+        assert_eq!(loss(attach, Source::from(&held)), 3.0);
+        assert_eq!(loss(attach, Source::from(&held).nulls("x", Nulls::fill(8))), 5.0);
+    }
 }

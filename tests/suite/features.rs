@@ -191,7 +191,7 @@ fn mean_average_precision(
             vars.metric("map", MeanAveragePrecision::new(places)),
         );
         Ok(move |batch: &MicroBatch| {
-            map.update_by(batch, &batch.tensor("score")?, &batch.tensor("label")?, "group")?;
+            map.update_by(&batch.tensor("score")?, &batch.tensor("label")?, "group", batch)?;
             Loss::global(&weight)
         })
     };

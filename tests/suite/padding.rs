@@ -19,15 +19,20 @@ fn samples(column: impl Array + 'static) -> Samples {
 
 /// Guesses each byte from the one before it.
 pub fn bigrams() -> Trainer {
+    bigrams_with(7, Sgd::new(1.0))
+}
+
+fn bigrams_with(batch: u64, recipe: impl Into<Recipe>) -> Trainer {
     let texts = table([("text", Arc::new(StringArray::from(TEXTS.to_vec())) as ArrayRef)]);
     let model = |vars: &Vars| {
         let table = Embedding::new(vars / "table", 256, 256, Init::Normal(1.0))?;
         Ok(move |batch: &MicroBatch| {
             let (bytes, mask) = batch.padded("text")?;
-            Loss::masked_cross_entropy(&table.forward(&bytes.constant_pad_nd([1, -1]), batch)?, &bytes, &mask)
+            let earlier = bytes.constant_pad_nd([1, -1]) * &mask;
+            Loss::masked_cross_entropy(&table.forward(&earlier, batch)?, &bytes, &mask)
         })
     };
-    Pipeline::read(Source::batches([texts])).shuffle_buffer(0).batch(7).train(model, Sgd::new(1.0))
+    Pipeline::read(Source::batches([texts])).shuffle_buffer(0).batch(batch).train(model, recipe)
 }
 
 #[test]
@@ -54,6 +59,16 @@ fn a_loss_per_token_is_that_of_the_texts_without_padding() {
     }
 }
 
+/// Momentum would move a row that only the padding has looked up.
+#[test]
+fn the_padding_moves_no_row_of_a_table() {
+    let [one, four] = [1, 4].map(|workers| {
+        let trainer = bigrams_with(4, Sgd::new(1.0).momentum(0.9)).epochs(3);
+        run(trainer, workers).unwrap().weights.tensors().unwrap().remove("table.weight").unwrap()
+    });
+    assert_close(&four, &one, 1e-5, "the table");
+}
+
 #[test]
 fn lists_keep_their_type_and_their_inner_dimensions() {
     let lists = [vec![9], vec![1, 2], vec![], vec![3]].map(|list| Some(list.into_iter().map(Some)));
@@ -64,6 +79,10 @@ fn lists_keep_their_type_and_their_inner_dimensions() {
     assert_eq!(Vec::<Vec<bool>>::try_from(mask).unwrap(), [[true, true], [false, false], [true, false]]);
     assert_eq!(all.slice(2, 1).padded("list").unwrap().0.size(), [1, 1]);
     assert_eq!(all.slice(0, 0).padded("list").unwrap().0.size(), [0, 1]);
+
+    let mut empty = ListBuilder::new(FixedSizeListBuilder::new(Float32Builder::new(), 80));
+    empty.append(true);
+    assert_eq!(samples(empty.finish()).padded("list").unwrap().0.size(), [1, 1, 80]);
 
     let frames = |rows: &[&[&[f32]]]| {
         let mut lists = ListBuilder::new(ListBuilder::new(PrimitiveBuilder::<Float32Type>::new()));
@@ -86,6 +105,8 @@ fn lists_keep_their_type_and_their_inner_dimensions() {
 fn misuse_is_named() {
     let null = samples(StringArray::from(vec![Some("a"), None])).padded("list").unwrap_err();
     assert_says(null, &["sample 1: ", "holds a null"]);
+    let npy = std::fs::read(fixture("records.npy")).unwrap();
+    assert_says(samples(BinaryArray::from_vec(vec![&npy])).padded("list").unwrap_err(), &["npy values"]);
     let scalars = samples(Int64Array::from(vec![1]));
     assert_says(scalars.padded("list").unwrap_err(), &["not lists or text"]);
     assert_says(scalars.floats("list", -1).unwrap_err(), &["a width is -1"]);

@@ -37,7 +37,9 @@ impl Arguments {
             );
         };
         // A host that only runs programs needs nothing to build them with.
-        let builds = libtorch::from_variable().is_some() || Path::new("Cargo.toml").exists();
+        let builds = libtorch::from_variable().is_some()
+            || libtorch::from_configuration().is_some()
+            || Path::new("Cargo.toml").exists();
         tell("cargo", builds, version_of("cargo", "install Rust with rustup"));
         tell("C++ compiler", builds, version_of(&compiler, "install g++"));
         tell("libtorch for builds", builds, for_builds());

@@ -139,6 +139,9 @@ name = "{name}"
 version = "0.1.0"
 edition = "2024"
 
+# So that it builds inside another workspace's directory too.
+[workspace]
+
 # Take tch, arrow and timely from epochflow, which re-exports them, so that the versions match.
 [dependencies]
 clap = {{ version = "4", features = ["derive"] }}

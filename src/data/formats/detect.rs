@@ -86,7 +86,7 @@ pub(in crate::data) fn open(
         let format = format.or(named);
         // Only TFRecords have checksums of their own, to tell which rows are still good.
         if let Some(damage) =
-            damage.clone().filter(|_| format != Some(Format::TfRecord) || source.bad_rows == 0)
+            damage.clone().filter(|_| format != Some(Format::TfRecord) || source.most_bad_rows() == 0)
         {
             return Err(damage);
         }

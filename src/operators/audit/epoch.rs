@@ -40,7 +40,7 @@ pub struct Epoch {
 }
 
 /// An epoch's balance: `planned + added − dropped − untrained` rows were trained, each once.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Audit {
     /// The rows in the data.

@@ -105,8 +105,8 @@ impl Ledger {
             let count = &mut books.entry(samples.epoch()).or_default().bad_rows;
             std::mem::replace(count, *count + flaws.bad.len() as u64)
         };
-        let allowed =
-            usize::try_from(self.manifest.source.bad_rows.saturating_sub(before)).unwrap_or(usize::MAX);
+        let allowed = usize::try_from(self.manifest.source.most_bad_rows().saturating_sub(before))
+            .unwrap_or(usize::MAX);
         if let Some((&row, problem)) = flaws.bad.iter().nth(allowed) {
             return Err(self.manifest.refuse_bad_row(samples.identity(row).1, problem));
         }

@@ -191,7 +191,7 @@ fn bad_places(bad: u64, findings: &BTreeMap<Finding, Tally>, manifest: &Manifest
         ),
         _ => None,
     });
-    let (places, most) = (places.take(3).collect::<Vec<_>>().join("; "), manifest.source.bad_rows);
+    let (places, most) = (places.take(3).collect::<Vec<_>>().join("; "), manifest.source.most_bad_rows());
     if bad > most {
         return Err(Error::data(format!(
             "{bad} rows are bad, more than --skip-bad-rows {most} allows, among them {places}; `epochflow inspect --check` says why"

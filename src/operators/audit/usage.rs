@@ -14,7 +14,7 @@ use super::Epoch;
 use crate::cluster::Process;
 
 /// One worker's part in an epoch. The times are seconds, and the counts an equal share of its process's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Usage {
     /// Waiting for a batch.

@@ -100,25 +100,3 @@ impl Schedule for Constant {
         base
     }
 }
-
-/// Rises in a straight line from 0 in the first step to the base rate, and stays there.
-#[derive(Clone, Copy, Debug)]
-pub struct Ramp(Length);
-
-impl Ramp {
-    /// Reaches the base rate after `length`.
-    pub fn new(length: Length) -> Self {
-        Self(length)
-    }
-}
-
-impl Schedule for Ramp {
-    fn rate(&self, base: f64, progress: &Progress) -> f64 {
-        let (done, length) = (self.0.measure(progress).0, self.0.amount());
-        if done < length { base * done / length } else { base }
-    }
-
-    fn check(&self) -> Result<()> {
-        super::check_not_negative("the length of the warmup", self.0.amount())
-    }
-}

@@ -14,13 +14,13 @@ pub struct ReduceOnPlateau {
     factor: f64,
     patience: u64,
     cooldown: u64,
-    floor: f64,
+    min_rate: f64,
 }
 
 impl ReduceOnPlateau {
     /// Multiplies the rates by `factor` whenever `patience` values in a row have not been the best.
     pub fn new(goal: Goal, factor: f64, patience: u64) -> Self {
-        Self { goal, factor, patience, cooldown: 0, floor: 0.0 }
+        Self { goal, factor, patience, cooldown: 0, min_rate: 0.0 }
     }
 
     /// After a reduction, starts counting again this many values later.
@@ -29,8 +29,8 @@ impl ReduceOnPlateau {
     }
 
     /// Takes the main optimizer's rate no lower than this: Keras's `min_lr`.
-    pub fn floor(self, rate: f64) -> Self {
-        Self { floor: rate, ..self }
+    pub fn min_rate(self, rate: f64) -> Self {
+        Self { min_rate: rate, ..self }
     }
 
     fn judge(&self, value: f64, run: &mut Run) -> Result<()> {
@@ -40,9 +40,9 @@ impl ReduceOnPlateau {
         if cooling > 0 {
             record.waited = 0;
         }
-        // The margin keeps a rate that was rounded to just above the floor from being lowered again.
-        if record.waited >= self.patience && run.learning_rate() > self.floor * (1.0 + 1e-9) {
-            run.scale_learning_rate(self.factor.max(self.floor / run.learning_rate()))?;
+        // The margin keeps a rate that was rounded to just above the least from being lowered again.
+        if record.waited >= self.patience && run.learning_rate() > self.min_rate * (1.0 + 1e-9) {
+            run.scale_learning_rate(self.factor.max(self.min_rate / run.learning_rate()))?;
             run.say(format!("{} has stalled, so the rate falls to {:.3e}", self.goal, run.learning_rate()));
             (record.waited, cooling) = (0, self.cooldown);
         }
@@ -55,7 +55,7 @@ impl Callback for ReduceOnPlateau {
 
     fn check(&self, setup: &Setup) -> Result<()> {
         check_positive("the factor", self.factor).and(check_fraction("the factor", self.factor))?;
-        check_positive("the patience", self.patience as f64).and(check_learning_rate(self.floor))?;
+        check_positive("the patience", self.patience as f64).and(check_learning_rate(self.min_rate))?;
         self.goal.check(setup)
     }
 }

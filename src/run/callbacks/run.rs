@@ -56,7 +56,7 @@ impl Run<'_> {
     }
 
     /// A copy of every parameter and buffer, by name.
-    pub fn weights(&self) -> Result<BTreeMap<String, Tensor>> {
+    pub fn tensors(&self) -> Result<BTreeMap<String, Tensor>> {
         self.weights.tensors_between_steps()
     }
 

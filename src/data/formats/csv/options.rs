@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 
 /// How CSV files are written. What is not set is told from each file, or else refused as ambiguous.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Csv {
     pub(crate) separator: Option<char>,
     pub(crate) header: Option<bool>,
