@@ -30,8 +30,8 @@ STEPS = 3
 # Small enough for the CPU. Adam's first steps magnify rounding, so the rates are low.
 CHECKED: dict[str, list[object]] = {
     "autoencoder": ["--batch-size", 100, "--lr", 1e-5],
-    "classifier": ["--batch-size", 50, "--eval-steps", 1],
-    "wide_and_deep": ["--batch-size", 100, "--deep_hidden_units", 32, "--eval-steps", 1, "--eval-batch-size", 100],
+    "classifier": ["--batch-size", 50, "--eval-batches", 1],
+    "wide_and_deep": ["--batch-size", 100, "--deep_hidden_units", 32, "--eval-batches", 1, "--eval-batch-size", 100],
     "river": ["--segments", 4, "--pretrain-steps", 0, "--validation-days", 0, "--recurrent-dropout", 0.1],
 }
 # cuDNN's convolutions are in TF32.

@@ -184,7 +184,7 @@ impl Plan {
         };
         within("--batch-size", batch_size, 1, u32::MAX.into())?;
         within("--eval-batch-size", self.settings.eval_batch_size.unwrap_or(1), 1, u32::MAX.into())?;
-        within("--eval-steps", self.settings.eval_batches.unwrap_or(1), 1, u64::MAX)?;
+        within("--eval-batches", self.settings.eval_batches.unwrap_or(1), 1, u64::MAX)?;
         within("--prefetch", self.settings.prefetch, 0, MOST_PREFETCHED)?;
         within("--shuffle-buffer", self.order().buffer_rows, 0, u32::MAX.into())?;
         within("--micro-batches", micro_batches.unwrap_or(1), 1, MOST_MICRO_BATCHES)?;

@@ -58,7 +58,7 @@ impl Phase {
             return Err(Error::settings("the schedule gives its rates outright; leave out --lr"));
         }
         self.intervals.steps.map_or(Ok(()), |steps| check_positive("--eval-every", steps as f64))?;
-        self.intervals.epochs.map_or(Ok(()), |epochs| check_positive("--eval-epochs", epochs))
+        self.intervals.epochs.map_or(Ok(()), |epochs| check_positive("--eval-every-epochs", epochs))
     }
 
     /// `manifest` is that of the training data.

@@ -50,7 +50,7 @@ impl Evaluation {
             .then(|| super::display::bad_rows("the held-out data", self.bad_rows, &self.bad_places));
         let prefix = (self.unscored_rows > 0).then(|| {
             format!(
-                "--eval-steps takes only the first {} held-out rows, and leaves out {}",
+                "--eval-batches takes only the first {} held-out rows, and leaves out {}",
                 self.rows, self.unscored_rows
             )
         });

@@ -113,8 +113,8 @@ fn a_run_of_format_1_resumes_to_the_end_that_it_had() {
 fn no_shared_flag_is_lost() {
     const FLAGS: &str = "
         --batch-size --cache-mb --checkpoint-every --checkpoint-minutes --checkpoint-store --column-names
-        --dates --decimal --early-stop --encoding --epochs --eval --eval-batch-size --eval-epochs
-        --eval-every --eval-steps --evaluate --follow-files --format --header --help --hostfile
+        --dates --decimal --early-stop --encoding --epochs --eval --eval-batch-size --eval-batches
+        --eval-every --eval-every-epochs --evaluate --follow-files --format --header --help --hostfile
         --init-weights --keep-best --keep-checkpoints --keys --log-samples --lr --max-steps --meet
         --micro-batches --missing --new-weights --nulls --out --patience --prebatch-size --predict
         --prefetch --process --processes --readers --replace-predictions --report --resume --seed

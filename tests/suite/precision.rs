@@ -122,7 +122,7 @@ fn tables_and_recurrent_layers_train_in_both() {
         (crate::processes::RIVER, "--segments 4 --pretrain-steps 0 --validation-days 0"),
         (
             crate::processes::WIDE_AND_DEEP,
-            "--deep_hidden_units 8 --batch-size 64 --eval-steps 1 --eval-batch-size 64",
+            "--deep_hidden_units 8 --batch-size 64 --eval-batches 1 --eval-batch-size 64",
         ),
     ] {
         let [exact, narrow @ ..] = ["f32", "bf16", "f16"].map(|precision| {
