@@ -47,7 +47,7 @@ fn language_model(vars: &Vars) -> Result<impl Model + use<>> {
         let (bytes, mask) = batch.padded("text")?;
         let earlier = embedding.forward(&(bytes.constant_pad_nd([1, -1]) * &mask), batch)?;
         let logits = output.forward(&dropout.forward(&lstm.forward(&earlier, batch)?, batch)?)?;
-        accuracy.update(&logits.index(&[Some(&mask)]), &bytes.masked_select(&mask, batch))?;
+        accuracy.update(&logits.index(&[Some(&mask)]), &bytes.masked_select(&mask), batch)?;
         Loss::masked_cross_entropy(&logits, &bytes, &mask)
     })
 }
