@@ -41,7 +41,7 @@ pub struct Source {
     pub(super) text: Vec<String>,
     pub(super) prebatch_size: Option<u64>,
     pub(super) demands: Vec<(String, Demand)>,
-    bad_rows: Option<u64>,
+    pub(super) bad_rows: Option<u64>,
     pub(crate) budget: Arc<Budget>,
     pub(crate) follows: bool,
     pub(crate) readers: Option<u64>,

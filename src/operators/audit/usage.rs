@@ -102,7 +102,7 @@ impl Stopwatch {
 /// Each epoch comes with its own worker's usage, and leaves with every worker's.
 pub(super) fn gather(epochs: StreamVec<'_, u64, Epoch>) -> StreamVec<'_, u64, Epoch> {
     let (index, peers) = (epochs.scope().index(), epochs.scope().peers());
-    let told = epochs.clone().map(move |epoch| (epoch.epoch, index, epoch.workers[0])).broadcast();
+    let told = epochs.clone().map(move |epoch| (epoch.epoch, index, epoch.workers[0].clone())).broadcast();
     epochs.binary(told, Pipeline, Pipeline, "Usage", |_, _| {
         let (mut own, mut all) = (BTreeMap::new(), BTreeMap::<u64, BTreeMap<usize, Usage>>::new());
         move |epochs, told, output| {
