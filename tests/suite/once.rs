@@ -207,7 +207,7 @@ fn filters_that_empty_whole_windows_and_stages_that_split_rows_keep_batches_full
         assert_eq!(sorted(alone.epoch(0)), expected.collect::<Vec<_>>());
         assert_eq!((together.steps(), apart.steps()), (alone.steps(), alone.steps()));
         for report in reports {
-            let Epoch { rows, audit, .. } = report.unwrap().epochs[0];
+            let Epoch { rows, audit, .. } = report.unwrap().epochs.remove(0);
             assert_eq!((rows, audit.planned, audit.dropped, audit.added), (210, 1000, 1000, 210));
         }
     }

@@ -32,11 +32,11 @@ fn napping(in_stage: bool) -> epochflow::Trainer {
 fn a_slow_worker_is_its_own_compute_and_the_others_communication() {
     for report in run_over_tcp(2, 1, |_| napping(false)) {
         let epoch = &report.unwrap().epochs[0];
-        let [quick, slow] = epoch.workers[..] else { panic!("{epoch:?}") };
+        let [quick, slow] = &epoch.workers[..] else { panic!("{epoch:?}") };
         assert!(slow.compute >= 1.0 && quick.communication > quick.compute + quick.data, "{epoch:?}");
     }
     let epoch = run(napping(true), 2).unwrap().epochs.remove(0);
-    let own = epoch.workers[0];
+    let own = &epoch.workers[0];
     assert!(own.data > own.compute + own.communication, "{epoch:?}");
     assert!(
         (own.data + own.compute + own.communication + own.other - epoch.seconds).abs() < 1e-6,
