@@ -77,9 +77,9 @@ impl Model for Autoencoder {
             + Loss::cross_entropy(&logits, &labels)?.named("classifier"))
     }
 
-    fn predict(&self, batch: &MicroBatch) -> Result<Vec<(String, Tensor)>> {
+    fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
         let logits = self.logits(&through(&self.encoder, &self.images.pixels(batch)?)?, batch)?;
-        Ok(images::predictions(&logits))
+        images::predictions(&logits)
     }
 }
 

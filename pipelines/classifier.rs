@@ -96,8 +96,8 @@ impl Model for Classifier {
         Loss::cross_entropy(&logits, &labels)
     }
 
-    fn predict(&self, batch: &MicroBatch) -> Result<Vec<(String, Tensor)>> {
-        Ok(images::predictions(&self.logits(batch)?))
+    fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
+        images::predictions(&self.logits(batch)?)
     }
 }
 

@@ -48,8 +48,10 @@ impl Images {
     }
 }
 
-pub fn predictions(logits: &Tensor) -> Vec<(String, Tensor)> {
-    vec![("class".to_owned(), logits.argmax(1, false)), ("probabilities".to_owned(), logits.softmax(1, None))]
+pub fn predictions(logits: &Tensor) -> Result<Predictions> {
+    Predictions::new()
+        .tensor("class", &logits.argmax(1, false))?
+        .tensor("probabilities", &logits.softmax(1, None))
 }
 
 impl fmt::Display for Images {

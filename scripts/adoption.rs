@@ -44,7 +44,7 @@ fn language_model(vars: &Vars) -> Result<impl Model + use<>> {
     let (lstm, dropout) = (Lstm::new(vars / "lstm", 16, 48)?, Dropout::new(vars / "dropout", 0.1)?);
     let (output, accuracy) = (Dense::new(vars / "output", 48, 256)?, vars.metric("accuracy", Accuracy));
     Ok(move |batch: &MicroBatch| {
-        let (bytes, mask) = batch.padded("text")?;
+        let ([bytes], mask) = batch.padded(["text"])?;
         let earlier = embedding.forward(&(bytes.constant_pad_nd([1, -1]) * &mask), batch)?;
         let logits = output.forward(&dropout.forward(&lstm.forward(&earlier, batch)?, batch)?)?;
         accuracy.update(&logits.index(&[Some(&mask)]), &bytes.masked_select(&mask), batch)?;

@@ -80,7 +80,7 @@ pub mod prelude {
 
     #[doc(no_inline)]
     pub use crate::nn::{
-        BatchNorm, Convention, Dense, Dropout, Embedding, Init, Loss, MicroBatch, Model, Vars,
+        BatchNorm, Convention, Dense, Dropout, Embedding, Init, Loss, MicroBatch, Model, Predictions, Vars,
     };
     #[doc(no_inline)]
     pub use crate::optim::schedule::Length;

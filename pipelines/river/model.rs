@@ -147,11 +147,10 @@ impl Model for River {
         heads.reduce(|first: Result<Loss>, second| Ok(first? + second?)).expect("there is a target")
     }
 
-    fn predict(&self, batch: &MicroBatch) -> Result<Vec<(String, Tensor)>> {
-        Ok(vec![
-            (PREDICTED.to_owned(), Tensor::stack(&self.forward(batch)?, 1)),
-            (DAY.to_owned(), days(batch)?),
-        ])
+    fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
+        Predictions::new()
+            .tensor(PREDICTED, &Tensor::stack(&self.forward(batch)?, 1))?
+            .tensor(DAY, &days(batch)?)
     }
 }
 

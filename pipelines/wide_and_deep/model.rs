@@ -115,8 +115,8 @@ impl Model for WideAndDeep {
         Ok(Loss::binary_cross_entropy(&logits, &labels)?.named("log_loss"))
     }
 
-    fn predict(&self, batch: &MicroBatch) -> Result<Vec<(String, Tensor)>> {
-        Ok(vec![(PROBABILITY.to_owned(), self.logits(batch)?.sigmoid().view([-1]))])
+    fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
+        Predictions::new().tensor(PROBABILITY, &self.logits(batch)?.sigmoid().view([-1]))
     }
 }
 

@@ -7,6 +7,7 @@ use clap::error::ErrorKind::{DisplayHelp, DisplayVersion};
 use clap::{ArgAction, Args, Command, value_parser};
 use timely::worker::ProgressMode;
 
+use super::duplicates::refuse_duplicates;
 use super::greeting::Token;
 use super::schedulers::TOKEN;
 use crate::{Error, Result};
@@ -28,9 +29,10 @@ const DEFAULT_TIMEOUT_SECONDS: f64 = 60.0;
 /// ```
 #[derive(Args, Clone, Debug)]
 #[command(disable_help_flag = true, about = None, long_about = None, next_help_heading = "Cluster")]
+#[command(defer(refuse_duplicates))]
 pub struct Cluster {
     /// Workers in each process
-    #[arg(short = 'w', long = "threads", value_name = "N", default_value_t = 1)]
+    #[arg(short = 'w', long = "threads", visible_alias = "workers", value_name = "N", default_value_t = 1)]
     pub(super) workers: usize,
 
     /// Processes in all [default: the launcher's, or 1]

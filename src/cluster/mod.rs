@@ -2,6 +2,7 @@
 
 mod arguments;
 mod control;
+mod duplicates;
 mod execute;
 mod greeting;
 mod group;

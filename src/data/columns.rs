@@ -46,6 +46,16 @@ pub(super) fn select(schema: &Schema, wanted: &str) -> Result<Vec<usize>> {
     found.find(|found| !found.is_empty()).ok_or_else(|| missing(schema, wanted))
 }
 
+/// Like [`select`], but with `may_lack` it passes over the names that no column has.
+pub(super) fn select_present(schema: &Schema, wanted: &str, may_lack: bool) -> Result<Vec<usize>> {
+    match select(schema, wanted) {
+        Err(_) if may_lack => {
+            Ok(wanted.split(',').flat_map(|part| select(schema, part.trim()).unwrap_or_default()).collect())
+        }
+        found => found,
+    }
+}
+
 /// Whether [`select`] could give `name` for one of `wanted`.
 pub(super) fn any_matches(wanted: &[String], name: &str) -> bool {
     let loosely = MatchOptions { case_sensitive: false, ..MatchOptions::new() };

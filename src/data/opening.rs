@@ -260,12 +260,14 @@ pub(super) fn common_columns(
 fn wanted_names(first: &Schema, source: &Source) -> Result<Vec<String>> {
     let mut chosen = match &source.columns {
         Some(wanted) => {
-            wanted.iter().map(|one| columns::select(first, one)).collect::<Result<Vec<_>>>()?.concat()
+            let select = |one: &String| columns::select_present(first, one, source.may_lack_columns);
+            wanted.iter().map(select).collect::<Result<Vec<_>>>()?.concat()
         }
         None => (0..first.fields().len()).collect(),
     };
     if chosen.is_empty() {
-        return Err(Error::settings("no column is chosen; name at least one"));
+        let absent = source.columns.iter().flatten().next().map(|wanted| columns::missing(first, wanted));
+        return Err(absent.unwrap_or_else(|| Error::settings("no column is chosen; name at least one")));
     }
     chosen.sort_unstable();
     chosen.dedup();

@@ -11,7 +11,7 @@ use crate::{Error, Result};
 
 impl Samples {
     /// These samples with the columns `sample_id`, `keys` and `outputs`.
-    pub(crate) fn with_outputs(&self, keys: &[String], outputs: Vec<(String, Tensor)>) -> Result<Self> {
+    pub(crate) fn with_outputs(&self, keys: &[String], outputs: Vec<(String, ArrayRef)>) -> Result<Self> {
         let (schema, ids) = (self.records().schema_ref(), UInt64Array::from(self.ids().to_vec()));
         let mut named: Vec<(String, ArrayRef)> = vec![("sample_id".to_owned(), Arc::new(ids))];
         for key in keys {
@@ -20,17 +20,15 @@ impl Samples {
                 chosen.map(|at| (schema.field(at).name().clone(), self.records().column(at).clone())),
             );
         }
-        for (name, tensor) in outputs {
-            if tensor.size().first() != Some(&(self.len() as i64))
-                || named.iter().any(|(taken, _)| *taken == name)
-            {
+        for (name, values) in outputs {
+            if values.len() != self.len() || named.iter().any(|(taken, _)| *taken == name) {
                 return Err(Error::user(format!(
-                    "the prediction {name:?} has the shape {:?} for {} samples; it needs a row for each, and a name of its own",
-                    tensor.size(),
+                    "the prediction {name:?} has {} rows for {} samples; it needs a row for each, and a name of its own",
+                    values.len(),
                     self.len()
                 )));
             }
-            named.push((name, column(&tensor)?));
+            named.push((name, values));
         }
         let nullable = named.into_iter().map(|(name, values)| (name, values, true));
         Ok(self.replace_records(RecordBatch::try_from_iter_with_nullable(nullable)?)?.delivered(None))

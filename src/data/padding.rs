@@ -13,8 +13,10 @@ use super::vectors::is_npy;
 use crate::{Error, Result};
 
 impl Samples {
-    /// A column of lists, filled up with zeros to `[rows, length, ...]`, and a `Bool` mask of
+    /// Columns of lists, each filled up with zeros to `[rows, length, ...]`, and a `Bool` mask of
     /// `[rows, length]` that is true for the real items. A text counts as the list of its UTF-8 bytes.
+    /// Name together the columns that go item by item, such as words and their tags: a row in which they
+    /// differ in length is an error.
     ///
     /// `length` is that of the longest of these rows, and at least 1. So it depends on the workers, and
     /// a model must leave the padding out of its result, as [`Loss::masked_cross_entropy`] does. Items that
@@ -26,15 +28,30 @@ impl Samples {
     /// # use epochflow::prelude::*;
     /// let texts: ArrayRef = Arc::new(StringArray::from(vec!["abc", "a"]));
     /// let samples = Source::batches([RecordBatch::try_from_iter([("text", texts)])?]).load()?;
-    /// let (bytes, mask) = samples.padded("text")?;
+    /// let ([bytes], mask) = samples.padded(["text"])?;
     /// assert_eq!(Vec::<Vec<u8>>::try_from(bytes)?, [[97, 98, 99], [97, 0, 0]]);
     /// assert_eq!(Vec::<Vec<bool>>::try_from(mask)?, [[true, true, true], [true, false, false]]);
     /// # Ok::<(), Error>(())
     /// ```
     ///
     /// [`Loss::masked_cross_entropy`]: crate::nn::Loss::masked_cross_entropy
-    pub fn padded(&self, column: &str) -> Result<(Tensor, Tensor)> {
-        Ok((self.fetch(Request::Padded(column.to_owned()))?, self.fetch(Request::Mask(column.to_owned()))?))
+    pub fn padded<const N: usize>(&self, columns: [&str; N]) -> Result<([Tensor; N], Tensor)> {
+        const { assert!(N > 0, "name a column to pad") };
+        columns[1..].iter().try_for_each(|other| self.expect_equal_lengths(columns[0], other))?;
+        let padded = columns.iter().map(|&column| self.fetch(Request::Padded(column.to_owned())));
+        let padded = padded.collect::<Result<Vec<_>>>()?.try_into().expect("each column has a tensor");
+        Ok((padded, self.fetch(Request::Mask(columns[0].to_owned()))?))
+    }
+
+    fn expect_equal_lengths(&self, first: &str, other: &str) -> Result<()> {
+        let pairs = self.lists(first)?.1.into_iter().zip(self.lists(other)?.1);
+        match pairs.enumerate().find(|(_, (left, right))| left != right) {
+            Some((row, (left, right))) => Err(self.error(
+                row,
+                format!("column {first:?} has {left} items and {other:?} has {right}; mend the row, or pad them apart"),
+            )),
+            None => Ok(()),
+        }
     }
 
     pub(super) fn make_padded(&self, column: &str) -> Result<Tensor> {

@@ -78,9 +78,9 @@ pub(super) struct Rule {
 pub(super) fn resolve(source: &Source, fields: &mut [Field]) -> Result<Vec<Rule>> {
     let (schema, mut rules) = (Schema::new(fields.to_vec()), vec![Rule::default(); fields.len()]);
     for (wanted, demand) in &source.demands {
-        let chosen = match (columns::select(&schema, wanted), demand) {
+        let chosen = match (columns::select_present(&schema, wanted, source.may_lack_columns), demand) {
             (Ok(chosen), _) => chosen,
-            // A prediction reads no label, whatever is expected of one.
+            // What is expected of a column does not have it read.
             (Err(_), Demand::Width(_) | Demand::Classes(_)) => continue,
             (Err(error), _) => return Err(error.within("--nulls")),
         };

@@ -48,6 +48,8 @@ pub struct Source {
     pub(super) store_options: Secrets,
     /// In a directory with a training set and a test set, this takes the test set.
     pub(crate) held_out: bool,
+    /// The files may lack named columns, since a prediction needs no labels.
+    pub(crate) may_lack_columns: bool,
     pub(crate) lineage: Lineage,
 }
 
@@ -145,6 +147,7 @@ impl Source {
             readers: None,
             store_options: Secrets::default(),
             held_out: false,
+            may_lack_columns: false,
             lineage: Lineage::default(),
         }
     }

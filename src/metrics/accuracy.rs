@@ -55,8 +55,12 @@ impl TopK {
 impl Metric for Accuracy {
     fn measure(&self, scores: &Tensor, target: &Tensor) -> Result<Vec<f64>> {
         if !matches!(scores.size()[..], [_, 2..=i64::MAX]) {
+            let advice = match scores.dim() {
+                0..=2 => "for one score a row use BinaryAccuracy",
+                _ => "for tokens, give it those that the mask keeps, as `scores.index(&[Some(&mask)])`",
+            };
             return Err(Error::user(format!(
-                "Accuracy takes [rows, classes], and got {:?}; for one score a row use BinaryAccuracy",
+                "Accuracy takes [rows, classes], and got {:?}; {advice}",
                 scores.size()
             )));
         }

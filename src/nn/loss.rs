@@ -202,7 +202,16 @@ fn per_row(terms: &Tensor) -> Result<Count> {
 
 /// No class is ignored: its terms would still be counted.
 fn cross_entropy(logits: &Tensor, classes: &Tensor, reduction: Reduction) -> Result<Tensor> {
-    Ok(widened(logits)?.f_cross_entropy_loss::<Tensor>(classes, None, reduction, i64::MIN, 0.0)?)
+    widened(logits)?.f_cross_entropy_loss::<Tensor>(classes, None, reduction, i64::MIN, 0.0).map_err(|cause| {
+        Error::user(format!(
+            "a cross-entropy got logits of shape {:?} and {:?} classes of {:?} ({}); give [rows, classes] with a \
+             logit for each class from 0 on, and Int64 of [rows]; for a loss per token, use Loss::masked_cross_entropy",
+            logits.size(),
+            classes.kind(),
+            classes.size(),
+            Error::from(cause)
+        ))
+    })
 }
 
 fn checked(count: f64) -> Result<f64> {

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
-use super::Loss;
 use super::hardware::widened;
+use super::{Loss, Predictions};
 use crate::device::{attach_backward, upload};
 use crate::metrics::doubles;
 use crate::{Error, Result, Samples};
@@ -39,8 +39,8 @@ use crate::{Error, Result, Samples};
 ///         Loss::cross_entropy(&self.logits(batch)?, &batch.classes("label", 10)?)
 ///     }
 ///
-///     fn predict(&self, batch: &MicroBatch) -> Result<Vec<(String, Tensor)>> {
-///         Ok(vec![("class".to_owned(), self.logits(batch)?.argmax(1, false))])
+///     fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
+///         Predictions::new().tensor("class", &self.logits(batch)?.argmax(1, false))
 ///     }
 /// }
 ///
@@ -53,8 +53,8 @@ pub trait Model: Send + 'static {
     /// Runs the model. The micro-batch has at least one row.
     fn loss(&self, batch: &MicroBatch) -> Result<Loss>;
 
-    /// The named columns that `--predict` writes, each with a row for every sample.
-    fn predict(&self, _batch: &MicroBatch) -> Result<Vec<(String, Tensor)>> {
+    /// What `--predict` writes. The data may lack the columns that only the loss reads.
+    fn predict(&self, _batch: &MicroBatch) -> Result<Predictions> {
         Err(Error::user("it makes no predictions; implement Model::predict"))
     }
 }
@@ -62,6 +62,17 @@ pub trait Model: Send + 'static {
 impl<F: Fn(&MicroBatch) -> Result<Loss> + Send + 'static> Model for F {
     fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
         self(batch)
+    }
+}
+
+/// For a build function that chooses among models.
+impl Model for Box<dyn Model> {
+    fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
+        (**self).loss(batch)
+    }
+
+    fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
+        (**self).predict(batch)
     }
 }
 

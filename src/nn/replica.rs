@@ -104,7 +104,7 @@ impl Replica {
         let _no_gradients = tch::no_grad_guard();
         let (heads, predictions) = match keys {
             Some(keys) => {
-                (Vec::new(), Some(batch.with_outputs(keys, self.forward(|model| model.predict(batch))?)?))
+                (Vec::new(), Some(batch.with_outputs(keys, self.forward(|model| model.predict(batch))?.0)?))
             }
             None => (Terms::new(self.forward(|model| model.loss(batch))?.heads, batch)?.shares()?, None),
         };

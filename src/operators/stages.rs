@@ -112,8 +112,10 @@ pub(crate) fn apply_fit<'scope>(
     flow: &Flow<'scope>,
     fit: Arc<Fit>,
 ) -> SampleStream<'scope> {
-    let fitted = flow.plan.fitted.clone();
-    stage(stream, flow, "fit", move |samples, _| samples.replace_records(fit.apply(&samples, &fitted)?))
+    let (fitted, predicts) = (flow.plan.fitted.clone(), matches!(flow.plan.purpose, Purpose::Predict { .. }));
+    stage(stream, flow, "fit", move |samples, _| {
+        samples.replace_records(fit.apply(&samples, &fitted, predicts)?)
+    })
 }
 
 fn stage<'scope>(

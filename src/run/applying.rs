@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use serde_json::Value;
 
 use super::opening::patiently;
-use super::predictions::Predictions;
+use super::predictions::PredictionFiles;
 use super::scoring::score;
 use super::{Flags, Report, Trainer, checks, directory, display};
 use crate::cluster::{Layout, Process};
@@ -22,7 +22,7 @@ struct Prepared {
     fitted: Arc<Fitted>,
     columns: Vec<String>,
     warnings: Vec<String>,
-    predictions: Mutex<Option<Predictions>>,
+    predictions: Mutex<Option<PredictionFiles>>,
     _lock: Option<File>,
 }
 
@@ -116,7 +116,7 @@ fn prepare(trainer: &Trainer, flags: &Flags, layout: Layout) -> Result<Option<Pr
         .out
         .as_deref()
         .filter(|_| predicts)
-        .map(|out| Predictions::create(out, trainer.reshape.clone(), flags.replace_predictions))
+        .map(|out| PredictionFiles::create(out, trainer.reshape.clone(), flags.replace_predictions))
         .transpose()?;
     Ok(Some(Prepared {
         warnings: run

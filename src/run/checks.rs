@@ -68,8 +68,11 @@ pub(super) fn training_flags(trainer: &Trainer) -> Result<()> {
     if let Some((flag, amount)) = amounts.iter().find(|(_, amount)| amount.is_nan() || *amount <= 0.0) {
         return Err(Error::settings(format!("{flag} is {amount}; choose a number above 0")));
     }
-    if !settings.new_weights.is_empty() && settings.init_weights.is_none() {
-        return Err(Error::settings("--new-weights names exceptions to a file; give --init-weights too"));
+    let exceptions = [("--new-weights", &settings.new_weights), ("--refit", &trainer.refit)];
+    if let Some((flag, _)) =
+        exceptions.iter().find(|(_, names)| !names.is_empty() && settings.init_weights.is_none())
+    {
+        return Err(Error::settings(format!("{flag} names exceptions to a file; give --init-weights too")));
     }
     Ok(())
 }

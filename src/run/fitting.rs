@@ -7,19 +7,22 @@ use std::sync::Arc;
 use timely::worker::Worker;
 
 use super::Trainer;
+use super::opening::Start;
 use super::phase::{Plans, one_pass};
 use crate::cluster::Process;
 use crate::data::{Fitted, Summary};
 use crate::operators::{Flow, Plan, Purpose, summarise};
 use crate::{Error, Result};
 
-/// Adds to `fitted` what the phases' pipelines ask for, and gives it to all `plans`. Every worker must call it.
+/// Adds what the phases' pipelines ask for to what `start` has, and gives it to all `plans`. Every worker must call it.
+/// Worker 0 gets the warnings.
 pub(super) fn fit(
     worker: &mut Worker,
     trainer: &Trainer,
     plans: &mut [Plans],
-    mut fitted: Arc<Fitted>,
-) -> Result<()> {
+    start: Start,
+) -> Result<Vec<String>> {
+    let (resumes, mut fitted, mut warnings) = (start.resumes(), start.into_fitted(), Vec::new());
     let process = Process::of(worker).expect("the cluster started this worker");
     for (at, (phase, plans)) in trainer.phases.iter().zip(&*plans).enumerate() {
         if let Some(classes) =
@@ -28,7 +31,8 @@ pub(super) fn fit(
             Arc::make_mut(&mut fitted).classes.insert(at, classes);
         }
         for (place, fit) in phase.pipeline.fits() {
-            if fitted.has(fit) {
+            // A vocabulary of other data is held against this data.
+            if fitted.has(fit) && (resumes || !fit.indexes()) {
                 continue;
             }
             let plan = Plan {
@@ -51,7 +55,8 @@ pub(super) fn fit(
             }
             let topic = format!("fit {dataflow}");
             if worker.index() == 0 {
-                let learnt = total.take().finish(fit, Fitted::clone(&fitted))?;
+                let learnt = total.take().finish(fit, Fitted::clone(&fitted), &mut warnings);
+                let learnt = learnt.map_err(|error| trainer.in_phase(at, error))?;
                 process.post(&topic, bincode::serialize(&learnt).map_err(Error::cluster)?.into());
             }
             fitted = process.share(&topic, || {
@@ -65,5 +70,5 @@ pub(super) fn fit(
     {
         plan.fitted = fitted.clone();
     }
-    Ok(())
+    Ok(warnings)
 }

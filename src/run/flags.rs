@@ -12,7 +12,8 @@ use crate::{Cluster, DeviceKind, Precision, Result, Source};
 
 /// The command line that every pipeline shares. A flag that is given overrides the program's setting.
 ///
-/// Use [`from_args`](Self::from_args), or flatten it into your own arguments:
+/// Use [`from_args`](Self::from_args), or flatten it into your own arguments. If one of those has the
+/// name of one of these, the program ends with an error.
 ///
 /// ```
 /// use epochflow::Flags;
@@ -136,6 +137,10 @@ pub struct Flags {
     #[arg(long, value_name = "PATTERN", num_args = 1..)]
     pub new_weights: Vec<String>,
 
+    /// Columns whose vocabulary or statistics to learn afresh instead of taking them from that file
+    #[arg(long, value_name = "COLUMNS", num_args = 1..)]
+    pub refit: Vec<String>,
+
     /// The run directory, for the logs, the checkpoints and the model
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
@@ -226,6 +231,7 @@ impl Flags {
         checkpoints.every_minutes = self.checkpoint_minutes.or(checkpoints.every_minutes);
         checkpoints.keep = self.keep_checkpoints.or(checkpoints.keep);
         trainer.checkpoint_store = self.checkpoint_store.clone().or(trainer.checkpoint_store);
+        trainer.refit.extend_from_slice(&self.refit);
         trainer.out = self.out.clone().or(trainer.out);
 
         let phase = trainer.last_mut();
@@ -295,6 +301,7 @@ impl From<Cluster> for Flags {
             precision: None,
             init_weights: None,
             new_weights: Vec::new(),
+            refit: Vec::new(),
             out: None,
             resume: false,
             checkpoint_every: None,

@@ -46,11 +46,18 @@ impl Start {
         };
         // A new run may have other classes, under a new head.
         fitted.classes.retain(|_, _| saved.is_some());
+        if saved.is_none() {
+            fitted.forget(&trainer.refit)?;
+        }
         Ok(Self {
             resumed: saved.map(|saved| (saved.terms.clone(), Arc::new(saved.checkpoint.clone()))),
             fitted: Arc::new(fitted),
             columns,
         })
+    }
+
+    pub(super) fn resumes(&self) -> bool {
+        self.resumed.is_some()
     }
 
     pub(super) fn into_fitted(self) -> Arc<Fitted> {

@@ -102,6 +102,7 @@ impl Phase {
             (given.unwrap_or(&self.pipeline.source).clone(), self.pipeline.settings.clone());
         settings.validation_split.take_if(|_| given.is_some());
         (source.held_out, source.lineage, source.follows) = (given.is_some(), lineage, false);
+        source.may_lack_columns = matches!(purpose, Purpose::Predict { .. });
         let keys = if let Purpose::Predict { keys } = &purpose { &keys[..] } else { &[] };
         let data = Plan::new(source.widened(keys))?;
         if data.rows() == 0 {

@@ -98,7 +98,8 @@ impl Pipeline {
     /// before the first step, and then changes the columns as `fit` says.
     ///
     /// What is learnt is the same on any workers, and is saved with the model. So a resume, an
-    /// evaluation, a prediction and a run with `--init-weights` use it again, and do not fit.
+    /// evaluation, a prediction and a run with `--init-weights` use it again; but see
+    /// [`Trainer::refit`].
     pub fn fit(mut self, fit: Fit) -> Self {
         self.stages.push(Stage::Fit(Arc::new(fit)));
         self

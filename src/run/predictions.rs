@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
@@ -18,8 +19,10 @@ const FILE_BYTES: usize = 64 << 20;
 
 pub(super) type Reshape = Arc<dyn Fn(&Samples) -> Result<RecordBatch> + Send + Sync>;
 
-pub(super) struct Predictions {
+pub(super) struct PredictionFiles {
     reshape: Option<Reshape>,
+    /// That of the first rows.
+    schema: Option<SchemaRef>,
     rows: u64,
     finished: PathBuf,
     unfinished: PathBuf,
@@ -27,7 +30,7 @@ pub(super) struct Predictions {
     writer: Option<ArrowWriter<File>>,
 }
 
-impl Predictions {
+impl PredictionFiles {
     pub(super) fn create(run: &Path, reshape: Option<Reshape>, replaces: bool) -> Result<Self> {
         let (finished, unfinished) = (run.join("predictions"), run.join(".predictions"));
         if finished.exists() && !replaces {
@@ -37,7 +40,7 @@ impl Predictions {
         }
         let _ = fs::remove_dir_all(&unfinished);
         fs::create_dir(&unfinished).map_err(|cause| Error::file("create", &unfinished, cause))?;
-        Ok(Self { reshape, rows: 0, finished, unfinished, files: 0, writer: None })
+        Ok(Self { reshape, schema: None, rows: 0, finished, unfinished, files: 0, writer: None })
     }
 
     pub(super) fn add(&mut self, samples: &Samples) -> Result<()> {
@@ -47,6 +50,13 @@ impl Predictions {
             }
             None => samples.records().clone(),
         };
+        let (first, own) = (self.schema.get_or_insert_with(|| records.schema()), records.schema_ref());
+        if first.fields() != own.fields() {
+            return Err(Error::user(format!(
+                "some predictions have the columns [{first}] and others [{own}]; give the same each time, \
+                 and rows of any length to Predictions::unpadded"
+            )));
+        }
         self.rows += records.num_rows() as u64;
         self.write(&records).map_err(|cause| Error::file("write", &self.finished, cause))
     }

@@ -9,7 +9,7 @@ use timely::dataflow::operators::Inspect;
 use timely::worker::Worker;
 
 use super::Trainer;
-use super::predictions::Predictions;
+use super::predictions::PredictionFiles;
 use crate::cluster::Process;
 use crate::nn::Weights;
 use crate::operators::{Epoch, Flow, Plan, Scores};
@@ -79,7 +79,7 @@ struct Totals {
     pass: Epoch,
     heads: Vec<Head>,
     metrics: BTreeMap<usize, Vec<f64>>,
-    predictions: Option<Predictions>,
+    predictions: Option<PredictionFiles>,
 }
 
 struct Head {
@@ -120,7 +120,7 @@ impl Totals {
     }
 
     fn finish(self, weights: &Weights) -> Result<Evaluation> {
-        let predictions = self.predictions.map_or(Ok(0), Predictions::finish)?;
+        let predictions = self.predictions.map_or(Ok(0), PredictionFiles::finish)?;
         let values = self.heads.iter().map(|head| head.weight * head.sum / head.count);
         let metrics = weights.meters().iter().enumerate().map(|(index, meter)| {
             (meter.name.clone(), self.metrics.get(&index).map_or(f64::NAN, |total| meter.metric.value(total)))
@@ -146,7 +146,7 @@ pub(super) fn score(
     trainer: &Trainer,
     phase: usize,
     plan: &Plan,
-    predictions: Option<Predictions>,
+    predictions: Option<PredictionFiles>,
 ) -> Result<(Evaluation, Weights)> {
     let process = Process::of(worker).expect("the cluster started this worker");
     let (totals, dataflow) =

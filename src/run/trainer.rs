@@ -48,6 +48,7 @@ pub struct Trainer {
     pub(super) checkpoints: Checkpoints,
     pub(super) out: Option<PathBuf>,
     pub(super) checkpoint_store: Option<String>,
+    pub(super) refit: Vec<String>,
     pub(super) quiet: bool,
     pub(super) reshape: Option<Reshape>,
 }
@@ -97,6 +98,7 @@ impl Trainer {
             checkpoints,
             out: None,
             checkpoint_store: None,
+            refit: Vec::new(),
             quiet: false,
             reshape: None,
         }
@@ -193,6 +195,13 @@ impl Trainer {
     /// It may be called several times.
     pub fn new_weights(mut self, pattern: &str) -> Self {
         self.settings_mut().new_weights.push(pattern.to_owned());
+        self
+    }
+
+    /// Has the [fit pass](Pipeline::fit) learn these columns afresh whatever that file holds, as new labels need.
+    /// Name the tensors that depend on them in [`new_weights`](Self::new_weights). It may be called several times.
+    pub fn refit(mut self, columns: &str) -> Self {
+        self.refit.push(columns.to_owned());
         self
     }
 

@@ -106,9 +106,9 @@ impl Run {
         checks::leader_has_the_paths(&self.trainer, &process)?;
         let start =
             process.broadcast("start", || self.start.lock().unwrap().take())?.expect("process 0 has it");
-        let Opened { mut plans, phase, warnings, seconds } =
+        let Opened { mut plans, phase, mut warnings, seconds } =
             process.share("data", || start.open(&self.trainer, &process))?;
-        fitting::fit(worker, &self.trainer, &mut plans, start.into_fitted())?;
+        warnings.extend(fitting::fit(worker, &self.trainer, &mut plans, start)?);
 
         let mut crew = Crew::new(worker, &self.trainer, plans, phase);
         let _signals = CatchSignals::new();

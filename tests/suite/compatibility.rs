@@ -5,9 +5,11 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
+use std::sync::Arc;
 
 use clap::Args;
 use epochflow::Trainer;
+use epochflow::arrow::array::FixedSizeBinaryArray;
 use epochflow::callbacks::{EarlyStopping, Goal};
 use epochflow::data::Fit;
 use epochflow::metrics::Rmse;
@@ -31,6 +33,47 @@ fn the_order_of_samples_is_this_one() {
         run(trainer.log_samples().out(scratch.path("run")), workers).unwrap();
         assert_eq!(scratch.samples("run").iter().map(|row| row[3]).collect::<Vec<_>>(), ORDER.concat());
     }
+}
+
+/// Each is cut into blocks or windows by another limit.
+#[test]
+fn large_data_is_cut_in_these_places() {
+    let first_batch = |pipeline: Pipeline| {
+        let witness = Witness::default();
+        run(witness.train(pipeline.batch(4)).max_steps(1), 1).unwrap();
+        witness.epoch(0)
+    };
+    assert_eq!(first_batch(counting(200_000).shuffle_buffer(1)), [51256, 67591, 72460, 74789], "65,536 rows");
+
+    let (scratch, lines) = (Scratch::new(), (0..50_000).map(|row| format!("{row},{:x<100}\n", "")));
+    let text = scratch.write("text.csv", "value,filler\n".to_owned() + &lines.collect::<String>());
+    assert_eq!(
+        first_batch(Pipeline::read(text).shuffle_buffer(1)),
+        [20638, 21109, 30027, 30668],
+        "2 MiB of text"
+    );
+
+    let filler = FixedSizeBinaryArray::new(1 << 16, vec![0_u8; 600 << 16].into(), None);
+    let wide = |at: i64| {
+        let values = numbers(600 * at..600 * at + 600).column(0).clone();
+        table([("value", values), ("filler", Arc::new(filler.clone()))])
+    };
+    let wide = Pipeline::read(Source::batches((0..8).map(wide)));
+    assert_eq!(first_batch(wide), [15, 712, 2011, 3058], "16 MiB in a block, and 256 MiB in a window");
+}
+
+#[test]
+fn a_samples_draws_and_the_ids_of_its_children_are_these() {
+    let samples = collect(counting(2), 1).unwrap().0;
+    assert_eq!(
+        samples.rngs("noise").map(|mut rng| rng.bits()).collect::<Vec<_>>(),
+        [18242506458883332115, 10193594508140432482]
+    );
+    let splitting = counting(2).flat_map(|_| Ok((numbers(0..3), vec![0, 0, 1])));
+    assert_eq!(
+        collect(splitting, 1).unwrap().0.ids(),
+        [13986877780408883361, 7409053100987660688, 6933061190502690575]
+    );
 }
 
 /// The program that wrote `fixtures/format-1`: `whole` to its end, and `stopped` with `max_steps(10)`,
@@ -120,14 +163,12 @@ fn no_shared_flag_is_lost() {
         --prefetch --process --processes --readers --replace-predictions --report --resume --seed
         --separator --shuffle-buffer --skip-bad-rows --skip-lines --steps --test --text --threads
         --threads-per-worker --timeout --token-file --train --validation-split --zerocopy -h -n -p -r -w -z
-        --device --idle-spin --precision --progress-mode --timeline";
+        --device --idle-spin --precision --progress-mode --refit --timeline --workers";
     let command = Flags::augment_args(clap::Command::new("program"));
     let names = command.get_arguments().flat_map(|flag| {
-        [flag.get_long().map(|name| format!("--{name}")), flag.get_short().map(|name| format!("-{name}"))]
+        let longs = flag.get_long_and_visible_aliases().into_iter().flatten().map(|name| format!("--{name}"));
+        longs.chain(flag.get_short().map(|name| format!("-{name}")))
     });
     // Equal, and not only a subset, so that a new flag is guarded from its first release.
-    assert_eq!(
-        names.flatten().collect::<BTreeSet<_>>(),
-        FLAGS.split_whitespace().map(str::to_owned).collect()
-    );
+    assert_eq!(names.collect::<BTreeSet<_>>(), FLAGS.split_whitespace().map(str::to_owned).collect());
 }

@@ -143,11 +143,9 @@ impl Model for Doubler {
         Loss::global(&-&self.0)
     }
 
-    fn predict(&self, batch: &MicroBatch) -> Result<Vec<(String, Tensor)>> {
-        Ok(vec![(
-            "doubled".to_owned(),
-            (batch.tensor("value")? * &self.0).to_kind(epochflow::tch::Kind::Int64),
-        )])
+    fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
+        Predictions::new()
+            .tensor("doubled", &(batch.tensor("value")? * &self.0).to_kind(epochflow::tch::Kind::Int64))
     }
 }
 

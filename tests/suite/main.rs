@@ -39,6 +39,7 @@ mod river;
 mod schedules;
 mod set_up;
 mod support;
+mod tagging;
 mod text;
 mod timing;
 mod tools;

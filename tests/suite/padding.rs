@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use epochflow::arrow::array::*;
 use epochflow::arrow::datatypes::{Float32Type, Int32Type};
+use epochflow::metrics::{Accuracy, Metric};
 use epochflow::prelude::*;
 use epochflow::tch::{Kind, Reduction};
 use epochflow::timely::dataflow::operators::Inspect;
@@ -27,7 +28,7 @@ fn bigrams_with(batch: u64, recipe: impl Into<Recipe>) -> Trainer {
     let model = |vars: &Vars| {
         let table = Embedding::new(vars / "table", 256, 256, Init::Normal(1.0))?;
         Ok(move |batch: &MicroBatch| {
-            let (bytes, mask) = batch.padded("text")?;
+            let ([bytes], mask) = batch.padded(["text"])?;
             let earlier = bytes.constant_pad_nd([1, -1]) * &mask;
             Loss::masked_cross_entropy(&table.forward(&earlier, batch)?, &bytes, &mask)
         })
@@ -73,16 +74,16 @@ fn the_padding_moves_no_row_of_a_table() {
 fn lists_keep_their_type_and_their_inner_dimensions() {
     let lists = [vec![9], vec![1, 2], vec![], vec![3]].map(|list| Some(list.into_iter().map(Some)));
     let all = samples(ListArray::from_iter_primitive::<Int32Type, _, _>(lists));
-    let (values, mask) = all.slice(1, 3).padded("list").unwrap();
+    let ([values], mask) = all.slice(1, 3).padded(["list"]).unwrap();
     assert_eq!(values.kind(), Kind::Int);
     assert_eq!(Vec::<Vec<i32>>::try_from(values).unwrap(), [[1, 2], [0, 0], [3, 0]]);
     assert_eq!(Vec::<Vec<bool>>::try_from(mask).unwrap(), [[true, true], [false, false], [true, false]]);
-    assert_eq!(all.slice(2, 1).padded("list").unwrap().0.size(), [1, 1]);
-    assert_eq!(all.slice(0, 0).padded("list").unwrap().0.size(), [0, 1]);
+    assert_eq!(all.slice(2, 1).padded(["list"]).unwrap().0[0].size(), [1, 1]);
+    assert_eq!(all.slice(0, 0).padded(["list"]).unwrap().0[0].size(), [0, 1]);
 
     let mut empty = ListBuilder::new(FixedSizeListBuilder::new(Float32Builder::new(), 80));
     empty.append(true);
-    assert_eq!(samples(empty.finish()).padded("list").unwrap().0.size(), [1, 1, 80]);
+    assert_eq!(samples(empty.finish()).padded(["list"]).unwrap().0[0].size(), [1, 1, 80]);
 
     let frames = |rows: &[&[&[f32]]]| {
         let mut lists = ListBuilder::new(ListBuilder::new(PrimitiveBuilder::<Float32Type>::new()));
@@ -90,9 +91,9 @@ fn lists_keep_their_type_and_their_inner_dimensions() {
             row.iter().for_each(|frame| lists.values().append_value(frame.iter().copied().map(Some)));
             lists.append(true);
         }
-        samples(lists.finish()).padded("list")
+        samples(lists.finish()).padded(["list"])
     };
-    let (values, _) = frames(&[&[&[1.0, 2.0]], &[&[3.0, 4.0], &[5.0, 6.0]]]).unwrap();
+    let ([values], _) = frames(&[&[&[1.0, 2.0]], &[&[3.0, 4.0], &[5.0, 6.0]]]).unwrap();
     assert_eq!(
         Vec::<Vec<Vec<f32>>>::try_from(values).unwrap(),
         [[[1.0, 2.0], [0.0, 0.0]], [[3.0, 4.0], [5.0, 6.0]]]
@@ -103,18 +104,33 @@ fn lists_keep_their_type_and_their_inner_dimensions() {
 
 #[test]
 fn misuse_is_named() {
-    let null = samples(StringArray::from(vec![Some("a"), None])).padded("list").unwrap_err();
+    let null = samples(StringArray::from(vec![Some("a"), None])).padded(["list"]).unwrap_err();
     assert_says(null, &["sample 1: ", "holds a null"]);
     let npy = std::fs::read(fixture("records.npy")).unwrap();
-    assert_says(samples(BinaryArray::from_vec(vec![&npy])).padded("list").unwrap_err(), &["npy values"]);
+    assert_says(samples(BinaryArray::from_vec(vec![&npy])).padded(["list"]).unwrap_err(), &["npy values"]);
     let scalars = samples(Int64Array::from(vec![1]));
-    assert_says(scalars.padded("list").unwrap_err(), &["not lists or text"]);
+    assert_says(scalars.padded(["list"]).unwrap_err(), &["not lists or text"]);
     assert_says(scalars.floats("list", -1).unwrap_err(), &["a width is -1"]);
-    let (bytes, mask) = samples(StringArray::from(vec!["abc", "a"])).padded("list").unwrap();
+    let ([bytes], mask) = samples(StringArray::from(vec!["abc", "a"])).padded(["list"]).unwrap();
     let classes_first = Tensor::zeros([2, 256, 3], (Kind::Float, bytes.device()));
     assert_says(
         Loss::masked_cross_entropy(&classes_first, &bytes, &mask).unwrap_err(),
         &["[2, 256, 3]", "[..., classes]"],
+    );
+    let (too_few, classes) =
+        (Tensor::zeros([2, 3, 98], (Kind::Float, bytes.device())), bytes.to_kind(Kind::Int64));
+    assert_says(
+        Loss::masked_cross_entropy(&too_few, &bytes, &mask).unwrap_err(),
+        &["98 is out", "for each class"],
+    );
+    assert_says(
+        Loss::cross_entropy(&too_few, &classes).unwrap_err(),
+        &["[2, 3, 98]", "masked_cross_entropy"],
+    );
+    assert_says(Accuracy.measure(&too_few, &classes).unwrap_err(), &["for tokens"]);
+    assert_says(
+        Predictions::new().unpadded("tags", &classes.tr(), &mask).unwrap_err(),
+        &["[rows, length, ...]"],
     );
 }
 

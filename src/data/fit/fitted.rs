@@ -8,6 +8,7 @@ use std::path::Path;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Fit;
+use crate::data::columns::{alike, any_matches};
 use crate::{Error, Result};
 
 /// The entry of a safetensors file's metadata.
@@ -65,7 +66,7 @@ impl Vocabulary {
         Self { indices: words.iter().cloned().zip(1..).collect(), words }
     }
 
-    /// The number of indices, with 0: the rows of an embedding table.
+    /// The number of indices, with 0: the rows of a table that takes them as they are.
     pub fn size(&self) -> i64 {
         self.words.len() as i64 + 1
     }
@@ -82,9 +83,8 @@ impl Vocabulary {
 }
 
 fn lookup<'a, T>(all: &'a BTreeMap<String, T>, column: &str, what: &str) -> Result<&'a T> {
-    let found = all.get(column).or_else(|| {
-        all.iter().find(|(name, _)| crate::data::columns::alike(name, column)).map(|(_, one)| one)
-    });
+    let found =
+        all.get(column).or_else(|| all.iter().find(|(name, _)| alike(name, column)).map(|(_, one)| one));
     found.ok_or_else(|| {
         Error::settings(format!(
             "the model has no {what} of {column:?}; name it in Pipeline::fit, and train again"
@@ -111,6 +111,21 @@ impl Fitted {
     /// Whether a pass for `fit` would add nothing.
     pub(crate) fn has(&self, fit: &Fit) -> bool {
         fit.tasks().all(|task| self.tasks.contains(&task))
+    }
+
+    /// Has the next fit pass learn these columns afresh.
+    pub(crate) fn forget(&mut self, wanted: &[String]) -> Result<()> {
+        let known: Vec<_> = self.statistics.keys().chain(self.vocabularies.keys()).collect();
+        let is_known = |one: &&String| known.iter().any(|name| any_matches(std::slice::from_ref(one), name));
+        if let Some(unknown) = wanted.iter().find(|one| !is_known(one)) {
+            return Err(Error::settings(format!(
+                "--refit {unknown:?} matches nothing that the initial weights were fitted on; they have {known:?}"
+            )));
+        }
+        self.statistics.retain(|name, _| !any_matches(wanted, name));
+        self.vocabularies.retain(|name, _| !any_matches(wanted, name));
+        self.tasks.retain(|_| wanted.is_empty());
+        Ok(())
     }
 
     /// `None` if nothing was learnt, so that such a model's file has only its tensors.

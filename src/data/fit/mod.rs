@@ -81,18 +81,25 @@ impl Fit {
         self.0.iter().map(move |(columns, transform)| format!("the {} of {columns}", kind(transform)))
     }
 
+    pub(crate) fn indexes(&self) -> bool {
+        self.0.iter().any(|(_, transform)| matches!(transform, Transform::Index { .. }))
+    }
+
     /// Each column that is named, once, with the last transform that names it.
-    fn resolve(&self, schema: &Schema) -> Result<Vec<(usize, Transform)>> {
+    fn resolve(&self, schema: &Schema, may_lack: bool) -> Result<Vec<(usize, Transform)>> {
         let mut chosen = std::collections::BTreeMap::new();
         for (wanted, transform) in &self.0 {
-            chosen.extend(columns::select(schema, wanted)?.into_iter().map(|at| (at, *transform)));
+            chosen.extend(
+                columns::select_present(schema, wanted, may_lack)?.into_iter().map(|at| (at, *transform)),
+            );
         }
         Ok(chosen.into_iter().collect())
     }
 
-    pub(crate) fn apply(&self, samples: &Samples, fitted: &Fitted) -> Result<RecordBatch> {
+    /// With `may_lack`, columns that are not there are passed over.
+    pub(crate) fn apply(&self, samples: &Samples, fitted: &Fitted, may_lack: bool) -> Result<RecordBatch> {
         let (schema, mut arrays, _) = samples.records().clone().into_parts();
-        for (at, transform) in self.resolve(&schema)? {
+        for (at, transform) in self.resolve(&schema, may_lack)? {
             let name = schema.field(at).name();
             arrays[at] = match transform {
                 Transform::Measure => continue,

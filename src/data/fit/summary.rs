@@ -7,8 +7,9 @@ use arrow::array::AsArray;
 use arrow::datatypes::Float64Type;
 use serde::{Deserialize, Serialize};
 
-use super::{Fit, Fitted, Statistics, Transform, numbers, words};
+use super::{Fit, Fitted, Statistics, Transform, Vocabulary, numbers, words};
 use crate::data::Samples;
+use crate::data::formats::excerpt;
 use crate::data::nesting::items;
 use crate::{Error, Result};
 
@@ -61,7 +62,7 @@ impl Moments {
 impl Summary {
     pub(crate) fn of(fit: &Fit, samples: &Samples) -> Result<Self> {
         let (mut summary, schema) = (Self::default(), samples.records().schema_ref());
-        for (at, transform) in fit.resolve(schema)? {
+        for (at, transform) in fit.resolve(schema, false)? {
             let name = schema.field(at).name().clone();
             if let Transform::Index { least_count, most_words } = transform {
                 let mut column = samples.records().column(at).clone();
@@ -135,8 +136,8 @@ impl Summary {
         Ok(())
     }
 
-    /// Adds what `fitted` does not have yet.
-    pub(crate) fn finish(self, fit: &Fit, mut fitted: Fitted) -> Result<Fitted> {
+    /// Adds what `fitted` does not have yet. It warns of words that a vocabulary in there lacks.
+    pub(crate) fn finish(self, fit: &Fit, mut fitted: Fitted, warnings: &mut Vec<String>) -> Result<Fitted> {
         if self.moments.is_empty() && self.words.is_empty() {
             return Err(Error::data("no row was left to fit on; check the filters"));
         }
@@ -151,13 +152,39 @@ impl Summary {
             fitted.statistics.entry(name).or_insert_with(|| moments.into_iter().map(statistics).collect());
         }
         for (name, Words { counts, least_count, most_words }) in self.words {
+            let total = counts.values().sum();
             let mut counts: Vec<_> = counts.into_iter().filter(|(_, count)| *count >= least_count).collect();
             counts.sort_unstable_by(|left, right| right.1.cmp(&left.1).then_with(|| left.0.cmp(&right.0)));
-            fitted.vocabularies.entry(name).or_insert_with(|| {
-                super::Vocabulary::new(counts.into_iter().take(most_words).map(|(word, _)| word).collect())
-            });
+            counts.truncate(most_words);
+            match fitted.vocabulary(&name) {
+                Ok(earlier) => warnings.extend(check_coverage(&name, earlier, &counts, total)?),
+                Err(_) => {
+                    let words = counts.into_iter().map(|(word, _)| word).collect();
+                    fitted.vocabularies.insert(name, Vocabulary::new(words));
+                }
+            }
         }
         fitted.tasks.extend(fit.tasks());
         fitted.metadata().map(|_| fitted)
     }
+}
+
+/// `counts` has the words that a fresh vocabulary would, among `total` values. If `earlier` has none of
+/// them, the column would be all zeros, and as a label it would be learnt to perfection.
+fn check_coverage(
+    column: &str,
+    earlier: &Vocabulary,
+    counts: &[(String, u64)],
+    total: u64,
+) -> Result<Option<String>> {
+    let unknown: Vec<_> = counts.iter().filter(|(word, _)| earlier.index(word) == 0).collect();
+    let Some((commonest, _)) = unknown.first() else { return Ok(None) };
+    let problem = format!(
+        "the model's vocabulary of {column:?} lacks {} of its {total} training values, such as {}, and gives them \
+         the index 0; to replace one from --init-weights, give --refit {column:?} and name the tensors that \
+         it sizes in --new-weights; beside an earlier phase's, index a column of another name",
+        unknown.iter().map(|(_, count)| count).sum::<u64>(),
+        excerpt(commonest)
+    );
+    if unknown.len() == counts.len() { Err(Error::settings(problem)) } else { Ok(Some(problem)) }
 }
