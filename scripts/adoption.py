@@ -82,7 +82,7 @@ def train_kill_and_resume(programs: Programs, crate: Path) -> None:
 
 
 def adopt(work: Path, *source: object) -> None:
-    epochflow, crate = work / "prefix/bin/epochflow", work / "my-model"
+    epochflow, crate = work / "prefix/bin/epochflow", work / "adoption-trial"
     # The second crate takes over the first one's build, so that only epochflow is compiled again.
     if (crate / "target").exists():
         (crate / "target").rename(work / "target")

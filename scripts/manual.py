@@ -37,6 +37,8 @@ checkout={checkout} home=$HOME HOME=$PWD/..
 make() {{ HOME=$home command make -C "$checkout" "${{@/=~/=$HOME}}"; }}
 cargo() {{ HOME=$home LIBTORCH=$checkout/.libtorch command cargo "$1" --manifest-path "$checkout/Cargo.toml" "${{@:2}}"; }}
 """
+# A bare `wait` succeeds whatever the jobs did.
+WAIT = '[ -z "${!:-}" ] || wait $!'
 
 
 def furnish(scratch: Path, data: Path) -> None:
@@ -86,7 +88,7 @@ def main() -> None:
         for page in args.pages or [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]:
             print(page.name, flush=True)
             check_links(page)
-            script = PRELUDE.format(checkout=shlex.quote(str(CHECKOUT))) + "\n".join([*commands(page), "wait"])
+            script = PRELUDE.format(checkout=shlex.quote(str(CHECKOUT))) + "\n".join([*commands(page), WAIT])
             done = subprocess.run(
                 ["bash", "-c", script], cwd=scratch, check=False, capture_output=True, text=True, timeout=PAGE_SECONDS
             )

@@ -4,7 +4,10 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::processes::{CHECKOUT, Ended, Running, Scratch};
+use clap::{Arg, Args};
+use epochflow::Flags;
+
+use crate::processes::{CHECKOUT, Ended, Running, Scratch, in_processes};
 use crate::support::assert_says;
 
 const EPOCHFLOW: &str = env!("CARGO_BIN_EXE_epochflow");
@@ -27,7 +30,7 @@ fn assert_broken(ended: Ended, parts: &[&str]) {
 #[test]
 fn a_new_crate_names_its_source_and_has_libtorch() {
     let scratch = Scratch::new();
-    scratch.write("a%repository/file", "");
+    scratch.write("a%repository/.git/HEAD", "");
     let source = |name: &str, flags: &str| {
         scratch.tool(&format!("new deep/{name} {flags}")).succeeded();
         let manifest: toml::Table =
@@ -46,6 +49,8 @@ fn a_new_crate_names_its_source_and_has_libtorch() {
     assert_says(scratch.tool("inspect deep/plain/data").succeeded().stdout, &["3000", "label"]);
     let inside = scratch.path("deep/plain");
     assert_says(doctor(&inside, "--device cpu", &[]).succeeded().stdout, &[".cargo/config.toml"]);
+    fs::remove_file(inside.join("build.rs")).unwrap();
+    assert_broken(doctor(&inside, "--device cpu", &[]), &["build script", "copy build.rs"]);
     fs::remove_file(inside.join(".libtorch")).unwrap();
     assert_broken(
         doctor(&inside, "--device cpu", &[]),
@@ -64,6 +69,7 @@ fn new_refuses_without_writing() {
         ("a\"b", "no name for a crate"),
         ("epochflow", "is taken"),
         ("fine --git git@example.com:a/b", "ssh://"),
+        ("fine --git mine", "no repository"),
         ("fine --path mine", "source is not in"),
     ] {
         scratch.tool(&format!("new {arguments}")).failed(2, &[message]);
@@ -76,6 +82,9 @@ fn the_doctor_explains_a_libtorch_that_does_not_load() {
     let scratch = Scratch::new();
     let with = |name, path: &str| doctor(&scratch.path(""), "--device cpu", &[(name, &scratch.path(path))]);
     assert_says(with("LD_LIBRARY_PATH", "nothing").succeeded().stdout, &["loads and multiplies"]);
+
+    scratch.write("other/libstdc++.so.6", "cut short");
+    assert_broken(with("LD_LIBRARY_PATH", "other"), &["libstdc++", "other\" off LD_LIBRARY_PATH"]);
 
     scratch.write("torch/lib/libtorch_cpu.so", "cut short");
     assert_broken(
@@ -110,6 +119,33 @@ fn the_doctor_explains_cuda() {
     let mut old = Command::new(env!("CARGO_BIN_EXE_epochflow-tools"));
     old.args(["probe", "cuda", "13"]).env("LD_LIBRARY_PATH", &simulation).env("SIMULATED_DRIVER", "12040");
     Running::start(&mut old).wait().failed(2, &["for CUDA 12.4", "needs 13", "update the driver"]);
+}
+
+#[test]
+fn help_on_a_subcommand_has_its_flags() {
+    let scratch = Scratch::new();
+    assert_says(scratch.tool("help launch").succeeded().stdout, &["--max-restarts"]);
+    assert_says(scratch.tool("help new").succeeded().stdout, &["--git"]);
+}
+
+#[test]
+fn a_programs_own_flag_may_not_shadow_a_shared_one() {
+    let own = [
+        (Arg::new("layers").short('n'), "-n twice"),
+        (Arg::new("column").long("text"), "--text twice"),
+        (Arg::new("loaders").long("workers"), "--workers twice"),
+        (Arg::new("epochs").long("passes"), "a field called epochs twice"),
+    ];
+    let ended = in_processes(own.len(), 1, |cluster| {
+        let (flag, program) = (own[cluster.process_index()].0.clone(), clap::Command::new("program"));
+        match cluster.process_index() % 2 {
+            0 => Flags::augment_args(program.arg(flag)),
+            _ => Flags::augment_args(program).arg(flag),
+        }
+        .get_matches_from(["program"]);
+        Ok(())
+    });
+    ended.into_iter().zip(own).for_each(|(ended, (_, message))| ended.failed(2, &[message]));
 }
 
 #[test]

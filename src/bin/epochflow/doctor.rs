@@ -6,7 +6,7 @@ use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use clap::Args;
 
@@ -43,6 +43,9 @@ impl Arguments {
         tell("cargo", builds, version_of("cargo", "install Rust with rustup"));
         tell("C++ compiler", builds, version_of(&compiler, "install g++"));
         tell("libtorch for builds", builds, for_builds());
+        if depends_on_epochflow() {
+            tell("build script", libtorch_on_path().is_none(), build_script());
+        }
         tell(
             "libtorch for runs",
             true,
@@ -100,11 +103,32 @@ fn for_builds() -> Result<String> {
     }
 }
 
+/// Of the crate in the working directory.
+fn depends_on_epochflow() -> bool {
+    let manifest = fs::read_to_string("Cargo.toml").ok().and_then(|text| text.parse::<toml::Table>().ok());
+    manifest
+        .is_some_and(|manifest| manifest.get("dependencies").and_then(|all| all.get("epochflow")).is_some())
+}
+
+fn build_script() -> Result<String> {
+    match fs::read_to_string("build.rs") {
+        Ok(text) if text.contains("rpath") => Ok("it records where libtorch is".to_owned()),
+        _ => {
+            Err("this crate's programs will not find libtorch; copy build.rs from a crate of `epochflow new`"
+                .to_owned())
+        }
+    }
+}
+
+fn libtorch_on_path() -> Option<PathBuf> {
+    env::split_paths(&env::var_os("LD_LIBRARY_PATH")?)
+        .find(|path| ["libtorch_cpu.so", "libc10.so"].iter().any(|name| path.join(name).exists()))
+}
+
 /// The directory of the libtorch that programs get here.
 fn load() -> Result<PathBuf> {
     let paths = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let first = env::split_paths(&paths)
-        .find(|path| ["libtorch_cpu.so", "libc10.so"].iter().any(|name| path.join(name).exists()));
+    let first = libtorch_on_path();
     let cure = match (&first, libtorch::own()) {
         (Some(path), _) => format!(
             "take {path:?} off LD_LIBRARY_PATH, or put the `torch/lib` of a whole torch {VERSION} before it"
@@ -123,7 +147,14 @@ fn load() -> Result<PathBuf> {
     };
     first.as_deref().map(check_version).transpose()?;
     let (lines, outcome) = finish(tools()?.args(["probe", "cpu"]));
-    outcome.map_err(|cause| format!("it does not work ({cause}); {cure}"))?;
+    outcome.map_err(|cause| {
+        let is_blamed =
+            |path: &PathBuf| path.is_absolute() && cause.contains(&*path.join("lib").to_string_lossy());
+        match env::split_paths(&paths).find(is_blamed).filter(|_| first.is_none()) {
+            Some(path) => format!("it does not work ({cause}); take {path:?} off LD_LIBRARY_PATH"),
+            None => format!("it does not work ({cause}); {cure}"),
+        }
+    })?;
     check_version(
         lines.first().and_then(|file| Path::new(file).parent()).unwrap_or(&libtorch::own().join("lib")),
     )

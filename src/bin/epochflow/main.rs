@@ -46,11 +46,19 @@ struct PassedOn {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Subcommand::parse() {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    // Only the tools know their own flags.
+    if let [_, help, subcommand] = &mut words[..]
+        && help == "help"
+        && subcommand != "help"
+    {
+        *help = std::mem::replace(subcommand, "--help".into());
+    }
+    let outcome = match Subcommand::parse_from(&words) {
         Subcommand::New(arguments) => arguments.run(),
         Subcommand::Doctor(arguments) => arguments.run(),
         // As they were typed, since parsing drops a `--`.
-        _ => tools().and_then(|mut tools| Err(tools.args(std::env::args_os().skip(1)).exec().to_string())),
+        _ => tools().and_then(|mut tools| Err(tools.args(&words[1..]).exec().to_string())),
     };
     let Err(message) = outcome else { return ExitCode::SUCCESS };
     let _ = writeln!(std::io::stderr(), "error: {message}");

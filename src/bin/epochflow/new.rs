@@ -97,8 +97,10 @@ impl Arguments {
         let (key, value) = match &self.git {
             Some(url) if url.contains("://") => ("git", url.clone()),
             Some(other) => {
-                let directory = fs::canonicalize(other).map_err(|_| {
-                    format!("--git {other:?} is no URL and no directory; write it as https://host/path or ssh://user@host/path")
+                let is_repository =
+                    |path: &PathBuf| [".git", "HEAD"].iter().any(|name| path.join(name).exists());
+                let directory = fs::canonicalize(other).ok().filter(is_repository).ok_or_else(|| {
+                    format!("--git {other:?} is no URL and no repository; write it as https://host/path or ssh://user@host/path")
                 })?;
                 (
                     "git",
