@@ -32,7 +32,7 @@ mod vectors;
 pub(crate) use changes::FileRecord;
 pub(crate) use codes::{Code, Codes};
 pub(crate) use delivery::Delivery;
-pub(crate) use fit::Summary;
+pub(crate) use fit::{FEATURE, Summary};
 pub use fit::{Fit, Fitted, Statistics, Vocabulary};
 pub(crate) use formats::record_checksum;
 pub use formats::{Csv, DateOrder, Format, Table};

@@ -43,7 +43,7 @@ use serde::Deserialize;
 pub use self::encode::Encoded;
 pub use self::label::Label;
 pub use self::layers::{DeepInput, Wide};
-use crate::data::Fit;
+use crate::data::{FEATURE, Fit};
 use crate::{Error, Pipeline, Result};
 
 /// A model's features, in the order of their names. It parses from TOML, or deserializes within a file of your own.
@@ -142,7 +142,7 @@ impl Feature {
 
     /// The copy that the fit pass changes, since other features may want the column as it is.
     fn fitted_column(&self) -> String {
-        format!("the feature {}", self.name)
+        format!("{FEATURE}{}", self.name)
     }
 }
 

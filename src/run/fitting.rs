@@ -22,7 +22,7 @@ pub(super) fn fit(
     plans: &mut [Plans],
     start: Start,
 ) -> Result<Vec<String>> {
-    let (resumes, mut fitted, mut warnings) = (start.resumes(), start.into_fitted(), Vec::new());
+    let (begun, mut fitted, mut warnings) = (start.phases_begun(), start.into_fitted(), Vec::new());
     let process = Process::of(worker).expect("the cluster started this worker");
     for (at, (phase, plans)) in trainer.phases.iter().zip(&*plans).enumerate() {
         if let Some(classes) =
@@ -32,7 +32,7 @@ pub(super) fn fit(
         }
         for (place, fit) in phase.pipeline.fits() {
             // A vocabulary of other data is held against this data.
-            if fitted.has(fit) && (resumes || !fit.indexes()) {
+            if fitted.has(fit) && (at < begun || !fit.indexes()) {
                 continue;
             }
             let plan = Plan {

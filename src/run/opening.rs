@@ -47,7 +47,7 @@ impl Start {
         // A new run may have other classes, under a new head.
         fitted.classes.retain(|_, _| saved.is_some());
         if saved.is_none() {
-            fitted.forget(&trainer.refit)?;
+            fitted.forget(&trainer.refit, !trainer.settings().new_weights.is_empty())?;
         }
         Ok(Self {
             resumed: saved.map(|saved| (saved.terms.clone(), Arc::new(saved.checkpoint.clone()))),
@@ -56,8 +56,9 @@ impl Start {
         })
     }
 
-    pub(super) fn resumes(&self) -> bool {
-        self.resumed.is_some()
+    /// How many phases an earlier start has begun.
+    pub(super) fn phases_begun(&self) -> usize {
+        self.resumed.as_ref().map_or(0, |(_, checkpoint)| checkpoint.state.origin.phase as usize + 1)
     }
 
     pub(super) fn into_fitted(self) -> Arc<Fitted> {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{Field, Schema, SchemaRef};
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
@@ -45,9 +45,9 @@ impl PredictionFiles {
 
     pub(super) fn add(&mut self, samples: &Samples) -> Result<()> {
         let records = match &self.reshape {
-            Some(reshape) => {
-                catch(|| reshape(samples)).map_err(|error| error.within("reshaping the predictions"))?
-            }
+            Some(reshape) => nullable(
+                &catch(|| reshape(samples)).map_err(|error| error.within("reshaping the predictions"))?,
+            )?,
             None => samples.records().clone(),
         };
         let (first, own) = (self.schema.get_or_insert_with(|| records.schema()), records.schema_ref());
@@ -89,4 +89,12 @@ impl PredictionFiles {
     fn close(&mut self) -> io::Result<()> {
         self.writer.take().map_or(Ok(()), |writer| writer.into_inner()?.sync_all())
     }
+}
+
+/// Arrow's constructors infer that from each batch's own values.
+fn nullable(records: &RecordBatch) -> Result<RecordBatch> {
+    let fields = records.schema_ref().fields().iter().map(|field| Field::clone(field).with_nullable(true));
+    let schema =
+        Schema::new_with_metadata(fields.collect::<Vec<_>>(), records.schema_ref().metadata().clone());
+    Ok(RecordBatch::try_new(Arc::new(schema), records.columns().to_vec())?)
 }

@@ -1,11 +1,13 @@
 //! A tag for each word: columns that are padded together, vocabularies of labels, and ragged predictions.
 
 use std::fs::File;
+use std::sync::Arc;
 
 use epochflow::Trainer;
-use epochflow::arrow::array::{AsArray, RecordBatch};
+use epochflow::arrow::array::{ArrayRef, AsArray, RecordBatch, UInt64Array};
 use epochflow::arrow::datatypes::Int64Type;
 use epochflow::data::Fit;
+use epochflow::features::Features;
 use epochflow::prelude::*;
 use epochflow::reports::Report;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
@@ -105,16 +107,22 @@ fn labels_that_the_initial_weights_do_not_know_are_never_quietly_zero() {
     assert_says(&one_new.warnings[0], &["\"tags\" lacks 1 of its 4 training values", "\"verb\""]);
     assert_eq!(words(&one_new, "tags"), ["N", "V"]);
 
-    let all_new = "{\"words\": [\"run\", \"run\"], \"tags\": [\"x\", \"x\"]}\n";
+    let all_new = "{\"words\": [\"run\", \"run\"], \"tags\": [\"x\", \"y\"]}\n";
     assert_says(tune(all_new, |same| same).unwrap_err(), &["lacks 2 of its 2", "--refit \"tags\""]);
     let refitted = tune(all_new, |trainer| trainer.refit("tags").new_weights("table.*")).unwrap();
-    assert_eq!(words(&refitted, "tags"), ["x"]);
+    assert_eq!(words(&refitted, "tags"), ["x", "y"]);
     assert_eq!(words(&refitted, "words"), ["cats", "dogs", "run"]);
-    assert_says(tune(TAGGED, |trainer| trainer.refit("tag")).unwrap_err(), &["matches nothing", "\"tags\""]);
+    assert_says(
+        tune(TAGGED, |trainer| trainer.refit("words,tag")).unwrap_err(),
+        &["matches nothing", "\"tags\""],
+    );
     assert_says(run(tagger(&scratch, TAGGED, false).refit("tags"), 1).unwrap_err(), &["--init-weights too"]);
 
+    assert_says(tune(all_new, |trainer| trainer.refit("tags")).unwrap_err(), &["anew", "--new-weights"]);
+    assert_says(&tune(&all_new.replace('y', "x"), |same| same).unwrap().warnings[0], &["lacks 2 of its 2"]);
+
     let later = Pipeline::read(scratch.write("later.jsonl", all_new)).fit(Fit::new().index("words, tags"));
-    let phases = tagger(&scratch, TAGGED, false).then(later, Sgd::new(1.0));
+    let phases = tagger(&scratch, TAGGED, false).then(later, Sgd::new(1.0)).out(scratch.path("run")).resume();
     assert_says(run(phases, 2).unwrap_err(), &["phase 1", "lacks 2 of its 2"]);
 }
 
@@ -122,10 +130,40 @@ fn labels_that_the_initial_weights_do_not_know_are_never_quietly_zero() {
 fn a_refitted_run_resumes_with_its_own_vocabulary() {
     let scratch = trained();
     let tuning = || {
-        let trainer = tagger(&scratch, &TAGGED.replace("\"N\"", "\"noun\""), false).epochs(3).refit("tags");
+        let trainer = tagger(&scratch, &TAGGED.replace("\"N\"", "\"noun\""), false)
+            .epochs(3)
+            .refit("tags")
+            .new_weights("table.*");
         trainer.init_weights(scratch.path("run/model.safetensors")).micro_batches(2)
     };
     run(tuning().out(scratch.path("tuned")).max_steps(1), 1).unwrap();
     let resumed = run(tuning().out(scratch.path("tuned")).resume(), 2).unwrap();
     assert_eq!(bytes(&resumed.weights), bytes(&run(tuning(), 1).unwrap().weights));
+}
+
+#[test]
+fn a_features_vocabulary_only_warns_and_is_refitted_by_its_name() {
+    let scratch = Scratch::new();
+    let trainer = |cities: &str| {
+        let features: Features = "city = { kind = 'vocabulary' }".parse().unwrap();
+        let data = features.prepare(Pipeline::read(scratch.write("cities.csv", format!("city,n\n{cities}"))));
+        data.train(|vars| crate::gradients::network(vars, false), Sgd::new(0.0)).max_steps(0)
+    };
+    run(trainer("Oslo,1\n").out(scratch.path("run")), 1).unwrap();
+    let tuning = || trainer("Lima,1\nKyiv,2\n").init_weights(scratch.path("run/model.safetensors"));
+    assert_says(&run(tuning(), 1).unwrap().warnings[0], &["lacks 2 of its 2", "--refit \"city\""]);
+    assert_eq!(run(tuning().refit("city").new_weights("*"), 1).unwrap().warnings, [""; 0]);
+}
+
+#[test]
+fn reshaped_predictions_may_have_a_null_in_only_some_micro_batches() {
+    let (scratch, mut flags) = (trained(), Flags::from(Cluster::workers(2)));
+    (flags.predict, flags.out) = (true, Some(scratch.path("run")));
+    let trainer =
+        tagger(&scratch, TAGGED, false).eval_on(scratch.path("train.jsonl")).map_predictions(|rows| {
+            let ids: UInt64Array = rows.ids().iter().map(|&id| (id > 0).then_some(id)).collect();
+            Ok(table([("id", Arc::new(ids) as ArrayRef)]))
+        });
+    in_time(|| trainer.run(flags)).unwrap();
+    assert_eq!(rows_of(scratch.path("run/predictions")).unwrap(), ["null", "1"]);
 }

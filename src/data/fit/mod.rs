@@ -1,5 +1,6 @@
 //! Statistics and vocabularies of the training data, and the columns that are made with them.
 
+mod counts;
 mod fitted;
 mod summary;
 
@@ -16,6 +17,9 @@ use super::schema::cast_strictly;
 use super::tensors::convert;
 use super::{Samples, columns};
 use crate::{Error, Result};
+
+/// Starts the name of a feature's copy of its column.
+pub(crate) const FEATURE: &str = "the feature ";
 
 /// What to learn from the training data before the first step, for [`Pipeline::fit`](crate::Pipeline::fit).
 ///

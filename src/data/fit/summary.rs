@@ -7,9 +7,9 @@ use arrow::array::AsArray;
 use arrow::datatypes::Float64Type;
 use serde::{Deserialize, Serialize};
 
+use super::counts::Words;
 use super::{Fit, Fitted, Statistics, Transform, Vocabulary, numbers, words};
 use crate::data::Samples;
-use crate::data::formats::excerpt;
 use crate::data::nesting::items;
 use crate::{Error, Result};
 
@@ -20,13 +20,6 @@ const MOST_DISTINCT: usize = 1 << 24;
 pub(crate) struct Summary {
     moments: BTreeMap<String, Vec<Moments>>,
     words: BTreeMap<String, Words>,
-}
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-struct Words {
-    counts: HashMap<String, u64>,
-    least_count: u64,
-    most_words: usize,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -151,40 +144,15 @@ impl Summary {
             };
             fitted.statistics.entry(name).or_insert_with(|| moments.into_iter().map(statistics).collect());
         }
-        for (name, Words { counts, least_count, most_words }) in self.words {
-            let total = counts.values().sum();
-            let mut counts: Vec<_> = counts.into_iter().filter(|(_, count)| *count >= least_count).collect();
-            counts.sort_unstable_by(|left, right| right.1.cmp(&left.1).then_with(|| left.0.cmp(&right.0)));
-            counts.truncate(most_words);
+        let mut learnt = Vec::new();
+        for (name, words) in self.words {
             match fitted.vocabulary(&name) {
-                Ok(earlier) => warnings.extend(check_coverage(&name, earlier, &counts, total)?),
-                Err(_) => {
-                    let words = counts.into_iter().map(|(word, _)| word).collect();
-                    fitted.vocabularies.insert(name, Vocabulary::new(words));
-                }
+                Ok(earlier) => warnings.extend(words.hold_against(earlier, &name)?),
+                Err(_) => learnt.push((name, Vocabulary::new(words.kept().map(str::to_owned).collect()))),
             }
         }
+        fitted.vocabularies.extend(learnt);
         fitted.tasks.extend(fit.tasks());
         fitted.metadata().map(|_| fitted)
     }
-}
-
-/// `counts` has the words that a fresh vocabulary would, among `total` values. If `earlier` has none of
-/// them, the column would be all zeros, and as a label it would be learnt to perfection.
-fn check_coverage(
-    column: &str,
-    earlier: &Vocabulary,
-    counts: &[(String, u64)],
-    total: u64,
-) -> Result<Option<String>> {
-    let unknown: Vec<_> = counts.iter().filter(|(word, _)| earlier.index(word) == 0).collect();
-    let Some((commonest, _)) = unknown.first() else { return Ok(None) };
-    let problem = format!(
-        "the model's vocabulary of {column:?} lacks {} of its {total} training values, such as {}, and gives them \
-         the index 0; to replace one from --init-weights, give --refit {column:?} and name the tensors that \
-         it sizes in --new-weights; beside an earlier phase's, index a column of another name",
-        unknown.iter().map(|(_, count)| count).sum::<u64>(),
-        excerpt(commonest)
-    );
-    if unknown.len() == counts.len() { Err(Error::settings(problem)) } else { Ok(Some(problem)) }
 }

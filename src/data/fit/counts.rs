@@ -1,0 +1,56 @@
+//! A column's words with their counts: which make a vocabulary, and whether another's fits them.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{FEATURE, Vocabulary};
+use crate::data::formats::excerpt;
+use crate::{Error, Result};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Words {
+    pub(super) counts: HashMap<String, u64>,
+    pub(super) least_count: u64,
+    pub(super) most_words: usize,
+}
+
+impl Words {
+    /// In a vocabulary's order.
+    pub(super) fn kept(&self) -> impl Iterator<Item = &str> {
+        let mut counts: Vec<_> =
+            self.counts.iter().filter(|(_, count)| **count >= self.least_count).collect();
+        counts.sort_unstable_by_key(|&(word, count)| (Reverse(count), word));
+        counts.into_iter().take(self.most_words).map(|(word, _)| &word[..])
+    }
+
+    /// A warning if `earlier` lacks a word that a fresh vocabulary would have, or all words.
+    ///
+    /// Several words that all become 0 are an error, since as labels they would be learnt to perfection.
+    /// A feature is never a label.
+    pub(super) fn hold_against(&self, earlier: &Vocabulary, column: &str) -> Result<Option<String>> {
+        let unknown = || self.counts.iter().filter(|(word, _)| earlier.index(word) == 0);
+        let lacks_all = unknown().count() == self.counts.len() && !earlier.words().is_empty();
+        let commonest = unknown().min_by_key(|&(word, count)| (Reverse(count), word));
+        let Some((example, _)) =
+            commonest.filter(|_| lacks_all || self.kept().any(|word| earlier.index(word) == 0))
+        else {
+            return Ok(None);
+        };
+        let name = column.strip_prefix(FEATURE).unwrap_or(column);
+        let problem = format!(
+            "the model's vocabulary of {name:?} lacks {} of its {} training values, such as {}, and gives them \
+             the index 0; to replace one from --init-weights, give --refit {name:?} and name the tensors that \
+             it sizes in --new-weights; beside an earlier phase's, index a column of another name",
+            unknown().map(|(_, count)| count).sum::<u64>(),
+            self.counts.values().sum::<u64>(),
+            excerpt(example)
+        );
+        if lacks_all && self.counts.len() > 1 && name == column {
+            Err(Error::settings(problem))
+        } else {
+            Ok(Some(problem))
+        }
+    }
+}
