@@ -80,7 +80,7 @@ pub(super) fn resolve(source: &Source, fields: &mut [Field]) -> Result<Vec<Rule>
     for (wanted, demand) in &source.demands {
         let chosen = match (columns::select_present(&schema, wanted, source.may_lack_columns), demand) {
             (Ok(chosen), _) => chosen,
-            // What is expected of a column does not have it read.
+            // An expectation of a column that is not read has nothing to check.
             (Err(_), Demand::Width(_) | Demand::Classes(_)) => continue,
             (Err(error), _) => return Err(error.within("--nulls")),
         };

@@ -44,9 +44,9 @@ impl Start {
             ),
             (None, None) => Default::default(),
         };
-        // A new run may have other classes, under a new head.
-        fitted.classes.retain(|_, _| saved.is_some());
         if saved.is_none() {
+            // A new run may have other classes, under a new head.
+            fitted.classes.clear();
             fitted.forget(&trainer.refit, !trainer.settings().new_weights.is_empty())?;
         }
         Ok(Self {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{FEATURE, Vocabulary};
+use super::{FEATURE, Vocabulary, plain_name};
 use crate::data::formats::excerpt;
 use crate::{Error, Result};
 
@@ -30,24 +30,25 @@ impl Words {
     /// Several words that all become 0 are an error, since as labels they would be learnt to perfection.
     /// A feature is never a label.
     pub(super) fn hold_against(&self, earlier: &Vocabulary, column: &str) -> Result<Option<String>> {
-        let unknown = || self.counts.iter().filter(|(word, _)| earlier.index(word) == 0);
-        let lacks_all = unknown().count() == self.counts.len() && !earlier.words().is_empty();
-        let commonest = unknown().min_by_key(|&(word, count)| (Reverse(count), word));
-        let Some((example, _)) =
-            commonest.filter(|_| lacks_all || self.kept().any(|word| earlier.index(word) == 0))
-        else {
+        let is_unknown = |word: &str| earlier.index(word) == 0;
+        let unknown: Vec<_> = self.counts.iter().filter(|(word, _)| is_unknown(word)).collect();
+        let Some((example, _)) = unknown.iter().min_by_key(|&&(word, count)| (Reverse(count), word)) else {
             return Ok(None);
         };
-        let name = column.strip_prefix(FEATURE).unwrap_or(column);
+        let lacks_all = unknown.len() == self.counts.len() && !earlier.words().is_empty();
+        if !lacks_all && !self.kept().any(is_unknown) {
+            return Ok(None);
+        }
+        let name = plain_name(column);
         let problem = format!(
             "the model's vocabulary of {name:?} lacks {} of its {} training values, such as {}, and gives them \
              the index 0; to replace one from --init-weights, give --refit {name:?} and name the tensors that \
              it sizes in --new-weights; beside an earlier phase's, index a column of another name",
-            unknown().map(|(_, count)| count).sum::<u64>(),
+            unknown.iter().map(|&(_, count)| count).sum::<u64>(),
             self.counts.values().sum::<u64>(),
             excerpt(example)
         );
-        if lacks_all && self.counts.len() > 1 && name == column {
+        if lacks_all && self.counts.len() > 1 && !column.starts_with(FEATURE) {
             Err(Error::settings(problem))
         } else {
             Ok(Some(problem))

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{FEATURE, Fit};
+use super::{Fit, plain_name};
 use crate::data::columns::{alike, any_matches};
 use crate::{Error, Result};
 
@@ -115,25 +115,29 @@ impl Fitted {
 
     /// Has the next fit pass learn these columns or features afresh.
     pub(crate) fn forget(&mut self, wanted: &[String], has_new_weights: bool) -> Result<()> {
-        let plain = |name: &String| name.strip_prefix(FEATURE).unwrap_or(name).to_owned();
-        let known: Vec<_> = self.statistics.keys().chain(self.vocabularies.keys()).map(plain).collect();
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        let known: Vec<_> =
+            self.statistics.keys().chain(self.vocabularies.keys()).map(|name| plain_name(name)).collect();
         let is_known = |one: &&str| known.iter().any(|name| any_matches(&[(*one).to_owned()], name));
-        let mut parts = wanted.iter().filter(|one| !known.contains(one)).flat_map(|one| one.split(','));
+        let mut parts =
+            wanted.iter().filter(|one| !known.contains(&one.as_str())).flat_map(|one| one.split(','));
         if let Some(unknown) = parts.find(|one| !is_known(one)) {
             return Err(Error::settings(format!(
                 "--refit {unknown:?} matches nothing that the initial weights were fitted on; they have {known:?}"
             )));
         }
-        let is_wanted = |name: &String| any_matches(wanted, &plain(name));
+        let is_wanted = |name: &String| any_matches(wanted, plain_name(name));
         if let Some(name) = self.vocabularies.keys().find(|name| is_wanted(name) && !has_new_weights) {
             return Err(Error::settings(format!(
                 "--refit numbers the words of {:?} anew; name the tensors that have a row for each in --new-weights",
-                plain(name)
+                plain_name(name)
             )));
         }
         self.statistics.retain(|name, _| !is_wanted(name));
         self.vocabularies.retain(|name, _| !is_wanted(name));
-        self.tasks.retain(|_| wanted.is_empty());
+        self.tasks.clear();
         Ok(())
     }
 

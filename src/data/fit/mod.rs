@@ -21,6 +21,11 @@ use crate::{Error, Result};
 /// Starts the name of a feature's copy of its column.
 pub(crate) const FEATURE: &str = "the feature ";
 
+/// The name that users know: the feature's, or else the column's.
+fn plain_name(column: &str) -> &str {
+    column.strip_prefix(FEATURE).unwrap_or(column)
+}
+
 /// What to learn from the training data before the first step, for [`Pipeline::fit`](crate::Pipeline::fit).
 ///
 /// Nulls and NaN do not count, and stay as they are. A column of lists has statistics for each place in them.
