@@ -28,11 +28,11 @@ install: build
 
 test:
 	@$(SETUP) --tools test
-	cargo test $(CARGO_FLAGS) --all-features
+	cargo test $(CARGO_FLAGS) --workspace --all-features
 
 test-data:
 	@$(SETUP) --tools test
-	EPOCHFLOW_DATA="$(abspath $(DATA))" cargo test $(CARGO_FLAGS) --all-features --tests -- --ignored --test-threads 1 --nocapture
+	EPOCHFLOW_DATA="$(abspath $(DATA))" cargo test $(CARGO_FLAGS) --workspace --all-features --tests -- --ignored --test-threads 1 --nocapture
 
 test-cluster: build
 	@$(SETUP) --tools test
@@ -49,8 +49,8 @@ test-manual: build
 
 lint:
 	@$(SETUP) --tools test lint
-	cargo fmt --check
-	cargo clippy $(CARGO_FLAGS) --all-features --all-targets -- -D warnings
+	cargo fmt --all --check
+	cargo clippy $(CARGO_FLAGS) --workspace --all-features --all-targets -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc $(CARGO_FLAGS) --all-features --no-deps --lib
 	.venv/bin/python -m ruff check
 	.venv/bin/python -m ruff format --check

@@ -20,19 +20,14 @@ mod cli;
 mod cluster;
 pub mod data;
 mod device;
-mod error;
-mod exit;
 pub mod features;
 pub mod metrics;
 pub mod nn;
 pub mod operators;
 pub mod optim;
-mod panics;
-mod plan;
 mod run;
-mod timeline;
-mod whole_file;
-mod wording;
+
+use epochflow_core::{error, exit, order, panics, timeline, whole_file, wording};
 
 pub use arrow;
 #[cfg(feature = "arrow2")]
@@ -42,9 +37,11 @@ pub use clap;
 pub use cli::command_line;
 pub use cluster::Cluster;
 pub use data::{samples::Samples, source::Source};
+#[doc(inline)]
 pub use error::{Error, ErrorKind, Result};
 pub use nn::hardware::{DeviceKind, Precision};
-pub use plan::Rng;
+#[doc(inline)]
+pub use order::Rng;
 pub use run::{Flags, Pipeline, Reading, Trainer, callbacks};
 pub use tch;
 pub use timely;

@@ -41,6 +41,6 @@ pub fn command_line() -> Result<()> {
 /// One line, whatever names and values are in it. A closed pipe ends the program quietly.
 fn say(text: impl Display) {
     if writeln!(std::io::stdout(), "{}", printable(&text.to_string()).replace('\n', "\\n")).is_err() {
-        crate::device::exit_now(0);
+        crate::exit::exit_now(0);
     }
 }

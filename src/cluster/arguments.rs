@@ -163,7 +163,7 @@ impl Cluster {
         }
     }
 
-    pub(super) fn patience(&self) -> Duration {
+    pub(super) fn peer_timeout(&self) -> Duration {
         Duration::from_secs_f64(self.timeout)
     }
 

@@ -21,7 +21,7 @@ use super::mesh::Mesh;
 use super::process::REGISTRY_KEY;
 use super::tracing::Tracing;
 use super::traffic::Counted;
-use super::{Cluster, Layout, Process, control};
+use super::{Cluster, Process, Topology, control};
 use crate::panics;
 use crate::{Error, Result};
 
@@ -41,18 +41,18 @@ impl Cluster {
         &self,
         work: impl Fn(&mut Worker) -> Result<T> + Send + Sync + 'static,
     ) -> Result<Vec<T>> {
-        let (layout, peers) = self.membership()?;
+        let (topology, peers) = self.membership()?;
         panics::install_hook();
         self.launch().iter().for_each(|_| Notice::Pid(std::process::id()).send());
         let tracing = self
             .timeline
             .as_ref()
-            .map(|path| Tracing::new(path, layout))
+            .map(|path| Tracing::new(path, topology))
             .transpose()
             .map_err(|error| self.abandon(error))?;
-        let (links, addresses) = join(self, layout, peers)?;
-        let (process, watchers) = self.watch(layout.among(&addresses), &addresses, &links, tracing)?;
-        let watchdog = watch_for_stalls(&process, SHORTEST_STALL.max(self.patience() / 2))?;
+        let (links, addresses) = join(self, topology, peers)?;
+        let (process, watchers) = self.watch(topology.among(&addresses), &addresses, &links, tracing)?;
+        let watchdog = watch_for_stalls(&process, SHORTEST_STALL.max(self.peer_timeout() / 2))?;
 
         let results = Arc::new(Mutex::new(Vec::new()));
         process.supervise(|| {
@@ -93,9 +93,9 @@ impl Cluster {
 
     /// Passes on an error from before the run to the peers that join within a moment.
     pub(crate) fn abandon(&self, error: Error) -> Error {
-        if let Some(layout) = self.layout().ok().filter(|layout| layout.processes > 1) {
-            let told = error.clone().within(format!("process {}", layout.process));
-            let mut brief = self.clone().timeout(self.patience().min(GRACE));
+        if let Some(topology) = self.topology().ok().filter(|topology| topology.processes > 1) {
+            let told = error.clone().within(format!("process {}", topology.process));
+            let mut brief = self.clone().timeout(self.peer_timeout().min(GRACE));
             brief.timeline = None;
             let _ = brief.execute(move |_| Err::<(), _>(told.clone()));
         }
@@ -104,7 +104,7 @@ impl Cluster {
 
     fn watch(
         &self,
-        layout: Layout,
+        topology: Topology,
         addresses: &[String],
         links: &[Option<Link>],
         tracing: Option<Tracing>,
@@ -115,9 +115,9 @@ impl Cluster {
             peers.iter().map(|_| crossbeam_channel::unbounded()).unzip();
         let sockets: Vec<_> = peers.iter().map(|(peer, link)| (*peer, &link.mesh)).collect();
         let track =
-            |name: &str| Some(tracing.as_ref()?.timeline.track(layout.process * layout.workers, name));
-        let mesh = Mesh::start(&sockets, layout.workers_on_host, track)?;
-        let process = Arc::new(Process::new(layout, senders, mesh, tracing, self));
+            |name: &str| Some(tracing.as_ref()?.timeline.track(topology.process * topology.workers, name));
+        let mesh = Mesh::start(&sockets, topology.workers_on_host, track)?;
+        let process = Arc::new(Process::new(topology, senders, mesh, tracing, self));
         let mut watchers = Vec::new();
         for ((peer, link), outbox) in peers.into_iter().zip(outboxes) {
             watchers.extend(control::watch(
@@ -126,7 +126,7 @@ impl Cluster {
                 &addresses[peer],
                 &link.control,
                 outbox,
-                self.patience(),
+                self.peer_timeout(),
             )?);
         }
         Ok((process, watchers))
@@ -149,8 +149,13 @@ impl Cluster {
             |link: &Link| link.data.try_clone().map(|socket| Counted(socket, process.mesh.traffic.clone()));
         let sockets =
             links.iter().map(|link| link.as_ref().map(counted).transpose()).collect::<Result<_, _>>()?;
-        let (builders, network) =
-            initialize_networking_from_sockets(local, sockets, process.layout.process, self.workers, hooks)?;
+        let (builders, network) = initialize_networking_from_sockets(
+            local,
+            sockets,
+            process.topology.process,
+            self.workers,
+            hooks,
+        )?;
         Ok((builders.into_iter().map(AllocatorBuilder::Tcp).collect(), Box::new(network)))
     }
 }

@@ -12,9 +12,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::mesh::{Letter, Mail, Subject, Tag, Wire};
-use super::{Layout, Process};
+use super::{Process, Topology};
 use crate::device::Flat;
-use crate::plan::Key;
+use crate::order::Key;
 use crate::timeline::span;
 use crate::{Error, Result};
 
@@ -24,7 +24,7 @@ type Arrivals = Mutex<Vec<(usize, Box<dyn Any + Send>)>>;
 /// One worker's handle.
 pub(crate) struct Group {
     pub(crate) worker: usize,
-    pub(crate) layout: Layout,
+    pub(crate) topology: Topology,
     process: Arc<Process>,
     channel: u64,
     meetings: AtomicU64,
@@ -37,7 +37,7 @@ impl Group {
     pub(crate) fn new(process: &Arc<Process>, worker: usize, topic: &str) -> Result<Self> {
         Ok(Self {
             worker,
-            layout: process.layout,
+            topology: process.topology,
             process: process.clone(),
             channel: Key::new(0).named(topic).bits(),
             meetings: AtomicU64::new(0),
@@ -47,16 +47,16 @@ impl Group {
     }
 
     pub(crate) fn size(&self) -> usize {
-        self.layout.processes * self.layout.workers
+        self.topology.processes * self.topology.workers
     }
 
     pub(crate) fn process_of(&self, worker: usize) -> usize {
-        worker / self.layout.workers
+        worker / self.topology.workers
     }
 
     /// Each process starts with another, so that not all send to the same one at once.
     pub(crate) fn other_processes(&self) -> impl Iterator<Item = usize> + use<> {
-        let Layout { process, processes, .. } = self.layout;
+        let Topology { process, processes, .. } = self.topology;
         (1..processes).map(move |later| (process + later) % processes)
     }
 
@@ -68,10 +68,10 @@ impl Group {
         conclude: impl FnOnce(Vec<T>, u64) -> Result<R>,
     ) -> Result<Arc<R>> {
         let (turn, inbox) = (self.meetings.fetch_add(1, Relaxed), &self.process.mesh.inbox);
-        let key = |worker: usize| (self.tag(Subject::Met, turn, worker), self.layout.process);
+        let key = |worker: usize| (self.tag(Subject::Met, turn, worker), self.topology.process);
         let mut arrivals = self.arrivals.lock().unwrap();
         arrivals.push((self.worker, Box::new(value)));
-        if arrivals.len() < self.layout.workers {
+        if arrivals.len() < self.topology.workers {
             drop(arrivals);
             let Mail::Local(result) = self.waiting(|| inbox.take(key(self.worker)))? else {
                 unreachable!("meetings are local")
@@ -84,8 +84,8 @@ impl Group {
         let values =
             all.into_iter().map(|(_, value)| *value.downcast().expect("all are at the same meeting"));
         let (result, first) =
-            (Arc::new(conclude(values.collect(), turn)?), self.layout.process * self.layout.workers);
-        for sibling in (first..first + self.layout.workers).filter(|&sibling| sibling != self.worker) {
+            (Arc::new(conclude(values.collect(), turn)?), self.topology.process * self.topology.workers);
+        for sibling in (first..first + self.topology.workers).filter(|&sibling| sibling != self.worker) {
             inbox.deliver(key(sibling), Mail::Local(result.clone()));
         }
         Ok(result)
@@ -106,8 +106,8 @@ impl Group {
         trim: impl Fn(&T) -> Option<T>,
     ) -> Result<Arc<Vec<T>>> {
         self.meet(value, |mut own, turn| {
-            let (tag, here) = (self.tag(Subject::Values, turn, 0), self.layout.process);
-            if self.layout.processes == 1 {
+            let (tag, here) = (self.tag(Subject::Values, turn, 0), self.topology.process);
+            if self.topology.processes == 1 {
                 return Ok(own);
             }
             let whole = encode(&own)?;
@@ -117,7 +117,7 @@ impl Group {
                 self.send_now(peer, move |wire| wire.send(tag, &note, &[]));
             }
             let mut all = Vec::with_capacity(self.size());
-            for peer in 0..self.layout.processes {
+            for peer in 0..self.topology.processes {
                 if peer == here {
                     all.append(&mut own);
                 } else {

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use super::greeting::{CHANNELS, Caller, Heard, Hello, Token, greet};
 use super::membership::Peers;
-use super::{Cluster, Layout, meeting};
+use super::{Cluster, Topology, meeting};
 use crate::{Error, Result};
 
 const POLL: Duration = Duration::from_millis(2);
@@ -44,8 +44,8 @@ pub(super) struct Joining<'a> {
 }
 
 /// The links, and each process's address.
-pub(super) fn join(cluster: &Cluster, layout: Layout, peers: Peers) -> Result<(Links, Vec<String>)> {
-    let Layout { process, processes, workers, .. } = layout;
+pub(super) fn join(cluster: &Cluster, topology: Topology, peers: Peers) -> Result<(Links, Vec<String>)> {
+    let Topology { process, processes, workers, .. } = topology;
     let (token, listener) = match &peers {
         Peers::None => return Ok((vec![None], Vec::new())),
         Peers::Listed(addresses) => (cluster.find_token()?, listen(process, addresses)?),
@@ -65,7 +65,7 @@ pub(super) fn join(cluster: &Cluster, layout: Layout, peers: Peers) -> Result<(L
         port: local.port(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
     };
-    let (deadline, [abandoned, has_refused]) = (Instant::now() + cluster.patience(), Default::default());
+    let (deadline, [abandoned, has_refused]) = (Instant::now() + cluster.peer_timeout(), Default::default());
     let mut joining = Joining { cluster, token, own, listener, deadline, abandoned, has_refused };
     let (mut links, addresses) = match peers {
         Peers::Meeting(address) => meeting::meet(&joining, &address)?,
@@ -73,7 +73,7 @@ pub(super) fn join(cluster: &Cluster, layout: Layout, peers: Peers) -> Result<(L
         Peers::None => unreachable!("a lone process has returned"),
     };
     if links.len() < processes {
-        joining.deadline = Instant::now() + cluster.patience();
+        joining.deadline = Instant::now() + cluster.peer_timeout();
         links.extend(joining.connect(&addresses, links.len())?);
     }
     joining.check_whole(&links, |peer| addresses.get(peer)).map(|()| (links, addresses))
@@ -133,7 +133,7 @@ impl Joining<'_> {
             false => Err(Error::cluster(format!(
                 "{} did not join within {:?}; {advice}",
                 missing.join(" and "),
-                self.cluster.patience()
+                self.cluster.peer_timeout()
             ))),
         }
     }

@@ -14,7 +14,7 @@ pub(crate) const MOST_PROCESSES: usize = 4096;
 
 /// How many workers there are, and which are here.
 #[derive(Clone, Copy)]
-pub(crate) struct Layout {
+pub(crate) struct Topology {
     pub(crate) process: usize,
     pub(crate) processes: usize,
     /// In each process.
@@ -35,7 +35,7 @@ pub(super) enum Peers {
     Meeting(String),
 }
 
-impl Layout {
+impl Topology {
     pub(super) fn among(self, addresses: &[String]) -> Self {
         let host = |address: &String| {
             let resolved = address.to_socket_addrs().ok()?.next()?.ip();
@@ -50,11 +50,11 @@ impl Layout {
 
 impl Cluster {
     /// Checks the arguments too.
-    pub(crate) fn layout(&self) -> Result<Layout> {
-        self.membership().map(|(layout, _)| layout)
+    pub(crate) fn topology(&self) -> Result<Topology> {
+        self.membership().map(|(topology, _)| topology)
     }
 
-    pub(super) fn membership(&self) -> Result<(Layout, Peers)> {
+    pub(super) fn membership(&self) -> Result<(Topology, Peers)> {
         let (workers, timeout, scheduled) = (self.workers, self.timeout, self.scheduled()?);
         let process = self.process.or(scheduled.as_ref().map(|one| one.process)).unwrap_or(0);
         let processes = self.processes.or(scheduled.as_ref().and_then(|one| one.processes)).unwrap_or(1);
@@ -84,7 +84,7 @@ impl Cluster {
         let unused_hostfile = processes == 1 && self.hostfile.as_ref().is_some_and(names_others);
         let peers = if processes == 1 { Peers::None } else { self.peers(processes, scheduled)? };
         Ok((
-            Layout {
+            Topology {
                 process,
                 processes,
                 workers,

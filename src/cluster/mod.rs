@@ -22,7 +22,7 @@ mod traffic;
 pub use arguments::Cluster;
 pub(crate) use arguments::parse_arguments;
 pub(crate) use group::Group;
-pub(crate) use membership::{Layout, MOST_PROCESSES};
+pub(crate) use membership::{MOST_PROCESSES, Topology};
 pub(crate) use mesh::{Letter, Subject, Tag, Wire};
 
 pub(crate) use process::Process;

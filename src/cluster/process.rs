@@ -17,7 +17,7 @@ use super::control::Frame;
 use super::mesh::Mesh;
 use super::stalls::{self, Activities, Activity};
 use super::tracing::{self, Tracing};
-use super::{Cluster, Layout};
+use super::{Cluster, Topology};
 use crate::panics::{Aborted, catch};
 use crate::timeline::Track;
 use crate::{Error, ErrorKind, Result};
@@ -30,7 +30,7 @@ const WAIT_FOR_CAUSE: Duration = Duration::from_secs(2);
 type Shared = Arc<OnceLock<Result<Arc<dyn Any + Send + Sync>>>>;
 
 pub(crate) struct Process {
-    pub(crate) layout: Layout,
+    pub(crate) topology: Topology,
     pub(crate) activities: Activities,
     /// The longest wait for a peer to join or to show life.
     pub(crate) patience: Duration,
@@ -78,23 +78,23 @@ impl Drop for Watch {
 
 impl Process {
     pub(super) fn new(
-        layout: Layout,
+        topology: Topology,
         outboxes: Vec<Sender<Frame>>,
         mesh: Arc<Mesh>,
         tracing: Option<Tracing>,
         cluster: &Cluster,
     ) -> Self {
         let (running, failed) = crossbeam_channel::bounded(0);
-        let (activities, first) = (Activities::default(), layout.process * layout.workers);
-        let stepping = (first..first + layout.workers)
+        let (activities, first) = (Activities::default(), topology.process * topology.workers);
+        let stepping = (first..first + topology.workers)
             .map(|worker| activities.add(worker, "an operator on Timely's thread"))
             .collect();
         Self {
-            layout,
+            topology,
             activities,
             stepping,
             quiet: cluster.quiet,
-            patience: cluster.patience(),
+            patience: cluster.peer_timeout(),
             mesh,
             tracing,
             failed,
@@ -111,7 +111,7 @@ impl Process {
 
     /// What the Timely thread of a worker of this process does.
     pub(crate) fn stepping(&self, worker: usize) -> &Arc<Activity> {
-        &self.stepping[worker % self.layout.workers]
+        &self.stepping[worker % self.topology.workers]
     }
 
     /// One step, or a short sleep. A step that takes long gets a warning.
@@ -122,7 +122,7 @@ impl Process {
     /// Here, and on process 0.
     pub(super) fn warn(&self, text: String) {
         self.show(&text);
-        if self.layout.process > 0 {
+        if self.topology.process > 0 {
             // A link that has ended has said why.
             let _ = self.outboxes[0].send(Frame::Warning(text));
         }
@@ -139,7 +139,7 @@ impl Process {
         let Some((events, is_full)) = self.tracing.as_ref().map(|tracing| tracing.timeline.take()) else {
             return;
         };
-        if self.layout.process == 0 {
+        if self.topology.process == 0 {
             self.write_events(&events);
         } else if !events.is_empty() {
             // A link that has ended has said why.
@@ -241,7 +241,7 @@ impl Process {
             let (cell, asked) = state.shared.entry(topic.to_owned()).or_default();
             *asked += 1;
             let cell = cell.clone();
-            if *asked == self.layout.workers {
+            if *asked == self.topology.workers {
                 state.shared.remove(topic);
             }
             cell
@@ -255,13 +255,13 @@ impl Process {
     /// The control links bound the wait: a peer that dies or falls silent ends it.
     pub(crate) fn all_gather(&self, topic: &str, value: Bytes) -> Result<Vec<Bytes>> {
         self.post(topic, value);
-        (0..self.layout.processes).map(|peer| self.receive(topic, peer)).collect()
+        (0..self.topology.processes).map(|peer| self.receive(topic, peer)).collect()
     }
 
     /// Sends `value` to all processes, this one too. Each must [`receive`](Self::receive) it once.
     pub(crate) fn post(&self, topic: &str, value: Bytes) {
         self.send(&Frame::Post { topic: topic.to_owned(), value: value.clone() });
-        self.deliver(topic.to_owned(), self.layout.process, value);
+        self.deliver(topic.to_owned(), self.topology.process, value);
     }
 
     pub(crate) fn receive(&self, topic: &str, peer: usize) -> Result<Bytes> {
@@ -300,7 +300,7 @@ impl Process {
         own: impl FnOnce() -> T,
     ) -> Result<T> {
         self.share(topic, || {
-            if self.layout.processes == 1 {
+            if self.topology.processes == 1 {
                 return Ok(own());
             }
             let own = bincode::serialize(&own()).map_err(Error::cluster)?;

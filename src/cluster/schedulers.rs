@@ -1,6 +1,6 @@
 //! What launchers and schedulers tell a process through its environment.
 
-use crate::plan::Key;
+use crate::order::Key;
 use crate::{Error, Result};
 
 pub(crate) const PROCESS: &str = "EPOCHFLOW_PROCESS";

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use timely::logging::{StartStop, TimelyEvent, TimelyEventBuilder};
 use timely::worker::Worker;
 
-use super::Layout;
+use super::Topology;
 use crate::timeline::Timeline;
 use crate::{Error, Result};
 
@@ -26,14 +26,14 @@ pub(super) struct Tracing {
 }
 
 impl Tracing {
-    pub(super) fn new(path: &Path, layout: Layout) -> Result<Self> {
+    pub(super) fn new(path: &Path, topology: Topology) -> Result<Self> {
         let create = || {
             check_is_free(path)?;
             File::create(path).map_err(|cause| Error::file("write the timeline", path, cause))
         };
-        let file = Mutex::new((layout.process == 0).then(create).transpose()?);
+        let file = Mutex::new((topology.process == 0).then(create).transpose()?);
         let tracing =
-            Self { timeline: Timeline::new(MOST_BYTES / layout.processes), path: path.to_owned(), file };
+            Self { timeline: Timeline::new(MOST_BYTES / topology.processes), path: path.to_owned(), file };
         tracing.write(OPENING)?;
         Ok(tracing)
     }

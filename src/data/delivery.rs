@@ -21,7 +21,7 @@ pub(super) enum Request {
     Mask(String),
 }
 
-pub(crate) struct Delivery {
+pub(crate) struct DeviceBatch {
     pub(super) device: Device,
     state: Mutex<State>,
 }
@@ -32,7 +32,7 @@ struct State {
     asked: Vec<Request>,
 }
 
-impl Delivery {
+impl DeviceBatch {
     pub(crate) fn new(device: Device) -> Arc<Self> {
         Arc::new(Self { device, state: Mutex::default() })
     }
@@ -62,7 +62,7 @@ impl Delivery {
     }
 }
 
-impl fmt::Debug for Delivery {
+impl fmt::Debug for DeviceBatch {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.device.fmt(formatter)
     }

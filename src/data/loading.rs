@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Manifest, Place, Reader, Samples, Source};
-use crate::plan::Key;
+use super::{Manifest, Reader, Samples, SortKey, Source};
+use crate::order::Key;
 use crate::{Error, Result};
 
 impl Source {
@@ -24,7 +24,7 @@ impl Source {
                     .checked_sub(1)
                     .ok_or_else(|| manifest.refuse_bad_row(first_id + row as u64, problem))?;
             }
-            let samples = Samples::new(rows.records.clone(), first_id, Place::new(0), 0, Key::new(0));
+            let samples = Samples::new(rows.records.clone(), first_id, SortKey::new(0), 0, Key::new(0));
             blocks.push(match rows.flaws.mask(samples.len()) {
                 Some(stays) => samples.split(&stays)?.0,
                 None => samples,

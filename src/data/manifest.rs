@@ -15,7 +15,7 @@ use super::limits::{BLOCKS, DECODED_BYTES};
 use super::opening::{self, Opened, Origin, Places, common_columns};
 use super::rules::{self, Rule};
 use super::{FileRecord, Source};
-use crate::plan::{BlockIndex, Key};
+use crate::order::{BlockIndex, Key};
 use crate::{Error, Result};
 
 /// Of each kind of warning about single files.

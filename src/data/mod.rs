@@ -31,7 +31,7 @@ mod vectors;
 
 pub(crate) use changes::FileRecord;
 pub(crate) use codes::{Code, Codes};
-pub(crate) use delivery::Delivery;
+pub(crate) use delivery::DeviceBatch;
 pub(crate) use fit::{FEATURE, Summary};
 pub use fit::{Fit, Fitted, Statistics, Vocabulary};
 pub(crate) use formats::record_checksum;
@@ -41,10 +41,10 @@ pub(crate) use manifest::Manifest;
 pub(crate) use nesting::sum_of_numbers;
 pub(crate) use outputs::column as column_of;
 pub use panel::Panel;
-pub(crate) use permuted::{Permuted, Ranked};
+pub(crate) use permuted::{Permuted, ScatteredChunk};
 pub(crate) use reader::{Flaws, Reader};
 pub use rules::Nulls;
-pub(crate) use samples::{Place, Samples};
+pub(crate) use samples::{Samples, SortKey};
 
 pub use sequences::Sequences;
 pub(crate) use source::{Lineage, Source};

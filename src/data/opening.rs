@@ -14,8 +14,8 @@ use super::schema::{canonical, depth, widen};
 use super::source::Location;
 use super::storage::Spill;
 use super::{Source, columns};
+use crate::order::Key;
 use crate::panics::catch;
-use crate::plan::Key;
 use crate::{Error, Result};
 
 /// Opening a remote file is mostly waiting.

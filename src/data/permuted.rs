@@ -18,7 +18,7 @@ use super::samples::alike;
 use crate::Result;
 
 /// Some rows of a run, each with its place in the new order.
-pub(crate) type Ranked = (Samples, Vec<(u32, u32)>);
+pub(crate) type ScatteredChunk = (Samples, Vec<(u32, u32)>);
 
 pub(crate) struct Permuted {
     schema: SchemaRef,
@@ -34,7 +34,7 @@ pub(crate) struct Permuted {
 
 impl Permuted {
     /// There must be a run. `picks` is the same order as the runs' ranks give.
-    pub(crate) fn new(ranked: Vec<Ranked>, picks: Arc<[(u32, u32)]>) -> Result<Self> {
+    pub(crate) fn new(ranked: Vec<ScatteredChunk>, picks: Arc<[(u32, u32)]>) -> Result<Self> {
         let (runs, ranks): (Vec<_>, Vec<_>) = ranked.into_iter().unzip();
         let schema = alike(&runs.iter().collect::<Vec<_>>())?[0].schema();
         let ids = place(runs.iter().map(Samples::ids), &ranks).into();

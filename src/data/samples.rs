@@ -11,8 +11,8 @@ use arrow::ipc::{reader::StreamReader, writer::StreamWriter};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use tch::Device;
 
-use super::{Delivery, columns};
-use crate::plan::{Key, Rng};
+use super::{DeviceBatch, columns};
+use crate::order::{Key, Rng};
 use crate::{Error, Result};
 
 /// A run of samples: Arrow columns, and beside them an id for each row.
@@ -34,7 +34,7 @@ pub struct Samples {
     ids: ScalarBuffer<u64>,
     /// The source row behind each sample, once some are made from others.
     origins: Option<ScalarBuffer<u64>>,
-    pub(crate) place: Place,
+    pub(crate) sort_key: SortKey,
     /// Its batch within the epoch, once it is in one.
     pub(crate) batch: Option<u64>,
     pub(crate) training: bool,
@@ -42,30 +42,30 @@ pub struct Samples {
     key: Key,
     pub(super) device: Device,
     /// Only for the very rows and columns of a micro-batch.
-    pub(super) delivery: Option<Arc<Delivery>>,
+    pub(super) delivery: Option<Arc<DeviceBatch>>,
 }
 
 /// Orders the runs of one timestamp, so that the order in which they arrive never matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Place {
+pub(crate) struct SortKey {
     pub(crate) part: u64,
     pub(crate) offset: u64,
 }
 
-impl Place {
+impl SortKey {
     pub(crate) fn new(part: u64) -> Self {
         Self { part, offset: 0 }
     }
 }
 
 impl Samples {
-    pub(crate) fn new(records: RecordBatch, first_id: u64, place: Place, epoch: u64, key: Key) -> Self {
+    pub(crate) fn new(records: RecordBatch, first_id: u64, sort_key: SortKey, epoch: u64, key: Key) -> Self {
         let ids = (first_id..first_id + records.num_rows() as u64).collect();
         Self {
             records,
             ids,
             origins: None,
-            place,
+            sort_key,
             batch: None,
             training: true,
             epoch,
@@ -118,7 +118,7 @@ impl Samples {
         self.device
     }
 
-    pub(crate) fn delivered(self, delivery: Option<Arc<Delivery>>) -> Self {
+    pub(crate) fn delivered(self, delivery: Option<Arc<DeviceBatch>>) -> Self {
         Self { device: delivery.as_ref().map_or(Device::Cpu, |delivery| delivery.device), delivery, ..self }
     }
 
@@ -176,7 +176,7 @@ impl Samples {
             records: self.records.slice(offset, len),
             ids: self.ids.slice(offset, len),
             origins: self.origins.as_ref().map(|origins| origins.slice(offset, len)),
-            place: Place { offset: self.place.offset + offset as u64, ..self.place },
+            sort_key: SortKey { offset: self.sort_key.offset + offset as u64, ..self.sort_key },
             delivery: None,
             ..*self
         }
@@ -309,7 +309,7 @@ struct Wire {
     records: bytes::Bytes,
     ids: Vec<u64>,
     origins: Option<Vec<u64>>,
-    place: Place,
+    sort_key: SortKey,
     batch: Option<u64>,
     training: bool,
     epoch: u64,
@@ -323,17 +323,17 @@ impl Serialize for Samples {
             writer.write(&self.records)?;
             writer.into_inner()
         };
-        let Self { place, batch, training, epoch, key, .. } = *self;
+        let Self { sort_key, batch, training, epoch, key, .. } = *self;
         let records = encode().map_err(ser::Error::custom)?.into();
         let origins = self.origins.as_ref().map(|origins| origins.to_vec());
-        Wire { records, ids: self.ids.to_vec(), origins, place, batch, training, epoch, key }
+        Wire { records, ids: self.ids.to_vec(), origins, sort_key, batch, training, epoch, key }
             .serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Samples {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Wire { records, ids, origins, place, batch, training, epoch, key } =
+        let Wire { records, ids, origins, sort_key, batch, training, epoch, key } =
             Wire::deserialize(deserializer)?;
         let mut reader = StreamReader::try_new(&records[..], None).map_err(de::Error::custom)?;
         let records = reader.next().ok_or_else(|| de::Error::missing_field("records"))?;
@@ -342,7 +342,7 @@ impl<'de> Deserialize<'de> for Samples {
             records,
             ids: ids.into(),
             origins: origins.map(Into::into),
-            place,
+            sort_key,
             batch,
             training,
             epoch,

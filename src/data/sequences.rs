@@ -12,7 +12,7 @@ use twox_hash::XxHash3_64;
 use super::outputs::nested;
 use super::{Source, Table};
 use crate::device::Floats;
-use crate::plan::Key;
+use crate::order::Key;
 use crate::{Error, Result};
 
 /// Cuts series of shape `[places, steps, values]` into samples that each hold a stretch of steps of all places.

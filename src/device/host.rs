@@ -1,7 +1,5 @@
 //! What depends on the operating system or the processor.
 
-use std::io::Write;
-
 /// Keeps freed tensors in the heap, so that the next step does not fault their pages in again.
 ///
 /// This holds for the whole process. It does nothing outside glibc, or where the user has set
@@ -69,13 +67,6 @@ pub(crate) fn most_open_files() -> u64 {
             libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: limit.rlim_max, ..limit }) == 0;
         if raised { limit.rlim_max } else { limit.rlim_cur }
     }
-}
-
-/// Ends the process without running libtorch's destructors, which crash under a running kernel.
-pub(crate) fn exit_now(status: u8) -> ! {
-    let _ = std::io::stdout().flush();
-    // SAFETY: `_exit` has no preconditions.
-    unsafe { libc::_exit(status.into()) }
 }
 
 /// Runs an `#[inline(always)]` closure with the widest vector instructions that the processor has.

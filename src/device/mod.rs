@@ -25,8 +25,8 @@ pub(crate) use cuda::{SideStream, count_gpus, upload, use_device};
 pub(crate) use driver::{driver_version, gpu_identity};
 pub(crate) use flat::{ALIGNMENT, Flat};
 pub(crate) use host::{
-    all_finite, exit_now, give_way, keep_freed_memory, keep_send_queue_short, most_open_files,
-    resident_bytes, stop_pacing, vectorised,
+    all_finite, give_way, keep_freed_memory, keep_send_queue_short, most_open_files, resident_bytes,
+    stop_pacing, vectorised,
 };
 pub(crate) use matrix::{Aligned, Matrix};
 pub(crate) use memory::{Floats, bytes_of, fill_floats, overwrite, tensor_from_bytes};

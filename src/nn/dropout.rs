@@ -4,7 +4,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::{MicroBatch, Vars};
 use crate::device::{fill_floats, upload};
-use crate::plan::{GOLDEN_RATIO, MIXING};
+use crate::order::{GOLDEN_RATIO, MIXING};
 use crate::{Error, Result, Rng};
 
 /// Zeroes each element with a given probability, and scales the others to keep the mean.
@@ -75,7 +75,8 @@ fn high_bits(rngs: impl Iterator<Item = Rng>, count: usize, device: Device) -> R
     let shifted = |bits: &Tensor, by: u32| {
         bits.f_bitwise_right_shift_tensor_scalar(i64::from(by))?.f_bitwise_and_((u64::MAX >> by) as i64)
     };
-    let states = Tensor::f_from_slice(&rngs.map(|rng| rng.state as i64).collect::<Vec<_>>())?;
+    let states =
+        Tensor::f_from_slice(&rngs.map(|rng| crate::order::rng_state(&rng) as i64).collect::<Vec<_>>())?;
     let steps = Tensor::f_arange_start(1, count as i64 + 1, (Kind::Int64, device))?
         .f_mul_scalar_(GOLDEN_RATIO as i64)?;
     let mut bits = upload(states, device)?.f_unsqueeze(1)?.f_add(&steps)?;

@@ -7,7 +7,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::{Bags, Gradient, Init, MicroBatch, Rows, Vars, Weights};
 use crate::device::{Floats, attach_backward, fill_floats, upload};
-use crate::plan::Key;
+use crate::order::Key;
 use crate::{Error, Result};
 
 /// A table of vectors, saved as `weight` of shape `[rows, width]` like that of `torch.nn.Embedding`.

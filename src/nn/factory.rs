@@ -9,7 +9,7 @@ use tch::{Device, nn};
 use super::vars::Declared;
 use super::{Meter, Model, Vars};
 use crate::data::Fitted;
-use crate::plan::Key;
+use crate::order::Key;
 use crate::{Error, Result};
 
 type Build = dyn Fn(&Vars) -> Result<Box<dyn Model>> + Send + Sync;

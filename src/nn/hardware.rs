@@ -36,7 +36,7 @@ pub enum Precision {
 
 /// One worker's place.
 #[derive(Clone, Copy)]
-pub(crate) struct Seat {
+pub(crate) struct Placement {
     pub(crate) worker: usize,
     pub(crate) device: Device,
     pub(crate) precision: Precision,

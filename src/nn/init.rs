@@ -68,7 +68,7 @@ impl Init {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::Key;
+    use crate::order::Key;
 
     #[test]
     fn draws_have_the_deviation_and_the_bound_of_their_formula() {

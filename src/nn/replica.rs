@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
 use super::embedding::Table;
-use super::terms::{HeadShare, Terms};
-use super::{Factory, MicroBatch, Model, Rows, Seat, Weights};
+use super::terms::{HeadLoss, Terms};
+use super::{Factory, MicroBatch, Model, Placement, Rows, Weights};
 use crate::device::{self, Autocast};
 
 use crate::timeline::span;
@@ -21,7 +21,7 @@ pub(crate) struct Replica {
     buffers: Vec<Tensor>,
     /// The last of the parameters are their anchors.
     tables: Vec<Arc<Table>>,
-    seat: Seat,
+    placement: Placement,
 }
 
 /// One micro-batch's gradient of one parameter.
@@ -35,7 +35,7 @@ pub(crate) enum Gradient {
 
 /// What a micro-batch adds to its step, besides gradients.
 pub(crate) struct Outcome {
-    pub(crate) heads: Vec<HeadShare>,
+    pub(crate) heads: Vec<HeadLoss>,
     pub(crate) observation: Option<Observation>,
 }
 
@@ -48,10 +48,10 @@ pub(crate) struct Observation {
 }
 
 impl Replica {
-    pub(crate) fn new(factory: &Factory, weights: &Weights, seat: Seat) -> Result<Self> {
-        let (model, store, declared) = factory.build(seat.device)?;
-        let (parameters, buffers) = weights.bind(&store, &declared.tables, seat)?;
-        Ok(Self { model, weights: weights.clone(), parameters, buffers, tables: declared.tables, seat })
+    pub(crate) fn new(factory: &Factory, weights: &Weights, placement: Placement) -> Result<Self> {
+        let (model, store, declared) = factory.build(placement.device)?;
+        let (parameters, buffers) = weights.bind(&store, &declared.tables, placement)?;
+        Ok(Self { model, weights: weights.clone(), parameters, buffers, tables: declared.tables, placement })
     }
 
     /// `deliver` hears of each parameter once, as early as possible: with the gradient of the loss
@@ -117,7 +117,7 @@ impl Replica {
     fn forward<T>(&mut self, call: impl FnOnce(&dyn Model) -> Result<T>) -> Result<T> {
         let _span = span("forward");
         self.weights.restore_buffers(&mut self.buffers)?;
-        let _autocast = Autocast::to(self.seat.precision.kind(), self.seat.device);
+        let _autocast = Autocast::to(self.placement.precision.kind(), self.placement.device);
         call(&*self.model)
     }
 

@@ -10,13 +10,13 @@ use crate::Result;
 use crate::device::{Flat, bytes_of, tensor_from_bytes, upload};
 
 /// Laid out as on the host.
-pub(crate) struct Resident {
+pub(crate) struct DeviceWeights {
     pub(crate) flat: Tensor,
     /// By their place among the parameters, each in its own shape.
     pub(crate) tables: BTreeMap<usize, Tensor>,
 }
 
-impl Resident {
+impl DeviceWeights {
     pub(super) fn new(flat: &Flat, parameters: &[Parameter], device: Device) -> Result<Self> {
         let mut tables = BTreeMap::new();
         for (index, Parameter { shape, table, .. }) in parameters.iter().enumerate() {

@@ -12,7 +12,7 @@ use crate::{Error, Result};
 
 /// A micro-batch's sum for one head, divided by the whole batch's count.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct HeadShare {
+pub(crate) struct HeadLoss {
     pub(crate) name: String,
     pub(crate) weight: f64,
     pub(crate) value: f64,
@@ -23,7 +23,7 @@ pub(crate) struct HeadShare {
 }
 
 /// Each head that has any, as its sum, its divisor, and its share but for the value.
-pub(super) struct Terms(Vec<(Tensor, f64, HeadShare)>);
+pub(super) struct Terms(Vec<(Tensor, f64, HeadLoss)>);
 
 impl Terms {
     pub(super) fn new(heads: Vec<Head>, batch: &MicroBatch) -> Result<Self> {
@@ -63,7 +63,7 @@ impl Terms {
             }
             let terms_per_row = if let Count::PerRow { terms, .. } = count { Some(terms) } else { None };
             let batch_count = if let Count::Whole = count { batch.batch_rows() as f64 } else { divisor };
-            terms.push((sum, divisor, HeadShare { name, weight, value: 0.0, batch_count, terms_per_row }));
+            terms.push((sum, divisor, HeadLoss { name, weight, value: 0.0, batch_count, terms_per_row }));
         }
         Ok(Self(terms))
     }
@@ -76,7 +76,7 @@ impl Terms {
     }
 
     /// On a GPU this is the one wait for all heads, so it comes after the backward pass.
-    pub(super) fn shares(self) -> Result<Vec<HeadShare>> {
+    pub(super) fn shares(self) -> Result<Vec<HeadLoss>> {
         if self.0.is_empty() {
             return Ok(Vec::new());
         }
@@ -89,7 +89,7 @@ impl Terms {
             .0
             .into_iter()
             .zip(sums)
-            .map(|((_, divisor, share), sum)| HeadShare { value: sum / divisor, ..share })
+            .map(|((_, divisor, share), sum)| HeadLoss { value: sum / divisor, ..share })
             .collect())
     }
 }

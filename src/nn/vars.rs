@@ -12,7 +12,7 @@ use super::embedding::Table;
 use super::{Init, Meter};
 use crate::data::Fitted;
 use crate::metrics::Metric;
-use crate::plan::Key;
+use crate::order::Key;
 
 /// Whose defaults the layers take.
 ///

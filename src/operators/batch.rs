@@ -17,8 +17,8 @@ use super::flow::Link;
 use super::regroup::{Regroup, regroup};
 use super::stash::{Stash, earliest};
 use super::{Flow, Ledger, SampleStream};
-use crate::data::Place;
-use crate::plan::Cut;
+use crate::data::SortKey;
+use crate::order::BatchLayout;
 use crate::{Result, Samples};
 
 /// Batching, on a stream from `shuffle_buffer` or [`Flow::partition`].
@@ -63,13 +63,13 @@ impl<'scope> Batch<'scope> for SampleStream<'scope> {
 }
 
 fn assemble(mut slices: Vec<Samples>) -> Result<Vec<Samples>> {
-    slices.sort_by_key(|slice| slice.place);
-    let micro_batches = slices.chunk_by(|left, right| left.place.part == right.place.part);
+    slices.sort_by_key(|slice| slice.sort_key);
+    let micro_batches = slices.chunk_by(|left, right| left.sort_key.part == right.sort_key.part);
     micro_batches.map(|slices| Samples::concat(&slices.iter().collect::<Vec<_>>())).collect()
 }
 
 struct Cutter {
-    cut: Cut,
+    cut: BatchLayout,
     prefetch: usize,
     /// The epoch's rows that are sent and that are taken up, over all workers. A resume starts with
     /// more sent than taken up, and throws the difference away.
@@ -142,7 +142,7 @@ impl Regroup for Cutter {
                 self.own.push_front((position + fitting as u64, slice.slice(fitting, slice.len() - fitting)));
                 slice = slice.slice(0, fitting);
             }
-            slice.place = Place { part: micro_batch, offset: row };
+            slice.sort_key = SortKey { part: micro_batch, offset: row };
             slice.batch = Some(start / self.cut.batch_rows);
             slices.push((self.cut.worker_of(micro_batch), slice));
         }

@@ -11,7 +11,7 @@ use timely::dataflow::operators::Operator;
 use super::stash::{Stash, earliest};
 use super::{SampleStream, Time};
 use crate::Samples;
-use crate::data::Place;
+use crate::data::SortKey;
 
 /// One timestamp with at least one row.
 pub(super) struct Census {
@@ -34,7 +34,7 @@ pub(super) struct Run {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Entry {
-    place: Place,
+    sort_key: SortKey,
     /// Orders the parts of a run that an operator has split.
     first_id: u64,
     rows: u64,
@@ -43,7 +43,7 @@ struct Entry {
 
 impl Entry {
     fn of(samples: &Samples, holder: usize) -> Self {
-        Self { place: samples.place, first_id: samples.ids()[0], rows: samples.len() as u64, holder }
+        Self { sort_key: samples.sort_key, first_id: samples.ids()[0], rows: samples.len() as u64, holder }
     }
 }
 

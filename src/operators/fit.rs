@@ -15,10 +15,10 @@ use super::offload::{Helper, offload};
 use super::stash::{Stash, earliest};
 use super::{Flow, SampleStream, Step, Time};
 use crate::Samples;
-use crate::data::{Fit, Place, Summary};
+use crate::data::{Fit, SortKey, Summary};
 
 /// A run's place and its first id, which order the runs of one timestamp.
-type Placed = ((Place, u64), Summary);
+type Placed = ((SortKey, u64), Summary);
 
 type NoSteps = CapacityContainerBuilder<Vec<Step>>;
 
@@ -37,7 +37,7 @@ pub(crate) fn summarise<'scope>(
             let Some(&first_id) = samples.ids().first() else { return Ok(Vec::new()) };
             let summary =
                 Summary::of(&fit, &samples).map_err(|error| manifest.locate(error).within("the fit pass"))?;
-            Ok(vec![((samples.place, first_id), summary)])
+            Ok(vec![((samples.sort_key, first_id), summary)])
         });
     let merged =
         summaries.unary_frontier::<NoSteps, _, _, _>(Exchange::new(|_: &Placed| 0), "Merge", |_, _| {

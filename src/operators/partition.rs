@@ -18,8 +18,8 @@ use super::flow::Link;
 use super::offload::{Helper, offload};
 use super::{Flow, SampleStream, Time};
 use crate::Samples;
-use crate::data::{Place, Reader};
-use crate::plan::{Order, deal};
+use crate::data::{Reader, SortKey};
+use crate::order::{SampleOrder, reader_of};
 
 const MOST_WINDOWS_AHEAD: usize = 64;
 /// On each worker, so that some decode while others wait for the network.
@@ -56,7 +56,8 @@ fn read<'scope>(blocks: StreamVec<'scope, Time, (u64, u32)>, flow: &Flow<'scope>
         }
         ledger.reading(epoch, block);
         let (rows, first_id) = (reader.read(block)?, manifest.ids(block).start);
-        let mut samples = Samples::new(rows.records.clone(), first_id, Place::new(block.into()), epoch, key);
+        let mut samples =
+            Samples::new(rows.records.clone(), first_id, SortKey::new(block.into()), epoch, key);
         samples.training = training;
         ledger.sift(samples, &rows.flaws)
     })
@@ -120,7 +121,7 @@ fn deal_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, (u64, u32
 }
 
 struct Dealer {
-    order: Order,
+    order: SampleOrder,
     block_rows: Vec<u64>,
     index: usize,
     workers: usize,
@@ -138,7 +139,8 @@ impl Dealer {
     fn windows(&self, epoch: u64) -> VecDeque<Window> {
         let (mut before, mut rows_so_far) = (0, 0);
         let window = |blocks: Vec<u32>| {
-            let ours = |(at, _): &(usize, &u32)| deal(before, *at, blocks.len(), self.workers) == self.index;
+            let ours =
+                |(at, _): &(usize, &u32)| reader_of(before, *at, blocks.len(), self.workers) == self.index;
             let own = blocks.iter().enumerate().filter(ours).map(|(_, &block)| block).collect();
             before += blocks.len();
             let rows = blocks.iter().map(|&block| self.block_rows[block as usize]).sum();

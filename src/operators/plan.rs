@@ -8,7 +8,7 @@ use super::{Checkpoint, Origin, Settings, Share, Standing};
 use crate::data::{Fitted, Manifest};
 use crate::nn::Weights;
 use crate::optim::{check_fraction, check_learning_rate, check_positive};
-use crate::plan::{Cut, Key, Order};
+use crate::order::{BatchLayout, Key, SampleOrder};
 use crate::{DeviceKind, Error, Precision, Result, Source};
 
 /// The default shuffle buffer holds this much.
@@ -235,8 +235,8 @@ impl Plan {
             .unwrap_or((BUFFER_BYTES / (self.manifest.row_bytes() + ROW_OVERHEAD_BYTES)).max(1))
     }
 
-    pub(crate) fn order(&self) -> Order {
-        Order { key: self.key(), buffer_rows: self.buffer_rows().min(self.rows()) }
+    pub(crate) fn order(&self) -> SampleOrder {
+        SampleOrder { key: self.key(), buffer_rows: self.buffer_rows().min(self.rows()) }
     }
 
     /// A file that is gone, though the rest of the epoch needs it.
@@ -246,9 +246,9 @@ impl Plan {
         self.manifest.gone_among(windows.into_iter().skip(cursor.window as usize).flatten())
     }
 
-    pub(crate) fn cut(&self, workers: usize) -> Cut {
+    pub(crate) fn cut(&self, workers: usize) -> BatchLayout {
         let (workers, Settings { batch_size, micro_batches, .. }) = (workers as u64, &self.settings);
-        Cut { batch_rows: *batch_size, micro_batches: micro_batches.unwrap_or(workers), workers }
+        BatchLayout { batch_rows: *batch_size, micro_batches: micro_batches.unwrap_or(workers), workers }
     }
 
     pub(crate) fn round_rows(&self) -> u64 {

@@ -19,8 +19,8 @@ use super::flow::Link;
 use super::offload::{Helper, offload};
 use super::regroup::{Regroup, regroup};
 use super::{Flow, Ledger, SampleStream};
-use crate::data::{Permuted, Place, Ranked};
-use crate::plan::{Cut, Order};
+use crate::data::{Permuted, ScatteredChunk, SortKey};
+use crate::order::{BatchLayout, SampleOrder};
 use crate::{Error, Result, Samples};
 
 /// The shuffle, on a stream from [`Flow::partition`].
@@ -33,8 +33,8 @@ impl<'scope> ShuffleBuffer<'scope> for SampleStream<'scope> {
     fn shuffle_buffer(self, flow: &Flow<'scope>) -> Self {
         flow.link(Link::ShuffleBuffer, &[Link::Partition]);
         let (index, cut) = (flow.scope.index(), flow.plan.cut(flow.scope.peers()));
-        let first_local = flow.process.layout.process * flow.process.layout.workers;
-        let local = first_local..first_local + flow.process.layout.workers;
+        let first_local = flow.process.topology.process * flow.process.topology.workers;
+        let local = first_local..first_local + flow.process.topology.workers;
         let Cursor { epoch, shuffled_before, .. } = flow.plan.cursor();
         let mut scatter =
             Scatter { order: flow.plan.order(), cut, index, local, next: (epoch, shuffled_before) };
@@ -65,8 +65,8 @@ enum Part {
 }
 
 struct Scatter {
-    order: Order,
-    cut: Cut,
+    order: SampleOrder,
+    cut: BatchLayout,
     index: usize,
     /// The workers of this process.
     local: Range<usize>,
@@ -84,15 +84,15 @@ impl Scatter {
         self.next = (epoch, start + window.rows);
 
         let (cut, positions) = (self.cut, self.order.positions(epoch, number, rows));
-        let shares: Vec<_> = (0..cut.workers as usize).map(|worker| cut.share(worker)).collect();
-        let first_ranks: Vec<_> = shares.iter().map(|share| cut.rank_in(share, start)).collect();
+        let shares: Vec<_> = (0..cut.workers as usize).map(|worker| cut.worker_rows(worker)).collect();
+        let first_ranks: Vec<_> = shares.iter().map(|share| cut.index_in(share, start)).collect();
         let mut parts = vec![(self.index, Part::Positions(start..self.next.1))];
         for run in window.own {
             let mut ranks = vec![Vec::new(); shares.len()];
             for (row, &offset) in positions[run.start as usize..][..run.samples.len()].iter().enumerate() {
                 let position = start + u64::from(offset);
                 let worker = cut.worker_of(cut.micro_batch_of(cut.batch_rows, position % cut.batch_rows));
-                let rank = cut.rank_in(&shares[worker], position) - first_ranks[worker];
+                let rank = cut.index_in(&shares[worker], position) - first_ranks[worker];
                 ranks[worker].push((row as u32, rank as u32));
             }
             for (worker, ranks) in ranks.into_iter().enumerate().filter(|(_, ranks)| !ranks.is_empty()) {
@@ -115,7 +115,7 @@ impl Scatter {
 
 struct Buffer {
     gates: Rc<Gates>,
-    cut: Cut,
+    cut: BatchLayout,
     index: usize,
     round_rows: u64,
     window: Window,
@@ -128,7 +128,7 @@ struct Window {
     /// The positions not yet sent, over all workers.
     positions: Range<u64>,
     /// Until the first round takes them.
-    runs: Vec<Ranked>,
+    runs: Vec<ScatteredChunk>,
     /// The same without their columns.
     ids: Vec<Samples>,
     /// This worker's rows in shuffled order, as (run, row), and how many of them are sent.
@@ -138,7 +138,7 @@ struct Window {
 
 struct Round {
     /// In this worker's first round of a window.
-    runs: Vec<Ranked>,
+    runs: Vec<ScatteredChunk>,
     rows: Arc<[(u32, u32)]>,
     /// Each with its first position.
     pieces: Vec<(u64, Range<usize>)>,
@@ -168,9 +168,9 @@ impl Regroup for Buffer {
             }
         }
         let mark = Mark { cursor: Cursor { shuffled_before: window.positions.start, ..mark.cursor }, ..mark };
-        let (all, share) = (window.positions, self.cut.share(self.index));
+        let (all, share) = (window.positions, self.cut.worker_rows(self.index));
         let start = self.gates.trained_rounds.take().clamp(all.start, all.end);
-        let sent = (self.cut.rank_in(&share, start) - self.cut.rank_in(&share, all.start)) as usize;
+        let sent = (self.cut.index_in(&share, start) - self.cut.index_in(&share, all.start)) as usize;
         let ids = runs.iter().map(|(run, _)| run.without_columns()).collect();
         self.window = Window { mark, positions: start..all.end, all, runs, ids, rows: rows.into(), sent };
     }
@@ -222,7 +222,7 @@ impl Round {
         let window = current.as_ref().expect("a window's first round brings its runs");
         let piece = |(position, range)| {
             let mut samples = window.piece(range)?;
-            samples.place = Place::new(position);
+            samples.sort_key = SortKey::new(position);
             Ok(samples)
         };
         let pieces = self.pieces.into_iter().map(piece).collect();

@@ -11,7 +11,7 @@ use super::opening::patiently;
 use super::predictions::PredictionFiles;
 use super::scoring::score;
 use super::{Flags, Report, Trainer, checks, directory, display};
-use crate::cluster::{Layout, Process};
+use crate::cluster::{Process, Topology};
 use crate::data::{Fitted, Lineage};
 use crate::operators::{Purpose, Settings};
 use crate::{Error, Result, Source};
@@ -29,9 +29,9 @@ struct Prepared {
 pub(super) fn run(trainer: Trainer, flags: &Flags) -> Result<Report> {
     let (cluster, predicts) = (&flags.cluster, !flags.evaluate);
     let purpose = if predicts { Purpose::Predict { keys: flags.keys.clone() } } else { Purpose::Evaluate };
-    let layout = cluster.layout()?;
-    let prepared = prepare(&trainer, flags, layout).map_err(|error| cluster.abandon(error))?;
-    let speaks = layout.process == 0 && !trainer.quiet;
+    let topology = cluster.topology()?;
+    let prepared = prepare(&trainer, flags, topology).map_err(|error| cluster.abandon(error))?;
+    let speaks = topology.process == 0 && !trainer.quiet;
     let say = move |text: String| {
         if speaks {
             let _ = writeln!(std::io::stderr(), "{}", display::one_line(&text));
@@ -52,7 +52,7 @@ pub(super) fn run(trainer: Trainer, flags: &Flags) -> Result<Report> {
         (plan.fitted, plan.settings.init_weights) = (fitted, prepared.as_ref().map(|one| one.model.clone()));
         plan.settings.takes_whole_model = trainer.settings().init_weights.is_none();
         let changed = prepared.as_ref().map(|one| one.warnings.clone()).unwrap_or_default();
-        let mut warnings = [checks::layout_warnings(layout), plan.warnings(), changed].concat();
+        let mut warnings = [checks::topology_warnings(topology), plan.warnings(), changed].concat();
         warnings.iter().filter(|_| leads).for_each(|warning| say(format!("warning: {warning}")));
 
         let files = prepared.as_ref().and_then(|one| one.predictions.lock().unwrap().take_if(|_| leads));
@@ -78,7 +78,7 @@ fn held_out(trainer: &Trainer) -> Option<&Source> {
     trainer.last().test.as_ref().or(trainer.last().held_out.as_ref())
 }
 
-fn prepare(trainer: &Trainer, flags: &Flags, layout: Layout) -> Result<Option<Prepared>> {
+fn prepare(trainer: &Trainer, flags: &Flags, topology: Topology) -> Result<Option<Prepared>> {
     if !flags.eval.is_empty() && !flags.test.is_empty() {
         return Err(Error::settings("without training there is one set of rows; give --eval or --test"));
     }
@@ -86,7 +86,7 @@ fn prepare(trainer: &Trainer, flags: &Flags, layout: Layout) -> Result<Option<Pr
     let split = trainer.settings().validation_split.map(|_| &trainer.last().pipeline.source);
     let nothing = || Error::settings("there are no rows to run the model on; give --eval");
     held_out(trainer).or(split).ok_or_else(nothing)?.check()?;
-    if layout.process > 0 {
+    if topology.process > 0 {
         return Ok(None);
     }
     let (saved, given) =

@@ -4,12 +4,12 @@ use super::Trainer;
 use super::phase::{Intervals, Plans};
 use super::trainer::Checkpoints;
 use crate::cluster::launched::Launch;
-use crate::cluster::{Layout, Process};
+use crate::cluster::{Process, Topology};
 use crate::{Error, Result};
 
-pub(super) fn layout_warnings(layout: Layout) -> Vec<String> {
+pub(super) fn topology_warnings(topology: Topology) -> Vec<String> {
     let unused = "-n is 1, so the hostfile is not used and this process works alone";
-    Vec::from_iter(layout.unused_hostfile.then(|| unused.to_owned()))
+    Vec::from_iter(topology.unused_hostfile.then(|| unused.to_owned()))
 }
 
 /// Only process 0 uses these, so having them elsewhere alone is a mistake. All workers must call it.
@@ -25,7 +25,7 @@ pub(super) fn leader_has_the_paths(trainer: &Trainer, process: &Process) -> Resu
     match (0..given.len()).find(|&at| given[at] && !leaders[at]) {
         Some(at) => Err(Error::settings(format!(
             "process {} has {}, but only process 0 uses it; give it there",
-            process.layout.process, names[at]
+            process.topology.process, names[at]
         ))),
         None => Ok(()),
     }

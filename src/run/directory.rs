@@ -21,7 +21,7 @@ use crate::operators::{Epoch, Standing, Step};
 use crate::whole_file::{self, Synced};
 use crate::{Error, Result};
 
-/// The version of the layout, in `run.json`.
+/// The version of the topology, in `run.json`.
 pub(crate) const FORMAT: u64 = 1;
 pub(crate) const MODEL: &str = "model.safetensors";
 pub(crate) const RUN: &str = "run.json";

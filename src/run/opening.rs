@@ -139,7 +139,7 @@ pub(super) fn patiently<T>(
     process: &Process,
     open: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    let (index, speaks, (working, done)) = (process.layout.process, !trainer.quiet, bounded::<()>(0));
+    let (index, speaks, (working, done)) = (process.topology.process, !trainer.quiet, bounded::<()>(0));
     std::thread::spawn(move || {
         if done.recv_timeout(Duration::from_secs(10)) == Err(RecvTimeoutError::Timeout)
             && speaks

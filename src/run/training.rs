@@ -17,7 +17,7 @@ use super::saver::Saver;
 use super::store::Saved;
 use super::{Report, Trainer, checks, fitting};
 use crate::cluster::launched::{Launch, Notice};
-use crate::cluster::{Layout, Process};
+use crate::cluster::{Process, Topology};
 use crate::device::{CatchSignals, LIBTORCH_VERSION};
 use crate::error::without_secrets;
 use crate::{Cluster, Error, Result};
@@ -37,7 +37,8 @@ struct Run {
 
 pub(super) fn run(trainer: Trainer, cluster: &Cluster) -> Result<Report> {
     let run = Arc::new(
-        Run::prepare(trainer, cluster.layout()?, cluster.launch()).map_err(|error| cluster.abandon(error))?,
+        Run::prepare(trainer, cluster.topology()?, cluster.launch())
+            .map_err(|error| cluster.abandon(error))?,
     );
     let shared = run.clone();
     let outcome = cluster.execute(move |worker| shared.work(worker));
@@ -51,8 +52,8 @@ pub(super) fn run(trainer: Trainer, cluster: &Cluster) -> Result<Report> {
 }
 
 impl Run {
-    fn prepare(mut trainer: Trainer, layout: Layout, launch: Option<Launch>) -> Result<Self> {
-        let leads = layout.process == 0;
+    fn prepare(mut trainer: Trainer, topology: Topology, launch: Option<Launch>) -> Result<Self> {
+        let leads = topology.process == 0;
         let is_restart = launch.is_some_and(|launch| launch.saved.is_some());
         trainer.checkpoints.resume |= is_restart && trainer.out.is_some();
         if leads {
@@ -63,7 +64,8 @@ impl Run {
             .iter()
             .enumerate()
             .try_for_each(|(at, phase)| phase.check().map_err(|error| trainer.in_phase(at, error)))?;
-        let (out, mut warnings) = (trainer.out.as_ref().filter(|_| leads), checks::layout_warnings(layout));
+        let (out, mut warnings) =
+            (trainer.out.as_ref().filter(|_| leads), checks::topology_warnings(topology));
         warnings.extend(
             (is_restart && out.is_none())
                 .then(|| "with no --out, a restart begins at the first step".to_owned()),
@@ -176,7 +178,7 @@ impl Run {
                 json!({"settings": settings, "manifest": plan.manifest.to_json()})
             },
         );
-        let (mut phases, layout): (Vec<_>, _) = (phases.collect(), crew.process.layout);
+        let (mut phases, topology): (Vec<_>, _) = (phases.collect(), crew.process.topology);
         let last = phases.pop().expect("a run has a phase");
         json!({
             "format": FORMAT,
@@ -184,9 +186,9 @@ impl Run {
             "command": std::env::args_os().map(|word| without_secrets(&word.to_string_lossy())).collect::<Vec<_>>(),
             "settings": last["settings"],
             "cluster": {
-                "processes": layout.processes,
-                "workers_per_process": layout.workers,
-                "threads_per_worker": crew.training.plan.threads(layout.workers_on_host),
+                "processes": topology.processes,
+                "workers_per_process": topology.workers,
+                "threads_per_worker": crew.training.plan.threads(topology.workers_on_host),
             },
             "open_seconds": open_seconds,
             "manifest": last["manifest"],

@@ -14,7 +14,7 @@ use crate::data::limits::RECORD_BYTES;
 use crate::data::listing::{Entry, npy_column};
 use crate::data::storage::{Blob, Spill};
 use crate::data::{Source, columns};
-use crate::plan::Key;
+use crate::order::Key;
 use crate::{Error, Result};
 
 pub(in crate::data) const NPY_MAGIC: &[u8] = b"\x93NUMPY";

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use super::{Cursor, Decoded, Group, Stored};
 use crate::data::limits::{DECODED_BYTES, NESTING};
 use crate::data::storage::Blob;
-use crate::plan::Key;
+use crate::order::Key;
 use crate::{Error, Result};
 
 /// One row's values.

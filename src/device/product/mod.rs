@@ -31,7 +31,7 @@ mod tests {
     use tch::Kind;
 
     use super::*;
-    use crate::plan::Key;
+    use crate::order::Key;
 
     fn matrix(rows: i64, columns: i64, density: f64, transposed: bool, seed: u64) -> Tensor {
         let mut rng = Key::new(seed).rng();

@@ -10,7 +10,7 @@ use tch::{Device, Kind, Tensor, nn};
 use super::{Buffer, Parameter, Shared, Weights};
 use crate::device::{ALIGNMENT, Flat, share_memory};
 use crate::nn::embedding::Table;
-use crate::nn::{Factory, Seat};
+use crate::nn::{Factory, Placement};
 use crate::{Error, Result};
 
 /// The most floats in a piece of the flat buffer. A piece is one message, and fits a core's own cache.
@@ -96,7 +96,7 @@ impl Weights {
         &self,
         store: &nn::VarStore,
         tables: &[Arc<Table>],
-        seat: Seat,
+        placement: Placement,
     ) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
         fn shaped(named: &Named) -> impl Iterator<Item = (&str, Vec<i64>)> {
             named.iter().map(|(name, tensor)| (&name[..], tensor.size()))
@@ -108,7 +108,7 @@ impl Weights {
         if !found.eq(self.shapes().map(|(name, shape)| (name, shape.to_vec()))) {
             return Err(Error::user("two builds have different parameters; build the same model every time"));
         }
-        let resident = self.resident(seat)?;
+        let resident = self.on_device(placement)?;
         for (index, (_, tensor)) in parameters.iter_mut().enumerate() {
             let view = resident
                 .as_ref()
@@ -122,7 +122,7 @@ impl Weights {
             parameters.push((table.name.clone(), table.anchor.lock().unwrap().shallow_clone()));
         }
         for (_, tensor) in &mut buffers {
-            let own = tensor.f_detach()?.f_to_device(seat.device)?.f_contiguous()?;
+            let own = tensor.f_detach()?.f_to_device(placement.device)?.f_contiguous()?;
             tensor.f_set_data(&own)?;
         }
         let tensors = |named: Named| named.into_iter().map(|(_, tensor)| tensor).collect();

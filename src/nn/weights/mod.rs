@@ -1,7 +1,7 @@
 //! A process's one copy of the model's state: parameters in a flat buffer, each embedding table in
 //! one of its own, and buffers as bytes.
 //!
-//! On GPUs each worker has a [`Resident`] copy of the parameters, and the host's is only where they start.
+//! On GPUs each worker has a [`DeviceWeights`] copy of the parameters, and the host's is only where they start.
 
 mod buffers;
 mod building;
@@ -16,7 +16,7 @@ use tch::{Kind, Tensor};
 
 use self::buffers::Buffer;
 use super::vars::Declared;
-use super::{Entry, Meter, Resident, Seat};
+use super::{DeviceWeights, Entry, Meter, Placement};
 use crate::data::Fitted;
 use crate::device::{Flat, Floats, all_finite, bytes_of, tensor_from_bytes};
 use crate::{Error, Result};
@@ -32,7 +32,7 @@ struct Shared {
     buffers: Vec<Buffer>,
     flat: Arc<Flat>,
     /// By worker.
-    residents: Mutex<BTreeMap<usize, Resident>>,
+    residents: Mutex<BTreeMap<usize, DeviceWeights>>,
     declared: Declared,
     fitted: Arc<Fitted>,
     /// For each parameter.
@@ -159,12 +159,15 @@ impl Weights {
     }
 
     /// `None` on the CPU. Every worker must have asked once before the first step.
-    pub(crate) fn resident(&self, Seat { worker, device, .. }: Seat) -> Result<Option<Resident>> {
+    pub(crate) fn on_device(
+        &self,
+        Placement { worker, device, .. }: Placement,
+    ) -> Result<Option<DeviceWeights>> {
         let mut residents = self.0.residents.lock().unwrap();
         if device.is_cuda() && !residents.contains_key(&worker) {
-            residents.insert(worker, Resident::new(self.flat(), self.parameters(), device)?);
+            residents.insert(worker, DeviceWeights::new(self.flat(), self.parameters(), device)?);
         }
-        Ok(residents.get(&worker).map(Resident::handle))
+        Ok(residents.get(&worker).map(DeviceWeights::handle))
     }
 
     /// The parameter as it is now.

@@ -77,7 +77,7 @@ impl Updater {
     /// Also freezes the parameters that `recipe` says to.
     pub(super) fn new(
         flow: &Flow,
-        Gradients { weights, group, seat, .. }: &Gradients,
+        Gradients { weights, group, placement, .. }: &Gradients,
         recipe: Recipe,
     ) -> Result<Self> {
         recipe.check()?;
@@ -86,7 +86,7 @@ impl Updater {
         let groups = recipe.assign(&names)?;
         let initial = Initial::new(&flow.plan, weights, &recipe, &groups)?;
         weights.freeze((0..names.len()).map(|parameter| initial.is_frozen(parameter)).collect());
-        let reducer: Box<dyn Reducer> = match weights.resident(*seat)? {
+        let reducer: Box<dyn Reducer> = match weights.on_device(*placement)? {
             Some(resident) => Box::new(GpuReducer::new(flow, group, weights, resident, &initial)?),
             None => Box::new(HostReducer::new(flow, group, weights, &initial)?),
         };
@@ -98,9 +98,9 @@ impl Updater {
             used: vec![false; names.len()],
             learning_rate: flow.plan.settings.lr,
             weights: weights.clone(),
-            sets_buffers: seat.worker.is_multiple_of(group.layout.workers),
+            sets_buffers: placement.worker.is_multiple_of(group.topology.workers),
             manifest: flow.plan.manifest.clone(),
-            activity: flow.process.activities.add(seat.worker, "the optimizer"),
+            activity: flow.process.activities.add(placement.worker, "the optimizer"),
         })
     }
 

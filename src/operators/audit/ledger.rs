@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use serde::{Deserialize, Serialize};
 
 use crate::data::{Flaws, Manifest};
-use crate::plan::{BlockIndex, Key};
+use crate::order::{BlockIndex, Key};
 use crate::{Result, Samples};
 
 /// Rows, and the sum of their ids' hashes. It is the difference type of the audit's collection.

@@ -94,7 +94,7 @@ impl Stopwatch {
     pub(super) fn share(&self, usage: Usage) -> Usage {
         let [bytes_sent, gradient_bytes_sent, messages_sent] =
             [usage.bytes_sent, usage.gradient_bytes_sent, usage.messages_sent]
-                .map(|count| count / self.process.layout.workers as u64);
+                .map(|count| count / self.process.topology.workers as u64);
         Usage { bytes_sent, gradient_bytes_sent, messages_sent, ..usage }
     }
 }

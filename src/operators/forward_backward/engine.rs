@@ -12,7 +12,7 @@ use crate::Result;
 use crate::cluster::{Activity, Group, Process};
 use crate::data::Manifest;
 use crate::device::{prepare_compute_thread, use_device};
-use crate::nn::{Factory, Replica, Seat, Weights};
+use crate::nn::{Factory, Placement, Replica, Weights};
 use crate::operators::allreduce::{Updater, Verdict, check_widths, report};
 use crate::operators::census::Run;
 use crate::operators::offload::Helper;
@@ -46,7 +46,7 @@ impl Stepped {
 pub(super) struct Engine {
     pub(super) process: Arc<Process>,
     pub(super) group: Arc<Group>,
-    pub(super) seat: Seat,
+    pub(super) placement: Placement,
     pub(super) factory: Factory,
     weights: Weights,
     pub(super) updater: Option<Arc<Mutex<Updater>>>,
@@ -71,15 +71,15 @@ impl Engine {
     pub(super) fn new(
         flow: &Flow,
         (factory, weights): (Factory, Weights),
-        seat: Seat,
+        placement: Placement,
         group: Arc<Group>,
         updater: Option<Arc<Mutex<Updater>>>,
     ) -> Result<Arc<Self>> {
-        let threads = flow.plan.threads(flow.process.layout.workers_on_host);
+        let threads = flow.plan.threads(flow.process.topology.workers_on_host);
         let engine = Arc::new(Self {
             process: flow.process.clone(),
             group,
-            seat,
+            placement,
             factory,
             weights,
             updater,
@@ -87,8 +87,8 @@ impl Engine {
             threads,
             manifest: flow.plan.manifest.clone(),
             ledger: flow.ledger.clone(),
-            activity: flow.process.activities.add(seat.worker, "the model"),
-            first: Lane::spawn(&flow.process, threads, seat),
+            activity: flow.process.activities.add(placement.worker, "the model"),
+            first: Lane::spawn(&flow.process, threads, placement),
             spare: Mutex::default(),
         });
         // Built here, while no worker can be running a model that draws from libtorch's generator.
@@ -118,7 +118,7 @@ impl Engine {
             .lock()
             .unwrap()
             .pop()
-            .unwrap_or_else(|| Lane::spawn(&self.process, self.threads, self.seat));
+            .unwrap_or_else(|| Lane::spawn(&self.process, self.threads, self.placement));
         let engine = self.clone();
         lane.thread.clone().run(move || {
             engine.with_replica(&lane, work)?;
@@ -143,7 +143,7 @@ impl Engine {
                 Verdict::Again(lower) => task.summary.control.after.loss_scale = lower,
             }
         };
-        if self.seat.worker > 0 {
+        if self.placement.worker > 0 {
             step.sample_ids = Vec::new();
         }
         let communication = self.group.take_waited();
@@ -157,17 +157,17 @@ impl Engine {
     }
 
     fn replica(&self) -> Result<Replica> {
-        catch(|| Replica::new(&self.factory, &self.weights, self.seat))
+        catch(|| Replica::new(&self.factory, &self.weights, self.placement))
             .map_err(|error| error.within("building the model"))
     }
 }
 
 impl Lane {
-    fn spawn(process: &Arc<Process>, threads: usize, seat: Seat) -> Self {
+    fn spawn(process: &Arc<Process>, threads: usize, placement: Placement) -> Self {
         let thread = Helper::spawn(process, "compute");
         thread.run(move || {
             prepare_compute_thread(threads);
-            use_device(seat.device)
+            use_device(placement.device)
         });
         Self { thread, replica: Arc::default() }
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tch::Device;
 
 use crate::Result;
-use crate::data::Delivery;
+use crate::data::DeviceBatch;
 use crate::device::{SideStream, use_device};
 use crate::operators::Flow;
 use crate::operators::census::Run;
@@ -23,9 +23,9 @@ pub(super) struct Feeder {
     thread: Helper,
     stream: Arc<SideStream>,
     /// That of a micro-batch of the last step that has ended, and of the one that runs.
-    recent: [Option<Arc<Delivery>>; 2],
+    recent: [Option<Arc<DeviceBatch>>; 2],
     /// Those of the next step, once they are being made.
-    next: Option<Vec<Arc<Delivery>>>,
+    next: Option<Vec<Arc<DeviceBatch>>>,
 }
 
 impl Feeder {
@@ -43,7 +43,7 @@ impl Feeder {
     pub(super) fn anticipate(&mut self, next: &[Run]) {
         let Some(earlier) = self.recent[0].as_ref().filter(|_| self.next.is_none()) else { return };
         let deliveries = next.iter().map(|run| {
-            let delivery = Delivery::new(self.device);
+            let delivery = DeviceBatch::new(self.device);
             let (own, samples, earlier, stream) =
                 (delivery.clone(), run.samples.clone(), earlier.clone(), self.stream.clone());
             self.thread.run(move || {
@@ -60,7 +60,7 @@ impl Feeder {
         let mut made = self.next.take().into_iter().flatten();
         self.recent[0] = self.recent[1].take().or(self.recent[0].take());
         for run in runs {
-            self.recent[1] = Some(made.next().unwrap_or_else(|| Delivery::new(self.device)));
+            self.recent[1] = Some(made.next().unwrap_or_else(|| DeviceBatch::new(self.device)));
             run.samples = run.samples.clone().delivered(self.recent[1].clone());
         }
     }

@@ -28,7 +28,7 @@ use super::flow::Link;
 use super::stash::{earliest, time_of};
 use super::{Flow, SampleStream, Step, Time, refusal};
 use crate::cluster::Group;
-use crate::nn::{Factory, Model, Seat, Vars, Weights, name_matches};
+use crate::nn::{Factory, Model, Placement, Vars, Weights, name_matches};
 use crate::{Error, Result};
 
 /// The model, on a stream from `batch`.
@@ -49,7 +49,7 @@ pub struct Gradients<'scope> {
     batches: StreamVec<'scope, Time, Census>,
     factory: Factory,
     pub(crate) weights: Weights,
-    pub(super) seat: Seat,
+    pub(super) placement: Placement,
     pub(super) group: Arc<Group>,
 }
 
@@ -60,8 +60,9 @@ impl<'scope> ForwardBackward<'scope> for SampleStream<'scope> {
         build: impl Fn(&Vars) -> Result<M> + Send + Sync + 'static,
     ) -> Gradients<'scope> {
         flow.link(Link::ForwardBackward, &[Link::Batch]);
-        let (worker, layout, settings) = (flow.scope.index(), flow.process.layout, &flow.plan.settings);
-        let device = flow.or_abort(settings.device.device(layout.earlier_on_host + worker % layout.workers));
+        let (worker, topology, settings) = (flow.scope.index(), flow.process.topology, &flow.plan.settings);
+        let device =
+            flow.or_abort(settings.device.device(topology.earlier_on_host + worker % topology.workers));
         let group = Arc::new(flow.or_abort(Group::new(&flow.process, worker, &flow.topic("steps"))));
         let factory = Factory::new(build, flow.plan.key(), flow.plan.fitted.clone());
         let weights = flow.process.share(&flow.topic("model"), || initial_weights(flow, &factory));
@@ -71,7 +72,7 @@ impl<'scope> ForwardBackward<'scope> for SampleStream<'scope> {
             batches: census(self),
             factory,
             weights,
-            seat: Seat { worker, device, precision: settings.precision },
+            placement: Placement { worker, device, precision: settings.precision },
             group,
         }
     }
@@ -90,7 +91,7 @@ fn initial_weights(flow: &Flow, factory: &Factory) -> Result<Weights> {
             .load_whole(&checkpoint.weights, |problem| refusal(format!("in the checkpoint, {problem}")))?;
         return Ok(weights);
     }
-    if process.layout.process == 0 {
+    if process.topology.process == 0 {
         let is_new = |name: &str| settings.new_weights.iter().any(|pattern| name_matches(pattern, name));
         weights.draw_tables(|name| settings.init_weights.is_none() || is_new(name));
         match &settings.init_weights {
@@ -99,12 +100,12 @@ fn initial_weights(flow: &Flow, factory: &Factory) -> Result<Weights> {
             None => {}
         }
     }
-    if process.layout.processes > 1 {
+    if process.topology.processes > 1 {
         let shapes = weights.shapes().enumerate();
         let shapes =
             shapes.map(|(at, (name, shape))| (format!("tensor {at}"), format!("{name:?} {shape:?}")));
         process.agree(&flow.topic("shapes"), &shapes.collect::<Vec<_>>())?;
-        let own = if process.layout.process == 0 { weights.encode()?.concat() } else { Vec::new() };
+        let own = if process.topology.process == 0 { weights.encode()?.concat() } else { Vec::new() };
         weights.load_safetensors(
             &process.all_gather(&flow.topic("weights"), own.into())?[0],
             &[],
@@ -128,7 +129,7 @@ impl<'scope> Gradients<'scope> {
             let engine = flow.or_abort(Engine::new(
                 flow,
                 (self.factory, self.weights),
-                self.seat,
+                self.placement,
                 self.group,
                 updater,
             ));

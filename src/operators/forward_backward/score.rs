@@ -4,12 +4,12 @@ use timely::dataflow::StreamVec;
 
 use super::{Gradients, Summary};
 use crate::Result;
-use crate::nn::{HeadShare, Observation};
+use crate::nn::{HeadLoss, Observation};
 use crate::operators::{Flow, Step, Time};
 
 /// One batch's results, in the order of its micro-batches.
 pub(crate) struct Scores<'a> {
-    pub(crate) heads: Vec<&'a HeadShare>,
+    pub(crate) heads: Vec<&'a HeadLoss>,
     /// Only on the first worker of a process, and predictions only on worker 0.
     pub(crate) observations: Vec<&'a Observation>,
 }
@@ -20,7 +20,7 @@ impl<'scope> Gradients<'scope> {
         flow: &Flow<'scope>,
         mut sink: impl FnMut(Scores) -> Result<()> + 'static,
     ) -> StreamVec<'scope, Time, Step> {
-        let is_first = flow.scope.index().is_multiple_of(flow.process.layout.workers);
+        let is_first = flow.scope.index().is_multiple_of(flow.process.topology.workers);
         self.steps(flow, None, move |stepped| {
             let summaries = stepped.summaries();
             let heads = Summary::by_rank(&summaries, |summary| &summary.heads).flatten().collect();

@@ -51,7 +51,7 @@ impl Stepper {
             running: None,
             results: bounded(1),
             waker: Arc::new(waker),
-            feeder: Feeder::new(flow, engine.seat.device)?,
+            feeder: Feeder::new(flow, engine.placement.device)?,
             engine,
             origin: flow.plan.origin,
             settings: flow.plan.settings.clone(),

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::data::Suspect;
-use crate::nn::{HeadShare, Observation};
+use crate::nn::{HeadLoss, Observation};
 use crate::operators::Standing;
 use crate::optim::schedule::Progress;
 
@@ -42,7 +42,7 @@ pub(crate) struct Summary {
     pub(crate) control: Control,
 
     pub(crate) rows: u64,
-    pub(crate) heads: Vec<(usize, Vec<HeadShare>)>,
+    pub(crate) heads: Vec<(usize, Vec<HeadLoss>)>,
     pub(crate) sample_ids: Vec<(usize, Vec<u64>)>,
     pub(crate) observations: Vec<(usize, Observation)>,
     pub(crate) suspects: Vec<Suspect>,

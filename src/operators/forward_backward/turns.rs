@@ -131,7 +131,7 @@ impl Attempt {
     fn locate(&self, error: Error) -> Error {
         let (control, worker) = (
             self.turns.lock().unwrap_or_else(std::sync::PoisonError::into_inner).summary.control,
-            self.engine.seat.worker,
+            self.engine.placement.worker,
         );
         self.engine.manifest.locate(error).within(match self.engine.purpose {
             Purpose::Train => format!(

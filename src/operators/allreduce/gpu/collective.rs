@@ -122,7 +122,7 @@ impl Collective for Copies {
             for own in &all[1..] {
                 let _ = total.f_add_(&Tensor::f_cat(own, 0)?.f_to_device(total.device())?)?;
             }
-            if self.0.layout.processes > 1 {
+            if self.0.topology.processes > 1 {
                 total = upload(
                     Tensor::f_from_slice(&self.over_processes(Floats::new(total.shallow_clone())?, turn)?)?,
                     total.device(),
@@ -145,14 +145,14 @@ impl Collective for Copies {
 impl Copies {
     /// Each process sums one part, and sends that to the others.
     fn over_processes(&self, own: Floats, turn: u64) -> Result<Vec<f32>> {
-        let (group, own, len) = (&self.0, Arc::new(own), self.0.layout.processes);
+        let (group, own, len) = (&self.0, Arc::new(own), self.0.topology.processes);
         let part = |process: usize| own.len() * process / len..own.len() * (process + 1) / len;
         let [scatter, gather] = [0, 1].map(|round| group.tag(Subject::Sum, turn, round));
         for process in group.other_processes() {
             let (own, part) = (own.clone(), part(process));
             group.send(process, move |wire| wire.send(scatter, &(), &[&own[part]]));
         }
-        let mut sum = own[part(group.layout.process)].to_vec();
+        let mut sum = own[part(group.topology.process)].to_vec();
         for process in group.other_processes() {
             sum.iter_mut()
                 .zip(group.receive(process, scatter)?.floats())
@@ -162,7 +162,7 @@ impl Copies {
         for (process, sum) in group.other_processes().zip(std::iter::repeat(sum.clone())) {
             group.send(process, move |wire| wire.send(gather, &(), &[&sum]));
         }
-        total[part(group.layout.process)].copy_from_slice(&sum);
+        total[part(group.topology.process)].copy_from_slice(&sum);
         for process in group.other_processes() {
             total[part(process)].copy_from_slice(group.receive(process, gather)?.floats());
         }

@@ -21,7 +21,7 @@ use super::state::{Held, Initial};
 use super::{Reducer, Rule};
 use crate::cluster::Group;
 use crate::metrics::doubles;
-use crate::nn::{Gradient, Resident, Weights};
+use crate::nn::{DeviceWeights, Gradient, Weights};
 use crate::operators::Flow;
 use crate::optim::TensorUpdate;
 use crate::{Error, Result};
@@ -48,7 +48,7 @@ impl GpuReducer {
         flow: &Flow,
         group: &Arc<Group>,
         weights: &Weights,
-        resident: Resident,
+        resident: DeviceWeights,
         initial: &Initial,
     ) -> Result<Self> {
         let Device::Cuda(gpu) = resident.flat.device() else { unreachable!("residents are on GPUs") };

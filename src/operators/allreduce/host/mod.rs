@@ -54,7 +54,7 @@ impl HostReducer {
     pub(super) fn new(flow: &Flow, group: &Arc<Group>, weights: &Weights, initial: &Initial) -> Result<Self> {
         let board = flow
             .process
-            .share(&flow.topic("board"), || Ok(Arc::new(Board::new(weights, group.layout.workers))))?;
+            .share(&flow.topic("board"), || Ok(Arc::new(Board::new(weights, group.topology.workers))))?;
         group.land_weights_in(weights.flat());
         let own = (group.worker..weights.flat().pieces()).step_by(group.size()).rev();
         Ok(Self {
@@ -80,12 +80,12 @@ impl HostReducer {
     /// The process of a piece's owner, if that is not this one.
     fn elsewhere(&self, piece: usize) -> Option<usize> {
         Some(self.group.process_of(piece % self.group.size()))
-            .filter(|&process| process != self.group.layout.process)
+            .filter(|&process| process != self.group.topology.process)
     }
 
     /// This worker's counterpart in `process`.
     fn counterpart(&self, process: usize) -> usize {
-        process * self.group.layout.workers + self.group.worker % self.group.layout.workers
+        process * self.group.topology.workers + self.group.worker % self.group.topology.workers
     }
 
     fn post(&mut self, parameter: usize) {
@@ -110,7 +110,7 @@ impl HostReducer {
     /// Runs `work` on each own piece as its gradients arrive, with as many at once as there are threads.
     fn each_piece(&self, pieces: &mut [Piece], work: impl Fn(&mut Piece) -> Result<()> + Sync) -> Result<()> {
         let (at_once, failure) = (
-            if self.group.layout.processes == 1 { usize::MAX } else { tch::get_num_threads() as usize },
+            if self.group.topology.processes == 1 { usize::MAX } else { tch::get_num_threads() as usize },
             OnceLock::new(),
         );
         for pieces in pieces.chunks_mut(at_once) {
@@ -137,7 +137,7 @@ impl HostReducer {
 
 impl Reducer for HostReducer {
     fn begin(&mut self, holders: &[usize]) -> Result<()> {
-        let here = holders.iter().map(|&holder| self.group.process_of(holder) == self.group.layout.process);
+        let here = holders.iter().map(|&holder| self.group.process_of(holder) == self.group.topology.process);
         self.roots = tree::roots(&here.collect::<Vec<_>>()).into();
         self.micro_batches = holders.iter().filter(|&&holder| holder == self.group.worker).count();
         if self.micro_batches == 0 {
@@ -160,7 +160,7 @@ impl Reducer for HostReducer {
     }
 
     fn gather(&mut self, used: &[&[bool]]) -> Result<()> {
-        let by_process: Vec<_> = used.chunks(self.group.layout.workers).collect();
+        let by_process: Vec<_> = used.chunks(self.group.topology.workers).collect();
         let has = |process: usize, parameter: usize| by_process[process].iter().any(|used| used[parameter]);
         for piece in &mut self.pieces {
             let segments = &self.board.segments[piece.index];
@@ -172,7 +172,7 @@ impl Reducer for HostReducer {
         }
         let tables: Vec<_> = self.tables.parameters().collect();
         let has_tables = |process: &usize| tables.iter().any(|&table| has(*process, table));
-        for process in self.group.other_processes().filter(|_| has_tables(&self.group.layout.process)) {
+        for process in self.group.other_processes().filter(|_| has_tables(&self.group.topology.process)) {
             let (owner, roots) = (self.counterpart(process), self.roots.clone());
             self.group.send(
                 process,

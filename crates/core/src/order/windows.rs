@@ -8,20 +8,20 @@ const BLOCKS_THAT_MIX: u64 = 16;
 
 /// The seed and the shuffle buffer, which with the blocks decide every epoch's order.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Order {
-    pub(crate) key: Key,
+pub struct SampleOrder {
+    pub key: Key,
     /// The most rows in a window of several blocks. 0 keeps file order.
-    pub(crate) buffer_rows: u64,
+    pub buffer_rows: u64,
 }
 
-impl Order {
+impl SampleOrder {
     /// The epoch's windows, each a rising list of blocks.
-    pub(crate) fn windows(&self, block_rows: &[u64], epoch: u64) -> Vec<Vec<u32>> {
+    pub fn windows(&self, block_rows: &[u64], epoch: u64) -> Vec<Vec<u32>> {
         let count = block_rows.len() as u32;
         if self.buffer_rows == 0 {
             return (0..count).map(|block| vec![block]).collect();
         }
-        let permuted = self.key.named("blocks").with(epoch).rng().permutation(count);
+        let permuted = self.key.named("blocks").with(epoch).permutation(count);
         let mut blocks = permuted.into_iter().peekable();
         let mut remaining: u64 = block_rows.iter().sum();
         let mut windows = Vec::new();
@@ -43,15 +43,15 @@ impl Order {
     }
 
     /// For each of a window's rows, in block order, its position in the shuffled window.
-    pub(crate) fn positions(&self, epoch: u64, window: u64, rows: u32) -> Vec<u32> {
+    pub fn positions(&self, epoch: u64, window: u64, rows: u32) -> Vec<u32> {
         if self.buffer_rows == 0 {
             return (0..rows).collect();
         }
-        self.key.named("rows").with(epoch).with(window).rng().permutation(rows)
+        self.key.named("rows").with(epoch).with(window).permutation(rows)
     }
 
     /// The buffer that would mix these blocks well, if this one shuffles but does not.
-    pub(crate) fn buffer_that_mixes(&self, block_rows: &[u64]) -> Option<u64> {
+    pub fn buffer_that_mixes(&self, block_rows: &[u64]) -> Option<u64> {
         let total: u64 = block_rows.iter().sum();
         // The size of the block that the average row is in.
         let squares: u128 = block_rows.iter().map(|&rows| u128::from(rows).pow(2)).sum();
@@ -64,7 +64,7 @@ impl Order {
 /// The worker that reads the block at `index` in a window of `len`, after `before` in the epoch.
 ///
 /// A worker gets a run of neighbours, which it can decode in one pass. Small windows go round.
-pub(crate) fn deal(before: usize, index: usize, len: usize, workers: usize) -> usize {
+pub fn reader_of(before: usize, index: usize, len: usize, workers: usize) -> usize {
     (before + index * workers.min(len) / len) % workers
 }
 
@@ -72,8 +72,8 @@ pub(crate) fn deal(before: usize, index: usize, len: usize, workers: usize) -> u
 mod tests {
     use super::*;
 
-    fn order(buffer_rows: u64) -> Order {
-        Order { key: Key::new(1), buffer_rows }
+    fn order(buffer_rows: u64) -> SampleOrder {
+        SampleOrder { key: Key::new(1), buffer_rows }
     }
 
     #[test]

@@ -8,12 +8,12 @@ use crate::{Error, Result};
 
 /// Whether the bytes must be on the disk before the file gets its name.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Synced {
+pub enum Synced {
     Now,
     Later,
 }
 
-pub(crate) fn write(path: &Path, bytes: &[u8], synced: Synced) -> Result<()> {
+pub fn write(path: &Path, bytes: &[u8], synced: Synced) -> Result<()> {
     // Readers of a directory pass over a name that starts with a dot.
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let unfinished = path.with_file_name(format!(".{name}.{}", std::process::id()));

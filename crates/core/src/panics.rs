@@ -12,7 +12,7 @@ use crate::{Error, Result};
 compile_error!("epochflow reports failures by unwinding; take `panic = \"abort\"` out of your profile");
 
 /// What a thread unwinds with when the run has failed already.
-pub(crate) struct Aborted;
+pub struct Aborted;
 
 thread_local! {
     static CATCHING: Cell<bool> = const { Cell::new(false) };
@@ -22,7 +22,7 @@ thread_local! {
 
 /// Silences the panics that [`catch`] reports, and Timely's own on a broken link, whose cause the
 /// control links report. Any other panic goes to the hook that was there before.
-pub(crate) fn install_hook() {
+pub fn install_hook() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         let before = panic::take_hook();
@@ -41,7 +41,7 @@ pub(crate) fn install_hook() {
 }
 
 /// Runs `work`, and returns a panic in it as an error.
-pub(crate) fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     install_hook();
     let outer = CATCHING.replace(true);
     let result = panic::catch_unwind(AssertUnwindSafe(work));

@@ -5,10 +5,9 @@
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
-pub(crate) const GOLDEN_RATIO: u64 = 0x9E37_79B9_7F4A_7C15;
-/// The shift and the factor of each round of [`mix`].
-pub(crate) const MIXING: [(u32, u64); 3] =
-    [(30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB), (31, 1)];
+pub const GOLDEN_RATIO: u64 = 0x9E37_79B9_7F4A_7C15;
+/// The shift and the factor of each round of `mix`.
+pub const MIXING: [(u32, u64); 3] = [(30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB), (31, 1)];
 
 /// SplitMix64's finaliser, a bijection in which every input bit affects every output bit.
 #[inline]
@@ -18,38 +17,51 @@ fn mix(bits: u64) -> u64 {
 
 /// A hash of a sequence of coordinates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Key(u64);
+pub struct Key(u64);
 
 impl Key {
-    pub(crate) fn new(seed: u64) -> Self {
+    #[inline]
+    pub fn new(seed: u64) -> Self {
         Self(0).with(seed)
     }
 
     #[inline]
-    pub(crate) fn with(self, coordinate: u64) -> Self {
+    pub fn with(self, coordinate: u64) -> Self {
         Self(mix(self.0 ^ mix(coordinate.wrapping_add(GOLDEN_RATIO))))
     }
 
-    pub(crate) fn named(self, name: &str) -> Self {
+    pub fn named(self, name: &str) -> Self {
         self.with(XxHash3_64::oneshot(name.as_bytes()))
     }
 
-    pub(crate) fn bits(self) -> u64 {
+    #[inline]
+    pub fn bits(self) -> u64 {
         self.0
     }
 
-    pub(crate) fn rng(self) -> Rng {
+    #[inline]
+    pub fn rng(self) -> Rng {
         Rng { state: self.0 }
+    }
+
+    /// A uniform permutation of `0..len`, by Fisher and Yates.
+    pub fn permutation(self, len: u32) -> Vec<u32> {
+        let mut rng = self.rng();
+        let mut items: Vec<u32> = (0..len).collect();
+        for last in (1..items.len()).rev() {
+            items.swap(last, rng.below(last as u64 + 1) as usize);
+        }
+        items
     }
 }
 
 /// A random number generator (SplitMix64) that belongs to one sample, epoch and purpose.
 ///
-/// It comes from [`Samples::rngs`](crate::Samples::rngs), and draws the same numbers on whichever
+/// It comes from `Samples::rngs`, and draws the same numbers on whichever
 /// worker the sample lands.
 #[derive(Clone, Debug)]
 pub struct Rng {
-    pub(crate) state: u64,
+    state: u64,
 }
 
 impl Rng {
@@ -82,15 +94,11 @@ impl Rng {
         let radius = (-2.0 * (1.0 - self.uniform()).ln()).sqrt();
         radius * (std::f64::consts::TAU * self.uniform()).cos()
     }
+}
 
-    /// A uniform permutation of `0..len`, by Fisher and Yates.
-    pub(crate) fn permutation(&mut self, len: u32) -> Vec<u32> {
-        let mut items: Vec<u32> = (0..len).collect();
-        for last in (1..items.len()).rev() {
-            items.swap(last, self.below(last as u64 + 1) as usize);
-        }
-        items
-    }
+/// The generator's state, for a kernel that makes the same draws elsewhere.
+pub fn rng_state(rng: &Rng) -> u64 {
+    rng.state
 }
 
 #[cfg(test)]
@@ -117,7 +125,7 @@ mod tests {
     fn every_permutation_is_equally_likely() {
         let mut counts = BTreeMap::new();
         for epoch in 0..24_000 {
-            *counts.entry(Key::new(0).with(epoch).rng().permutation(4)).or_insert(0.0) += 1.0;
+            *counts.entry(Key::new(0).with(epoch).permutation(4)).or_insert(0.0) += 1.0;
         }
         let chi_square: f64 = counts.values().map(|n: &f64| (n - 1000.0).powi(2) / 1000.0).sum();
         assert_eq!(counts.len(), 24);

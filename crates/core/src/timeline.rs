@@ -15,7 +15,7 @@ thread_local! {
 }
 
 /// One process's events that have not been written yet.
-pub(crate) struct Timeline {
+pub struct Timeline {
     /// One moment, and how long after 1970 it was.
     clock: (Instant, Duration),
     threads: AtomicU64,
@@ -29,7 +29,7 @@ struct Events {
 }
 
 #[derive(Clone)]
-pub(crate) struct Track {
+pub struct Track {
     timeline: Arc<Timeline>,
     worker: usize,
     thread: u64,
@@ -37,11 +37,11 @@ pub(crate) struct Track {
 
 /// Lasts until it is dropped.
 #[must_use]
-pub(crate) struct Span<'a>(Option<(&'a str, Instant)>);
+pub struct Span<'a>(Option<(&'a str, Instant)>);
 
 impl Timeline {
     /// It records nothing after `most_bytes`.
-    pub(crate) fn new(most_bytes: usize) -> Arc<Self> {
+    pub fn new(most_bytes: usize) -> Arc<Self> {
         Arc::new(Self {
             clock: (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()),
             threads: AtomicU64::new(0),
@@ -49,7 +49,7 @@ impl Timeline {
         })
     }
 
-    pub(crate) fn track(self: &Arc<Self>, worker: usize, thread: &str) -> Track {
+    pub fn track(self: &Arc<Self>, worker: usize, thread: &str) -> Track {
         // Some viewers take a thread whose number is its process's for the main one.
         let thread_id = (1 << 22) + (worker as u64) * 10_000 + self.threads.fetch_add(1, Relaxed);
         for (what, name) in [("process_name", &format!("worker {worker}")[..]), ("thread_name", thread)] {
@@ -61,7 +61,7 @@ impl Timeline {
     }
 
     /// The events since the last call, and whether no more will be recorded.
-    pub(crate) fn take(&self) -> (String, bool) {
+    pub fn take(&self) -> (String, bool) {
         let mut events = self.events.lock().unwrap();
         (std::mem::take(&mut events.text), events.bytes_left == 0)
     }
@@ -78,16 +78,16 @@ impl Timeline {
 
 impl Track {
     /// One for a new thread of the calling thread's worker.
-    pub(crate) fn beside_current(thread: &str) -> Option<Self> {
+    pub fn beside_current(thread: &str) -> Option<Self> {
         TRACK.with_borrow(|track| track.as_ref().map(|track| track.timeline.track(track.worker, thread)))
     }
 
     /// Puts the calling thread on it.
-    pub(crate) fn enter(self) {
+    pub fn enter(self) {
         TRACK.set(Some(self));
     }
 
-    pub(crate) fn record(&self, name: &str, start: Instant, end: Instant) {
+    pub fn record(&self, name: &str, start: Instant, end: Instant) {
         let Self { timeline, worker, thread } = self;
         let [start, end] =
             [start, end].map(|time| (timeline.clock.1 + (time - timeline.clock.0)).as_micros());
@@ -98,7 +98,7 @@ impl Track {
     }
 }
 
-pub(crate) fn span(name: &str) -> Span<'_> {
+pub fn span(name: &str) -> Span<'_> {
     Span(TRACK.with_borrow(Option::is_some).then(|| (name, Instant::now())))
 }
 

@@ -1,6 +1,6 @@
 //! From a sample's id to its block, which the audit asks for every row.
 
-pub(crate) struct BlockIndex {
+pub struct BlockIndex {
     /// The id after each block, rising.
     ends: Vec<u64>,
     /// The block of the first id in each stretch of `1 << shift` ids, and of one stretch more.
@@ -9,7 +9,7 @@ pub(crate) struct BlockIndex {
 }
 
 impl BlockIndex {
-    pub(crate) fn new(ends: Vec<u64>) -> Self {
+    pub fn new(ends: Vec<u64>) -> Self {
         let ids = ends.last().copied().unwrap_or(0);
         // Most stretches then lie within one block.
         let shift = (ids / (16 * ends.len() as u64 + 1)).max(1).ilog2();
@@ -19,7 +19,7 @@ impl BlockIndex {
 
     /// The first block that ends after `id`.
     #[inline]
-    pub(crate) fn block_of(&self, id: u64) -> u32 {
+    pub fn block_of(&self, id: u64) -> u32 {
         let stretch = ((id >> self.shift) as usize).min(self.firsts.len() - 2);
         let (first, last) = (self.firsts[stretch], self.firsts[stretch + 1]);
         first + self.ends[first as usize..last as usize].partition_point(|&end| end <= id) as u32

@@ -61,8 +61,12 @@ impl Error {
             _ => 2,
         }
     }
+}
 
-    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
+// The other crates of the workspace need these methods, but they are no part of the public API.
+impl Error {
+    #[doc(hidden)]
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
         let message = message.to_string();
         // libtorch appends its C++ stack, which `unwrap` prints with the line breaks escaped.
         let cause = message.split("Exception raised from ").next().unwrap_or_default();
@@ -70,19 +74,23 @@ impl Error {
         Self { kind, message: printable(cause), row: None }
     }
 
-    pub(crate) fn settings(message: impl Display) -> Self {
+    #[doc(hidden)]
+    pub fn settings(message: impl Display) -> Self {
         Self::new(ErrorKind::Settings, message)
     }
 
-    pub(crate) fn data(message: impl Display) -> Self {
+    #[doc(hidden)]
+    pub fn data(message: impl Display) -> Self {
         Self::new(ErrorKind::Data, message)
     }
 
-    pub(crate) fn cluster(message: impl Display) -> Self {
+    #[doc(hidden)]
+    pub fn cluster(message: impl Display) -> Self {
         Self::new(ErrorKind::Cluster, message)
     }
 
-    pub(crate) fn non_finite(what: impl Display) -> Self {
+    #[doc(hidden)]
+    pub fn non_finite(what: impl Display) -> Self {
         Self::new(
             ErrorKind::NonFinite,
             format!("{what} is not finite; check the data, or lower the learning rate"),
@@ -90,7 +98,8 @@ impl Error {
     }
 
     /// A failure to `action` ("read", "write") a path. A wrong path is no matter for a restart.
-    pub(crate) fn file(action: &str, path: &Path, cause: std::io::Error) -> Self {
+    #[doc(hidden)]
+    pub fn file(action: &str, path: &Path, cause: std::io::Error) -> Self {
         let (kind, advice) = Self::diagnose(&cause);
         Self::new(kind, format!("cannot {action} {path:?}: {cause}; {advice}"))
     }
@@ -108,18 +117,21 @@ impl Error {
     }
 
     /// Puts where it happened in front of the message.
-    pub(crate) fn within(mut self, place: impl Display) -> Self {
+    #[doc(hidden)]
+    pub fn within(mut self, place: impl Display) -> Self {
         self.message = format!("{}: {}", printable(&place.to_string()), self.message);
         self
     }
 
-    pub(crate) fn at_row(mut self, row: u64) -> Self {
+    #[doc(hidden)]
+    pub fn at_row(mut self, row: u64) -> Self {
         self.row = Some(row);
         self
     }
 
     /// Names the row at fault, if there is one.
-    pub(crate) fn name_row(mut self, name: impl FnOnce(u64) -> String) -> Self {
+    #[doc(hidden)]
+    pub fn name_row(mut self, name: impl FnOnce(u64) -> String) -> Self {
         match self.row.take() {
             Some(row) => self.within(name(row)),
             None => self,
@@ -128,7 +140,7 @@ impl Error {
 }
 
 /// Escapes what a terminal would obey rather than show. Line breaks stay.
-pub(crate) fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
         if character.is_control() && character != '\n' {
@@ -141,7 +153,7 @@ pub(crate) fn printable(text: &str) -> String {
 }
 
 /// Without the passwords and the queries of any URLs in it, since a query may be a signature.
-pub(crate) fn without_secrets(text: &str) -> String {
+pub fn without_secrets(text: &str) -> String {
     let word = |word: &str| match word
         .split_once("://")
         .filter(|(scheme, _)| scheme.ends_with("http") || scheme.ends_with("https"))
@@ -173,6 +185,7 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
+#[cfg(feature = "tch")]
 impl From<tch::TchError> for Error {
     fn from(cause: tch::TchError) -> Self {
         match cause {
@@ -182,8 +195,8 @@ impl From<tch::TchError> for Error {
     }
 }
 
-impl From<arrow::error::ArrowError> for Error {
-    fn from(cause: arrow::error::ArrowError) -> Self {
+impl From<arrow_schema::ArrowError> for Error {
+    fn from(cause: arrow_schema::ArrowError) -> Self {
         Self::data(cause)
     }
 }
