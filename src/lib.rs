@@ -16,6 +16,7 @@
 
 #![deny(missing_docs, unsafe_code)]
 
+mod audit;
 mod cli;
 mod cluster;
 pub mod data;
@@ -25,7 +26,10 @@ pub mod metrics;
 pub mod nn;
 pub mod operators;
 pub mod optim;
+mod plan;
 mod run;
+mod state;
+mod step;
 
 use epochflow_core::{error, exit, order, panics, timeline, whole_file, wording};
 
@@ -65,9 +69,8 @@ mod manual {
 ///
 /// What serde makes of these types may change. The run directory's logs are the stable form.
 pub mod reports {
-    pub use crate::operators::allreduce::Step;
-    pub use crate::operators::audit::{Audit, Epoch, Usage};
-    pub use crate::run::{Evaluation, Report};
+    pub use crate::run::Report;
+    pub use crate::state::{Audit, Epoch, Evaluation, Step, Usage};
 }
 
 /// What most programs need. It has no Timely names, so Timely's can be imported beside it.

@@ -4,32 +4,42 @@
 
 use std::any::Any;
 use std::net::Shutdown;
+use std::sync::atomic::{AtomicUsize, Ordering::AcqRel};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{RecvTimeoutError, Sender};
 use timely::communication::allocator::ProcessBuilder;
 use timely::communication::allocator::zero_copy::initialize::initialize_networking_from_sockets;
 use timely::communication::{AllocatorBuilder, Hooks};
 use timely::execute::execute_from;
 use timely::worker::Worker;
 
+use super::context::{CONFIG_KEY, WorkerContext};
 use super::join::{Link, join};
 use super::launched::Notice;
 use super::mesh::Mesh;
-use super::process::REGISTRY_KEY;
-use super::tracing::Tracing;
-use super::traffic::Counted;
-use super::{Cluster, Process, Topology, control};
+use super::supervise::{Activities, ControlLink, Diagnostics, Outboxes, Supervisor, Tracing};
+use super::{Cluster, Topology};
 use crate::panics;
 use crate::{Error, Result};
 
-/// How long a failed run waits for its threads, and for its last words to reach the peers.
+/// How long a failed run waits for its threads, and for its error to reach the peers.
 const GRACE: Duration = Duration::from_secs(3);
 
-/// Otherwise a stall is half of `--timeout`.
+/// Work counts as stalled after half of `--timeout`, but never sooner than this.
 const SHORTEST_STALL: Duration = Duration::from_secs(5);
+
+/// A process that has joined the others.
+struct Joined {
+    topology: Topology,
+    /// The sockets to each process, and `None` for this one.
+    links: Vec<Option<Link>>,
+    mesh: Arc<Mesh>,
+    supervisor: Arc<Supervisor>,
+    diagnostics: Arc<Diagnostics>,
+    control_threads: Vec<JoinHandle<()>>,
+}
 
 impl Cluster {
     /// Runs `work` on each of this process's workers, as `timely::execute` does, and then steps
@@ -41,51 +51,13 @@ impl Cluster {
         &self,
         work: impl Fn(&mut Worker) -> Result<T> + Send + Sync + 'static,
     ) -> Result<Vec<T>> {
-        let (topology, peers) = self.membership()?;
-        panics::install_hook();
-        self.launch().iter().for_each(|_| Notice::Pid(std::process::id()).send());
-        let tracing = self
-            .timeline
-            .as_ref()
-            .map(|path| Tracing::new(path, topology))
-            .transpose()
-            .map_err(|error| self.abandon(error))?;
-        let (links, addresses) = join(self, topology, peers)?;
-        let (process, watchers) = self.watch(topology.among(&addresses), &addresses, &links, tracing)?;
-        let watchdog = watch_for_stalls(&process, SHORTEST_STALL.max(self.peer_timeout() / 2))?;
-
         let results = Arc::new(Mutex::new(Vec::new()));
-        process.supervise(|| {
-            let (allocators, network) = self.allocators(&process, &links)?;
-            let (own, results, mut config) = (process.clone(), results.clone(), self.worker_config());
-            config.set(REGISTRY_KEY.to_owned(), process.clone());
-            let workers = execute_from(allocators, network, config, move |worker| {
-                let result = run_worker(&own, worker, &work);
-                results.lock().unwrap().extend(result.map(|result| (worker.index(), result)));
-            });
-            let workers =
-                workers.map_err(|cause| Error::cluster(cause).within("cannot start the workers"))?;
-            // Joining also waits until the peers have everything that was sent to them.
-            process.spawn("workers", move || {
-                workers.join().into_iter().try_for_each(|one| one.map_err(Error::cluster))
-            });
+        let shared = results.clone();
+        self.execute_dyn(Box::new(move |worker| {
+            let result = work(worker)?;
+            shared.lock().unwrap().push((worker.index(), result));
             Ok(())
-        });
-
-        let outcome = process.finish();
-        drop(watchdog);
-        let deadline = Instant::now() + GRACE;
-        while watchers.iter().any(|thread| !thread.is_finished()) && Instant::now() < deadline {
-            thread::sleep(Duration::from_millis(1));
-        }
-        for socket in links.iter().flatten().flat_map(|link| [&link.data, &link.control, &link.mesh]) {
-            let _ = socket.shutdown(Shutdown::Both);
-        }
-        process.mesh.close();
-        process.wait_for_threads(GRACE);
-        process.flush_events();
-        process.tracing.iter().for_each(Tracing::close);
-        outcome?;
+        }))?;
         let mut results = std::mem::take(&mut *results.lock().unwrap());
         results.sort_by_key(|(worker, _)| *worker);
         Ok(results.into_iter().map(|(_, result)| result).collect())
@@ -97,96 +69,142 @@ impl Cluster {
             let told = error.clone().within(format!("process {}", topology.process));
             let mut brief = self.clone().timeout(self.peer_timeout().min(GRACE));
             brief.timeline = None;
-            let _ = brief.execute(move |_| Err::<(), _>(told.clone()));
+            let _ = brief.execute_dyn(Box::new(move |_| Err(told.clone())));
         }
         error
     }
 
-    fn watch(
-        &self,
-        topology: Topology,
-        addresses: &[String],
-        links: &[Option<Link>],
-        tracing: Option<Tracing>,
-    ) -> Result<(Arc<Process>, Vec<JoinHandle<()>>)> {
+    /// This part is not generic, so that Timely's start-up is compiled only once.
+    fn execute_dyn(&self, work: Box<Work>) -> Result<()> {
+        let joined = self.connect()?;
+        let Joined { topology, mesh, supervisor, diagnostics, .. } = &joined;
+        let closing = mesh.clone();
+        let _hook = supervisor.on_failure(move || closing.inbox.close());
+        let activities = Arc::<Activities>::default();
+        let stall = SHORTEST_STALL.max(self.peer_timeout() / 2);
+        let watchdog = diagnostics.clone().start_watchdog(activities.clone(), stall)?;
+
+        supervisor.supervise(|| {
+            let (allocators, network) = self.allocators(&joined)?;
+            let mut config = self.worker_config();
+            config.set(
+                CONFIG_KEY.to_owned(),
+                WorkerContext::for_process(*topology, mesh, supervisor, &activities),
+            );
+            let diagnostics = diagnostics.clone();
+            let mesh = mesh.clone();
+            let running = AtomicUsize::new(topology.workers);
+            let run = move |worker: &mut Worker| {
+                if run_worker(worker, &diagnostics, &work).is_ok() && running.fetch_sub(1, AcqRel) == 1 {
+                    mesh.send_end();
+                }
+            };
+            let workers = execute_from(allocators, network, config, run)
+                .map_err(|cause| Error::cluster(cause).within("cannot start the workers"))?;
+            // Joining also waits until the peers have everything that was sent to them.
+            supervisor.spawn("workers", move || {
+                workers.join().into_iter().try_for_each(|one| one.map_err(Error::cluster))
+            });
+            Ok(())
+        });
+
+        let outcome = supervisor.join_threads().and_then(|()| {
+            diagnostics.flush_events();
+            supervisor.join_peers()
+        });
+        drop(watchdog);
+        joined.disconnect();
+        outcome
+    }
+
+    /// Joins the other processes, and starts the threads of the mesh and of the control links.
+    fn connect(&self) -> Result<Joined> {
+        let (topology, peers) = self.membership()?;
+        panics::install_hook();
+        if self.launch().is_some() {
+            Notice::Pid(std::process::id()).send();
+        }
+        let tracing = self.timeline.as_ref().map(|path| Tracing::new(path, topology));
+        let tracing = tracing.transpose().map_err(|error| self.abandon(error))?;
+        let (links, addresses) = join(self, topology, peers)?;
+        let topology = topology.among(&addresses);
+
         let peers: Vec<_> =
             links.iter().enumerate().filter_map(|(peer, link)| Some((peer, link.as_ref()?))).collect();
-        let (senders, outboxes): (Vec<_>, Vec<_>) =
-            peers.iter().map(|_| crossbeam_channel::unbounded()).unzip();
         let sockets: Vec<_> = peers.iter().map(|(peer, link)| (*peer, &link.mesh)).collect();
         let track =
             |name: &str| Some(tracing.as_ref()?.timeline.track(topology.process * topology.workers, name));
         let mesh = Mesh::start(&sockets, topology.workers_on_host, track)?;
-        let process = Arc::new(Process::new(topology, senders, mesh, tracing, self));
-        let mut watchers = Vec::new();
-        for ((peer, link), outbox) in peers.into_iter().zip(outboxes) {
-            watchers.extend(control::watch(
-                &process,
+
+        let (outboxes, queues) = Outboxes::new(peers.len());
+        let supervisor = Arc::new(Supervisor::new(self.peer_timeout(), outboxes.clone()));
+        let diagnostics = Arc::new(Diagnostics::new(topology.process, self.quiet, tracing, outboxes));
+        let mut control_threads = Vec::new();
+        for ((peer, link), queue) in peers.into_iter().zip(queues) {
+            let control = ControlLink {
                 peer,
-                &addresses[peer],
-                &link.control,
-                outbox,
-                self.peer_timeout(),
-            )?);
+                address: addresses[peer].clone(),
+                supervisor: supervisor.clone(),
+                diagnostics: diagnostics.clone(),
+            };
+            control_threads.extend(control.start(&link.control, queue)?);
         }
-        Ok((process, watchers))
+        Ok(Joined { topology, links, mesh, supervisor, diagnostics, control_threads })
     }
 
-    /// One for each worker, and what keeps the network's threads.
-    fn allocators(
-        &self,
-        process: &Process,
-        links: &[Option<Link>],
-    ) -> Result<(Vec<AllocatorBuilder>, Box<dyn Any + Send>)> {
+    /// Returns an allocator for each worker, and the guard of Timely's network threads.
+    fn allocators(&self, joined: &Joined) -> Result<(Vec<AllocatorBuilder>, Box<dyn Any + Send>)> {
         let hooks = Hooks::default();
         let build =
             if self.zerocopy { ProcessBuilder::new_bytes_vector } else { ProcessBuilder::new_typed_vector };
         let local = build(self.workers, hooks.refill.clone(), hooks.spill.clone());
-        if links.len() == 1 {
+        if joined.links.len() == 1 {
             return Ok((local.into_iter().map(AllocatorBuilder::Process).collect(), Box::new(())));
         }
-        let counted =
-            |link: &Link| link.data.try_clone().map(|socket| Counted(socket, process.mesh.traffic.clone()));
-        let sockets =
-            links.iter().map(|link| link.as_ref().map(counted).transpose()).collect::<Result<_, _>>()?;
-        let (builders, network) = initialize_networking_from_sockets(
-            local,
-            sockets,
-            process.topology.process,
-            self.workers,
-            hooks,
-        )?;
+        let counted = |link: &Link| joined.mesh.count_writes_to(&link.data);
+        let sockets = joined
+            .links
+            .iter()
+            .map(|link| link.as_ref().map(counted).transpose())
+            .collect::<Result<_, _>>()?;
+        let (builders, network) =
+            initialize_networking_from_sockets(local, sockets, joined.topology.process, self.workers, hooks)?;
         Ok((builders.into_iter().map(AllocatorBuilder::Tcp).collect(), Box::new(network)))
     }
 }
 
-/// Also keeps the timeline moving. The thread ends when the result is dropped.
-fn watch_for_stalls(process: &Arc<Process>, long: Duration) -> Result<Sender<()>> {
-    let (process, (running, ended)) = (process.clone(), crossbeam_channel::bounded(0));
-    thread::Builder::new().name("watchdog".to_owned()).spawn(move || {
-        while ended.recv_timeout(Duration::from_millis(250)) == Err(RecvTimeoutError::Timeout) {
-            process.activities.overdue(long).into_iter().for_each(|warning| process.warn(warning));
-            process.flush_events();
+impl Joined {
+    fn disconnect(&self) {
+        let deadline = Instant::now() + GRACE;
+        while self.control_threads.iter().any(|thread| !thread.is_finished()) && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(1));
         }
-    })?;
-    Ok(running)
+        for socket in self.links.iter().flatten().flat_map(|link| [&link.data, &link.control, &link.mesh]) {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+        self.mesh.close();
+        self.supervisor.wait_for_threads(GRACE);
+        self.diagnostics.flush_events();
+        if let Some(tracing) = &self.diagnostics.tracing {
+            tracing.close();
+        }
+    }
 }
 
-fn run_worker<T>(
-    process: &Arc<Process>,
-    worker: &mut Worker,
-    work: impl FnOnce(&mut Worker) -> Result<T>,
-) -> Option<T> {
+type Work = dyn Fn(&mut Worker) -> Result<()> + Send + Sync;
+
+fn run_worker(worker: &mut Worker, diagnostics: &Diagnostics, work: &Work) -> Result<()> {
+    let context = WorkerContext::of(worker);
     let thread = thread::current();
-    let _watch = process.on_failure(move || thread.unpark());
-    process.tracing.iter().for_each(|tracing| tracing.follow(worker));
-    let mut result = None;
+    let _hook = context.supervisor.on_failure(move || thread.unpark());
+    if let Some(tracing) = &diagnostics.tracing {
+        tracing.record_operators(worker);
+    }
     // The worker outlives a panic, so the error is on its way before Timely closes the links.
-    process.supervise(|| {
-        result = Some(work(worker)?);
+    context.supervisor.supervise(|| {
+        work(worker)?;
         while worker.has_dataflows() {
-            process.check()?;
-            process.step(worker);
+            context.step_or_park(worker)?;
         }
         Ok(())
     });
@@ -194,5 +212,5 @@ fn run_worker<T>(
     for dataflow in worker.installed_dataflows() {
         worker.drop_dataflow(dataflow);
     }
-    result
+    context.supervisor.check()
 }

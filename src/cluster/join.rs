@@ -53,7 +53,7 @@ pub(super) fn join(cluster: &Cluster, topology: Topology, peers: Peers) -> Resul
     };
     let local = listener.local_addr()?;
     if token.0.is_empty() && !local.ip().is_loopback() && !cluster.quiet {
-        super::stalls::warn(&format!(
+        crate::error::print_warning(&format!(
             "process {process} listens on {local} with no job token, so whoever can reach it can join; set EPOCHFLOW_TOKEN"
         ));
     }

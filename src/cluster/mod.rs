@@ -1,7 +1,7 @@
-//! Starting workers, connecting processes, and ending all of them when one fails.
+//! Starting workers, connecting processes, their collectives, and ending all of them when one fails.
 
 mod arguments;
-mod control;
+mod context;
 mod duplicates;
 mod execute;
 mod greeting;
@@ -12,18 +12,13 @@ pub(crate) mod launched;
 mod meeting;
 mod membership;
 mod mesh;
-
-mod process;
 pub(crate) mod schedulers;
-mod stalls;
-mod tracing;
-mod traffic;
+mod supervise;
 
 pub use arguments::Cluster;
 pub(crate) use arguments::parse_arguments;
-pub(crate) use group::Group;
+pub(crate) use context::WorkerContext;
+pub(crate) use group::{HostTensor, ProcessGroup};
 pub(crate) use membership::{MOST_PROCESSES, Topology};
-pub(crate) use mesh::{Letter, Subject, Tag, Wire};
-
-pub(crate) use process::Process;
-pub(crate) use stalls::Activity;
+pub(crate) use mesh::{Message, MessageKind, MessageWriter, Sent, Tag};
+pub(crate) use supervise::{Activity, Executor, Supervisor};

@@ -2,8 +2,8 @@
 //!
 //! `partition`, `shuffle_buffer` and `batch` are gates: each sends only a few timestamps more than
 //! the next has taken up. All workers see the same timestamps and take each step together, so
-//! credit never has to leave the worker. For the same reason, what a timestamp stands for can be
-//! handed from gate to gate beside the dataflow, as a [`Mark`].
+//! credit never has to leave the worker. For the same reason, a timestamp's [`SourcePosition`] can be
+//! handed from gate to gate beside the dataflow.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -14,8 +14,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use timely::scheduling::Activator;
 
-use super::Time;
-use super::checkpoint::Cursor;
+use super::stream::Time;
+use crate::state::Cursor;
 
 /// A worker's gates, and whether a stop has closed them.
 #[derive(Default)]
@@ -23,27 +23,30 @@ pub(super) struct Gates {
     gates: RefCell<Vec<Rc<Credit>>>,
     stopped_after: Cell<Option<u64>>,
     stopped: Arc<AtomicBool>,
-    /// The operators so far that may drop or add rows.
-    changers: Cell<usize>,
-    /// That count where the shuffle is.
-    pub(super) changers_before_shuffle: Cell<Option<usize>>,
+    /// The number of operators so far that may drop or add rows.
+    row_changers: Cell<usize>,
+    /// The number of those operators that come before the shuffle.
+    pub(super) row_changers_before_shuffle: Cell<Option<usize>>,
     /// On a resume, the position up to which the shuffle need not hand on its first window.
-    pub(super) trained_rounds: Cell<u64>,
+    pub(super) skip_to: Cell<u64>,
 }
 
-/// What a timestamp stands for. Each gate fills in more of the cursor.
+/// Where in the source a timestamp's rows are.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Mark {
-    /// How many of the epoch's source rows are used up before it, and after it.
-    pub(super) source: (f64, f64),
+pub(super) struct SourcePosition {
+    /// How many of the epoch's source rows are used up before the timestamp.
+    pub(super) rows_before: f64,
+    /// How many are used up after it.
+    pub(super) rows_after: f64,
+    /// Each gate fills in more of the cursor.
     pub(super) cursor: Cursor,
 }
 
-impl Mark {
-    /// The source rows used up at `position`, if the timestamp's rows have `positions`.
-    pub(super) fn source_at(&self, positions: &Range<u64>, position: u64) -> f64 {
+impl SourcePosition {
+    /// Returns the source rows that are used up at `position`, if the timestamp's rows have `positions`.
+    pub(super) fn rows_at(&self, positions: &Range<u64>, position: u64) -> f64 {
         let fraction = (position - positions.start) as f64 / (positions.end - positions.start) as f64;
-        self.source.0 + (self.source.1 - self.source.0) * fraction
+        self.rows_before + (self.rows_after - self.rows_before) * fraction
     }
 }
 
@@ -51,7 +54,7 @@ impl Mark {
 pub(super) struct Credit {
     taken_before: Cell<Time>,
     gate: Activator,
-    marks: RefCell<BTreeMap<Time, Mark>>,
+    sources: RefCell<BTreeMap<Time, SourcePosition>>,
 }
 
 /// What a gate has sent and not yet had credit for, with the size of each timestamp.
@@ -63,68 +66,68 @@ pub(super) struct Outstanding<S> {
 impl Gates {
     /// Adds a gate after those there are.
     pub(super) fn open<S>(&self, gate: Activator) -> Outstanding<S> {
-        let credit = Rc::new(Credit { taken_before: Cell::new((0, 0)), gate, marks: RefCell::default() });
+        let credit = Rc::new(Credit { taken_before: Cell::new((0, 0)), gate, sources: RefCell::default() });
         self.gates.borrow_mut().push(credit.clone());
         Outstanding { credit, sent: VecDeque::new() }
     }
 
-    /// The newest gate's credit, for the operator that takes up its output.
+    /// Returns the newest gate's credit, for the operator that takes up its output.
     pub(super) fn upstream(&self) -> Rc<Credit> {
         self.gates.borrow().last().expect("partition comes first").clone()
     }
 
-    /// Has every gate give up what it holds. Only the first `epochs` will be audited.
+    /// Makes every gate give up what it holds. Only the first `epochs` will be audited.
     pub(super) fn stop(&self, epochs: u64) {
         self.stopped_after.set(Some(epochs));
         self.stopped.store(true, Relaxed);
         self.gates.borrow().iter().for_each(|credit| credit.gate.activate());
     }
 
-    /// The epochs that the run had begun when it was stopped.
+    /// Returns the epochs that the run had begun when it was stopped, if it was.
     pub(super) fn stopped_after(&self) -> Option<u64> {
         self.stopped_after.get()
     }
 
     /// Notes that some operator may drop or add rows.
-    pub(super) fn expect_changes(&self) {
-        self.changers.set(self.changers() + 1);
+    pub(super) fn note_row_changer(&self) {
+        self.row_changers.set(self.row_changers() + 1);
     }
 
     pub(super) fn rows_may_change(&self) -> bool {
-        self.changers() > 0
+        self.row_changers() > 0
     }
 
-    pub(super) fn changers(&self) -> usize {
-        self.changers.get()
+    pub(super) fn row_changers(&self) -> usize {
+        self.row_changers.get()
     }
 
-    /// Set on a stop, for other threads.
+    /// Returns a flag that tells other threads of a stop.
     pub(super) fn stop_flag(&self) -> Arc<AtomicBool> {
         self.stopped.clone()
     }
 }
 
 impl Credit {
-    /// Everything before `time` has been taken up.
+    /// Notes that everything before `time` has been taken up.
     pub(super) fn grant(&self, time: Time) {
         if self.taken_before.replace(time) != time {
-            let mut marks = self.marks.borrow_mut();
-            while marks.range(..=time).nth(1).is_some() {
-                marks.pop_first();
+            let mut sources = self.sources.borrow_mut();
+            while sources.range(..=time).nth(1).is_some() {
+                sources.pop_first();
             }
             self.gate.activate();
         }
     }
 
-    /// That of `time`, or of the last before it if an operator has made the time up.
-    pub(super) fn mark(&self, time: Time) -> Mark {
-        self.marks.borrow().range(..=time).next_back().map(|(_, mark)| *mark).unwrap_or_default()
+    /// Returns the position of `time`, or of the last time before it if an operator has made that one up.
+    pub(super) fn source_position(&self, time: Time) -> SourcePosition {
+        self.sources.borrow().range(..=time).next_back().map(|(_, source)| *source).unwrap_or_default()
     }
 }
 
 impl<S> Outstanding<S> {
-    pub(super) fn push(&mut self, time: Time, size: S, mark: Mark) {
-        self.credit.marks.borrow_mut().insert(time, mark);
+    pub(super) fn push(&mut self, time: Time, size: S, source: SourcePosition) {
+        self.credit.sources.borrow_mut().insert(time, source);
         self.sent.push_back((time, size));
     }
 

@@ -1,4 +1,4 @@
-//! The end of the fit pass: each worker summarises its runs, and worker 0 merges them in their order.
+//! The end of the fit pass: each worker summarises its chunks, and worker 0 merges them in their order.
 //!
 //! Credit follows that merge, so only a few summaries ever wait.
 
@@ -11,42 +11,45 @@ use timely::dataflow::StreamVec;
 use timely::dataflow::channels::pact::{Exchange, Pipeline};
 use timely::dataflow::operators::Operator;
 
-use super::offload::{Helper, offload};
+use super::flow::Flow;
+use super::offload::offload;
 use super::stash::{Stash, earliest};
-use super::{Flow, SampleStream, Step, Time};
+use super::stream::{SampleStream, Time};
 use crate::Samples;
 use crate::data::{Fit, SortKey, Summary};
+use crate::state::Step;
 
-/// A run's place and its first id, which order the runs of one timestamp.
-type Placed = ((SortKey, u64), Summary);
+/// A chunk's summary, after its sort key and its first id, which order the chunks of one timestamp.
+type Keyed = ((SortKey, u64), Summary);
 
 type NoSteps = CapacityContainerBuilder<Vec<Step>>;
 
-/// The stream has no steps. Its frontier tells the audit when the pass is over.
+/// The stream that this returns has no steps. Its frontier tells the audit when the pass is over.
 pub(crate) fn summarise<'scope>(
     stream: SampleStream<'scope>,
     flow: &Flow<'scope>,
     fit: Arc<Fit>,
     total: Rc<RefCell<Summary>>,
 ) -> StreamVec<'scope, Time, Step> {
-    let (ledger, manifest, process, credit) =
-        (flow.ledger.clone(), flow.plan.manifest.clone(), flow.process.clone(), flow.gates.upstream());
-    let summaries =
-        offload(stream, "Summarise", Helper::spawn(&flow.process, "fit"), move |samples: Samples| {
-            ledger.trained(samples.epoch(), &samples);
-            let Some(&first_id) = samples.ids().first() else { return Ok(Vec::new()) };
-            let summary =
-                Summary::of(&fit, &samples).map_err(|error| manifest.locate(error).within("the fit pass"))?;
-            Ok(vec![((samples.sort_key, first_id), summary)])
-        });
+    let ledger = flow.ledger.clone();
+    let manifest = flow.spec.plan.manifest.clone();
+    let supervisor = flow.worker.supervisor.clone();
+    let credit = flow.gates.upstream();
+    let summaries = offload(stream, "Summarise", "fit", move |samples: Samples| {
+        ledger.trained(samples.epoch(), &samples);
+        let Some(&first_id) = samples.ids().first() else { return Ok(Vec::new()) };
+        let summary =
+            Summary::of(&fit, &samples).map_err(|error| manifest.locate(error).within("the fit pass"))?;
+        Ok(vec![((samples.sort_key, first_id), summary)])
+    });
     let merged =
-        summaries.unary_frontier::<NoSteps, _, _, _>(Exchange::new(|_: &Placed| 0), "Merge", |_, _| {
-            let mut stash = Stash::<Vec<Placed>>::new();
+        summaries.unary_frontier::<NoSteps, _, _, _>(Exchange::new(|_: &Keyed| 0), "Merge", |_, _| {
+            let mut stash = Stash::<Vec<Keyed>>::new();
             move |(input, frontier), _| {
                 input.for_each(|message, summaries| stash.at(&message).append(summaries));
-                while let Some((_, mut summaries)) = stash.pop_if(|time, _| time < earliest(frontier)) {
-                    summaries.sort_by_key(|(place, _)| *place);
-                    process.or_abort(
+                while let Some((_, mut summaries)) = stash.pop_before(earliest(frontier)) {
+                    summaries.sort_by_key(|(key, _)| *key);
+                    supervisor.or_abort(
                         summaries.into_iter().try_for_each(|(_, summary)| total.borrow_mut().merge(summary)),
                     );
                 }

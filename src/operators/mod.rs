@@ -1,11 +1,11 @@
 //! The training dataflow as Timely operators, for wiring by hand and for operators of your own.
 //!
 //! ```text
-//! partition → stages → shuffle_buffer → stages → batch → stages → forward_backward → allreduce
-//!     │  ▲                 │  ▲                   │  ▲                │   │  ▲          │
-//!     │  └───── credit ────┘  └───── credit ──────┘  └──── credit ────┘   │  └─ weights ┘
-//!     └──── planned ────────────────► audit ◄──────────── trained ────────┘
+//! partition ═► stages ═► shuffle_buffer ═► stages ═► batch ═► stages ═► forward_backward + allreduce ═► steps
 //! ```
+//!
+//! Rows, their counts and the steps travel on Timely's streams. Gradients and weights go beside them, so
+//! the last two are one operator. The audit follows the steps' frontier.
 //!
 //! Start with [`Flow::build`]:
 //!
@@ -34,61 +34,43 @@
 //! # Ok::<(), Error>(())
 //! ```
 
-pub(crate) mod allreduce;
-pub(crate) mod audit;
+mod allreduce;
+mod audit;
 mod batch;
-mod census;
-mod checkpoint;
+mod build;
+mod control;
 mod credit;
 mod fit;
 mod flow;
 mod forward_backward;
 mod offload;
 mod partition;
-mod pause;
-mod plan;
 mod regroup;
-mod settings;
+mod row_counts;
+mod score;
 mod shuffle_buffer;
 mod stages;
+mod stalls;
 mod stash;
-mod watching;
+mod state_reader;
+mod stepper;
+mod stream;
 
 pub use allreduce::Allreduce;
-pub(crate) use allreduce::Step;
-pub use audit::Ledger;
-pub(crate) use audit::{Epoch, Usage};
 pub use batch::Batch;
-pub(crate) use checkpoint::{Checkpoint, Keeping, Origin, Share, Snapshot, Standing, State, refusal};
+pub use build::Outputs;
+pub(crate) use build::{Dataflow, build_dataflow};
+pub(crate) use control::{Command, Control, Event, PauseTrigger};
 pub(crate) use fit::summarise;
-pub use flow::{Flow, Outputs};
-pub(crate) use forward_backward::Scores;
+pub use flow::Flow;
 pub use forward_backward::{ForwardBackward, Gradients};
-pub(crate) use pause::{Agenda, Pause, Release};
-pub use plan::Plan;
-pub(crate) use plan::Purpose;
-pub(crate) use settings::Settings;
+pub(crate) use score::Scores;
 pub use shuffle_buffer::ShuffleBuffer;
 pub use stages::Stages;
 pub(crate) use stages::{apply_fit, decode_images, validation_split};
-use timely::dataflow::StreamVec;
-pub(crate) use watching::watched;
+pub(crate) use stalls::watched;
+pub(crate) use state_reader::StateReader;
+pub use stream::{SampleStream, Time};
 
-use crate::Samples;
-
-/// The epoch, and within it the window, the round or the step.
-///
-/// The second part counts windows up to `shuffle_buffer`, rounds (a few batches' worth of the
-/// shuffled window) up to `batch`, and the epoch's steps from there on.
-pub type Time = (u64, u64);
-
-/// The stream that stages and your own operators take and return.
-pub type SampleStream<'scope> = StreamVec<'scope, Time, Samples>;
-
-mod sealed {
-    /// Keeps the operators' traits ours to implement, so that they can gain methods.
-    pub trait Sealed {}
-
-    impl Sealed for super::SampleStream<'_> {}
-    impl Sealed for super::Gradients<'_> {}
-}
+pub use crate::audit::Ledger;
+pub use crate::plan::Plan;

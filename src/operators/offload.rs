@@ -1,6 +1,5 @@
-//! Work on another thread, so that the Timely thread keeps moving rows and gradients.
+//! Work on another thread, so that the Timely thread keeps moving rows and starting steps.
 
-use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
@@ -10,72 +9,63 @@ use timely::container::CapacityContainerBuilder;
 use timely::dataflow::channels::pact::Pipeline;
 use timely::dataflow::operators::Operator;
 use timely::dataflow::{Stream, StreamVec};
+use timely::scheduling::SyncActivator;
 
-use super::Time;
+use super::stream::Time;
 use crate::Result;
-use crate::cluster::Process;
+use crate::cluster::{Activity, WorkerContext};
+use crate::timeline::span;
 
-type Job = Box<dyn FnOnce() -> Result<()> + Send>;
-
-thread_local! {
-    /// This worker's helpers, by name. Each evaluation takes over the threads of the one before, since
-    /// new ones would get other heaps from the allocator, and each heap keeps its peak.
-    static HELPERS: RefCell<Vec<(String, Helper)>> = const { RefCell::new(Vec::new()) };
+/// What the operator shares with its thread.
+struct Shared<I, C> {
+    name: String,
+    work: Mutex<Box<dyn FnMut(I) -> Result<C> + Send>>,
+    finished: Sender<C>,
+    waker: SyncActivator,
+    activity: Arc<Activity>,
 }
 
-/// A thread that runs jobs in order. It ends with its worker, and a failed job ends the run.
-///
-/// Credit bounds the jobs that wait. A bound on the queue would block the Timely thread instead.
-#[derive(Clone)]
-pub(super) struct Helper(Arc<Sender<Job>>);
-
-impl Helper {
-    pub(super) fn spawn(process: &Arc<Process>, name: &str) -> Self {
-        let is_free = |(known, helper): &&(String, Self)| known == name && Arc::strong_count(&helper.0) == 1;
-        if let Some((_, helper)) = HELPERS.with_borrow(|helpers| helpers.iter().find(is_free).cloned()) {
-            return helper;
-        }
-        let (jobs, queue) = unbounded::<Job>();
-        let own = process.clone();
-        process.spawn(name, move || queue.into_iter().try_for_each(|job| own.check().and_then(|()| job())));
-        let helper = Self(Arc::new(jobs));
-        HELPERS.with_borrow_mut(|helpers| helpers.push((name.to_owned(), helper.clone())));
-        helper
-    }
-
-    pub(super) fn run(&self, job: impl FnOnce() -> Result<()> + Send + 'static) {
-        // The thread is gone only if the run has failed.
-        let _ = self.0.send(Box::new(job));
-    }
-}
-
-/// Maps each item to a container on `helper`, keeping its time open meanwhile. Keeps the order.
+/// Maps each item to a container on a thread called `thread`, and keeps its time open meanwhile. Keeps the order.
 pub(super) fn offload<'scope, I: Send + 'static, C: Container + Send>(
     stream: StreamVec<'scope, Time, I>,
     name: &str,
-    helper: Helper,
+    thread: &str,
     work: impl FnMut(I) -> Result<C> + Send + 'static,
 ) -> Stream<'scope, Time, C> {
+    offload_boxed(stream, name, thread, Box::new(work))
+}
+
+/// The function is boxed so that all stages share one compiled operator.
+fn offload_boxed<'scope, I: Send + 'static, C: Container + Send>(
+    stream: StreamVec<'scope, Time, I>,
+    name: &str,
+    thread: &str,
+    work: Box<dyn FnMut(I) -> Result<C> + Send>,
+) -> Stream<'scope, Time, C> {
     let worker = stream.scope().worker();
-    let process = Process::of(worker).expect("a flow has a process");
-    let activity = process.activities.add(worker.index(), &format!("the operator {name:?}"));
+    let context = WorkerContext::of(worker);
+    let executor = context.executor(thread);
     stream.unary::<CapacityContainerBuilder<C>, _, _, _>(Pipeline, name, |_, info| {
-        let waker = Arc::new(worker.sync_activator_for(info.address.to_vec()));
-        let work = Arc::new(Mutex::new(work));
-        let ((finished, results), name) = (unbounded(), Arc::<str>::from(name));
+        let (finished, results) = unbounded();
+        let shared = Arc::new(Shared {
+            name: name.to_owned(),
+            work: Mutex::new(work),
+            finished,
+            waker: worker.sync_activator_for(info.address.to_vec()),
+            activity: context.activity(&format!("the operator {name:?}")),
+        });
         let mut open = VecDeque::new();
         move |input, output| {
             input.for_each(|message, items| {
                 for item in items.drain(..) {
                     open.push_back(message.retain_stamp(0));
-                    let (work, finished, waker, activity) =
-                        (work.clone(), finished.clone(), waker.clone(), activity.clone());
-                    let name = name.clone();
-                    helper.run(move || {
-                        let _span = crate::timeline::span(&name);
+                    let shared = shared.clone();
+                    executor.submit(move || {
+                        let _span = span(&shared.name);
+                        let result = shared.activity.during(|| shared.work.lock().unwrap()(item))?;
                         // Either fails only if the worker has ended.
-                        let _ = finished.send(activity.during(|| work.lock().unwrap()(item))?);
-                        let _ = waker.activate();
+                        let _ = shared.finished.send(result);
+                        let _ = shared.waker.activate();
                         Ok(())
                     });
                 }

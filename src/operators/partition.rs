@@ -1,4 +1,4 @@
-//! The source: deals each window's blocks to the workers, and reads this worker's.
+//! The source: assigns each window's blocks to the workers, and reads this worker's.
 //!
 //! Emits a block at the time (epoch, window). Reads one window ahead of the one in use, or a few
 //! if they are too small to keep every reader busy. The next epoch is read ahead like any window,
@@ -12,73 +12,89 @@ use timely::dataflow::operators::Concatenate;
 use timely::dataflow::operators::generic::operator::source;
 use timely::dataflow::operators::vec::{Map, Partition};
 
-use super::checkpoint::Cursor;
-use super::credit::Mark;
-use super::flow::Link;
-use super::offload::{Helper, offload};
-use super::{Flow, SampleStream, Time};
+use super::credit::SourcePosition;
+use super::flow::{Flow, Wired};
+use super::offload::offload;
+use super::stream::{SampleStream, Time};
 use crate::Samples;
 use crate::data::{Reader, SortKey};
 use crate::order::{SampleOrder, reader_of};
+use crate::state::Cursor;
 
 const MOST_WINDOWS_AHEAD: usize = 64;
-/// On each worker, so that some decode while others wait for the network.
+/// Each worker has this many readers for an object store, so that some decode while others wait for the network.
 const REMOTE_READERS: u64 = 4;
 
-pub(super) fn partition<'scope>(flow: &Flow<'scope>) -> SampleStream<'scope> {
-    flow.link(Link::Partition, &[Link::Nothing]);
-    if flow.plan.manifest.may_drop_rows() {
-        flow.gates.expect_changes();
+impl<'scope> Flow<'scope> {
+    /// Reads each epoch's blocks in that epoch's order, as fast as they are trained.
+    pub fn partition(&self) -> SampleStream<'scope> {
+        self.check_order(Wired::Partition, &[Wired::Nothing]);
+        let manifest = &self.spec.plan.manifest;
+        if manifest.may_drop_rows() {
+            self.gates.note_row_changer();
+        }
+        let blocks = own_blocks(self);
+        let readers =
+            manifest.source.readers.unwrap_or(if manifest.is_remote() { REMOTE_READERS } else { 1 });
+        if readers == 1 {
+            return read(blocks, self);
+        }
+        let mut reader = 0;
+        let assigned = blocks.map(move |block| {
+            reader = (reader + 1) % readers;
+            (reader, block)
+        });
+        self.scope.concatenate(
+            assigned.partition(readers, |pair| pair).into_iter().map(|blocks| read(blocks, self)),
+        )
     }
-    let blocks = deal_blocks(flow);
-    let manifest = &flow.plan.manifest;
-    let readers = manifest.source.readers.unwrap_or(if manifest.is_remote() { REMOTE_READERS } else { 1 });
-    if readers == 1 {
-        return read(blocks, flow);
-    }
-    let mut turn = 0;
-    let dealt = blocks.map(move |block| {
-        turn = (turn + 1) % readers;
-        (turn, block)
-    });
-    flow.scope
-        .concatenate(dealt.partition(readers, |dealt| dealt).into_iter().map(|blocks| read(blocks, flow)))
 }
 
 fn read<'scope>(blocks: StreamVec<'scope, Time, (u64, u32)>, flow: &Flow<'scope>) -> SampleStream<'scope> {
-    let (ledger, key, stopped) = (flow.ledger.clone(), flow.plan.key(), flow.gates.stop_flag());
-    let (manifest, training) = (flow.plan.manifest.clone(), flow.trains());
+    let ledger = flow.ledger.clone();
+    let key = flow.spec.plan.key();
+    let stopped = flow.gates.stop_flag();
+    let manifest = flow.spec.plan.manifest.clone();
+    let training = flow.trains();
     let mut reader = Reader::new(manifest.clone());
-    offload(blocks, "Read", Helper::spawn(&flow.process, "reader"), move |(epoch, block)| {
+    offload(blocks, "Read", "reader", move |(epoch, block)| {
         if stopped.load(Relaxed) {
             ledger.unread(epoch, block);
             return Ok(Vec::new());
         }
         ledger.reading(epoch, block);
-        let (rows, first_id) = (reader.read(block)?, manifest.ids(block).start);
+        let rows = reader.read(block)?;
+        let first_id = manifest.ids(block).start;
         let mut samples =
             Samples::new(rows.records.clone(), first_id, SortKey::new(block.into()), epoch, key);
         samples.training = training;
-        ledger.sift(samples, &rows.flaws)
+        ledger.drop_flawed(samples, &rows.flaws)
     })
 }
 
-/// This worker's (epoch, block) pairs, on credit.
-fn deal_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, (u64, u32)> {
-    let (workers, ledger, gates) = (flow.scope.peers(), flow.ledger.clone(), flow.gates.clone());
-    let (epochs, batch_rows) = (flow.plan.end_epoch(), flow.plan.settings.batch_size);
-    let dealer = Dealer {
-        order: flow.plan.order(),
-        block_rows: flow.plan.manifest.block_rows(),
+/// Emits this worker's (epoch, block) pairs, as credit allows.
+fn own_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, (u64, u32)> {
+    let plan = &flow.spec.plan;
+    let workers = flow.scope.peers();
+    let ledger = flow.ledger.clone();
+    let gates = flow.gates.clone();
+    let epochs = flow.spec.end_epoch();
+    let batch_rows = plan.settings.batch_size;
+    let assignment = BlockAssignment {
+        order: plan.order(),
+        block_rows: plan.manifest.block_rows(),
         index: flow.scope.index(),
         workers,
     };
-    let pause = flow.plan.manifest.source.follows.then(|| flow.pause.clone()).filter(|_| flow.plan.driven);
+    // The driver may change the files before an epoch, so that epoch must not be read ahead.
+    let control = plan.manifest.source.follows.then(|| flow.control.clone());
     source(flow.scope, "Partition", |capability, info| {
-        pause.iter().for_each(|pause| pause.wake(flow.scope.activator_for(info.address.clone())));
+        if let Some(control) = &control {
+            control.activate_on_command(flow.scope.activator_for(info.address.clone()));
+        }
         let mut outstanding = gates.open::<(usize, u64)>(flow.scope.activator_for(info.address));
-        let Cursor { epoch, window, .. } = flow.plan.cursor();
-        let mut windows = dealer.windows(epoch).split_off(window as usize);
+        let Cursor { epoch, window, .. } = flow.spec.first_state().cursor;
+        let mut windows = assignment.windows(epoch).split_off(window as usize);
         let mut next = (epoch < epochs && !windows.is_empty()).then(|| capability.delayed(&(epoch, window)));
         move |output| {
             while let Some(time) = &mut next {
@@ -91,7 +107,7 @@ fn deal_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, (u64, u32
                     next = None;
                     break;
                 }
-                if pause.as_ref().is_some_and(|pause| !pause.allows(epoch)) {
+                if control.as_ref().is_some_and(|control| !control.allows(epoch)) {
                     break;
                 }
                 let ahead = outstanding.sizes();
@@ -104,13 +120,16 @@ fn deal_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, (u64, u32
                 let window = windows.pop_front().expect("an epoch's last window moves on to the next");
                 let mut own: Vec<_> = window.own.iter().map(|&block| (epoch, block)).collect();
                 output.session(&*time).give_container(&mut own);
-                let source = (window.rows_before as f64, (window.rows_before + window.rows) as f64);
-                let mark = Mark { source, cursor: Cursor { epoch, window: index, ..Cursor::default() } };
-                outstanding.push((epoch, index), (window.blocks, window.rows), mark);
+                let position = SourcePosition {
+                    rows_before: window.rows_before as f64,
+                    rows_after: (window.rows_before + window.rows) as f64,
+                    cursor: Cursor { epoch, window: index, ..Cursor::default() },
+                };
+                outstanding.push((epoch, index), (window.blocks, window.rows), position);
                 if !windows.is_empty() {
                     time.downgrade(&(epoch, index + 1));
                 } else if epoch + 1 < epochs {
-                    windows = dealer.windows(epoch + 1);
+                    windows = assignment.windows(epoch + 1);
                     time.downgrade(&(epoch + 1, 0));
                 } else {
                     next = None;
@@ -120,7 +139,7 @@ fn deal_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, (u64, u32
     })
 }
 
-struct Dealer {
+struct BlockAssignment {
     order: SampleOrder,
     block_rows: Vec<u64>,
     index: usize,
@@ -135,9 +154,10 @@ struct Window {
     own: Vec<u32>,
 }
 
-impl Dealer {
+impl BlockAssignment {
     fn windows(&self, epoch: u64) -> VecDeque<Window> {
-        let (mut before, mut rows_so_far) = (0, 0);
+        let mut before = 0;
+        let mut rows_so_far = 0;
         let window = |blocks: Vec<u32>| {
             let ours =
                 |(at, _): &(usize, &u32)| reader_of(before, *at, blocks.len(), self.workers) == self.index;

@@ -2,7 +2,7 @@
 //! order, and sends on new ones, numbered from 0 in each epoch, as credit allows.
 //!
 //! It takes up the next timestamp only when it has nothing to send, and that is what returns
-//! credit upstream. So neither a buffer smaller than a batch nor a run of emptied windows stalls.
+//! credit upstream. So neither a buffer smaller than a batch nor a series of emptied windows stalls.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -12,9 +12,11 @@ use timely::dataflow::channels::pact::ParallelizationContract;
 use timely::dataflow::operators::Capability;
 use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
 
-use super::credit::{Credit, Gates, Mark, Outstanding};
+use super::credit::{Credit, Gates, Outstanding, SourcePosition};
+use super::flow::Flow;
 use super::stash::{END, earliest, time_of};
-use super::{Flow, Ledger, Time};
+use super::stream::Time;
+use crate::audit::Ledger;
 
 pub(super) trait Regroup: 'static {
     type In: 'static;
@@ -24,14 +26,14 @@ pub(super) trait Regroup: 'static {
     fn ahead(&self) -> usize;
 
     /// Takes up all input of one timestamp.
-    fn take(&mut self, items: Vec<Self::In>, mark: Mark);
+    fn take(&mut self, items: Vec<Self::In>, source: SourcePosition);
 
     /// Whether there is a timestamp to send. `closing` says that the epoch has no more input.
     /// The answer must be the same on all workers.
     fn ready(&self, closing: bool) -> bool;
 
-    /// This worker's part of the next timestamp.
-    fn emit(&mut self) -> (Vec<Self::Out>, Mark);
+    /// Returns this worker's part of the next timestamp.
+    fn emit(&mut self) -> (Vec<Self::Out>, SourcePosition);
 
     /// Forgets the epoch, and declares the rows still held as untrained.
     fn reset(&mut self, ledger: &Ledger);
@@ -51,7 +53,8 @@ pub(super) fn regroup<'scope, R: Regroup>(
     let (mut output, regrouped) = builder.new_output_connection([]);
     let upstream = flow.gates.upstream();
     let outstanding = flow.gates.open(flow.scope.activator_for(builder.operator_info().address));
-    let (gates, ledger) = (flow.gates.clone(), flow.ledger.clone());
+    let gates = flow.gates.clone();
+    let ledger = flow.ledger.clone();
 
     builder.build(move |mut capabilities| {
         let next = capabilities.pop().map(|capability| capability.delayed(&first));
@@ -59,7 +62,7 @@ pub(super) fn regroup<'scope, R: Regroup>(
         move |frontiers| {
             input.for_each(|message, items| gate.waiting.entry(time_of(&message)).or_default().append(items));
             let mut output = output.activate();
-            gate.run(earliest(&frontiers[0]), |time, mut items| output.give(time, &mut items));
+            gate.advance(earliest(&frontiers[0]), |time, mut items| output.give(time, &mut items));
         }
     });
     regrouped
@@ -68,7 +71,7 @@ pub(super) fn regroup<'scope, R: Regroup>(
 struct Gate<R: Regroup> {
     logic: R,
     waiting: BTreeMap<Time, Vec<R::In>>,
-    /// At the next time to send.
+    /// The capability for the next time to send.
     next: Option<Capability<Time>>,
     outstanding: Outstanding<()>,
     upstream: Rc<Credit>,
@@ -77,9 +80,9 @@ struct Gate<R: Regroup> {
 }
 
 impl<R: Regroup> Gate<R> {
-    fn run(&mut self, open: Time, mut send: impl FnMut(&Capability<Time>, Vec<R::Out>)) {
+    fn advance(&mut self, open: Time, mut send: impl FnMut(&Capability<Time>, Vec<R::Out>)) {
         if self.gates.stopped_after().is_some() {
-            return self.give_up(open);
+            return self.drain(open);
         }
         while let Some(next) = &mut self.next {
             let (epoch, index) = **next;
@@ -89,9 +92,9 @@ impl<R: Regroup> Gate<R> {
                 if self.outstanding.sizes().len() >= self.logic.ahead() {
                     break;
                 }
-                let (items, mark) = self.logic.emit();
+                let (items, source) = self.logic.emit();
                 send(next, items);
-                self.outstanding.push((epoch, index), (), mark);
+                self.outstanding.push((epoch, index), (), source);
                 next.downgrade(&(epoch, index + 1));
             } else if pending == END {
                 self.next = None;
@@ -101,7 +104,7 @@ impl<R: Regroup> Gate<R> {
             } else if pending < open {
                 self.logic.take(
                     self.waiting.remove(&pending).expect("it was the first key"),
-                    self.upstream.mark(pending),
+                    self.upstream.source_position(pending),
                 );
             } else {
                 break;
@@ -110,10 +113,10 @@ impl<R: Regroup> Gate<R> {
     }
 
     /// Keeps the epoch open until the last row on its way here has been declared.
-    fn give_up(&mut self, open: Time) {
+    fn drain(&mut self, open: Time) {
         self.logic.reset(&self.ledger);
         while let Some(first) = self.waiting.first_entry().filter(|first| *first.key() < open) {
-            self.logic.take(first.remove(), Mark::default());
+            self.logic.take(first.remove(), SourcePosition::default());
             self.logic.reset(&self.ledger);
         }
         if open == END {

@@ -4,16 +4,18 @@ use std::sync::Arc;
 
 use arrow::array::{BooleanArray, RecordBatch};
 
-use super::offload::{Helper, offload};
-use super::{Flow, Purpose, SampleStream};
+use super::flow::Flow;
+use super::offload::offload;
+use super::stream::{SampleStream, Sealed};
 use crate::data::{Fit, Pixels};
 use crate::panics::catch;
+use crate::plan::Purpose;
 use crate::{Result, Samples};
 
 /// Stages on a stream of samples. They declare what they drop and add to the audit themselves.
 ///
 /// The functions are those of [`Pipeline`](crate::Pipeline), which describes them.
-pub trait Stages<'scope>: super::sealed::Sealed {
+pub trait Stages<'scope>: Sealed {
     /// See [`Pipeline::map`](crate::Pipeline::map).
     fn map_samples(
         self,
@@ -74,14 +76,15 @@ impl<'scope> Stages<'scope> for SampleStream<'scope> {
     }
 }
 
-/// Keeps the split's rows outside training, and the others in it. It takes no stage's number.
+/// Keeps the split's rows outside training, and the others in it. It does not count as a stage.
 pub(crate) fn validation_split<'scope>(
     stream: SampleStream<'scope>,
     flow: &Flow<'scope>,
     fraction: f64,
 ) -> SampleStream<'scope> {
-    let (ledger, evaluates) = (flow.ledger(), !matches!(flow.plan.purpose, Purpose::Train | Purpose::Fit));
-    offload(stream, "Split", Helper::spawn(&flow.process, "split"), move |samples: Samples| {
+    let ledger = flow.ledger();
+    let evaluates = !matches!(flow.spec.purpose, Purpose::Train | Purpose::Fit);
+    offload(stream, "Split", "split", move |samples: Samples| {
         let keep = samples.in_split(fraction).map(|held_out| Some(held_out == evaluates));
         let (kept, dropped) = samples.split(&keep.collect())?;
         ledger.dropped(&dropped);
@@ -95,15 +98,15 @@ pub(crate) fn decode_images<'scope>(
     column: &str,
     pixels: Pixels,
 ) -> SampleStream<'scope> {
-    if !Pixels::may_apply(&flow.plan.manifest.schema, column) {
+    if !Pixels::may_apply(&flow.spec.plan.manifest.schema, column) {
         return stream;
     }
     let ledger =
-        if flow.plan.manifest.source.most_bad_rows() > 0 { flow.ledger() } else { flow.ledger.clone() };
+        if flow.spec.plan.manifest.source.most_bad_rows() > 0 { flow.ledger() } else { flow.ledger.clone() };
     let column = column.to_owned();
-    offload(stream, "Decode", Helper::spawn(&flow.process, "images"), move |samples: Samples| {
+    offload(stream, "Decode", "images", move |samples: Samples| {
         let (decoded, flaws) = pixels.decode(&samples, &column)?;
-        ledger.sift(decoded, &flaws)
+        ledger.drop_flawed(decoded, &flaws)
     })
 }
 
@@ -112,7 +115,8 @@ pub(crate) fn apply_fit<'scope>(
     flow: &Flow<'scope>,
     fit: Arc<Fit>,
 ) -> SampleStream<'scope> {
-    let (fitted, predicts) = (flow.plan.fitted.clone(), matches!(flow.plan.purpose, Purpose::Predict { .. }));
+    let fitted = flow.spec.fitted.clone();
+    let predicts = matches!(flow.spec.purpose, Purpose::Predict { .. });
     stage(stream, flow, "fit", move |samples, _| {
         samples.replace_records(fit.apply(&samples, &fitted, predicts)?)
     })
@@ -125,8 +129,9 @@ fn stage<'scope>(
     apply: impl Fn(Samples, &str) -> Result<Samples> + Send + 'static,
 ) -> SampleStream<'scope> {
     let name = format!("stage {} ({kind})", flow.next_stage());
-    let (worker, manifest) = (flow.scope.index(), flow.plan.manifest.clone());
-    offload(stream, &name.clone(), Helper::spawn(&flow.process, kind), move |samples: Samples| {
+    let worker = flow.scope.index();
+    let manifest = flow.spec.plan.manifest.clone();
+    offload(stream, &name.clone(), kind, move |samples: Samples| {
         if samples.is_empty() {
             return Ok(Vec::new());
         }

@@ -1,35 +1,18 @@
-//! Pipelines: the wiring of the operators, the shared flags, the display and the run directory.
+//! Runs a pipeline from start to end.
+//!
+//! | folder | job |
+//! |---|---|
+//! | `api` | What a user writes: the pipeline, the trainer, its phases and the flags. |
+//! | `driver` | Builds the dataflows, and decides when to evaluate, to save and to stop. |
+//! | `callbacks` | The user's part in those decisions. |
+//! | `checkpoint` | Writes and finds checkpoints. |
+//! | `output` | The display, the logs and the predictions. |
 
-mod applying;
+mod api;
 pub mod callbacks;
-mod checks;
-mod course;
-mod crew;
+mod checkpoint;
 pub(crate) mod directory;
-mod display;
-mod fitting;
-mod flags;
-mod leader;
-mod mail;
-mod mirror;
-mod opening;
-mod phase;
-mod pipeline;
-mod predictions;
-mod reading;
-mod recorder;
-mod sample_log;
-mod saver;
-mod scoring;
-mod split;
-mod store;
-mod tensorboard;
-mod terms;
-mod trainer;
-mod training;
+mod driver;
+mod output;
 
-pub use flags::Flags;
-pub use pipeline::Pipeline;
-pub use reading::Reading;
-pub use scoring::Evaluation;
-pub use trainer::{Report, Trainer};
+pub use api::{Flags, Pipeline, Reading, Report, Trainer};

@@ -1,6 +1,7 @@
 //! The one error type. It is plain text and a kind, so that it can reach every process.
 
 use std::fmt::{self, Display};
+use std::io::Write;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -211,4 +212,9 @@ impl From<Box<dyn std::error::Error + Send + Sync>> for Error {
     fn from(cause: Box<dyn std::error::Error + Send + Sync>) -> Self {
         Self::user(cause)
     }
+}
+
+/// Prints a warning on standard error. A closed pipe is no reason to stop training.
+pub fn print_warning(text: &str) {
+    let _ = writeln!(std::io::stderr(), "warning: {}", printable(text));
 }

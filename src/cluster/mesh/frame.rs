@@ -1,7 +1,7 @@
-//! A message on the wire: a [`Header`], a note in bincode, and floats.
+//! A message on the wire: a [`Header`], metadata in bincode, and floats.
 //!
-//! Floats go from where they lie into the socket, and from the socket into a buffer that is used
-//! again, or straight into the weights.
+//! Floats go from their tensors straight into the socket. They come out of it into a buffer that is
+//! used again, or straight into the weights.
 
 use std::io::{self, IoSlice, Read, Write};
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,99 +11,117 @@ use bytemuck::{Pod, Zeroable};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::cluster::traffic::Counted;
+use super::traffic::CountingStream;
 use crate::{Error, Result};
 
-/// Tells a message from all others that one process sends another.
+/// The channel of the default process group.
+pub(in crate::cluster) const WORLD_CHANNEL: u64 = 0;
+
+/// Tells a message from all others that one process sends to another.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Tag {
-    /// The group's.
+    /// Identifies the process group.
     pub(in crate::cluster) channel: u64,
-    pub(in crate::cluster) turn: u64,
-    pub(in crate::cluster) subject: u32,
+    /// Counts the group's collectives, or the steps of a reducer.
+    pub(in crate::cluster) sequence: u64,
+    pub(in crate::cluster) kind: u32,
     pub(in crate::cluster) index: u32,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Subject {
-    /// What [`all_gather`](crate::cluster::Group::all_gather) exchanges.
+pub(crate) enum MessageKind {
+    /// The serialized values of a broadcast, a gather or an all-gather.
     Values,
-    /// The outcome of a meeting, which never leaves its process.
-    Met,
+    /// A result for another worker of the same process. It never reaches a socket.
+    Local,
+    /// A part of the tensors of an allreduce.
+    Sum,
     Gradient,
-    /// A piece of the group's [landing place](crate::cluster::Group::land_weights_in).
+    /// A shard of the weights, which is received in place.
     Weights,
     TableGradient,
     TableWeights,
-    Sum,
+    /// The sender's workers have returned, so they make no more calls in the default group.
+    End,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Header {
     pub(super) tag: Tag,
-    note_bytes: u64,
+    metadata_bytes: u64,
     pub(super) floats: u64,
 }
 
 /// The sending end of a connection.
-pub(crate) struct Wire {
-    pub(super) socket: Counted,
-    /// For sums that are made only to be sent.
+pub(crate) struct MessageWriter {
+    pub(super) stream: CountingStream,
+    /// A buffer for sums that are made only to be sent.
     pub(crate) scratch: Vec<f32>,
 }
 
-impl Wire {
-    /// The runs arrive as one.
-    pub(crate) fn send(&mut self, tag: Tag, note: &impl Serialize, runs: &[&[f32]]) -> io::Result<()> {
-        let note = bincode::serialize(note).map_err(io::Error::other)?;
-        let floats = runs.iter().map(|run| run.len() as u64).sum();
-        let header = Header { tag, note_bytes: note.len() as u64, floats };
-        let runs = runs.iter().map(|run| bytemuck::cast_slice(run));
-        let mut pieces: Vec<_> =
-            [bytemuck::bytes_of(&header), &note].into_iter().chain(runs).map(IoSlice::new).collect();
+impl MessageWriter {
+    /// Sends one message. The receiver sees the slices joined into one.
+    pub(crate) fn send(&mut self, tag: Tag, metadata: &impl Serialize, slices: &[&[f32]]) -> io::Result<()> {
+        self.send_encoded(tag, &bincode::serialize(metadata).map_err(io::Error::other)?, slices)
+    }
 
-        let mut rest = &mut pieces[..];
+    /// Sends metadata that is in bincode already, so that one copy can serve all peers.
+    pub(in crate::cluster) fn send_encoded(
+        &mut self,
+        tag: Tag,
+        metadata: &[u8],
+        slices: &[&[f32]],
+    ) -> io::Result<()> {
+        let floats = slices.iter().map(|slice| slice.len() as u64).sum();
+        let header = Header { tag, metadata_bytes: metadata.len() as u64, floats };
+        let slices = slices.iter().map(|slice| bytemuck::cast_slice(slice));
+        let mut parts: Vec<_> =
+            [bytemuck::bytes_of(&header), metadata].into_iter().chain(slices).map(IoSlice::new).collect();
+
+        let mut rest = &mut parts[..];
         while !rest.is_empty() {
-            match self.socket.write_vectored(rest) {
+            match self.stream.write_vectored(rest) {
                 Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
                 Ok(written) => IoSlice::advance_slices(&mut rest, written),
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
                 Err(cause) => return Err(cause),
             }
         }
-        self.socket.1.float_bytes.fetch_add(4 * floats, Relaxed);
+        self.stream.traffic.float_bytes.fetch_add(4 * floats, Relaxed);
         Ok(())
     }
 }
 
-/// Buffers that letters have left. There are never more than were in use at once.
-pub(super) type Spares = Arc<Mutex<Vec<Vec<f32>>>>;
+/// The buffers of dropped messages. There are never more than were in use at once.
+pub(super) type BufferPool = Arc<Mutex<Vec<Vec<f32>>>>;
 
+/// A message that has been received.
 #[derive(Default)]
-pub(crate) struct Letter {
-    note: Vec<u8>,
-    /// It may be longer than `floats`, since growing it again would cost a pass to zero it.
-    buffer: Option<(Vec<f32>, Spares)>,
+pub(crate) struct Message {
+    metadata: Vec<u8>,
+    /// The buffer may be longer than `floats`, since growing it again would cost a pass to zero it.
+    buffer: Option<(Vec<f32>, BufferPool)>,
     floats: usize,
 }
 
-impl Letter {
-    pub(super) fn read(header: &Header, socket: &mut impl Read, spares: &Spares) -> io::Result<Self> {
-        let (mut note, floats) = (vec![0; header.note_bytes as usize], header.floats as usize);
-        socket.read_exact(&mut note)?;
+impl Message {
+    pub(super) fn read(header: &Header, socket: &mut impl Read, pool: &BufferPool) -> io::Result<Self> {
+        let mut metadata = vec![0; header.metadata_bytes as usize];
+        socket.read_exact(&mut metadata)?;
+        let floats = header.floats as usize;
         if floats == 0 {
-            return Ok(Self { note, buffer: None, floats });
+            return Ok(Self { metadata, buffer: None, floats });
         }
-        let mut buffer = spares.lock().unwrap().pop().unwrap_or_default();
+        let mut buffer = pool.lock().unwrap().pop().unwrap_or_default();
         buffer.resize(floats.max(buffer.len()), 0.0);
         socket.read_exact(bytemuck::cast_slice_mut(&mut buffer[..floats]))?;
-        Ok(Self { note, buffer: Some((buffer, spares.clone())), floats })
+        Ok(Self { metadata, buffer: Some((buffer, pool.clone())), floats })
     }
 
-    pub(crate) fn note<T: DeserializeOwned>(&self) -> Result<T> {
-        bincode::deserialize(&self.note).map_err(Error::cluster)
+    pub(crate) fn metadata<T: DeserializeOwned>(&self) -> Result<T> {
+        bincode::deserialize(&self.metadata).map_err(Error::cluster)
     }
 
     pub(crate) fn floats(&self) -> &[f32] {
@@ -111,10 +129,10 @@ impl Letter {
     }
 }
 
-impl Drop for Letter {
+impl Drop for Message {
     fn drop(&mut self) {
-        if let Some((buffer, spares)) = self.buffer.take() {
-            spares.lock().unwrap().push(buffer);
+        if let Some((buffer, pool)) = self.buffer.take() {
+            pool.lock().unwrap().push(buffer);
         }
     }
 }

@@ -6,87 +6,103 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use super::{Letter, Tag};
+use super::frame::{Message, Tag, WORLD_CHANNEL};
 use crate::{Error, Result};
 
-/// A core that has gone idle is slow to come back, in a virtual machine above all. So a worker with a
-/// core of its own waits this long by offering it to other threads, before it sleeps.
-const YIELDING: Duration = Duration::from_millis(3);
+/// An idle core is slow to wake, above all in a virtual machine. So a worker with a core of its own
+/// yields for this long before it sleeps.
+const SPIN_TIME: Duration = Duration::from_millis(3);
 
-pub(in crate::cluster) enum Mail {
-    Letter(Letter),
+pub(in crate::cluster) enum Payload {
+    Remote(Message),
     Local(Arc<dyn Any + Send + Sync>),
 }
 
-/// With the process that it comes from.
+/// A message's tag, and the process that it comes from.
 type Key = (Tag, usize);
 
-/// It holds at most two steps' messages, since no process can be further ahead.
+/// The inbox holds at most two steps' messages, since no process can be further ahead.
 pub(in crate::cluster) struct Inbox {
     state: Mutex<State>,
-    yields: bool,
+    spins: bool,
 }
 
 #[derive(Default)]
 struct State {
-    mail: BTreeMap<Key, Mail>,
+    payloads: BTreeMap<Key, Payload>,
     waiters: BTreeMap<Key, Thread>,
-    /// The processes that can send no more.
-    gone: BTreeSet<usize>,
-    closed: bool,
+    /// The processes whose connection has ended.
+    disconnected: BTreeSet<usize>,
+    /// The processes whose workers have returned. Their other threads may still send, in other groups.
+    finished: BTreeSet<usize>,
+    is_closed: bool,
 }
 
 impl Inbox {
     pub(super) fn new(workers_on_host: usize) -> Self {
         Self {
             state: Mutex::default(),
-            yields: thread::available_parallelism().is_ok_and(|cores| workers_on_host <= cores.get()),
+            spins: thread::available_parallelism().is_ok_and(|cores| workers_on_host <= cores.get()),
         }
     }
 
-    pub(in crate::cluster) fn deliver(&self, key: Key, mail: Mail) {
+    pub(in crate::cluster) fn deliver(&self, key: Key, payload: Payload) {
         let waiter = {
             let mut state = self.state.lock().unwrap();
-            state.mail.insert(key, mail);
+            state.payloads.insert(key, payload);
             state.waiters.remove(&key)
         };
-        waiter.iter().for_each(Thread::unpark);
+        if let Some(waiter) = waiter {
+            waiter.unpark();
+        }
     }
 
-    /// The control links bound the wait: a peer that dies or falls silent closes the inbox.
-    pub(in crate::cluster) fn take(&self, key: Key) -> Result<Mail> {
+    /// Waits for a message. The control links bound the wait: a peer that dies or falls silent closes the inbox.
+    pub(in crate::cluster) fn take(&self, key @ (tag, peer): Key) -> Result<Payload> {
         let started = Instant::now();
         loop {
             let mut state = self.state.lock().unwrap();
-            if let Some(mail) = state.mail.remove(&key) {
-                return Ok(mail);
+            if let Some(payload) = state.payloads.remove(&key) {
+                return Ok(payload);
             }
-            if state.closed {
+            if state.is_closed {
                 return Err(Error::cluster("the run was abandoned"));
             }
-            if state.gone.contains(&key.1) {
-                return Err(Error::cluster(format!(
-                    "the connection to process {} broke; check the network",
-                    key.1
+            if tag.channel == WORLD_CHANNEL && state.finished.contains(&peer) {
+                return Err(Error::settings(format!(
+                    "process {peer} ended before the others; run the same program on all"
                 )));
             }
-            let sleeps = !self.yields || started.elapsed() > YIELDING;
-            state.waiters.extend(sleeps.then(|| (key, thread::current())));
-            drop(state);
-            if sleeps { thread::park() } else { thread::yield_now() }
+            if state.disconnected.contains(&peer) {
+                return Err(Error::cluster(format!(
+                    "the connection to process {peer} broke; check the network"
+                )));
+            }
+            if self.spins && started.elapsed() <= SPIN_TIME {
+                drop(state);
+                thread::yield_now();
+            } else {
+                state.waiters.insert(key, thread::current());
+                drop(state);
+                thread::park();
+            }
         }
     }
 
     /// This is an error only for a thread that still needs something of `peer`.
-    pub(super) fn lose(&self, peer: usize) {
-        self.end(|state| _ = state.gone.insert(peer));
+    pub(super) fn peer_disconnected(&self, peer: usize) {
+        self.change_and_wake(|state| _ = state.disconnected.insert(peer));
+    }
+
+    pub(super) fn peer_finished(&self, peer: usize) {
+        self.change_and_wake(|state| _ = state.finished.insert(peer));
     }
 
     pub(in crate::cluster) fn close(&self) {
-        self.end(|state| state.closed = true);
+        self.change_and_wake(|state| state.is_closed = true);
     }
 
-    fn end(&self, change: impl FnOnce(&mut State)) {
+    fn change_and_wake(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.state.lock().unwrap();
         change(&mut state);
         state.waiters.values().for_each(Thread::unpark);

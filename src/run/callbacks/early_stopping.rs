@@ -51,7 +51,7 @@ impl Callback for EarlyStopping {
     /// A resume may bring more patience.
     fn on_start(&mut self, run: &mut Run) -> Result<()> {
         if run.recall(RECORD)?.is_some_and(|record: Record| record.waited < self.patience) {
-            run.go_on();
+            run.cancel_stop();
         }
         Ok(())
     }

@@ -6,15 +6,16 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::Setup;
-use crate::run::Evaluation;
+use crate::state::Evaluation;
 use crate::{Error, Result};
 
 /// A value to lower or to raise. A name is `loss`, a metric, or `loss/HEAD`, in the evaluations.
 ///
 /// It also parses from `min:NAME`, `max:NAME` and `min:training_loss`.
+#[doc(alias = "monitor", alias = "metric_for_best_model")]
 #[derive(Clone, Debug, PartialEq)]
 pub struct Goal {
-    /// `None` is each epoch's training loss.
+    /// Without a name, the value is each epoch's training loss.
     name: Option<String>,
     highest: bool,
     margin: f64,
@@ -27,22 +28,22 @@ pub(super) const RECORD: &str = "record";
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Record {
     pub(super) best: Option<f64>,
-    /// The values since the best.
+    /// The number of values since the best.
     pub(super) waited: u64,
 }
 
 impl Goal {
-    /// Lower is better.
+    /// Watches a value for which lower is better.
     pub fn lowest(name: &str) -> Self {
         Self { name: Some(name.to_owned()), ..Self::training_loss() }
     }
 
-    /// Higher is better.
+    /// Watches a value for which higher is better.
     pub fn highest(name: &str) -> Self {
         Self { highest: true, ..Self::lowest(name) }
     }
 
-    /// The mean loss of each epoch, for a run with no evaluation data.
+    /// Watches the mean loss of each epoch, for a run with no evaluation data.
     pub fn training_loss() -> Self {
         Self { name: None, highest: false, margin: 0.0 }
     }
@@ -130,11 +131,11 @@ macro_rules! watches_its_goal {
             format!("{} on {}", $name, self.goal)
         }
 
-        fn on_evaluation(&mut self, evaluation: &crate::run::Evaluation, run: &mut Run) -> Result<()> {
+        fn on_evaluation(&mut self, evaluation: &crate::state::Evaluation, run: &mut Run) -> Result<()> {
             self.goal.in_evaluation(evaluation)?.map_or(Ok(()), |value| self.judge(value, run))
         }
 
-        fn on_epoch(&mut self, epoch: &crate::operators::Epoch, run: &mut Run) -> Result<()> {
+        fn on_epoch(&mut self, epoch: &crate::state::Epoch, run: &mut Run) -> Result<()> {
             self.goal.in_epoch(epoch.loss).map_or(Ok(()), |value| self.judge(value, run))
         }
     };

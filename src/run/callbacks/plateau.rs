@@ -44,7 +44,8 @@ impl ReduceOnPlateau {
         if record.waited >= self.patience && run.learning_rate() > self.min_rate * (1.0 + 1e-9) {
             run.scale_learning_rate(self.factor.max(self.min_rate / run.learning_rate()))?;
             run.say(format!("{} has stalled, so the rate falls to {:.3e}", self.goal, run.learning_rate()));
-            (record.waited, cooling) = (0, self.cooldown);
+            record.waited = 0;
+            cooling = self.cooldown;
         }
         run.remember(RECORD, &(record, cooling))
     }

@@ -1,5 +1,6 @@
 //! A callback's handle to the run.
 
+use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::PathBuf;
@@ -11,22 +12,25 @@ use tch::Tensor;
 
 use crate::nn::Weights;
 use crate::optim::check_positive;
-use crate::run::course::Course;
-use crate::run::recorder::Recorder;
-use crate::run::saver::Saver;
+use crate::run::checkpoint::Saver;
+use crate::run::output::Recorder;
+use crate::state::DriverState;
 use crate::{Error, Result};
 
-/// The run, at rest between two steps.
+/// The run, paused between two steps.
+#[doc(alias = "TrainerControl", alias = "TrainerState")]
 pub struct Run<'a> {
     pub(in crate::run) steps: u64,
     pub(in crate::run) phase: u64,
     /// The name of the callback.
     pub(in crate::run) caller: String,
-    pub(in crate::run) course: &'a mut Course,
+    /// The type of the last callback for which the trait's default `on_step` ran.
+    pub(in crate::run) default_on_step: Option<TypeId>,
+    pub(in crate::run) state: &'a mut DriverState,
     pub(in crate::run) checkpoint_wanted: &'a mut bool,
     pub(in crate::run) saver: Option<&'a mut Saver>,
     pub(in crate::run) weights: &'a Weights,
-    pub(in crate::run) kept: &'a mut Option<Bytes>,
+    pub(in crate::run) kept_weights: &'a mut Option<Bytes>,
     pub(in crate::run) recorder: &'a mut Recorder,
 }
 
@@ -39,35 +43,35 @@ impl Run<'_> {
     /// Ends the phase with no further step, and with a checkpoint. A resume with this callback
     /// does not take it up again.
     pub fn stop(&mut self) {
-        self.course.stopped_by = Some(self.caller.clone());
+        self.state.stopped_by = Some(self.caller.clone());
     }
 
     /// The main optimizer's rate in the last step, times any scaling since.
     pub fn learning_rate(&self) -> f64 {
-        self.course.learning_rate
+        self.state.learning_rate
     }
 
     /// Multiplies every group's rate for the rest of the phase, on top of its schedule.
     pub fn scale_learning_rate(&mut self, factor: f64) -> Result<()> {
         check_positive("the factor of the learning rate", factor)?;
-        self.course.rate_factor *= factor;
-        self.course.learning_rate *= factor;
+        self.state.rate_factor *= factor;
+        self.state.learning_rate *= factor;
         Ok(())
     }
 
-    /// A copy of every parameter and buffer, by name.
+    /// Returns a copy of every parameter and buffer, by name.
     pub fn tensors(&self) -> Result<BTreeMap<String, Tensor>> {
         self.weights.tensors_between_steps()
     }
 
-    /// Has the phase end with the weights of this moment, unless later ones are kept.
+    /// Makes the phase end with the weights of this moment, unless later ones are kept.
     pub fn keep_weights(&mut self) -> Result<()> {
-        *self.kept = Some(self.weights.encode()?.concat().into());
-        self.course.kept = Some((self.steps, self.caller.clone()));
+        *self.kept_weights = Some(self.weights.encode()?.concat().into());
+        self.state.kept = Some((self.steps, self.caller.clone()));
         Ok(())
     }
 
-    /// Has a checkpoint taken before the next step.
+    /// Asks for a checkpoint before the next step.
     pub fn checkpoint(&mut self) -> Result<()> {
         if self.saver.is_none() {
             return Err(needs_out());
@@ -79,27 +83,29 @@ impl Run<'_> {
     /// Like [`checkpoint`](Self::checkpoint), but this one stays, as `checkpoints/best`, until another is the best.
     pub fn checkpoint_as_best(&mut self) -> Result<()> {
         self.checkpoint()?;
-        self.course.best.insert(self.phase, self.steps);
+        self.state.best.insert(self.phase, self.steps);
         Ok(())
     }
 
-    /// The folder of the last checkpoint that this start has taken, once it is on the disk. It stays
-    /// there at least until the callback returns.
+    /// Waits until the last checkpoint that this start has taken is on the disk, and returns its folder. The
+    /// folder stays there at least until the callback returns.
     pub fn last_checkpoint(&mut self) -> Result<Option<PathBuf>> {
         self.saver.as_mut().map_or(Ok(None), |saver| saver.wait())
     }
 
     /// Keeps a value, as JSON, for the rest of the phase and in its checkpoints.
+    #[doc(alias = "state_dict", alias = "save_state")]
     pub fn remember<T: Serialize>(&mut self, key: &str, value: &T) -> Result<()> {
         let value = serde_json::to_value(value)
             .map_err(|cause| Error::user(format!("cannot remember {key:?}: {cause}")))?;
-        self.course.memory.entry(self.caller.clone()).or_default().insert(key.to_owned(), value);
+        self.state.memory.entry(self.caller.clone()).or_default().insert(key.to_owned(), value);
         Ok(())
     }
 
-    /// What was last [remembered](Self::remember) under `key`.
+    /// Returns what was last [remembered](Self::remember) under `key`.
+    #[doc(alias = "load_state_dict", alias = "load_state")]
     pub fn recall<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        self.course
+        self.state
             .memory
             .get(&self.caller)
             .and_then(|own| own.get(key))
@@ -113,18 +119,20 @@ impl Run<'_> {
     }
 
     /// Prints a line with the run's progress, unless the run is quiet.
+    #[doc(alias = "print", alias = "log")]
     pub fn say(&self, text: impl Display) {
         self.recorder.say(&text.to_string());
     }
 
     /// Adds a point to the TensorBoard scalar `own/name`, if the run has a directory.
+    #[doc(alias = "add_scalar")]
     pub fn plot(&mut self, name: &str, value: f64) -> Result<()> {
         self.recorder.plot(name, self.steps, value)
     }
 
     /// Takes back this callback's stop.
-    pub(super) fn go_on(&mut self) {
-        self.course.stopped_by.take_if(|name| *name == self.caller);
+    pub(super) fn cancel_stop(&mut self) {
+        self.state.stopped_by.take_if(|name| *name == self.caller);
     }
 }
 

@@ -1,0 +1,309 @@
+//! Collectives over serializable values, and messages between two processes.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::local::LocalCalls;
+use super::nccl::NcclBackend;
+use crate::cluster::Topology;
+use crate::cluster::mesh::{Mesh, Message, MessageKind, MessageWriter, Payload, Sent, Tag, WORLD_CHANNEL};
+use crate::device::Flat;
+use crate::order::Key;
+use crate::timeline::span;
+use crate::{Error, Result};
+
+/// One worker's handle to a group of all workers.
+///
+/// Every worker must make the same collective calls in the same order, so a thread that runs beside
+/// another needs a [group of its own](Self::new_group). The calls block. A peer that dies, falls silent or
+/// finishes ends the wait with an error.
+pub(crate) struct ProcessGroup {
+    /// This worker's index among all workers.
+    pub(crate) rank: usize,
+    pub(crate) topology: Topology,
+    mesh: Arc<Mesh>,
+    local: Arc<LocalCalls>,
+    channel: u64,
+    calls: AtomicU64,
+    waited_nanoseconds: AtomicU64,
+    pub(super) nccl: OnceLock<NcclBackend>,
+}
+
+impl ProcessGroup {
+    /// Makes the default group's handle for each worker of this process.
+    pub(in crate::cluster) fn world(topology: Topology, mesh: &Arc<Mesh>) -> Vec<Self> {
+        let local = Arc::new(LocalCalls::new(topology.workers));
+        local_ranks(topology).map(|rank| Self::new(rank, topology, mesh, &local, WORLD_CHANNEL)).collect()
+    }
+
+    /// Makes a group of the same workers whose calls are counted apart from this one's. It does not block.
+    pub(crate) fn new_group(&self) -> Self {
+        let channel = Key::new(self.channel).with(self.next_call()).bits();
+        Self::new(self.rank, self.topology, &self.mesh, &self.local, channel)
+    }
+
+    fn new(rank: usize, topology: Topology, mesh: &Arc<Mesh>, local: &Arc<LocalCalls>, channel: u64) -> Self {
+        Self {
+            rank,
+            topology,
+            mesh: mesh.clone(),
+            local: local.clone(),
+            channel,
+            calls: AtomicU64::new(0),
+            waited_nanoseconds: AtomicU64::new(0),
+            nccl: OnceLock::new(),
+        }
+    }
+
+    pub(crate) fn world_size(&self) -> usize {
+        self.topology.processes * self.topology.workers
+    }
+
+    /// This worker's index within its process.
+    pub(crate) fn local_rank(&self) -> usize {
+        self.rank % self.topology.workers
+    }
+
+    pub(crate) fn process_of(&self, rank: usize) -> usize {
+        rank / self.topology.workers
+    }
+
+    /// Each process starts the list with another peer, so that not all send to the same one at once.
+    pub(crate) fn other_processes(&self) -> impl Iterator<Item = usize> + use<> {
+        let Topology { process, processes, .. } = self.topology;
+        (1..processes).map(move |later| (process + later) % processes)
+    }
+
+    /// Runs `make` on the first worker of each process to get here, and gives all its workers the result.
+    pub(crate) fn once_per_process<T: Clone + Send + Sync + 'static>(
+        &self,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        self.local.once((self.channel, self.next_call()), make)
+    }
+
+    /// Waits for the workers of this process. The last to arrive runs `combine` on their values and on the
+    /// number of this call, and all get the result.
+    pub(crate) fn local_barrier<T: Send + 'static, R: Send + Sync + 'static>(
+        &self,
+        value: T,
+        combine: impl FnOnce(Vec<T>, u64) -> Result<R>,
+    ) -> Result<Arc<R>> {
+        let call = self.next_call();
+        let Some(values) = self.local.arrive((self.channel, call), self.rank, value) else {
+            return self.receive_local(call, self.rank);
+        };
+        let result = Arc::new(combine(values, call)?);
+        self.send_to_siblings(call, &result);
+        Ok(result)
+    }
+
+    /// Gives all workers the value that `make` returns on worker 0, which waits for none of them.
+    /// A process holds one copy of it.
+    pub(crate) fn broadcast<T: Serialize + DeserializeOwned + Send + Sync + 'static>(
+        &self,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<Arc<T>> {
+        let call = self.next_call();
+        if self.topology.process > 0 {
+            return self.local.once((self.channel, call), || self.receive_values(0, call, 0).map(Arc::new));
+        }
+        if self.rank > 0 {
+            return self.receive_local(call, self.rank);
+        }
+        let value = Arc::new(make()?);
+        self.send_to_siblings(call, &value);
+        if self.topology.processes > 1 {
+            let encoded = encode(&*value)?;
+            self.other_processes().for_each(|peer| self.send_values(peer, call, 0, encoded.clone()));
+        }
+        Ok(value)
+    }
+
+    /// Gives worker 0 every worker's value, in the order of the ranks. The others get an empty list at once.
+    pub(crate) fn gather<T: Serialize + DeserializeOwned + Send + Sync + 'static>(
+        &self,
+        value: T,
+    ) -> Result<Vec<T>> {
+        let call = self.next_call();
+        if self.topology.process > 0 {
+            self.send_values(0, call, self.rank, encode(&value)?);
+            return Ok(Vec::new());
+        }
+        if self.rank > 0 {
+            self.mesh.inbox.deliver(self.local_key(call, self.rank), Payload::Local(Arc::new(value)));
+            return Ok(Vec::new());
+        }
+        let others = (1..self.world_size()).map(|rank| match self.process_of(rank) {
+            0 => Ok(Arc::into_inner(self.receive_local(call, rank)?).expect("the sender keeps no handle")),
+            process => self.receive_values(process, call, rank),
+        });
+        std::iter::once(Ok(value)).chain(others).collect()
+    }
+
+    /// Gives all workers every worker's value, in the order of the ranks. Each process sends one message to each other.
+    pub(crate) fn all_gather<T: Serialize + DeserializeOwned + Send + Sync + 'static>(
+        &self,
+        value: T,
+    ) -> Result<Arc<Vec<T>>> {
+        self.all_gather_trimmed(value, |_| None)
+    }
+
+    /// An all-gather in which the processes other than 0 get what `trim` makes of a value, if it makes anything.
+    pub(crate) fn all_gather_trimmed<T: Serialize + DeserializeOwned + Send + Sync + 'static>(
+        &self,
+        value: T,
+        trim: impl Fn(&T) -> Option<T>,
+    ) -> Result<Arc<Vec<T>>> {
+        self.local_barrier(value, |own, call| self.exchange(call, own, trim))
+    }
+
+    /// Fails unless all processes have the same named values.
+    pub(crate) fn check_equal(&self, values: impl FnOnce() -> Vec<(String, String)>) -> Result<()> {
+        let call = self.next_call();
+        self.local.once((self.channel, call), || {
+            let all = self.exchange(call, vec![values()], |_| None)?;
+            all.iter().enumerate().skip(1).try_for_each(|(peer, theirs)| compare(&all[0], theirs, peer))
+        })
+    }
+
+    pub(crate) fn tag(&self, kind: MessageKind, sequence: u64, index: usize) -> Tag {
+        Tag { channel: self.channel, sequence, kind: kind as u32, index: index as u32 }
+    }
+
+    /// Returns at once. `job` runs when the connection to `process` has sent what came before.
+    pub(crate) fn send(
+        &self,
+        process: usize,
+        job: impl FnOnce(&mut MessageWriter) -> io::Result<()> + Send + 'static,
+    ) {
+        self.mesh.send(process, Box::new(job));
+    }
+
+    pub(crate) fn receive(&self, process: usize, tag: Tag) -> Result<Message> {
+        match self.time_wait(|| self.mesh.inbox.take((tag, process)))? {
+            Payload::Remote(message) => Ok(message),
+            Payload::Local(_) => unreachable!("local results have a kind of their own"),
+        }
+    }
+
+    /// From now on, each [`MessageKind::Weights`] is written into the shard of `weights` that its index names.
+    pub(crate) fn receive_weights_in_place(&self, weights: &Arc<Flat>) {
+        self.mesh.receive_in_place(self.channel, weights);
+    }
+
+    /// Runs `wait`, and counts its time as communication.
+    pub(crate) fn time_wait<R>(&self, wait: impl FnOnce() -> R) -> R {
+        let _span = span("communication");
+        let started = Instant::now();
+        let result = wait();
+        self.waited_nanoseconds.fetch_add(started.elapsed().as_nanos() as u64, Relaxed);
+        result
+    }
+
+    /// Returns the time spent on communication since the last call.
+    pub(crate) fn take_wait_time(&self) -> Duration {
+        Duration::from_nanos(self.waited_nanoseconds.swap(0, Relaxed))
+    }
+
+    /// What this process has sent so far, in all groups and through Timely.
+    pub(crate) fn sent(&self) -> Sent {
+        self.mesh.sent()
+    }
+
+    fn next_call(&self) -> u64 {
+        self.calls.fetch_add(1, Relaxed)
+    }
+
+    /// Joins the lists of all processes, in their order. One thread of each must call it.
+    fn exchange<T: Serialize + DeserializeOwned>(
+        &self,
+        call: u64,
+        mut own: Vec<T>,
+        trim: impl Fn(&T) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        if self.topology.processes == 1 {
+            return Ok(own);
+        }
+        let whole = encode(&own)?;
+        let trimmed = encode_trimmed(&own, trim)?.unwrap_or_else(|| whole.clone());
+        for peer in self.other_processes() {
+            self.send_values(peer, call, 0, if peer == 0 { whole.clone() } else { trimmed.clone() });
+        }
+        let mut all = Vec::with_capacity(own.len() * self.topology.processes);
+        for peer in 0..self.topology.processes {
+            if peer == self.topology.process {
+                all.append(&mut own);
+            } else {
+                all.extend(self.receive_values::<Vec<T>>(peer, call, 0)?);
+            }
+        }
+        Ok(all)
+    }
+
+    /// Some thread is about to wait for these values, so they pass the gradients that are queued.
+    fn send_values(&self, process: usize, call: u64, index: usize, encoded: Bytes) {
+        let tag = self.tag(MessageKind::Values, call, index);
+        let job = Box::new(move |writer: &mut MessageWriter| writer.send_encoded(tag, &encoded, &[]));
+        self.time_wait(|| self.mesh.send_now(process, job));
+    }
+
+    fn receive_values<T: DeserializeOwned>(&self, process: usize, call: u64, index: usize) -> Result<T> {
+        self.receive(process, self.tag(MessageKind::Values, call, index))?.metadata()
+    }
+
+    fn local_key(&self, call: u64, rank: usize) -> (Tag, usize) {
+        (self.tag(MessageKind::Local, call, rank), self.topology.process)
+    }
+
+    fn send_to_siblings<T: Send + Sync + 'static>(&self, call: u64, value: &Arc<T>) {
+        for sibling in local_ranks(self.topology).filter(|&sibling| sibling != self.rank) {
+            self.mesh.inbox.deliver(self.local_key(call, sibling), Payload::Local(value.clone()));
+        }
+    }
+
+    fn receive_local<T: Send + Sync + 'static>(&self, call: u64, rank: usize) -> Result<Arc<T>> {
+        match self.time_wait(|| self.mesh.inbox.take(self.local_key(call, rank)))? {
+            Payload::Local(value) => Ok(value.downcast().expect("all workers make the same call")),
+            Payload::Remote(_) => unreachable!("no process sends to itself"),
+        }
+    }
+}
+
+fn local_ranks(Topology { process, workers, .. }: Topology) -> Range<usize> {
+    process * workers..(process + 1) * workers
+}
+
+fn encode(value: &impl Serialize) -> Result<Bytes> {
+    bincode::serialize(value).map(Bytes::from).map_err(Error::cluster)
+}
+
+/// Returns `None` if there is nothing to trim.
+fn encode_trimmed<T: Serialize>(values: &[T], trim: impl Fn(&T) -> Option<T>) -> Result<Option<Bytes>> {
+    let copies: Vec<_> = values.iter().map(trim).collect();
+    if copies.iter().all(Option::is_none) {
+        return Ok(None);
+    }
+    let each = copies.iter().zip(values).map(|(copy, value)| copy.as_ref().unwrap_or(value));
+    encode(&each.collect::<Vec<_>>()).map(Some)
+}
+
+/// Names the first value of process 0 that `peer` does not have, or else one that only `peer` has.
+fn compare(first: &[(String, String)], theirs: &[(String, String)], peer: usize) -> Result<()> {
+    let maps = [first, theirs].map(|values| values.iter().cloned().collect::<BTreeMap<_, _>>());
+    let mut names = first.iter().chain(theirs).map(|(name, _)| name);
+    let Some(name) = names.find(|&name| maps[0].get(name) != maps[1].get(name)) else { return Ok(()) };
+    let [first, other] = maps.each_ref().map(|values| values.get(name).map_or("absent", String::as_str));
+    Err(Error::settings(format!(
+        "{name} is {first} on process 0 but {other} on process {peer}; \
+         start all with the same program, flags and files"
+    )))
+}

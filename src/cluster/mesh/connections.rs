@@ -1,0 +1,196 @@
+//! The connections of the mesh, with their queues and threads.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, BufReader, Read};
+use std::net::{Shutdown, TcpStream};
+use std::sync::{Arc, Condvar, Mutex, Weak};
+use std::thread;
+
+use bytemuck::Zeroable;
+
+use super::frame::{BufferPool, Header, Message, MessageKind, MessageWriter, Tag};
+use super::inbox::{Inbox, Payload};
+use super::traffic::{CountingStream, Sent, Traffic};
+use crate::Result;
+use crate::device::{Flat, flush_denormals, keep_send_queue_short};
+use crate::timeline::{Track, span};
+
+type SendJob = Box<dyn FnOnce(&mut MessageWriter) -> io::Result<()> + Send>;
+
+pub(in crate::cluster) struct Mesh {
+    pub(in crate::cluster) inbox: Inbox,
+    traffic: Arc<Traffic>,
+    /// For each channel, the weights into which its shards are received.
+    receive_targets: Mutex<BTreeMap<u64, Weak<Flat>>>,
+    buffers: BufferPool,
+    /// The connection to each other process.
+    connections: BTreeMap<usize, Connection>,
+}
+
+struct Connection {
+    writer: Mutex<MessageWriter>,
+    /// The queue holds at most one step's messages. It is `None` once the mesh is closed.
+    queue: Mutex<Option<VecDeque<SendJob>>>,
+    queued: Condvar,
+}
+
+impl Mesh {
+    /// Starts two threads for each peer. They end when the mesh is closed and the sockets are shut down.
+    pub(in crate::cluster) fn start(
+        sockets: &[(usize, &TcpStream)],
+        workers_on_host: usize,
+        track: impl Fn(&str) -> Option<Track>,
+    ) -> Result<Arc<Self>> {
+        let traffic = Arc::<Traffic>::default();
+        let connections =
+            sockets.iter().map(|&(peer, socket)| Ok((peer, Connection::new(socket, &traffic)?)));
+        let mesh = Arc::new(Self {
+            inbox: Inbox::new(workers_on_host),
+            connections: connections.collect::<Result<_>>()?,
+            traffic,
+            receive_targets: Mutex::default(),
+            buffers: BufferPool::default(),
+        });
+        for &(peer, socket) in sockets {
+            for (name, sends) in [(format!("send to {peer}"), true), (format!("receive from {peer}"), false)]
+            {
+                let guard = DisconnectOnDrop { mesh: mesh.clone(), peer, socket: socket.try_clone()? };
+                let track = track(&name);
+                thread::Builder::new().name(name).spawn(move || {
+                    if let Some(track) = track {
+                        track.enter();
+                    }
+                    let DisconnectOnDrop { mesh, socket, .. } = &guard;
+                    if sends { mesh.connections[&peer].send_all() } else { mesh.receive_all(peer, socket) }
+                })?;
+            }
+        }
+        Ok(mesh)
+    }
+
+    /// Queues `job` for the connection's thread.
+    pub(in crate::cluster) fn send(&self, peer: usize, job: SendJob) {
+        self.connections[&peer].enqueue(|queue| queue.push_back(job));
+    }
+
+    /// Runs `job` on this thread if the connection is idle, and otherwise puts it at the head of the queue.
+    pub(in crate::cluster) fn send_now(&self, peer: usize, job: SendJob) {
+        let connection = &self.connections[&peer];
+        let Ok(mut writer) = connection.writer.try_lock() else {
+            return connection.enqueue(|queue| queue.push_front(job));
+        };
+        if job(&mut writer).is_err() {
+            let _ = writer.stream.socket.shutdown(Shutdown::Both);
+        }
+    }
+
+    /// Tells the peers that our workers have returned, so that none waits for a collective that will not come.
+    pub(in crate::cluster) fn send_end(&self) {
+        let tag = Tag { kind: MessageKind::End as u32, ..Tag::zeroed() };
+        for &peer in self.connections.keys() {
+            self.send(peer, Box::new(move |writer| writer.send(tag, &(), &[])));
+        }
+    }
+
+    pub(in crate::cluster) fn receive_in_place(&self, channel: u64, weights: &Arc<Flat>) {
+        let mut targets = self.receive_targets.lock().unwrap();
+        targets.retain(|_, weights| weights.strong_count() > 0);
+        targets.insert(channel, Arc::downgrade(weights));
+    }
+
+    /// Wraps one of Timely's sockets, so that its bytes are counted with the mesh's.
+    pub(in crate::cluster) fn count_writes_to(&self, socket: &TcpStream) -> io::Result<CountingStream> {
+        CountingStream::new(socket, &self.traffic)
+    }
+
+    pub(in crate::cluster) fn sent(&self) -> Sent {
+        self.traffic.sent()
+    }
+
+    pub(in crate::cluster) fn close(&self) {
+        self.inbox.close();
+        for connection in self.connections.values() {
+            connection.queue.lock().unwrap().take();
+            connection.queued.notify_one();
+        }
+    }
+
+    fn receive_all(&self, peer: usize, socket: &TcpStream) -> io::Result<()> {
+        let mut socket = BufReader::new(socket);
+        let mut header = Header::zeroed();
+        loop {
+            socket.read_exact(bytemuck::bytes_of_mut(&mut header))?;
+            if header.tag.kind == MessageKind::End as u32 {
+                self.inbox.peer_finished(peer);
+                continue;
+            }
+            let _span = span("receive");
+            let message = if header.tag.kind == MessageKind::Weights as u32 {
+                self.receive_shard(&header, &mut socket).map(|()| Message::default())
+            } else {
+                Message::read(&header, &mut socket, &self.buffers)
+            };
+            self.inbox.deliver((header.tag, peer), Payload::Remote(message?));
+        }
+    }
+
+    /// Writing the weights here is safe, since no peer sends them before all our backward passes are over.
+    fn receive_shard(&self, header: &Header, socket: &mut impl Read) -> io::Result<()> {
+        let weights = self.receive_targets.lock().unwrap().get(&header.tag.channel).and_then(Weak::upgrade);
+        let shard = header.tag.index as usize;
+        let fits = |weights: &Arc<Flat>| {
+            shard < weights.pieces() && weights.range(shard).len() as u64 == header.floats
+        };
+        let weights = weights.filter(fits).ok_or(io::ErrorKind::InvalidData)?;
+        weights.write(shard, |floats| socket.read_exact(bytemuck::cast_slice_mut(floats)))
+    }
+}
+
+impl Connection {
+    fn new(socket: &TcpStream, traffic: &Arc<Traffic>) -> io::Result<Self> {
+        keep_send_queue_short(socket);
+        let writer = MessageWriter { stream: CountingStream::new(socket, traffic)?, scratch: Vec::new() };
+        Ok(Self {
+            writer: Mutex::new(writer),
+            queue: Mutex::new(Some(VecDeque::new())),
+            queued: Condvar::new(),
+        })
+    }
+
+    fn enqueue(&self, add: impl FnOnce(&mut VecDeque<SendJob>)) {
+        if let Some(queue) = &mut *self.queue.lock().unwrap() {
+            add(queue);
+        }
+        self.queued.notify_one();
+    }
+
+    /// Waits for a job. Returns `None` once the mesh is closed.
+    fn next_job(&self) -> Option<SendJob> {
+        let is_idle = |queue: &mut Option<VecDeque<SendJob>>| queue.as_ref().is_some_and(VecDeque::is_empty);
+        self.queued.wait_while(self.queue.lock().unwrap(), is_idle).unwrap().as_mut()?.pop_front()
+    }
+
+    fn send_all(&self) -> io::Result<()> {
+        // Jobs sum gradients, and must get the bits that a compute thread would.
+        flush_denormals();
+        while let Some(job) = self.next_job() {
+            let _span = span("send");
+            job(&mut self.writer.lock().unwrap())?;
+        }
+        Ok(())
+    }
+}
+
+/// However a connection's thread ends, both processes must stop waiting for that connection.
+struct DisconnectOnDrop {
+    mesh: Arc<Mesh>,
+    peer: usize,
+    socket: TcpStream,
+}
+
+impl Drop for DisconnectOnDrop {
+    fn drop(&mut self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+        self.mesh.inbox.peer_disconnected(self.peer);
+    }
+}

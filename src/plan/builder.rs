@@ -1,0 +1,119 @@
+//! The public `Plan` and its setters.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::settings::Settings;
+use crate::data::Manifest;
+use crate::{DeviceKind, Error, Precision, Result, Source};
+
+/// Opened data, and the settings that every worker's operators follow.
+///
+/// Make one before starting the workers, and give each a clone. The settings are those of
+/// [`Pipeline`](crate::Pipeline) and [`Trainer`](crate::Trainer), which describe them.
+#[doc(alias = "config", alias = "dataset")]
+#[derive(Clone)]
+#[must_use]
+pub struct Plan {
+    pub(crate) manifest: Arc<Manifest>,
+    pub(crate) settings: Settings,
+}
+
+impl Plan {
+    /// Lists the files and checks their columns.
+    pub fn new(source: impl Into<Source>) -> Result<Self> {
+        let source = source.into();
+        if source.follows {
+            return Err(Error::settings("only a trainer can follow files; make a new plan when they change"));
+        }
+        Manifest::open(&source).map(Self::over)
+    }
+
+    pub(crate) fn over(manifest: Manifest) -> Self {
+        Self { manifest: Arc::new(manifest), settings: Settings::default() }
+    }
+
+    /// See [`Pipeline::shuffle_buffer`](crate::Pipeline::shuffle_buffer).
+    pub fn shuffle_buffer(mut self, rows: u64) -> Self {
+        self.settings.shuffle_buffer = Some(rows);
+        self
+    }
+
+    /// See [`Pipeline::batch`](crate::Pipeline::batch).
+    pub fn batch_size(mut self, rows: u64) -> Self {
+        self.settings.batch_size = rows;
+        self
+    }
+
+    /// See [`Trainer::seed`](crate::Trainer::seed).
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.settings.seed = seed;
+        self
+    }
+
+    /// See [`Trainer::epochs`](crate::Trainer::epochs).
+    pub fn epochs(mut self, epochs: u64) -> Self {
+        self.settings.epochs = epochs;
+        self.settings.steps = None;
+        self
+    }
+
+    /// See [`Trainer::steps`](crate::Trainer::steps).
+    pub fn steps(mut self, steps: u64) -> Self {
+        self.settings.steps = Some(steps);
+        self
+    }
+
+    /// See [`Trainer::max_steps`](crate::Trainer::max_steps).
+    pub fn max_steps(mut self, steps: u64) -> Self {
+        self.settings.max_steps = Some(steps);
+        self
+    }
+
+    /// See [`Trainer::micro_batches`](crate::Trainer::micro_batches).
+    pub fn micro_batches(mut self, count: u64) -> Self {
+        self.settings.micro_batches = Some(count);
+        self
+    }
+
+    /// See [`Trainer::threads_per_worker`](crate::Trainer::threads_per_worker).
+    pub fn threads_per_worker(mut self, threads: usize) -> Self {
+        self.settings.threads_per_worker = Some(threads);
+        self
+    }
+
+    /// See [`Trainer::device`](crate::Trainer::device).
+    pub fn device(mut self, device: DeviceKind) -> Self {
+        self.settings.device = device;
+        self
+    }
+
+    /// See [`Trainer::precision`](crate::Trainer::precision).
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.settings.precision = precision;
+        self
+    }
+
+    /// Fills in the [`sample_ids`](crate::reports::Step::sample_ids) of worker 0's steps.
+    pub fn log_samples(mut self) -> Self {
+        self.settings.log_samples = true;
+        self
+    }
+
+    /// See [`Trainer::init_weights`](crate::Trainer::init_weights).
+    pub fn init_weights(mut self, file: impl Into<PathBuf>) -> Self {
+        self.settings.init_weights = Some(file.into());
+        self
+    }
+
+    /// See [`Trainer::new_weights`](crate::Trainer::new_weights).
+    pub fn new_weights(mut self, pattern: &str) -> Self {
+        self.settings.new_weights.push(pattern.to_owned());
+        self
+    }
+
+    /// The rows in the data, before any stage.
+    pub fn rows(&self) -> u64 {
+        self.manifest.rows()
+    }
+}

@@ -1,0 +1,83 @@
+//! What is checked of a plan before it runs, and what processes compare.
+
+use super::builder::Plan;
+use super::settings::Settings;
+use super::spec::Purpose;
+use crate::optim::{check_fraction, check_learning_rate, check_positive};
+use crate::{Error, Result};
+
+const MOST_MICRO_BATCHES: u64 = 1 << 16;
+const MOST_PREFETCHED: u64 = 1024;
+const MOST_THREADS: u64 = 4096;
+
+impl Plan {
+    /// Returns what the user should be told, such as a file left out, or a buffer too small to mix the data.
+    pub fn warnings(&self) -> Vec<String> {
+        let order = self.order();
+        let mixing = order.buffer_that_mixes(&self.manifest.block_rows()).map(|needed| {
+            format!(
+                "a shuffle buffer of {} rows holds so few of the data's blocks that rows sorted on disk \
+                 will stay together; --shuffle-buffer {needed} would mix them",
+                order.buffer_rows
+            )
+        });
+        self.manifest.warnings.iter().cloned().chain(mixing).collect()
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let Settings { batch_size, micro_batches, threads_per_worker, lr, .. } = self.settings;
+        let within = |flag: &str, value: u64, least: u64, most: u64| {
+            if (least..=most).contains(&value) {
+                return Ok(());
+            }
+            Err(Error::settings(format!("{flag} is {value}; choose from {least} to {most}")))
+        };
+        within("--batch-size", batch_size, 1, u32::MAX.into())?;
+        within("--eval-batch-size", self.settings.eval_batch_size.unwrap_or(1), 1, u32::MAX.into())?;
+        within("--eval-batches", self.settings.eval_batches.unwrap_or(1), 1, u64::MAX)?;
+        within("--prefetch", self.settings.prefetch, 0, MOST_PREFETCHED)?;
+        within("--shuffle-buffer", self.order().buffer_rows, 0, u32::MAX.into())?;
+        within("--micro-batches", micro_batches.unwrap_or(1), 1, MOST_MICRO_BATCHES)?;
+        within("--threads-per-worker", threads_per_worker.unwrap_or(1) as u64, 1, MOST_THREADS)?;
+        if let Some(fraction) = self.settings.validation_split {
+            check_positive("--validation-split", fraction)
+                .and(check_fraction("--validation-split", fraction))?;
+        }
+        lr.map_or(Ok(()), check_learning_rate)
+    }
+
+    /// Returns the settings as JSON, with the shuffle buffer that is in force.
+    pub(crate) fn resolved(&self) -> serde_json::Value {
+        let settings = Settings { shuffle_buffer: Some(self.order().buffer_rows), ..self.settings.clone() };
+        serde_json::to_value(settings).expect("settings are plain values")
+    }
+
+    pub(crate) fn describe_data(&self) -> String {
+        format!("{} rows with the fingerprint {:016x}", self.rows(), self.manifest.fingerprint())
+    }
+
+    /// Returns the named values that all processes must have in common.
+    pub(crate) fn facts(&self, purpose: &Purpose) -> Vec<(String, String)> {
+        let settings = self.resolved();
+        let settings = settings.as_object().into_iter().flatten().map(|(name, value)| {
+            let value = if value.is_null() { "not set".to_owned() } else { value.to_string() };
+            (format!("--{}", name.replace('_', "-")), value)
+        });
+
+        // The data comes before the settings, since other data changes the default buffer too.
+        let facts = [
+            ("epochflow", env!("CARGO_PKG_VERSION").to_owned()),
+            ("the task", format!("{purpose:?}")),
+            ("the data", self.describe_data()),
+            ("the way to read it", self.manifest.source.describe_rules()),
+            ("--skip-bad-rows", self.manifest.source.most_bad_rows().to_string()),
+            ("--follow-files", self.manifest.source.follows.to_string()),
+        ];
+        facts
+            .into_iter()
+            .map(|(name, value)| (name.to_owned(), value))
+            .chain(settings)
+            .chain(self.settings.own.clone())
+            .collect()
+    }
+}

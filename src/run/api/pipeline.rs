@@ -1,0 +1,205 @@
+//! The data's way to the model, as the user writes it.
+
+use std::sync::Arc;
+
+use arrow::array::{BooleanArray, RecordBatch};
+
+use crate::data::{Fit, Pixels};
+use crate::operators::{
+    Batch, Flow, SampleStream, ShuffleBuffer, Stages, apply_fit, decode_images, validation_split, watched,
+};
+use crate::plan::Settings;
+use crate::{Result, Samples, Source};
+
+type Operator = dyn for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> SampleStream<'scope> + Send + Sync;
+
+/// The stages from the files to the model, in the order that the data goes through them.
+///
+/// A stage before [`shuffle_buffer`](Self::shuffle_buffer) sees blocks of up to 16 MiB.
+/// After it, a stage sees about a micro-batch at a time, so that is the place for one that makes
+/// rows larger. After [`batch`](Self::batch) it sees exactly the micro-batches.
+///
+/// ```
+/// use epochflow::arrow::array::{AsArray, BooleanArray};
+/// use epochflow::arrow::datatypes::UInt8Type;
+/// use epochflow::prelude::*;
+/// # fn model(vars: &Vars) -> Result<impl Model + use<>> {
+/// #     let guess = vars.parameter("guess", &[1], Init::Constant(0.0));
+/// #     Ok(move |batch: &MicroBatch| Loss::per_row(&(batch.floats("label", 1)? - &guess).square()))
+/// # }
+///
+/// let report = Pipeline::read("pipelines/data/*.parquet")
+///     .filter(|samples| {
+///         let labels = samples.column("label")?.as_primitive::<UInt8Type>();
+///         Ok(BooleanArray::from_unary(labels, |label| label < 5))
+///     })
+///     .shuffle_buffer(100_000)
+///     .batch(256)
+///     .train(model, Sgd::new(0.1))
+///     .run(Cluster::workers(2))?;
+/// let epoch = &report.epochs[0];
+/// assert_eq!(epoch.rows + epoch.audit.dropped, 6000);
+/// # Ok::<(), Error>(())
+/// ```
+#[must_use = "a pipeline does nothing until it is trained and run"]
+pub struct Pipeline {
+    pub(in crate::run) source: Source,
+    pub(in crate::run) settings: Settings,
+    stages: Vec<Stage>,
+    own_operators: usize,
+}
+
+enum Stage {
+    ShuffleBuffer,
+    Batch,
+    Fit(Arc<Fit>),
+    Operator(Box<Operator>),
+}
+
+impl Pipeline {
+    /// Starts from a file, a directory, a glob pattern or a [`Source`].
+    pub fn read(source: impl Into<Source>) -> Self {
+        Self { source: source.into(), settings: Settings::default(), stages: Vec::new(), own_operators: 0 }
+    }
+
+    /// Replaces the columns, row for row. Draw random numbers from [`Samples::rngs`].
+    pub fn map(self, map: impl Fn(&Samples) -> Result<RecordBatch> + Send + Sync + 'static) -> Self {
+        let map = Arc::new(map);
+        self.stage(Box::new(move |stream, flow| stream.map_samples(flow, shared(&map))))
+    }
+
+    /// Adds a [`map`](Self::map) that evaluation and prediction leave out. All other stages apply to them too.
+    pub fn augment(self, map: impl Fn(&Samples) -> Result<RecordBatch> + Send + Sync + 'static) -> Self {
+        self.map(
+            move |samples| if samples.is_training() { map(samples) } else { Ok(samples.records().clone()) },
+        )
+    }
+
+    /// Keeps the rows for which `keep` gives true. Batches stay full unless it comes after `batch`.
+    pub fn filter(self, keep: impl Fn(&Samples) -> Result<BooleanArray> + Send + Sync + 'static) -> Self {
+        let keep = Arc::new(keep);
+        self.stage(Box::new(move |stream, flow| stream.filter_samples(flow, shared(&keep))))
+    }
+
+    /// Replaces the rows by any number of new ones. `expand` gives their columns, and for each the
+    /// row that it was made from; see [`Samples::derive`].
+    pub fn flat_map(
+        self,
+        expand: impl Fn(&Samples) -> Result<(RecordBatch, Vec<usize>)> + Send + Sync + 'static,
+    ) -> Self {
+        let expand = Arc::new(expand);
+        self.stage(Box::new(move |stream, flow| stream.flat_map_samples(flow, shared(&expand))))
+    }
+
+    /// Learns statistics and vocabularies from the training rows that reach this point, in one pass
+    /// before the first step, and then changes the columns as `fit` says.
+    ///
+    /// What is learnt is the same on any workers, and is saved with the model. So a resume, an
+    /// evaluation, a prediction and a run with `--init-weights` use it again; but see
+    /// [`Trainer::refit`](crate::Trainer::refit).
+    pub fn fit(mut self, fit: Fit) -> Self {
+        self.stages.push(Stage::Fit(Arc::new(fit)));
+        self
+    }
+
+    /// Decodes a column of PNG or JPEG to bytes of the shape `[channels, height, width]`. One that
+    /// cannot be decoded is a [bad row](Source::skip_bad_rows).
+    ///
+    /// The shuffle comes first, so call [`shuffle_buffer`](Self::shuffle_buffer) before this if at all.
+    /// A column of numbers stays as it is, so that one program can take both.
+    pub fn decode_images(self, column: &str, pixels: Pixels) -> Self {
+        let column = column.to_owned();
+        self.shuffled().stage(Box::new(move |stream, flow| decode_images(stream, flow, &column, pixels)))
+    }
+
+    /// Adds Timely operators of your own. `wire` is called on each worker for each pass that is built: a
+    /// phase's training, the fit pass, and every evaluation. So an operator's state starts afresh in each.
+    ///
+    /// They must emit at their input's time, let go of a time once the frontier has passed it, and
+    /// declare dropped and added rows to [`Flow::ledger`].
+    pub fn operator(
+        mut self,
+        wire: impl for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> SampleStream<'scope>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        let number = self.own_operators;
+        self.own_operators += 1;
+        self.stage(Box::new(move |stream, flow| watched(stream, flow, number, |stream| wire(stream, flow))))
+    }
+
+    fn stage(mut self, wire: Box<Operator>) -> Self {
+        self.stages.push(Stage::Operator(wire));
+        self
+    }
+
+    /// Shuffles here, `rows` at a time over all workers, differently in each epoch. A buffer as
+    /// large as the data is a uniform shuffle, and 0 keeps file order.
+    ///
+    /// Without this call the shuffle comes just before `batch`, with a buffer of the whole data or
+    /// of 256 MiB, whichever is less. Up to two buffers are in memory at once.
+    pub fn shuffle_buffer(mut self, rows: u64) -> Self {
+        self.settings.shuffle_buffer = Some(rows);
+        self.stages.push(Stage::ShuffleBuffer);
+        self
+    }
+
+    /// Cuts batches of `rows` here, over all workers. Only an epoch's last batch is short.
+    ///
+    /// Without this call, batches of 32 are cut after the last stage.
+    pub fn batch(mut self, rows: u64) -> Self {
+        self.settings.batch_size = rows;
+        self = self.shuffled();
+        self.stages.push(Stage::Batch);
+        self
+    }
+
+    fn shuffled(mut self) -> Self {
+        if !self.stages.iter().any(|stage| matches!(stage, Stage::ShuffleBuffer)) {
+            self.stages.push(Stage::ShuffleBuffer);
+        }
+        self
+    }
+
+    pub(in crate::run) fn batched(self) -> Self {
+        let rows = self.settings.batch_size;
+        if self.stages.iter().any(|stage| matches!(stage, Stage::Batch)) { self } else { self.batch(rows) }
+    }
+
+    /// Returns each fit with its index among the stages.
+    pub(in crate::run) fn fits(&self) -> impl Iterator<Item = (usize, &Arc<Fit>)> {
+        self.stages
+            .iter()
+            .enumerate()
+            .filter_map(|(at, stage)| if let Stage::Fit(fit) = stage { Some((at, fit)) } else { None })
+    }
+
+    /// With `split`, training takes the rows outside a validation split and evaluation those in it.
+    /// With `until`, only the stages before that index are wired, and no batches are cut.
+    pub(in crate::run) fn wire<'scope>(
+        &self,
+        flow: &Flow<'scope>,
+        split: Option<f64>,
+        until: Option<usize>,
+    ) -> SampleStream<'scope> {
+        let blocks = split
+            .into_iter()
+            .fold(flow.partition(), |blocks, fraction| validation_split(blocks, flow, fraction));
+        self.stages.iter().take(until.unwrap_or(usize::MAX)).fold(blocks, |stream, stage| match stage {
+            Stage::ShuffleBuffer if flow.trains() => stream.shuffle_buffer(flow),
+            Stage::Batch if until.is_none() => stream.batch(flow),
+            Stage::ShuffleBuffer | Stage::Batch => stream,
+            Stage::Fit(fit) => apply_fit(stream, flow, fit.clone()),
+            Stage::Operator(wire) => wire(stream, flow),
+        })
+    }
+}
+
+/// Returns one worker's handle to a function that all workers call.
+fn shared<R, F: Fn(&Samples) -> R + Send + Sync>(
+    function: &Arc<F>,
+) -> impl Fn(&Samples) -> R + Send + use<R, F> {
+    let function = function.clone();
+    move |samples| function(samples)
+}

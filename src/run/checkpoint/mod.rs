@@ -1,0 +1,11 @@
+//! Writes and finds checkpoints. When one is taken is decided in `driver::coordinator`.
+
+mod mirror;
+mod resume_config;
+mod saver;
+mod store;
+
+pub(super) use mirror::Mirror;
+pub(super) use resume_config::ResumeConfig;
+pub(super) use saver::{SaveJob, Saver};
+pub(super) use store::{Saved, Store};

@@ -1,0 +1,171 @@
+//! What a resumed run must have in common with the one that saved its checkpoint.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::data::FileRecord;
+use crate::optim::Recipe;
+use crate::plan::{Plan, Settings};
+use crate::state::cannot_resume;
+use crate::{Precision, Result};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(in crate::run) struct ResumeConfig {
+    seed: u64,
+    batch_size: u64,
+    /// The size that was asked for, or the default. It may be more than the rows.
+    shuffle_buffer: u64,
+    validation_split: Option<f64>,
+    micro_batches: Option<u64>,
+    threads_per_worker: Option<usize>,
+    #[serde(default)]
+    precision: Precision,
+    lr: Option<f64>,
+    optimizer: String,
+    /// The `--lr` and `--shuffle-buffer` of each later phase.
+    later: Vec<(Option<f64>, Option<u64>)>,
+    pub(in crate::run) keep: Option<usize>,
+    own: BTreeMap<String, String>,
+    /// The manifest's fingerprint, which decides; the files only serve to say what changed.
+    data: String,
+    pub(in crate::run) files: Vec<FileRecord>,
+    pub(in crate::run) columns: Vec<String>,
+    pub(in crate::run) next_id: u64,
+    pub(in crate::run) follows: bool,
+    rules: String,
+    /// All files of the last epoch are gone.
+    #[serde(skip)]
+    has_no_columns: bool,
+}
+
+impl ResumeConfig {
+    /// `later` has the settings of the phases after `plan`'s.
+    pub(in crate::run) fn new<'a>(
+        plan: &Plan,
+        recipe: &Recipe,
+        later: impl Iterator<Item = &'a Settings>,
+        keep: Option<usize>,
+    ) -> Self {
+        let Settings { seed, batch_size, micro_batches, threads_per_worker, lr, .. } = plan.settings;
+
+        Self {
+            validation_split: plan.settings.validation_split,
+            seed,
+            batch_size,
+            shuffle_buffer: plan.buffer_rows(),
+            micro_batches,
+            threads_per_worker: threads_per_worker.or(micro_batches.map(|_| 1)),
+            precision: plan.settings.precision,
+            lr,
+            optimizer: recipe.describe(),
+            later: later.map(|settings| (settings.lr, settings.shuffle_buffer)).collect(),
+            keep,
+            own: plan.settings.own.clone(),
+            data: format!("{:016x}", plan.manifest.fingerprint()),
+            files: plan.manifest.records(),
+            columns: plan.manifest.column_names(),
+            has_no_columns: plan.manifest.schema.fields().is_empty(),
+            next_id: plan.manifest.next_id,
+            follows: plan.manifest.source.follows,
+            rules: plan.manifest.source.describe_rules(),
+        }
+    }
+
+    /// Fills in the settings that were left open, in the checkpoint's phase and in those after it.
+    pub(in crate::run) fn fill_in<'a>(&self, phases: impl Iterator<Item = &'a mut Settings>) {
+        let saved = [(self.lr, Some(self.shuffle_buffer))].into_iter().chain(self.later.iter().copied());
+        for (settings, (lr, buffer)) in phases.zip(saved.chain(std::iter::repeat((None, None)))) {
+            settings.lr = settings.lr.or(lr);
+            settings.shuffle_buffer = settings.shuffle_buffer.or(buffer);
+            settings.micro_batches = settings.micro_batches.or(self.micro_batches);
+            settings.threads_per_worker = settings.threads_per_worker.or(self.threads_per_worker);
+        }
+    }
+
+    /// Refuses a change that would break a guarantee, and warns of any other.
+    pub(in crate::run) fn check(&self, now: &Self) -> Result<Vec<String>> {
+        if self.data != now.data && !now.has_no_columns {
+            // A program may cut its data by its own settings.
+            let own = self.own.iter().filter_map(|(name, before)| {
+                let after = now.own.get(name).filter(|after| *after != before)?;
+                Some(format!(", and {name} was {before} and is now {after}"))
+            });
+            return Err(cannot_resume(self.change_of_data(now) + &own.collect::<String>()));
+        }
+        same("--seed", self.seed, now.seed)?;
+        same("--batch-size", self.batch_size, now.batch_size)?;
+        same(
+            "--validation-split",
+            self.validation_split.unwrap_or(0.0),
+            now.validation_split.unwrap_or(0.0),
+        )?;
+        let rows = self.files.iter().map(FileRecord::rows).sum();
+        same("--shuffle-buffer", self.shuffle_buffer.min(rows), now.shuffle_buffer.min(rows))?;
+        if let Some(micro_batches) = self.micro_batches {
+            same("--micro-batches", micro_batches, now.micro_batches.unwrap_or(0))?;
+            same(
+                "--threads-per-worker",
+                self.threads_per_worker.unwrap_or(1),
+                now.threads_per_worker.unwrap_or(1),
+            )?;
+        }
+        Ok(self.changes(now))
+    }
+
+    /// Describes the changes that a resume may make.
+    fn changes(&self, now: &Self) -> Vec<String> {
+        let describe = |config: &Self| {
+            config.lr.map_or(config.optimizer.clone(), |lr| format!("{} at --lr {lr}", config.optimizer))
+        };
+        let before = describe(self);
+        let after = describe(now);
+        let precisions = [self, now].map(|config| format!("{:?}", config.precision).to_lowercase());
+        let own = self.own.iter().filter_map(|(name, before)| Some((&name[..], before, now.own.get(name)?)));
+        let changed = own
+            .chain([
+                ("the optimizer", &before, &after),
+                ("--precision", &precisions[0], &precisions[1]),
+                ("the way to read the data", &self.rules, &now.rules),
+            ])
+            .filter(|(_, before, after)| before != after);
+        changed.map(|(name, before, after)| format!("{name} was {before}, and goes on as {after}")).collect()
+    }
+
+    fn change_of_data(&self, now: &Self) -> String {
+        let [before, after] = [self, now].map(Self::by_relative_path);
+        let added =
+            after.keys().filter(|name| !before.contains_key(*name)).map(|name| format!("{name:?} was added"));
+        let others = before.iter().filter_map(|(name, old)| match after.get(name) {
+            None => Some(format!("{name:?} was removed")),
+            Some(new) => (new != old).then(|| format!("{name:?} was rewritten")),
+        });
+        let changes: Vec<_> = added.chain(others).collect();
+        match changes.len() {
+            0 => "the columns to read, or the way to read them, have changed".to_owned(),
+            1..=3 => {
+                format!("{} (--follow-files takes such changes in at the next epoch)", changes.join(" and "))
+            }
+            count => format!(
+                "{}, and {} more files have changed (--follow-files takes such changes in)",
+                changes[..2].join(", "),
+                count - 2
+            ),
+        }
+    }
+
+    /// Returns each file's fingerprint by its path below the files' common directory, since the mount point may differ.
+    fn by_relative_path(&self) -> BTreeMap<&Path, &str> {
+        let paths = || self.files.iter().map(|file| Path::new(&file.path));
+        let mut above = paths().next().into_iter().flat_map(|first| first.ancestors().skip(1));
+        let root = above.find(|root| paths().all(|path| path.starts_with(root))).unwrap_or(Path::new(""));
+        let relative = paths().map(|path| path.strip_prefix(root).unwrap_or(path));
+        relative.zip(self.files.iter().map(|file| file.fingerprint.as_str())).collect()
+    }
+}
+
+fn same<T: PartialEq + Display>(flag: &str, before: T, now: T) -> Result<()> {
+    if before == now { Ok(()) } else { Err(cannot_resume(format!("{flag} was {before} and is now {now}"))) }
+}

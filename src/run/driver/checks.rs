@@ -1,0 +1,121 @@
+//! Settings that make no sense together, or on this process.
+
+use super::plans::PhasePlans;
+use crate::cluster::launched::Launch;
+use crate::cluster::{ProcessGroup, Topology};
+use crate::nn::Weights;
+use crate::plan::Purpose;
+use crate::run::api::{CheckpointSettings, Intervals, Trainer};
+use crate::run::callbacks::{CallbackList, Setup};
+use crate::{Error, Result};
+
+pub(super) fn topology_warnings(topology: Topology) -> Vec<String> {
+    let unused = "-n is 1, so the hostfile is not used and this process works alone";
+    Vec::from_iter(topology.unused_hostfile.then(|| unused.to_owned()))
+}
+
+/// Checks that all processes have the same task, and that none has a setting which only process 0 uses
+/// while process 0 lacks it. All workers must call it.
+pub(super) fn processes_agree(trainer: &Trainer, purpose: &Purpose, group: &ProcessGroup) -> Result<()> {
+    group.check_equal(|| vec![("the task".to_owned(), format!("{purpose:?}"))])?;
+    let given = [
+        ("--out", trainer.out.is_some()),
+        ("--init-weights", trainer.settings().init_weights.is_some()),
+        ("an interval of evaluation", trainer.last().intervals != Intervals::default()),
+        ("a callback", trainer.callbacks.lock().unwrap().iter().any(|list| !list.is_empty())),
+    ];
+    let on_process_0 = group.broadcast(|| Ok(given.map(|(_, is_given)| is_given)))?;
+    match given.iter().zip(*on_process_0).find(|((_, here), there)| *here && !there) {
+        Some(((name, _), _)) => Err(Error::settings(format!(
+            "process {} has {name}, but only process 0 uses it; give it there",
+            group.topology.process
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// Checks every phase's recipe and callbacks against the model, before the first phase starts.
+pub(super) fn phases_fit_the_model(
+    trainer: &Trainer,
+    plans: &[PhasePlans],
+    callbacks: &[CallbackList],
+    weights: &Weights,
+) -> Result<()> {
+    let names: Vec<_> = weights.parameters().iter().map(|one| one.name.as_str()).collect();
+    for (at, phase) in trainer.phases.iter().enumerate() {
+        let setup = Setup {
+            evaluates: plans[at].held_out.is_some(),
+            saves: trainer.out.is_some(),
+            metrics: weights.meters().iter().map(|meter| meter.name.clone()).collect(),
+        };
+        phase
+            .recipe
+            .assign(&names)
+            .and(callbacks[at].check(&setup))
+            .map_err(|error| trainer.in_phase(at, error))?;
+    }
+    Ok(())
+}
+
+/// Returns a warning about a leak. A split's rows are held out only if no earlier phase has trained on them.
+pub(super) fn leaks(plans: &[PhasePlans]) -> Option<String> {
+    let split = |at: usize| plans[at].training.settings.validation_split.unwrap_or(0.0);
+    let same_data = |left: usize, right: usize| {
+        plans[left].training.describe_data() == plans[right].training.describe_data()
+    };
+    let mut pairs = (0..plans.len()).flat_map(|later| (0..later).map(move |earlier| (earlier, later)));
+    let (earlier, later) =
+        pairs.find(|&(earlier, later)| split(earlier) < split(later) && same_data(earlier, later))?;
+    Some(format!(
+        "phase {earlier} trains on rows that phase {later} validates on; give both the same validation split"
+    ))
+}
+
+/// Checks the flags that only process 0 uses.
+pub(super) fn training_flags(trainer: &Trainer) -> Result<()> {
+    let settings = trainer.settings();
+    let CheckpointSettings { resume, every_steps, every_minutes, keep } = trainer.checkpoints;
+    let writing = [
+        ("--log-samples", settings.log_samples),
+        ("--resume", resume),
+        ("--checkpoint-store", trainer.checkpoint_store.is_some()),
+        ("--keep-checkpoints", keep.is_some()),
+        ("--checkpoint-every", every_steps.is_some()),
+        ("--checkpoint-minutes", every_minutes.is_some()),
+    ];
+    if let Some((flag, _)) = writing.iter().find(|(_, given)| *given && trainer.out.is_none()) {
+        return Err(Error::settings(format!("{flag} needs a run directory; give --out too")));
+    }
+    let amounts = [
+        ("--checkpoint-every", every_steps.unwrap_or(1) as f64),
+        ("--checkpoint-minutes", every_minutes.unwrap_or(1.0)),
+        ("--keep-checkpoints", keep.unwrap_or(1) as f64),
+    ];
+    if let Some((flag, amount)) = amounts.iter().find(|(_, amount)| amount.is_nan() || *amount <= 0.0) {
+        return Err(Error::settings(format!("{flag} is {amount}; choose a number above 0")));
+    }
+    let exceptions = [("--new-weights", &settings.new_weights), ("--refit", &trainer.refit)];
+    if let Some((flag, _)) =
+        exceptions.iter().find(|(_, names)| !names.is_empty() && settings.init_weights.is_none())
+    {
+        return Err(Error::settings(format!("{flag} names exceptions to a file; give --init-weights too")));
+    }
+    Ok(())
+}
+
+/// On another host, a resume would quietly go back, or start afresh. `found` is its checkpoint's steps.
+pub(super) fn still_has_its_run(trainer: &Trainer, launch: Launch, found: Option<u64>) -> Result<()> {
+    let is_behind = launch.has_moved && found.unwrap_or(0) < launch.saved.unwrap_or(0);
+    let is_unsure =
+        launch.is_displaced && launch.saved.is_none() && found.is_none() && trainer.checkpoints.resume;
+    let advice = "in future give --checkpoint-store, or put --out on a shared disk";
+    match &trainer.out {
+        Some(out) if is_behind => Err(Error::settings(format!(
+            "process 0 has moved to a host whose {out:?} lacks the last checkpoint; copy it there and resume, and {advice}"
+        ))),
+        Some(out) if is_unsure && trainer.checkpoint_store.is_none() => Err(Error::settings(format!(
+            "the hostfile's first host is down, and this one has nothing to resume in {out:?}; to start afresh, take that host out, and {advice}"
+        ))),
+        _ => Ok(()),
+    }
+}

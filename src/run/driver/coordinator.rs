@@ -1,0 +1,395 @@
+//! Worker 0's decisions at each pause: callbacks, evaluations, checkpoints and the end of a phase.
+//!
+//! They come in that order, so a checkpoint holds all that its step has led to, and a resume repeats
+//! none of it. What is due after an epoch's last step waits for that epoch's audit.
+//!
+//! A checkpoint goes like this. `next_pause` names the step or time at which one is due, `worker_loop` hands
+//! that to every worker's `operators::control`, and that pauses training. Then `decide` calls `save`.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::following::FileFollower;
+use super::plans::resume_config;
+use super::worker_loop::{HeldOut, Status, WorkerCommand, WorkerLoop};
+use crate::operators::{Command, Event, PauseTrigger};
+use crate::plan::Plan;
+use crate::run::api::Intervals;
+use crate::run::callbacks::{CallbackList, Hook, Run};
+use crate::run::checkpoint::{SaveJob, Saver};
+use crate::run::output::Recorder;
+use crate::state::{DriverState, Epoch, Evaluation, Step, TrainState};
+use crate::timeline::span;
+use crate::wording::counted;
+use crate::{Error, ErrorKind, Result};
+
+/// This margin keeps 0.3 / 0.1 from counting as less than 3.
+const MARGIN: f64 = 1e-9;
+
+pub(super) struct Coordinator<'a, 'b> {
+    workers: &'a mut WorkerLoop<'b>,
+    recorder: &'a mut Recorder,
+    /// The callbacks of each phase.
+    callbacks: Vec<CallbackList>,
+    saver: Option<Saver>,
+    state: DriverState,
+    /// The weights that a callback wants the phase to end with, as a safetensors file.
+    kept_weights: Option<Bytes>,
+    files: FileFollower,
+    next_evaluation: PauseTrigger,
+    next_checkpoint: PauseTrigger,
+    checkpoint_wanted: bool,
+    /// Something has happened that no checkpoint holds.
+    has_unsaved_changes: bool,
+    interrupted: bool,
+}
+
+/// What has ended since the pause before.
+#[derive(Default)]
+struct Pause {
+    last_step: Option<Step>,
+    epoch: Option<Epoch>,
+}
+
+impl<'a, 'b> Coordinator<'a, 'b> {
+    /// `resumed` has the state and the kept weights of the checkpoint that the run goes on from.
+    pub(super) fn new(
+        workers: &'a mut WorkerLoop<'b>,
+        recorder: &'a mut Recorder,
+        callbacks: Vec<CallbackList>,
+        saver: Option<Saver>,
+        resumed: Option<(DriverState, Option<Bytes>)>,
+    ) -> Self {
+        let has_unsaved_changes = resumed.is_none();
+        let (state, kept_weights) =
+            resumed.unwrap_or_else(|| (DriverState::for_phase(None, base_rate(workers)), None));
+        Self {
+            workers,
+            recorder,
+            callbacks,
+            saver,
+            state,
+            kept_weights,
+            files: FileFollower::default(),
+            next_evaluation: PauseTrigger::default(),
+            next_checkpoint: PauseTrigger::default(),
+            checkpoint_wanted: false,
+            has_unsaved_changes,
+            interrupted: false,
+        }
+    }
+
+    /// Takes the run to its end. Returns the error of a signal, once all workers have been told of it.
+    pub(super) fn run(mut self) -> Result<Option<Error>> {
+        let first = self.workers.state();
+        self.schedule_checkpoint();
+        loop {
+            self.train_phase()?;
+            let now = self.workers.state();
+            if self.interrupted {
+                let error = interruption(now.steps, self.saver.is_some());
+                self.workers.command(WorkerCommand::Exit(Some(error.clone())))?;
+                return Ok(Some(error));
+            }
+            self.load_kept_weights()?;
+            let next = self.workers.phase() + 1;
+            if next == self.workers.plans.len() || self.is_at_max_steps() {
+                break;
+            }
+            self.workers.command(WorkerCommand::BeginPhase(now.start_of_phase(next as u64)))?;
+            self.state = DriverState::for_phase(Some(&self.state), base_rate(self.workers));
+        }
+        self.finish(first)?;
+        self.workers.command(WorkerCommand::Exit(None))?;
+        Ok(None)
+    }
+
+    fn train_phase(&mut self) -> Result<()> {
+        self.begin_phase()?;
+        while let Some(pause) = self.train_until_pause()? {
+            let _span = span("pause");
+            if !self.decide(pause)? {
+                self.workers.command(WorkerCommand::Dataflow(Command::Stop))?;
+            } else if let Some(manifest) = self.files.rescan(self.workers, self.recorder)? {
+                self.workers.command(WorkerCommand::Dataflow(Command::Stop))?;
+                self.train_until_pause()?;
+                self.state.file_lines += FileFollower::switch_to(manifest, self.workers, self.recorder)?;
+            } else {
+                let resume =
+                    Command::Resume { rate_factor: self.state.rate_factor, pause_at: self.next_pause() };
+                self.workers.command(WorkerCommand::Dataflow(resume))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn begin_phase(&mut self) -> Result<()> {
+        let phase = self.workers.phase();
+        self.workers.show_start(self.recorder);
+        self.schedule_evaluation();
+        let held_out = match self.workers.training.plan.settings.validation_split {
+            Some(_) => None,
+            None => self.workers.plans[phase].held_out.as_ref().map(Plan::describe_data),
+        };
+        for warning in self.state.forget_stale(&self.callbacks[phase].names(), held_out) {
+            self.recorder.warn(warning);
+        }
+        if self.state.kept.is_none() {
+            self.kept_weights = None;
+        }
+        if !self.workers.training.is_resumed {
+            self.state.file_lines += self.files.begin_phase(self.workers, self.recorder)?;
+        }
+        self.call(Hook::Start)
+    }
+
+    /// Records steps and shows epochs as they end. Returns `None` if the dataflow has ended instead of
+    /// pausing, so an epoch that was cut short is shown, but gets no line in the log and no callback.
+    fn train_until_pause(&mut self) -> Result<Option<Pause>> {
+        let mut pause = Pause::default();
+        let mut events = VecDeque::new();
+        loop {
+            let status = self.workers.step(&mut events);
+            for event in events.drain(..) {
+                match event {
+                    Event::Step(step) => self.recorder.step(pause.last_step.insert(step))?,
+                    Event::Epoch(epoch) => self.recorder.show_epoch(pause.epoch.insert(epoch)),
+                    Event::Interrupted => self.interrupted = true,
+                }
+            }
+            match status? {
+                Status::Training => self.recorder.warn_if_stalled(),
+                Status::Paused => return Ok(Some(pause)),
+                Status::Ended => return Ok(None),
+            }
+        }
+    }
+
+    /// Does all that is due at a pause. Returns whether the phase goes on.
+    fn decide(&mut self, Pause { last_step, epoch }: Pause) -> Result<bool> {
+        let now = self.workers.state();
+        self.has_unsaved_changes |= last_step.is_some() || epoch.is_some();
+        self.state.evaluation_due |= self.next_evaluation.is_due(&now);
+        self.checkpoint_wanted |= epoch.is_some() || self.next_checkpoint.is_due(&now);
+        self.schedule_evaluation();
+        if let Some(step) = last_step {
+            self.state.learning_rate = step.learning_rate;
+            self.call(Hook::Step(&step))?;
+        }
+        if self.interrupted {
+            self.save()?;
+            return Ok(false);
+        }
+        if now.cursor.ends_epoch {
+            return Ok(true);
+        }
+        // The last weights compete for the best too, unless the run only stops at --max-steps.
+        self.state.evaluation_due |=
+            self.has_run_its_length() && !self.callbacks[self.workers.phase()].is_empty();
+        let evaluation =
+            if std::mem::take(&mut self.state.evaluation_due) { self.evaluate_on_schedule()? } else { None };
+        if let Some(epoch) = epoch {
+            self.recorder.log_epoch(&epoch, evaluation.as_ref())?;
+            self.call(Hook::Epoch(&epoch))?;
+        }
+        if std::mem::take(&mut self.checkpoint_wanted) || self.phase_is_over() {
+            self.save()?;
+        }
+        Ok(!self.phase_is_over())
+    }
+
+    /// Returns the earliest pause that anything needs before the epoch ends.
+    fn next_pause(&self) -> PauseTrigger {
+        let training = &self.workers.training;
+        let every_step = self.callbacks[self.workers.phase()].needs_steps().then_some(0);
+        let last_step = training.plan.settings.last_step(&training.phase_start);
+        let steps = [every_step, self.next_evaluation.steps, self.next_checkpoint.steps, last_step];
+        PauseTrigger {
+            steps: steps.into_iter().flatten().min(),
+            epochs: self.next_evaluation.epochs,
+            time: self.next_checkpoint.time,
+        }
+    }
+
+    fn schedule_checkpoint(&mut self) {
+        let settings = self.workers.trainer.checkpoints;
+        let wait =
+            settings.every_minutes.and_then(|minutes| Duration::try_from_secs_f64(60.0 * minutes).ok());
+        self.next_checkpoint = PauseTrigger {
+            steps: settings.every_steps.map(|every| next_multiple(self.workers.state().steps, every)),
+            epochs: None,
+            time: wait.and_then(|wait| Instant::now().checked_add(wait)),
+        };
+    }
+
+    /// Takes a checkpoint, and takes it again if `on_checkpoint` has stopped the phase or chosen the best.
+    fn save(&mut self) -> Result<()> {
+        if self.saver.is_none() || !std::mem::take(&mut self.has_unsaved_changes) {
+            return Ok(());
+        }
+        let stopped_by = self.state.stopped_by.clone();
+        let best = self.state.best.clone();
+        self.take_checkpoint()?;
+        self.call(Hook::Checkpoint)?;
+        self.checkpoint_wanted = false;
+        if self.state.stopped_by != stopped_by || self.state.best != best {
+            self.take_checkpoint()?;
+        }
+        Ok(())
+    }
+
+    fn take_checkpoint(&mut self) -> Result<()> {
+        let snapshot = self.workers.snapshot()?;
+        let WorkerLoop { training, trainer, plans, .. } = &*self.workers;
+        let job = SaveJob {
+            snapshot,
+            config: resume_config(&training.plan, self.workers.phase(), plans, trainer),
+            driver: self.state.clone(),
+            kept_weights: self.kept_weights.clone(),
+            logs: self.recorder.unsynced()?,
+        };
+        self.saver.as_mut().expect("only a run with a directory saves").save(job)?;
+        self.schedule_checkpoint();
+        Ok(())
+    }
+
+    fn schedule_evaluation(&mut self) {
+        let Intervals { steps, epochs } = self.workers.plans[self.workers.phase()].intervals;
+        let now = self.workers.state();
+        let first_step = self.workers.training.phase_start.steps;
+        self.next_evaluation = PauseTrigger {
+            steps: steps.map(|every| first_step.saturating_add(next_multiple(now.steps - first_step, every))),
+            epochs: epochs.map(|every| ((now.epochs / every + MARGIN).floor() + 1.0 - MARGIN / 2.0) * every),
+            time: None,
+        };
+    }
+
+    /// Returns `None` if a resumed run has no evaluation data.
+    fn evaluate_on_schedule(&mut self) -> Result<Option<Evaluation>> {
+        let steps = self.workers.state().steps;
+        let Some(evaluation) = self.validate(steps)? else { return Ok(None) };
+        // An epoch whose last batch was emptied ends with no further step.
+        if self.state.evaluated.replace(steps) != Some(steps) {
+            self.state.evaluations += 1;
+            self.has_unsaved_changes = true;
+            self.recorder.log_evaluation(&evaluation)?;
+            self.call(Hook::Evaluation(&evaluation))?;
+        }
+        Ok(Some(evaluation))
+    }
+
+    /// Evaluates the model of so many steps on the validation data, unless that was the last evaluation.
+    fn validate(&mut self, steps: u64) -> Result<Option<Evaluation>> {
+        let phase = self.workers.phase();
+        if self.workers.plans[phase].held_out.is_none() {
+            return Ok(None);
+        }
+        match self.workers.evaluations.last() {
+            Some(last) if last.phase == phase as u64 && last.steps == steps => Ok(Some(last.clone())),
+            _ => self.evaluate(HeldOut::Validation, steps, "evaluation").map(Some),
+        }
+    }
+
+    fn evaluate(&mut self, data: HeldOut, steps: u64, title: &str) -> Result<Evaluation> {
+        let started = Instant::now();
+        self.workers.command(WorkerCommand::Evaluate { data, steps })?;
+        let evaluation = self.workers.evaluations.last().expect("the command adds one").clone();
+        self.recorder.show_evaluation(title, &evaluation, started.elapsed());
+        Ok(evaluation)
+    }
+
+    fn load_kept_weights(&mut self) -> Result<()> {
+        let Some(steps) = self.kept_steps().filter(|&kept| kept != self.workers.state().steps) else {
+            return Ok(());
+        };
+        self.recorder.say(&format!("going back to the weights after {}", counted(steps, "step")));
+        self.workers.command(WorkerCommand::LoadWeights(self.kept_weights.clone().unwrap_or_default()))
+    }
+
+    /// Makes the final evaluation and saves the model. `first` is the state at which this start began.
+    fn finish(&mut self, first: TrainState) -> Result<()> {
+        let now = self.workers.state();
+        self.workers.training.weights.check_finite()?;
+        let steps = self.kept_steps().unwrap_or(now.steps);
+        let evaluation = match self.workers.plans[self.workers.phase()].test {
+            Some(_) => Some(self.evaluate(HeldOut::Test, steps, "test")?),
+            None => self.validate(steps)?,
+        };
+        if let Some(saver) = &mut self.saver {
+            saver.wait()?;
+        }
+        let had_finished = now.steps > 0 && now == first;
+        let stopped_by = self.state.stopped_by.as_deref();
+        self.recorder.finish(
+            &self.workers.training.weights,
+            evaluation.as_ref(),
+            now.steps,
+            had_finished,
+            stopped_by,
+        )
+    }
+
+    fn call(&mut self, hook: Hook) -> Result<()> {
+        let phase = self.workers.phase();
+        let mut run = Run {
+            steps: self.workers.state().steps,
+            phase: phase as u64,
+            caller: String::new(),
+            default_on_step: None,
+            state: &mut self.state,
+            checkpoint_wanted: &mut self.checkpoint_wanted,
+            saver: self.saver.as_mut(),
+            weights: &self.workers.training.weights,
+            kept_weights: &mut self.kept_weights,
+            recorder: self.recorder,
+        };
+        self.callbacks[phase].call(hook, &mut run)
+    }
+
+    fn kept_steps(&self) -> Option<u64> {
+        self.state.kept.as_ref().map(|(steps, _)| *steps)
+    }
+
+    fn is_at_max_steps(&self) -> bool {
+        self.workers.training.plan.settings.max_steps.is_some_and(|most| self.workers.state().steps >= most)
+    }
+
+    fn has_run_its_length(&self) -> bool {
+        let now = self.workers.state();
+        let start = &self.workers.training.phase_start;
+        let settings = &self.workers.training.plan.settings;
+        now.cursor.epoch >= settings.end_epoch(start)
+            || settings.steps.is_some_and(|steps| now.steps - start.steps >= steps)
+    }
+
+    fn phase_is_over(&self) -> bool {
+        self.state.stopped_by.is_some() || self.has_run_its_length() || self.is_at_max_steps()
+    }
+}
+
+fn next_multiple(after: u64, of: u64) -> u64 {
+    (after / of + 1).saturating_mul(of)
+}
+
+fn base_rate(workers: &WorkerLoop) -> f64 {
+    workers
+        .training
+        .plan
+        .settings
+        .lr
+        .unwrap_or(workers.trainer.phases[workers.phase()].recipe.main().learning_rate())
+}
+
+fn interruption(steps: u64, saved: bool) -> Error {
+    let advice = if saved {
+        "a checkpoint is saved, so --resume will go on"
+    } else {
+        "nothing is saved without --out"
+    };
+    Error::new(
+        ErrorKind::Interrupted,
+        format!("stopped by a signal after {}; {advice}", counted(steps, "step")),
+    )
+}

@@ -1,0 +1,28 @@
+//! Where a trainer starts to run.
+
+use super::{inference, training};
+use crate::Result;
+use crate::run::api::{Flags, Phase, Report, Trainer};
+
+impl Trainer {
+    /// Trains on a [`Cluster`](crate::Cluster), or as the command line's [`Flags`] say.
+    ///
+    /// Flags about data, length, optimizer and evaluation act on the last [phase](Self::then).
+    pub fn run(self, flags: impl Into<Flags>) -> Result<Report> {
+        run(self, flags.into())
+    }
+}
+
+fn run(trainer: Trainer, mut flags: Flags) -> Result<Report> {
+    flags.cluster.quiet = trainer.quiet;
+    let mut trainer = flags.apply_to(trainer);
+    let whole_run = trainer.settings().clone();
+    let budget = trainer.last().pipeline.source.budget.clone();
+    for Phase { pipeline, held_out, test, .. } in &mut trainer.phases {
+        pipeline.settings = pipeline.settings.clone().with_run_settings(&whole_run);
+        for source in [&mut pipeline.source].into_iter().chain(held_out).chain(test) {
+            source.budget = budget.clone();
+        }
+    }
+    if flags.trains() { training::run(trainer, &flags.cluster) } else { inference::run(trainer, &flags) }
+}

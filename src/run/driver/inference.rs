@@ -1,0 +1,177 @@
+//! `--evaluate` and `--predict`: a saved model on held-out data, with no training.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use serde_json::Value;
+use timely::worker::Worker;
+
+use super::checks;
+use super::opening::open_once_per_process;
+use super::plans::open_held_out;
+use super::scoring::score;
+use crate::cluster::WorkerContext;
+use crate::data::{Fitted, Lineage};
+use crate::plan::{DataflowSpec, Purpose, Settings};
+use crate::run::api::{Flags, Report, Trainer};
+use crate::run::directory;
+use crate::run::output::{PredictionFiles, describe_evaluation, one_line};
+use crate::{Error, Result, Source};
+
+/// What process 0 has found on its disk.
+struct Prepared {
+    model: PathBuf,
+    fitted: Arc<Fitted>,
+    columns: Vec<String>,
+    warnings: Vec<String>,
+    predictions: Mutex<Option<PredictionFiles>>,
+    _lock: Option<File>,
+}
+
+pub(super) fn run(trainer: Trainer, flags: &Flags) -> Result<Report> {
+    let cluster = &flags.cluster;
+    let purpose =
+        if flags.evaluate { Purpose::Evaluate } else { Purpose::Predict { keys: flags.keys.clone() } };
+    let topology = cluster.topology()?;
+    let prepared = check_flags(&trainer, flags)
+        .and_then(|()| if topology.process == 0 { prepare(&trainer, flags).map(Some) } else { Ok(None) })
+        .map_err(|error| cluster.abandon(error))?;
+    let reports = cluster.execute(move |worker| work(worker, &trainer, &purpose, prepared.as_ref()))?;
+    Ok(reports.into_iter().next().expect("a process has a worker"))
+}
+
+fn work(
+    worker: &mut Worker,
+    trainer: &Trainer,
+    purpose: &Purpose,
+    prepared: Option<&Prepared>,
+) -> Result<Report> {
+    let group = WorkerContext::of(worker).group;
+    checks::processes_agree(trainer, purpose, &group)?;
+    let inherited = group.broadcast(|| {
+        Ok(prepared.map(|one| (one.fitted.clone(), one.columns.clone())).unwrap_or_default())
+    })?;
+    let (fitted, columns) = Arc::unwrap_or_clone(inherited);
+    let lineage = Lineage { classes: fitted.classes.values().next_back().cloned(), columns };
+    let mut plan = open_once_per_process(trainer, &group, || {
+        open_held_out(trainer.last(), held_out(trainer), purpose, lineage)
+    })?;
+    plan.settings.init_weights = prepared.map(|one| one.model.clone());
+    plan.settings.takes_whole_model = trainer.settings().init_weights.is_none();
+
+    let say = |text: String| {
+        if group.rank == 0 && !trainer.quiet {
+            let _ = writeln!(std::io::stderr(), "{}", one_line(&text));
+        }
+    };
+    let changes = prepared.map(|one| one.warnings.clone()).unwrap_or_default();
+    let mut warnings = [checks::topology_warnings(group.topology), plan.warnings(), changes].concat();
+    warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
+
+    let files = match prepared {
+        Some(prepared) if group.rank == 0 => prepared.predictions.lock().unwrap().take(),
+        _ => None,
+    };
+    let spec = DataflowSpec::new(plan, purpose.clone(), fitted);
+    let (evaluation, weights) = score(worker, trainer, trainer.phases.len() - 1, spec, files)?;
+    if group.rank == 0 {
+        for warning in evaluation.warnings() {
+            say(format!("warning: {warning}"));
+            warnings.push(warning);
+        }
+    }
+    let mut evaluations = Vec::new();
+    if *purpose == Purpose::Evaluate {
+        if let (0, Some(out)) = (group.rank, &trainer.out) {
+            directory::write_evaluation(out, &evaluation)?;
+        }
+        say(describe_evaluation("evaluation", &evaluation));
+        evaluations.push(evaluation);
+    } else {
+        say(format!("wrote {} predictions", evaluation.predictions));
+    }
+    Ok(Report { epochs: Vec::new(), evaluations, weights, warnings, steps: 0 })
+}
+
+/// Returns `None` if the rows are to come from the validation split.
+fn held_out(trainer: &Trainer) -> Option<&Source> {
+    trainer.last().test.as_ref().or(trainer.last().held_out.as_ref())
+}
+
+fn check_flags(trainer: &Trainer, flags: &Flags) -> Result<()> {
+    if !flags.eval.is_empty() && !flags.test.is_empty() {
+        return Err(Error::settings("without training there is one set of rows; give --eval or --test"));
+    }
+    let split = trainer.settings().validation_split.map(|_| &trainer.last().pipeline.source);
+    let nothing = || Error::settings("there are no rows to run the model on; give --eval");
+    held_out(trainer).or(split).ok_or_else(nothing)?.check()
+}
+
+fn prepare(trainer: &Trainer, flags: &Flags) -> Result<Prepared> {
+    let predicts = !flags.evaluate;
+    let model = find_model(trainer, predicts)?;
+    let run = directory::run_of(&model);
+    if let (Some((folder, run_json)), None) = (&run, held_out(trainer)) {
+        check_split(folder, run_json, trainer.settings())?;
+    }
+    if let Some(out) = trainer.out.as_ref().filter(|out| out.join(directory::UNFINISHED).exists()) {
+        return Err(Error::settings(format!(
+            "the run in {out:?} has not ended; finish it with --resume, or give a checkpoint's \
+             weights.safetensors as --init-weights and another --out"
+        )));
+    }
+    let fitted = Arc::new(Fitted::load(&model)?);
+    let lock = trainer.out.as_deref().map(directory::lock).transpose()?;
+    let predictions = match &trainer.out {
+        Some(out) if predicts => {
+            Some(PredictionFiles::create(out, trainer.reshape.clone(), flags.replace_predictions)?)
+        }
+        _ => None,
+    };
+    let run_json = run.map(|(_, run_json)| run_json).unwrap_or_default();
+    Ok(Prepared {
+        warnings: changed_settings(&run_json, trainer.settings()),
+        columns: directory::columns_in(&run_json),
+        model,
+        fitted,
+        predictions: Mutex::new(predictions),
+        _lock: lock,
+    })
+}
+
+fn find_model(trainer: &Trainer, predicts: bool) -> Result<PathBuf> {
+    let saved = trainer.out.as_ref().map(|out| out.join(directory::MODEL));
+    match (&trainer.settings().init_weights, saved) {
+        (Some(_), Some(saved)) if saved.exists() => Err(Error::settings(
+            "--out holds a model of its own; leave out --init-weights, or choose another --out",
+        )),
+        (Some(given), saved) if saved.is_some() || !predicts => Ok(given.clone()),
+        (None, Some(saved)) => Ok(saved),
+        _ => Err(Error::settings("give --out, the run directory that holds the model and takes the results")),
+    }
+}
+
+/// Another seed or fraction would hold out rows that the run has trained on.
+fn check_split(out: &Path, run_json: &Value, settings: &Settings) -> Result<()> {
+    let Some(fraction) = settings.validation_split else { return Ok(()) };
+    let seed = &run_json["settings"]["seed"];
+    let trained = &run_json["settings"]["validation_split"];
+    match trained.as_f64() {
+        Some(trained) if trained == fraction && *seed == settings.seed => Ok(()),
+        Some(_) => Err(Error::settings(format!(
+            "this split holds rows that {out:?} was trained on; give --seed {seed} --validation-split {trained}, or --eval"
+        ))),
+        None => Err(Error::settings(format!("{out:?} was trained with no validation split; give --eval"))),
+    }
+}
+
+/// Returns a warning for each of the program's own settings that differs from training's.
+fn changed_settings(run_json: &Value, settings: &Settings) -> Vec<String> {
+    let change = |(name, now): (&String, &String)| {
+        let trained = run_json["settings"]["program"][name].as_str().filter(|trained| trained != now)?;
+        Some(format!("{name} was {trained} in training, and is now {now}"))
+    };
+    settings.own.iter().filter_map(change).collect()
+}

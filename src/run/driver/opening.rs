@@ -1,0 +1,164 @@
+//! Opens all phases' data. That happens once the processes have joined, since indexing may take any time.
+
+use std::io::Write;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{RecvTimeoutError, bounded};
+use serde::{Deserialize, Serialize};
+
+use super::checks;
+use super::plans::{PhasePlans, resume_config};
+use crate::Result;
+use crate::cluster::ProcessGroup;
+use crate::data::{Fitted, Manifest};
+use crate::plan::{DataflowSpec, Purpose, Restore};
+use crate::run::api::Trainer;
+use crate::run::checkpoint::{ResumeConfig, Saved};
+use crate::run::directory;
+use crate::state::{Checkpoint, cannot_resume};
+
+/// Opening that takes longer than this gets a line on standard error.
+const SLOW: Duration = Duration::from_secs(10);
+
+/// What process 0 has found on its disk, and broadcasts.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Start {
+    resumed: Option<(ResumeConfig, Arc<Checkpoint>)>,
+    pub(super) fitted: Arc<Fitted>,
+    /// The columns in the order in which the model has been trained on them, if it has.
+    columns: Vec<String>,
+}
+
+#[derive(Clone)]
+pub(super) struct Opened {
+    pub(super) plans: Vec<PhasePlans>,
+    pub(super) warnings: Vec<String>,
+    pub(super) seconds: f64,
+}
+
+impl Start {
+    pub(super) fn new(trainer: &Trainer, saved: Option<&Saved>) -> Result<Self> {
+        if let Some(Saved { config, checkpoint, .. }) = saved {
+            return Ok(Self {
+                resumed: Some((config.clone(), Arc::new(checkpoint.clone()))),
+                fitted: Arc::new(Fitted::read(&checkpoint.weights[..])?),
+                columns: config.columns.clone(),
+            });
+        }
+        let init_weights = trainer.settings().init_weights.as_deref();
+        let mut fitted = init_weights.map(Fitted::load).transpose()?.unwrap_or_default();
+        // A new run may have other classes, under a new head.
+        fitted.classes.clear();
+        fitted.forget(&trainer.refit, !trainer.settings().new_weights.is_empty())?;
+        let columns =
+            init_weights.and_then(directory::run_of).map(|(_, run_json)| directory::columns_in(&run_json));
+        Ok(Self { resumed: None, fitted: Arc::new(fitted), columns: columns.unwrap_or_default() })
+    }
+
+    /// Returns how many phases an earlier start has begun.
+    pub(super) fn phases_begun(&self) -> usize {
+        self.first_phase() + usize::from(self.resumed.is_some())
+    }
+
+    pub(super) fn first_dataflow(&self, plans: &[PhasePlans], fitted: Arc<Fitted>) -> DataflowSpec {
+        let mut spec = DataflowSpec::new(plans[self.first_phase()].training.clone(), Purpose::Train, fitted);
+        if let Some((_, checkpoint)) = &self.resumed {
+            spec.phase_start = checkpoint.state.phase_start;
+            spec.restore = Some(Restore::Checkpoint(checkpoint.clone()));
+        }
+        spec
+    }
+
+    /// Opens the data once in each process, and checks that all have the same. All workers must call it.
+    pub(super) fn open(&self, trainer: &Trainer, group: &ProcessGroup) -> Result<Opened> {
+        group.check_equal(|| vec![("the number of phases".to_owned(), trainer.phases.len().to_string())])?;
+        let started = Instant::now();
+        let mut opened = open_once_per_process(trainer, group, || self.open_here(trainer))?;
+        for (at, plans) in opened.plans.iter().enumerate().skip(self.first_phase()) {
+            group.check_equal(|| plans.facts()).map_err(|error| trainer.in_phase(at, error))?;
+        }
+        opened.seconds = started.elapsed().as_secs_f64();
+        Ok(opened)
+    }
+
+    fn first_phase(&self) -> usize {
+        self.resumed.as_ref().map_or(0, |(_, checkpoint)| checkpoint.state.phase_start.phase as usize)
+    }
+
+    fn open_here(&self, trainer: &Trainer) -> Result<Opened> {
+        let first = self.first_phase();
+        if first >= trainer.phases.len() {
+            return Err(cannot_resume(format!(
+                "the checkpoint is in phase {first}, counted from 0, which the program lacks"
+            )));
+        }
+        let mut columns = self.columns.clone();
+        let mut plans = Vec::new();
+        for (at, phase) in trainer.phases.iter().enumerate() {
+            let in_phase = |error| trainer.in_phase(at, error);
+            let manifest = self.open_manifest(trainer, at, &columns).map_err(in_phase)?;
+            if at >= first {
+                columns = manifest.column_names();
+            }
+            plans.push(PhasePlans::open(phase, manifest).map_err(in_phase)?);
+        }
+        let mut warnings = self.check_resume(trainer, &mut plans)?;
+        for PhasePlans { training, held_out, test, .. } in &plans[first..] {
+            warnings
+                .extend([training].into_iter().chain(held_out).chain(test).flat_map(|plan| plan.warnings()));
+        }
+        warnings.extend(checks::leaks(&plans));
+        Ok(Opened { plans, warnings, seconds: 0.0 })
+    }
+
+    /// A resumed phase that follows its files starts from those that the checkpoint lists.
+    fn open_manifest(&self, trainer: &Trainer, phase: usize, columns: &[String]) -> Result<Manifest> {
+        let mut source = trainer.phases[phase].pipeline.source.clone();
+        source.lineage.columns = columns.to_vec();
+        match &self.resumed {
+            Some((config, _)) if phase == self.first_phase() && (source.follows || config.follows) => {
+                source.follows = true;
+                source.lineage.classes = self.fitted.classes.get(&phase).cloned();
+                Manifest::replay(&source, None, &config.files, config.next_id)
+            }
+            _ => Manifest::open(&source),
+        }
+    }
+
+    /// Fills in the settings that a resume leaves open, and returns warnings about those that it changes.
+    fn check_resume(&self, trainer: &Trainer, plans: &mut [PhasePlans]) -> Result<Vec<String>> {
+        let Some((config, checkpoint)) = &self.resumed else { return Ok(Vec::new()) };
+        let first = self.first_phase();
+        config.fill_in(plans[first..].iter_mut().map(|plans| &mut plans.training.settings));
+        let plan = &plans[first].training;
+        let warnings = config.check(&resume_config(plan, first, plans, trainer))?;
+        match plan.missing_file(checkpoint.state.train.cursor) {
+            Some(path) => Err(cannot_resume(format!(
+                "{path:?} was removed or rewritten, and the epoch that was begun still needs it"
+            ))),
+            None => Ok(warnings),
+        }
+    }
+}
+
+/// Runs `open` once in each process, and says so if it takes long. An error names any process but the first.
+pub(super) fn open_once_per_process<T: Clone + Send + Sync + 'static>(
+    trainer: &Trainer,
+    group: &ProcessGroup,
+    open: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let process = group.topology.process;
+    group.once_per_process(|| {
+        let (_working, done) = bounded::<()>(0);
+        if process == 0 && !trainer.quiet {
+            std::thread::spawn(move || {
+                if done.recv_timeout(SLOW) == Err(RecvTimeoutError::Timeout) {
+                    let text = "opening the data; text, TFRecords and compressed files are read through once";
+                    let _ = writeln!(std::io::stderr(), "{text}");
+                }
+            });
+        }
+        open().map_err(|error| if process > 0 { error.within(format!("process {process}")) } else { error })
+    })
+}

@@ -1,0 +1,111 @@
+//! One pass of the model over held-out rows, in file order, as a dataflow of its own.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use timely::dataflow::operators::Inspect;
+use timely::worker::Worker;
+
+use crate::cluster::WorkerContext;
+use crate::nn::Weights;
+use crate::operators::{Scores, build_dataflow};
+use crate::plan::DataflowSpec;
+use crate::run::api::Trainer;
+use crate::run::output::PredictionFiles;
+use crate::state::{Epoch, Evaluation};
+use crate::{Error, Result};
+
+#[derive(Default)]
+struct ScoreTotals {
+    pass: Epoch,
+    heads: Vec<Head>,
+    metrics: BTreeMap<usize, Vec<f64>>,
+    predictions: Option<PredictionFiles>,
+}
+
+struct Head {
+    name: String,
+    weight: f64,
+    sum: f64,
+    count: f64,
+}
+
+impl ScoreTotals {
+    fn add(&mut self, scores: Scores, weights: &Weights) -> Result<()> {
+        let mut counted = Vec::new();
+        for loss in scores.heads {
+            let at = self.heads.iter().position(|head| head.name == loss.name).unwrap_or_else(|| {
+                self.heads.push(Head { name: loss.name.clone(), weight: loss.weight, sum: 0.0, count: 0.0 });
+                self.heads.len() - 1
+            });
+            self.heads[at].sum += loss.value * loss.batch_count;
+            if !counted.contains(&at) {
+                counted.push(at);
+                self.heads[at].count += loss.batch_count;
+            }
+        }
+        for observation in scores.observations {
+            for (index, state) in &observation.measurements {
+                weights.meters()[*index].metric.merge(self.metrics.entry(*index).or_default(), state);
+            }
+            if let (Some(files), Some(samples)) = (&mut self.predictions, &observation.predictions) {
+                files.add(samples)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(self, weights: &Weights) -> Result<Evaluation> {
+        let predictions = self.predictions.map_or(Ok(0), PredictionFiles::finish)?;
+        let values = self.heads.iter().map(|head| head.weight * head.sum / head.count);
+        let metrics = weights.meters().iter().enumerate().map(|(index, meter)| {
+            (meter.name.clone(), self.metrics.get(&index).map_or(f64::NAN, |total| meter.metric.value(total)))
+        });
+        Ok(Evaluation {
+            steps: 0,
+            phase: 0,
+            rows: self.pass.rows,
+            bad_rows: self.pass.audit.bad,
+            bad_places: self.pass.bad_places,
+            unscored_rows: self.pass.audit.untrained,
+            predictions,
+            loss: values.reduce(|loss, value| loss + value).unwrap_or(f64::NAN),
+            heads: self.heads.iter().map(|head| (head.name.clone(), head.sum / head.count)).collect(),
+            metrics: metrics.collect(),
+        })
+    }
+}
+
+/// Runs the pass. All workers must call it, and only the first of each process gets the metrics.
+pub(super) fn score(
+    worker: &mut Worker,
+    trainer: &Trainer,
+    phase: usize,
+    spec: DataflowSpec,
+    predictions: Option<PredictionFiles>,
+) -> Result<(Evaluation, Weights)> {
+    let totals = Rc::new(RefCell::new(ScoreTotals { predictions, ..ScoreTotals::default() }));
+    let split = spec.plan.settings.validation_split;
+    let dataflow = worker.next_dataflow_index();
+    let weights = worker.dataflow::<u64, _, _>(|scope| {
+        let sums = totals.clone();
+        let built = build_dataflow(
+            scope,
+            spec,
+            Box::new(|flow| {
+                let model = (trainer.model)(trainer.phases[phase].pipeline.wire(flow, split, None), flow);
+                let weights = model.context.weights.clone();
+                model.score(flow, move |scores| sums.borrow_mut().add(scores, &weights))
+            }),
+        );
+        let rows = totals.clone();
+        built.epochs.inspect(move |pass| rows.borrow_mut().pass = pass.clone());
+        built.weights.expect("a trainer has a model")
+    });
+    WorkerContext::of(worker).run_to_end(worker, dataflow)?;
+    if totals.borrow().pass.rows == 0 {
+        return Err(Error::data("no row was left to evaluate; check --validation-split and the filters"));
+    }
+    Ok((Evaluation { phase: phase as u64, ..totals.take().finish(&weights)? }, weights))
+}

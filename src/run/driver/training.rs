@@ -1,0 +1,163 @@
+//! A training run: opens the run directory and the data, and starts each worker's loop.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use bytes::Bytes;
+use timely::worker::Worker;
+
+use super::claim::Claim;
+use super::coordinator::Coordinator;
+use super::opening::Start;
+use super::run_json::run_json;
+use super::worker_loop::WorkerLoop;
+use super::{checks, fitting};
+use crate::cluster::launched::{Launch, Notice};
+use crate::cluster::{Topology, WorkerContext};
+use crate::device::CatchSignals;
+use crate::plan::Purpose;
+use crate::run::api::{Report, Trainer};
+use crate::run::checkpoint::Saver;
+use crate::run::directory;
+use crate::run::output::{Display, Recorder};
+use crate::state::DriverState;
+use crate::{Cluster, Error, Result};
+
+const DEFAULT_CHECKPOINTS_KEPT: usize = 2;
+
+/// What a process's workers share.
+struct Shared {
+    trainer: Trainer,
+    is_launched: bool,
+    /// Only process 0 has these two, until worker 0 takes them.
+    start: Mutex<Option<Start>>,
+    prepared: Mutex<Option<Prepared>>,
+    has_changed_directory: AtomicBool,
+}
+
+/// What the coordinator needs of the time before the processes joined.
+struct Prepared {
+    claim: Option<Claim>,
+    /// The checkpoint's driver state and kept weights.
+    resumed: Option<(DriverState, Option<Bytes>)>,
+    warnings: Vec<String>,
+}
+
+pub(super) fn run(trainer: Trainer, cluster: &Cluster) -> Result<Report> {
+    let shared = Shared::new(trainer, cluster.topology()?, cluster.launch())
+        .map_err(|error| cluster.abandon(error))?;
+    let shared = Arc::new(shared);
+    let own = shared.clone();
+    let outcome = cluster.execute(move |worker| own.work(worker));
+    // A stuck worker may still hold `shared`, and must not keep the directory locked.
+    drop(shared.prepared.lock().unwrap_or_else(PoisonError::into_inner).take());
+    if let (Err(error), Some(out)) = (&outcome, &shared.trainer.out)
+        && shared.has_changed_directory.load(Relaxed)
+    {
+        directory::note_failure(out, error);
+    }
+    let (report, interruption) = outcome?.swap_remove(0);
+    interruption.map_or(Ok(report), Err)
+}
+
+impl Shared {
+    fn new(mut trainer: Trainer, topology: Topology, launch: Option<Launch>) -> Result<Self> {
+        let is_restart = launch.is_some_and(|launch| launch.saved.is_some());
+        trainer.checkpoints.resume |= is_restart && trainer.out.is_some();
+        if topology.process == 0 {
+            checks::training_flags(&trainer)?;
+        }
+        for (at, phase) in trainer.phases.iter().enumerate() {
+            phase.check().map_err(|error| trainer.in_phase(at, error))?;
+        }
+        let found = if topology.process == 0 { Some(prepare(&mut trainer, topology, launch)?) } else { None };
+        let (start, prepared) = found.unzip();
+        Ok(Self {
+            trainer,
+            is_launched: launch.is_some(),
+            start: Mutex::new(start),
+            prepared: Mutex::new(prepared),
+            has_changed_directory: AtomicBool::new(false),
+        })
+    }
+
+    /// Returns the error of a signal apart, since that run has ended in good order.
+    fn work(&self, worker: &mut Worker) -> Result<(Report, Option<Error>)> {
+        let group = WorkerContext::of(worker).group;
+        checks::processes_agree(&self.trainer, &Purpose::Train, &group)?;
+        let start =
+            group.broadcast(|| Ok(self.start.lock().unwrap().take().expect("process 0 has the start")))?;
+        let mut opened = start.open(&self.trainer, &group)?;
+        let fitted = fitting::fit(worker, &self.trainer, &opened.plans, &start, &mut opened.warnings)?;
+        let first = start.first_dataflow(&opened.plans, fitted);
+        // The checkpoint's tensors must be freed once the dataflow has loaded them.
+        drop(start);
+
+        let mut workers = WorkerLoop::new(worker, &self.trainer, opened.plans, first);
+        let _signals = CatchSignals::new();
+        let mut recorder = Recorder::default();
+        let interruption = match group.rank {
+            0 => self.coordinate(&mut workers, &mut recorder, opened.warnings, opened.seconds)?,
+            _ => workers.follow()?,
+        };
+        Ok((workers.into_report(recorder.into_warnings()), interruption))
+    }
+
+    /// The directory is first changed here, when it is certain that the checkpoint fits.
+    fn coordinate(
+        &self,
+        workers: &mut WorkerLoop,
+        recorder: &mut Recorder,
+        data_warnings: Vec<String>,
+        open_seconds: f64,
+    ) -> Result<Option<Error>> {
+        let callbacks = std::mem::take(&mut *self.trainer.callbacks.lock().unwrap());
+        checks::phases_fit_the_model(&self.trainer, &workers.plans, &callbacks, &workers.training.weights)?;
+        let Prepared { claim, resumed, warnings } =
+            self.prepared.lock().unwrap().take().expect("process 0 has prepared");
+        let mut saver = None;
+        if let Some(claim) = claim {
+            let state = resumed.as_ref().map(|(state, _)| state);
+            let (logs, store, mirror) =
+                claim.begin(&run_json(workers, open_seconds), &workers.state(), state)?;
+            self.has_changed_directory.store(true, Relaxed);
+            recorder.logs = Some(logs);
+            let keep = self.trainer.checkpoints.keep.unwrap_or(DEFAULT_CHECKPOINTS_KEPT);
+            saver = Some(Saver::start(&workers.context.supervisor, store, mirror, self.is_launched, keep));
+        }
+        if !self.trainer.quiet {
+            recorder.display = Some(Display::new(self.trainer.out.clone()));
+        }
+        warnings.into_iter().chain(data_warnings).for_each(|warning| recorder.warn(warning));
+        Coordinator::new(workers, recorder, callbacks, saver, resumed).run()
+    }
+}
+
+/// Locks the run directory and reads its newest checkpoint. Only process 0 does this.
+fn prepare(trainer: &mut Trainer, topology: Topology, launch: Option<Launch>) -> Result<(Start, Prepared)> {
+    let is_restart = launch.is_some_and(|launch| launch.saved.is_some());
+    let mut warnings = checks::topology_warnings(topology);
+    let mut claim = None;
+    let mut saved = None;
+    if let Some(out) = &trainer.out {
+        if is_restart {
+            directory::wait_for_lock(out);
+        }
+        let claimed =
+            Claim::new(out, trainer.checkpoints.resume, trainer.checkpoint_store.as_deref(), &mut warnings)?;
+        claim = Some(claimed.0);
+        saved = claimed.1;
+    } else if is_restart {
+        warnings.push("with no --out, a restart begins at the first step".to_owned());
+    }
+    if let Some(launch) = launch {
+        let found = saved.as_ref().map(|saved| saved.checkpoint.state.train.steps);
+        checks::still_has_its_run(trainer, launch, found)?;
+        Notice::Saved(found.unwrap_or(0)).send();
+    }
+    trainer.checkpoints.keep =
+        trainer.checkpoints.keep.or(saved.as_ref().and_then(|saved| saved.config.keep));
+    let start = Start::new(trainer, saved.as_ref())?;
+    let resumed = saved.map(|saved| (saved.driver, saved.kept_weights));
+    Ok((start, Prepared { claim, resumed, warnings }))
+}

@@ -1,0 +1,297 @@
+//! What every worker does in a run: it trains until a pause, and then carries out worker 0's commands.
+//!
+//! A command is a broadcast in the process group. Blocking for it is safe, since a worker whose dataflow
+//! has paused or ended has sent all that the others need to get there too.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use timely::worker::Worker;
+
+use super::plans::PhasePlans;
+use super::scoring::score;
+use crate::cluster::WorkerContext;
+use crate::data::{FileRecord, Fitted, Manifest};
+use crate::nn::Weights;
+use crate::operators::{Allreduce, Command, Control, Dataflow, Event, StateReader, build_dataflow};
+use crate::panics::catch;
+use crate::plan::{DataflowSpec, Plan, Purpose, Restore};
+use crate::run::api::{Report, Trainer};
+use crate::run::output::Recorder;
+use crate::state::{Epoch, Evaluation, PhaseStart, Snapshot, StateDestination, StateShard, TrainState};
+use crate::{Error, Result};
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum WorkerCommand {
+    /// Pass this on to the training dataflow.
+    Dataflow(Command),
+    /// Send worker 0 this worker's shard of a checkpoint.
+    Save,
+    /// Evaluate the model, which is the result of so many steps.
+    Evaluate {
+        data: HeldOut,
+        steps: u64,
+    },
+    /// Load this safetensors file. The phase's dataflow must have ended.
+    LoadWeights(Bytes),
+    /// Go on with these files. The dataflow must have ended between two epochs.
+    ChangeFiles {
+        records: Vec<FileRecord>,
+        /// The first sample id that has never been issued.
+        next_id: u64,
+        /// Process 0 has opened the files already.
+        #[serde(skip)]
+        opened: Option<Arc<Manifest>>,
+    },
+    BeginPhase(PhaseStart),
+    /// End the run. The error comes this way so that it does not cut the last checkpoint short.
+    Exit(Option<Error>),
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) enum HeldOut {
+    Validation,
+    Test,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Status {
+    Training,
+    Paused,
+    Ended,
+}
+
+pub(super) struct WorkerLoop<'a> {
+    worker: &'a mut Worker,
+    pub(super) context: WorkerContext,
+    pub(super) trainer: &'a Trainer,
+    /// The plans of each phase.
+    pub(super) plans: Vec<PhasePlans>,
+    fitted: Arc<Fitted>,
+    pub(super) training: TrainingDataflow,
+    /// The epochs since the start or the resume.
+    epochs: Vec<Epoch>,
+    pub(super) evaluations: Vec<Evaluation>,
+}
+
+/// One phase's dataflow.
+pub(super) struct TrainingDataflow {
+    pub(super) plan: Plan,
+    pub(super) phase_start: PhaseStart,
+    /// Whether the dataflow started from a checkpoint.
+    pub(super) is_resumed: bool,
+    pub(super) control: Rc<Control>,
+    pub(super) weights: Weights,
+    state: StateReader,
+    index: usize,
+}
+
+impl TrainingDataflow {
+    /// The dataflow starts paused.
+    fn build(worker: &mut Worker, trainer: &Trainer, spec: DataflowSpec) -> Self {
+        let plan = spec.plan.clone();
+        let phase_start = spec.phase_start;
+        let is_resumed = spec.checkpoint().is_some();
+        let phase = &trainer.phases[phase_start.phase as usize];
+        let split = plan.settings.validation_split;
+        let index = worker.next_dataflow_index();
+        worker.dataflow::<u64, _, _>(|scope| {
+            let Dataflow { weights, control, state, .. } = build_dataflow(
+                scope,
+                DataflowSpec { has_driver: true, ..spec },
+                Box::new(|flow| {
+                    (trainer.model)(phase.pipeline.wire(flow, split, None), flow)
+                        .allreduce(flow, phase.recipe.clone())
+                }),
+            );
+            let weights = weights.expect("a trainer has a model");
+            Self { plan, phase_start, is_resumed, control, weights, state, index }
+        })
+    }
+}
+
+impl<'a> WorkerLoop<'a> {
+    pub(super) fn new(
+        worker: &'a mut Worker,
+        trainer: &'a Trainer,
+        plans: Vec<PhasePlans>,
+        first: DataflowSpec,
+    ) -> Self {
+        Self {
+            context: WorkerContext::of(worker),
+            fitted: first.fitted.clone(),
+            training: TrainingDataflow::build(worker, trainer, first),
+            worker,
+            trainer,
+            plans,
+            epochs: Vec::new(),
+            evaluations: Vec::new(),
+        }
+    }
+
+    /// The loop of every worker but the first. Returns the error that came with the command to exit.
+    pub(super) fn follow(&mut self) -> Result<Option<Error>> {
+        let mut events = VecDeque::new();
+        loop {
+            while self.step(&mut events)? == Status::Training {
+                events.clear();
+            }
+            events.clear();
+            let command = self.context.group.broadcast(|| unreachable!("only worker 0 commands"))?;
+            match &*command {
+                WorkerCommand::Exit(error) => return Ok(error.clone()),
+                command => self.handle(command)?,
+            }
+        }
+    }
+
+    /// Sends all workers a command from worker 0, and returns when this one has carried it out.
+    pub(super) fn command(&mut self, command: WorkerCommand) -> Result<()> {
+        let command = self.context.group.broadcast(|| Ok(command))?;
+        self.handle(&command)
+    }
+
+    /// Gathers a checkpoint on worker 0.
+    pub(super) fn snapshot(&mut self) -> Result<Snapshot> {
+        self.context.group.broadcast(|| Ok(WorkerCommand::Save))?;
+        Snapshot::new(self.training.state.common(), &self.training.weights, self.gather_shards()?)
+    }
+
+    /// Steps Timely once if the dataflow is training, and adds what has happened to `events`.
+    /// The events come even with an error, so that the steps before a failure reach the logs.
+    pub(super) fn step(&mut self, events: &mut VecDeque<Event>) -> Result<Status> {
+        let stepped = match self.status() {
+            Status::Training => catch(|| self.context.step_or_park(self.worker)),
+            _ => Ok(()),
+        };
+        while let Some(event) = self.training.control.next_event() {
+            if let Event::Epoch(epoch) = &event {
+                self.epochs.push(epoch.clone());
+            }
+            events.push_back(event);
+        }
+        stepped.map(|()| self.status())
+    }
+
+    pub(super) fn phase(&self) -> usize {
+        self.training.phase_start.phase as usize
+    }
+
+    pub(super) fn state(&self) -> TrainState {
+        self.training.control.state()
+    }
+
+    /// Tells the display of the dataflow that has just been built.
+    pub(super) fn show_start(&self, recorder: &mut Recorder) {
+        let TrainingDataflow { plan, phase_start, is_resumed, .. } = &self.training;
+        if let Some(display) = &mut recorder.display {
+            display.begin(plan, phase_start, self.plans.len(), is_resumed.then(|| self.state()));
+        }
+    }
+
+    pub(super) fn into_report(self, warnings: Vec<String>) -> Report {
+        let steps = self.state().steps;
+        Report {
+            epochs: self.epochs,
+            evaluations: self.evaluations,
+            weights: self.training.weights,
+            warnings,
+            steps,
+        }
+    }
+
+    fn status(&self) -> Status {
+        if self.training.control.is_paused() {
+            Status::Paused
+        } else if self.worker.installed_dataflows().contains(&self.training.index) {
+            Status::Training
+        } else {
+            Status::Ended
+        }
+    }
+
+    fn handle(&mut self, command: &WorkerCommand) -> Result<()> {
+        match command {
+            WorkerCommand::Dataflow(command) => self.training.control.send(*command),
+            WorkerCommand::Save => drop(self.gather_shards()?),
+            WorkerCommand::Evaluate { data, steps } => self.evaluate(*data, *steps)?,
+            WorkerCommand::LoadWeights(file) => {
+                self.context
+                    .group
+                    .once_per_process(|| self.training.weights.load_safetensors(file, &[], Error::data))?;
+            }
+            WorkerCommand::ChangeFiles { records, next_id, opened } => {
+                let before = &self.training.plan.manifest;
+                let manifest = self.context.group.once_per_process(|| match opened {
+                    Some(manifest) => Ok(manifest.clone()),
+                    None => {
+                        Manifest::replay(&before.next_source(), Some(before), records, *next_id).map(Arc::new)
+                    }
+                })?;
+                self.change_files(manifest)?;
+            }
+            WorkerCommand::BeginPhase(start) => {
+                self.rebuild(self.plans[start.phase as usize].training.clone(), *start, None);
+            }
+            WorkerCommand::Exit(_) => {}
+        }
+        Ok(())
+    }
+
+    fn gather_shards(&self) -> Result<Vec<StateShard>> {
+        self.context.group.gather(self.training.state.shard(StateDestination::Checkpoint)?)
+    }
+
+    /// Describes a dataflow over the weights that are being trained.
+    fn spec(&self, plan: Plan, purpose: Purpose) -> DataflowSpec {
+        DataflowSpec {
+            weights: Some(self.training.weights.clone()),
+            ..DataflowSpec::new(plan, purpose, self.fitted.clone())
+        }
+    }
+
+    fn rebuild(&mut self, plan: Plan, phase_start: PhaseStart, restore: Option<Restore>) {
+        let spec = DataflowSpec { phase_start, restore, ..self.spec(plan, Purpose::Train) };
+        self.training = TrainingDataflow::build(self.worker, self.trainer, spec);
+    }
+
+    fn change_files(&mut self, manifest: Arc<Manifest>) -> Result<()> {
+        let mut plan = self.training.plan.clone();
+        // The default size of the buffer follows the data, and must not change within a phase.
+        plan.settings.shuffle_buffer = Some(plan.buffer_rows());
+        plan.manifest = manifest.clone();
+        let phase = self.phase();
+        let plans = &mut self.plans[phase];
+        if let Some(held_out) = &mut plans.held_out
+            && plan.settings.validation_split.is_some()
+        {
+            held_out.manifest = manifest.clone();
+        }
+        plans.training.manifest = manifest;
+        let shard = self.training.state.shard(StateDestination::SameWorker)?;
+        self.rebuild(plan, self.training.phase_start, Some(Restore::EarlierDataflow(self.state(), shard)));
+        Ok(())
+    }
+
+    fn evaluate(&mut self, data: HeldOut, steps: u64) -> Result<()> {
+        let started = Instant::now();
+        let phase = self.phase();
+        let plan = match data {
+            HeldOut::Validation => &self.plans[phase].held_out,
+            HeldOut::Test => &self.plans[phase].test,
+        };
+        let mut plan = plan.clone().expect("the processes agreed on the held-out data");
+        // A resume may have filled these in.
+        plan.settings.micro_batches = self.training.plan.settings.micro_batches;
+        plan.settings.threads_per_worker = self.training.plan.settings.threads_per_worker;
+        let spec = self.spec(plan, Purpose::Evaluate);
+        let (evaluation, _) = score(self.worker, self.trainer, phase, spec, None)?;
+        self.evaluations.push(Evaluation { steps, ..evaluation });
+        self.training.control.exclude_time(started.elapsed());
+        Ok(())
+    }
+}

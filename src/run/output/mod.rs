@@ -1,0 +1,14 @@
+//! What a run shows and writes, besides its checkpoints.
+
+mod display;
+mod logs;
+mod predictions;
+mod recorder;
+mod sample_log;
+mod tensorboard;
+mod time_split;
+
+pub(super) use display::{Display, describe_evaluation, one_line};
+pub(super) use logs::Logs;
+pub(super) use predictions::{PredictionFiles, Reshape};
+pub(super) use recorder::Recorder;

@@ -1,0 +1,111 @@
+//! Passes what happens on to the display and to the logs, where there are any.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::display::Display;
+use super::logs::Logs;
+use crate::Result;
+use crate::data::FileRecord;
+use crate::nn::Weights;
+use crate::state::{Epoch, Evaluation, Step};
+
+#[derive(Default)]
+pub(in crate::run) struct Recorder {
+    pub(in crate::run) logs: Option<Logs>,
+    pub(in crate::run) display: Option<Display>,
+    warnings: Vec<String>,
+}
+
+impl Recorder {
+    pub(in crate::run) fn step(&mut self, step: &Step) -> Result<()> {
+        self.show(|display| display.step(step));
+        self.write(|logs| logs.step(step))
+    }
+
+    pub(in crate::run) fn warn_if_stalled(&mut self) {
+        self.show(Display::warn_if_stalled);
+    }
+
+    pub(in crate::run) fn say(&self, text: &str) {
+        if let Some(display) = &self.display {
+            display.line(text);
+        }
+    }
+
+    /// Shows a warning, unless it has been shown before.
+    pub(in crate::run) fn warn(&mut self, warning: String) {
+        if !self.warnings.contains(&warning) {
+            self.say(&format!("warning: {warning}"));
+            self.warnings.push(warning);
+        }
+    }
+
+    pub(in crate::run) fn into_warnings(self) -> Vec<String> {
+        self.warnings
+    }
+
+    pub(in crate::run) fn show_epoch(&mut self, epoch: &Epoch) {
+        self.show(|display| display.epoch(epoch));
+        if let Some(warning) = epoch.warning() {
+            self.warn(warning);
+        }
+    }
+
+    pub(in crate::run) fn log_epoch(&mut self, epoch: &Epoch, evaluation: Option<&Evaluation>) -> Result<()> {
+        self.write(|logs| logs.epoch(epoch, evaluation))
+    }
+
+    pub(in crate::run) fn show_evaluation(&mut self, title: &str, evaluation: &Evaluation, took: Duration) {
+        self.show(|display| display.evaluated(title, evaluation, took));
+        evaluation.warnings().for_each(|warning| self.warn(warning));
+    }
+
+    pub(in crate::run) fn log_evaluation(&mut self, evaluation: &Evaluation) -> Result<()> {
+        self.write(|logs| logs.evaluation(evaluation))
+    }
+
+    pub(in crate::run) fn log_files(
+        &mut self,
+        phase: u64,
+        epoch: u64,
+        updates: &[(FileRecord, i64)],
+    ) -> Result<()> {
+        self.write(|logs| logs.files(phase, epoch, updates))
+    }
+
+    pub(in crate::run) fn plot(&mut self, name: &str, steps: u64, value: f64) -> Result<()> {
+        self.write(|logs| logs.plot(name, steps, value))
+    }
+
+    /// Returns the files that must be on the disk before a checkpoint of this moment is.
+    pub(in crate::run) fn unsynced(&mut self) -> Result<Vec<PathBuf>> {
+        self.logs.as_mut().map_or(Ok(Vec::new()), Logs::unsynced)
+    }
+
+    /// `had_finished` says that this start had nothing left to train.
+    pub(in crate::run) fn finish(
+        &mut self,
+        weights: &Weights,
+        evaluation: Option<&Evaluation>,
+        steps: u64,
+        had_finished: bool,
+        stopped_by: Option<&str>,
+    ) -> Result<()> {
+        self.write(|logs| logs.finish(weights, evaluation))?;
+        if let Some(display) = self.display.take() {
+            display.finish(steps, had_finished, stopped_by);
+        }
+        Ok(())
+    }
+
+    fn show(&mut self, show: impl FnOnce(&mut Display)) {
+        if let Some(display) = &mut self.display {
+            show(display);
+        }
+    }
+
+    fn write(&mut self, write: impl FnOnce(&mut Logs) -> Result<()>) -> Result<()> {
+        self.logs.as_mut().map_or(Ok(()), write)
+    }
+}

@@ -1,0 +1,133 @@
+//! The contents of a checkpoint, in a form that does not depend on the worker count.
+//!
+//! A resumed run reads the cursor's window again and passes it through the stages again, and
+//! `batch` throws away the rows that were trained. The audit carries on from the saved sums, so it
+//! checks the resume too.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use safetensors::SafeTensors;
+use serde::{Deserialize, Serialize};
+use tch::Kind;
+
+use super::epoch::EpochTotals;
+use super::ledger::LedgerEntry;
+use super::position::{PhaseStart, TrainState};
+use crate::data::Fitted;
+use crate::nn::{Entry, Weights, to_safetensors};
+use crate::{Error, Result};
+
+/// What a dataflow needs of a checkpoint, besides its tensors.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct DataflowState {
+    #[serde(rename = "origin")]
+    pub(crate) phase_start: PhaseStart,
+    #[serde(rename = "standing")]
+    pub(crate) train: TrainState,
+    pub(crate) totals: EpochTotals,
+    pub(crate) ledger: Vec<LedgerEntry>,
+    /// How often each parameter has been updated.
+    pub(crate) updates: BTreeMap<String, u64>,
+}
+
+/// A checkpoint that has been read. The tensors are safetensors files.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Checkpoint {
+    pub(crate) state: DataflowState,
+    pub(crate) weights: Bytes,
+    /// Each tensor of optimizer state is named `parameter.entry`.
+    pub(crate) optimizer: Bytes,
+}
+
+/// A checkpoint to write. Both files are lists of parts, so that no tensor is copied to join them.
+pub(crate) struct Snapshot {
+    pub(crate) state: DataflowState,
+    pub(crate) weights: Vec<Bytes>,
+    pub(crate) optimizer: Vec<Bytes>,
+}
+
+/// The optimizer state of a slice of one parameter's weights.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct StateSlice {
+    pub(crate) parameter: String,
+    pub(crate) offset: usize,
+    /// How often the parameter has been updated.
+    pub(crate) count: u64,
+    pub(crate) entries: Vec<(String, Bytes)>,
+}
+
+/// One worker's part of a checkpoint.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct StateShard {
+    pub(crate) optimizer: Vec<StateSlice>,
+    pub(crate) ledger: Vec<LedgerEntry>,
+}
+
+/// Where a [`StateShard`] goes.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum StateDestination {
+    /// State that several workers have comes from only the first of them.
+    Checkpoint,
+    /// The worker's next dataflow needs all state that the worker has.
+    SameWorker,
+}
+
+impl Snapshot {
+    /// Joins every worker's shard. Training must be paused.
+    pub(crate) fn new(mut state: DataflowState, weights: &Weights, shards: Vec<StateShard>) -> Result<Self> {
+        weights.check_finite()?;
+        let (slices, ledgers): (Vec<_>, Vec<_>) =
+            shards.into_iter().map(|one| (one.optimizer, one.ledger)).unzip();
+        state.ledger = LedgerEntry::consolidate(ledgers.concat());
+        let mut slices: Vec<_> = slices.into_iter().flatten().collect();
+        slices.sort_by_key(|slice| slice.offset);
+        let shapes: BTreeMap<_, _> = weights.shapes().collect();
+        let mut tensors = BTreeMap::new();
+        for StateSlice { parameter, count, entries, .. } in slices {
+            for (entry, bytes) in entries {
+                let empty = || Entry {
+                    kind: Kind::Float,
+                    shape: shapes[&parameter[..]].to_vec(),
+                    pieces: Vec::new(),
+                };
+                tensors.entry(format!("{parameter}.{entry}")).or_insert_with(empty).pieces.push(bytes);
+            }
+            state.updates.insert(parameter, count);
+        }
+        Ok(Self {
+            state,
+            weights: weights.encode()?,
+            optimizer: to_safetensors(tensors, &Fitted::default())?,
+        })
+    }
+}
+
+pub(crate) struct OptimizerState<'a>(SafeTensors<'a>);
+
+impl Checkpoint {
+    pub(crate) fn optimizer_state(&self) -> Result<OptimizerState<'_>> {
+        SafeTensors::deserialize(&self.optimizer).map(OptimizerState).map_err(Error::data)
+    }
+}
+
+impl OptimizerState<'_> {
+    /// Fills `values` from one entry of a parameter's state, from `offset` on.
+    pub(crate) fn copy(&self, parameter: &str, entry: &str, offset: usize, values: &mut [f32]) -> Result<()> {
+        let stored = self.0.tensor(&format!("{parameter}.{entry}"));
+        let target = bytemuck::cast_slice_mut(values);
+        let bytes = stored.ok().and_then(|stored| stored.data().get(4 * offset..4 * offset + target.len()));
+        let missing =
+            || cannot_resume(format!("the checkpoint's optimizer kept no {entry:?} for {parameter:?}"));
+        target.copy_from_slice(bytes.ok_or_else(missing)?);
+        Ok(())
+    }
+}
+
+/// The error for a change that a resume cannot take, with the ways to go on.
+pub(crate) fn cannot_resume(change: impl std::fmt::Display) -> Error {
+    Error::settings(format!(
+        "cannot resume: {change}; undo that, or start a run in another --out with --init-weights and the \
+         checkpoint's weights.safetensors"
+    ))
+}

@@ -1,0 +1,77 @@
+//! What worker 0 has decided so far. Every checkpoint holds it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct DriverState {
+    /// The lines of `evaluations.jsonl`.
+    pub(crate) evaluations: u64,
+    /// The lines of `files.jsonl`.
+    pub(crate) file_lines: u64,
+    /// For each phase, the steps of the checkpoint that is never pruned.
+    pub(crate) best: BTreeMap<u64, u64>,
+
+    // The rest starts afresh in each phase.
+    /// The callback that has ended the phase.
+    pub(crate) stopped_by: Option<String>,
+    /// An evaluation is due, and has not been made.
+    #[serde(rename = "evaluates")]
+    pub(crate) evaluation_due: bool,
+    /// The steps at the last evaluation that was due.
+    pub(crate) evaluated: Option<u64>,
+    /// A description of the data that the evaluations were made on.
+    held_out: Option<String>,
+    /// The steps of the weights that the phase is to end with, and the callback that has kept them.
+    pub(crate) kept: Option<(u64, String)>,
+    pub(crate) rate_factor: f64,
+    /// The last step's rate, times any change of the factor since.
+    pub(crate) learning_rate: f64,
+    /// Each callback's own state, by its name.
+    pub(crate) memory: BTreeMap<String, BTreeMap<String, Value>>,
+}
+
+impl DriverState {
+    /// Makes the state of a new phase.
+    pub(crate) fn for_phase(earlier: Option<&Self>, learning_rate: f64) -> Self {
+        Self {
+            evaluations: earlier.map_or(0, |earlier| earlier.evaluations),
+            file_lines: earlier.map_or(0, |earlier| earlier.file_lines),
+            best: earlier.map(|earlier| earlier.best.clone()).unwrap_or_default(),
+            stopped_by: None,
+            evaluation_due: false,
+            evaluated: None,
+            held_out: None,
+            kept: None,
+            rate_factor: 1.0,
+            learning_rate,
+            memory: BTreeMap::new(),
+        }
+    }
+
+    /// Forgets the decisions of callbacks that are gone, and those of all callbacks if the evaluation data
+    /// has changed. Returns warnings about that.
+    pub(crate) fn forget_stale(&mut self, callbacks: &[&str], held_out: Option<String>) -> Vec<String> {
+        let before = std::mem::replace(&mut self.held_out, held_out);
+        let same_data = before.is_none() || before == self.held_out;
+        let owners =
+            self.memory.keys().chain(&self.stopped_by).chain(self.kept.iter().map(|(_, owner)| owner));
+        let mut stale: Vec<_> =
+            owners.filter(|name| !same_data || !callbacks.contains(&&name[..])).cloned().collect();
+        stale.sort();
+        stale.dedup();
+        self.memory.retain(|name, _| !stale.contains(name));
+        self.stopped_by.take_if(|name| stale.contains(name));
+        self.kept.take_if(|(_, name)| stale.contains(name));
+        let warning = |name: String| {
+            if callbacks.contains(&&name[..]) {
+                format!("the evaluation data has changed, so {name} starts afresh")
+            } else {
+                format!("the run had {name}, and goes on without it and its state")
+            }
+        };
+        stale.into_iter().map(warning).collect()
+    }
+}

@@ -1,0 +1,95 @@
+//! A whole step on one worker: the passes, then the update, and both again if a gradient has overflowed.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::input::StepInput;
+use super::scheduler::{Attempt, Resources, RoundMessage};
+use super::threads::ComputeThreads;
+use crate::Result;
+use crate::audit::Ledger;
+use crate::nn::Replica;
+use crate::plan::DataflowSpec;
+use crate::step::context::StepContext;
+use crate::step::reduce::{Updater, Verdict};
+use crate::step::summary::{Outcome, Summary};
+use crate::timeline::span;
+
+pub(crate) struct Engine(Arc<Resources>);
+
+pub(crate) struct StepOutput {
+    pub(crate) outcome: Outcome,
+    pub(crate) compute: Duration,
+    pub(crate) communication: Duration,
+    last_round: Arc<Vec<RoundMessage>>,
+}
+
+impl StepOutput {
+    /// Every worker's summary, in the order of the ranks.
+    pub(crate) fn summaries(&self) -> Vec<&Summary> {
+        RoundMessage::summaries(&self.last_round)
+    }
+}
+
+impl Engine {
+    /// Without an `updater`, the model is only applied.
+    pub(crate) fn new(
+        context: StepContext,
+        spec: &DataflowSpec,
+        ledger: Ledger,
+        updater: Option<Arc<Mutex<Updater>>>,
+    ) -> Result<Self> {
+        let context = Arc::new(context);
+        let intra_op_threads = spec.plan.settings.threads(context.group.topology.workers_on_host);
+        Ok(Self(Arc::new(Resources {
+            threads: ComputeThreads::new(context.clone(), intra_op_threads)?,
+            activity: context.worker.activity("the model"),
+            context,
+            updater,
+            purpose: spec.purpose.clone(),
+            logs_samples: spec.plan.settings.log_samples,
+            manifest: spec.plan.manifest.clone(),
+            ledger,
+        })))
+    }
+
+    /// Starts a step and returns at once. A compute thread calls `done`, unless the run fails.
+    ///
+    /// Every worker must start every step, with or without micro-batches, once its step before is done.
+    pub(crate) fn start(&self, input: StepInput, done: impl FnOnce(StepOutput) + Send + 'static) {
+        let resources = self.0.clone();
+        self.0.threads.run_on_first(move |replica| run_step(&resources, input, replica), done);
+    }
+}
+
+fn run_step(resources: &Arc<Resources>, mut input: StepInput, replica: &mut Replica) -> Result<StepOutput> {
+    let _span = span("step");
+    let started = Instant::now();
+    let first_scale = input.info.after.loss_scale;
+    let (mut outcome, last_round) = loop {
+        if let Some(updater) = &resources.updater {
+            updater.lock().unwrap().begin(&input.ranks)?;
+        }
+        let is_first_attempt = input.info.after.loss_scale == first_scale;
+        let last_round = Attempt::run(resources, &input, is_first_attempt, replica)?;
+        let summaries = RoundMessage::summaries(&last_round);
+        let Some(updater) = &resources.updater else {
+            break (Outcome::before_update(&summaries)?, last_round);
+        };
+        match updater.lock().unwrap().update(&summaries, first_scale)? {
+            Verdict::Done(outcome) => break (*outcome, last_round),
+            Verdict::Retry(lower) => input.info.after.loss_scale = lower,
+        }
+    };
+    let group = &resources.context.group;
+    if group.rank > 0 {
+        outcome.step.sample_ids = Vec::new();
+    }
+    let communication = group.take_wait_time();
+    Ok(StepOutput {
+        outcome,
+        compute: started.elapsed().saturating_sub(communication),
+        communication,
+        last_round,
+    })
+}

@@ -1,0 +1,266 @@
+//! The steps of the reduce-scatter, the update and the all-gather on one worker.
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use super::gradient_buffer::GradientBuffer;
+use super::shard::Shard;
+use super::squares::SumOfSquares;
+use super::tables::{self, Tables};
+use super::tree::{self, PartialSum, Subtrees};
+use crate::Result;
+use crate::cluster::{MessageKind, ProcessGroup, Tag};
+use crate::device::{Floats, for_each_in_parallel};
+use crate::nn::{Gradient, Weights};
+use crate::panics::catch;
+use crate::state::StateDestination;
+use crate::step::context::StepContext;
+use crate::step::reduce::initial_state::InitialState;
+use crate::step::reduce::reducer::{Reducer, SliceState, UpdateRule};
+
+pub(in crate::step::reduce) struct HostReducer {
+    group: Arc<ProcessGroup>,
+    weights: Weights,
+    gradients: Arc<GradientBuffer>,
+    /// This worker's shards. The last comes first, since the backward pass sends them in that order.
+    shards: Vec<Shard>,
+    tables: Tables,
+    /// The number of attempts at a step so far, which tells their messages apart.
+    attempt: u64,
+    /// The number of this worker's micro-batches in this step.
+    micro_batches: usize,
+    /// Each parameter's gradients, until all of this worker's micro-batches have given theirs.
+    subtrees: Vec<Subtrees>,
+    /// The subtree root of each micro-batch. Gradients with the same root are summed before they are sent.
+    roots: Arc<[usize]>,
+    /// For each parameter, whether this step has changed it.
+    updated: Vec<bool>,
+}
+
+impl HostReducer {
+    pub(in crate::step::reduce) fn new(context: &StepContext, initial: &InitialState) -> Result<Self> {
+        let StepContext { worker, group, weights, .. } = context;
+        let gradients = worker
+            .group
+            .once_per_process(|| Ok(Arc::new(GradientBuffer::new(weights, group.topology.workers))))?;
+        group.receive_weights_in_place(weights.flat());
+        let own = (group.rank..weights.flat().pieces()).step_by(group.world_size()).rev();
+        Ok(Self {
+            group: group.clone(),
+            weights: weights.clone(),
+            shards: own
+                .map(|index| Shard::new(index, &gradients.segments[index], initial))
+                .collect::<Result<_>>()?,
+            gradients,
+            tables: Tables::new(weights, group.rank, initial)?,
+            attempt: 0,
+            micro_batches: 0,
+            subtrees: weights.parameters().iter().map(|_| Subtrees::default()).collect(),
+            roots: Arc::default(),
+            updated: vec![false; weights.parameters().len()],
+        })
+    }
+
+    fn tag(&self, kind: MessageKind, index: usize) -> Tag {
+        self.group.tag(kind, self.attempt, index)
+    }
+
+    /// Returns the process of a shard's owner, if that is not this one.
+    fn remote_owner(&self, shard: usize) -> Option<usize> {
+        Some(self.group.process_of(shard % self.group.world_size()))
+            .filter(|&process| process != self.group.topology.process)
+    }
+
+    /// Returns the worker of `process` that has this one's local rank.
+    fn counterpart(&self, process: usize) -> usize {
+        process * self.group.topology.workers + self.group.local_rank()
+    }
+
+    fn publish(&mut self, parameter: usize) {
+        for shard in self.gradients.publish(parameter, self.subtrees[parameter].take()) {
+            if let Some(process) = self.remote_owner(shard)
+                && let Some(job) =
+                    self.gradients.send_job(shard, self.tag(MessageKind::Gradient, shard), self.roots.clone())
+            {
+                self.group.send(process, job);
+            }
+        }
+    }
+
+    fn has_changed(&self, shard: usize) -> bool {
+        self.gradients.segments[shard].iter().any(|segment| self.updated[segment.parameter])
+    }
+
+    fn tables_have_changed(&self) -> bool {
+        self.tables.parameters().any(|table| self.updated[table])
+    }
+
+    /// Runs `work` on each own shard as its gradients arrive, with as many at once as there are threads.
+    fn each_shard(&self, shards: &mut [Shard], work: impl Fn(&mut Shard) -> Result<()> + Sync) -> Result<()> {
+        let at_once =
+            if self.group.topology.processes == 1 { usize::MAX } else { tch::get_num_threads() as usize };
+        let failure = OnceLock::new();
+        for shards in shards.chunks_mut(at_once) {
+            for shard in &mut *shards {
+                for sender in shard.senders.drain(..) {
+                    let message = self.group.receive(sender, self.tag(MessageKind::Gradient, shard.index))?;
+                    shard.messages.push((message.metadata()?, message));
+                }
+            }
+            for_each_in_parallel(shards.iter_mut().collect(), |shard| {
+                drop(catch(|| work(shard)).map_err(|error| failure.set(error)))
+            });
+        }
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    fn with_shards<R>(&mut self, work: impl FnOnce(&Self, &mut [Shard]) -> R) -> R {
+        let mut shards = std::mem::take(&mut self.shards);
+        let result = work(self, &mut shards);
+        self.shards = shards;
+        result
+    }
+}
+
+impl Reducer for HostReducer {
+    fn begin(&mut self, ranks: &[usize]) -> Result<()> {
+        let here = ranks.iter().map(|&rank| self.group.process_of(rank) == self.group.topology.process);
+        self.roots = tree::roots(&here.collect::<Vec<_>>()).into();
+        self.micro_batches = ranks.iter().filter(|&&rank| rank == self.group.rank).count();
+        if self.micro_batches == 0 {
+            (0..self.subtrees.len()).for_each(|parameter| self.publish(parameter));
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, micro_batch: usize, parameter: usize, gradient: Option<Gradient>) -> Result<()> {
+        let part = gradient.map(|gradient| match gradient {
+            Gradient::Dense(tensor) => Floats::new(tensor).map(PartialSum::Dense),
+            Gradient::Rows(rows) => Ok(PartialSum::Table(rows)),
+            Gradient::Uses(_) => unreachable!("the tables are on the host"),
+        });
+        self.subtrees[parameter].add(micro_batch, part.transpose()?);
+        if self.subtrees[parameter].micro_batches() == self.micro_batches {
+            self.publish(parameter);
+        }
+        Ok(())
+    }
+
+    fn end_backward(&mut self, used: &[&[bool]]) -> Result<()> {
+        let by_process: Vec<_> = used.chunks(self.group.topology.workers).collect();
+        let has = |process: usize, parameter: usize| by_process[process].iter().any(|used| used[parameter]);
+        for shard in &mut self.shards {
+            let segments = &self.gradients.segments[shard.index];
+            shard.senders.extend(
+                self.group
+                    .other_processes()
+                    .filter(|&process| segments.iter().any(|segment| has(process, segment.parameter))),
+            );
+        }
+        let tables: Vec<_> = self.tables.parameters().collect();
+        let has_tables = |process: &usize| tables.iter().any(|&table| has(*process, table));
+        if has_tables(&self.group.topology.process) {
+            for process in self.group.other_processes() {
+                let owner = self.counterpart(process);
+                let tag = self.tag(MessageKind::TableGradient, owner);
+                self.group.send(
+                    process,
+                    self.tables.send_job(&self.gradients.published(), owner, tag, self.roots.clone()),
+                );
+            }
+        }
+        let tag = self.tag(MessageKind::TableGradient, self.group.rank);
+        self.tables.messages = self
+            .group
+            .other_processes()
+            .filter(has_tables)
+            .map(|process| self.group.receive(process, tag))
+            .collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    fn norm(&mut self) -> Result<f64> {
+        let own = Mutex::new(self.tables.squares(&self.gradients.published())?);
+        self.with_shards(|this, shards| {
+            this.each_shard(shards, |shard| {
+                let squares =
+                    shard.squares(&this.gradients.segments[shard.index], &this.gradients.published());
+                own.lock().unwrap().merge(&squares);
+                Ok(())
+            })
+        })?;
+        let mut total = SumOfSquares::default();
+        self.group.all_gather(own.into_inner().unwrap())?.iter().for_each(|part| total.merge(part));
+        Ok(total.norm())
+    }
+
+    fn update(&mut self, rules: &[Option<UpdateRule>]) -> Result<()> {
+        self.updated.iter_mut().zip(rules).for_each(|(updated, rule)| *updated = rule.is_some());
+        self.with_shards(|this, shards| {
+            this.each_shard(shards, |shard| {
+                let flat = this.weights.flat();
+                let index = shard.index;
+                let tag = this.tag(MessageKind::Weights, index);
+                flat.write(index, |weights| {
+                    shard.update(&this.gradients.segments[index], &this.gradients.published(), rules, weights)
+                })?;
+                if !this.has_changed(index) {
+                    return Ok(());
+                }
+                for process in this.group.other_processes() {
+                    let flat = flat.clone();
+                    this.group.send(process, move |writer| {
+                        flat.read(index, |weights| writer.send(tag, &(), &[weights]))
+                    });
+                }
+                Ok(())
+            })
+        })?;
+        if self.tables_have_changed() {
+            let changed = Arc::new(self.tables.update(&self.gradients.published(), rules)?);
+            for process in self.group.other_processes() {
+                let changed = changed.clone();
+                let tag = self.tag(MessageKind::TableWeights, self.group.rank);
+                self.group.send(process, move |writer| {
+                    tables::send(
+                        writer,
+                        tag,
+                        changed.iter().map(|(table, rows)| (*table, 0, rows.borrowed())),
+                    )
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        if self.tables_have_changed() {
+            for process in self.group.other_processes() {
+                let owner = self.counterpart(process);
+                self.tables.copy_in(
+                    owner,
+                    &self.group.receive(process, self.tag(MessageKind::TableWeights, owner))?,
+                )?;
+            }
+        }
+        self.group.local_barrier((), |_, _| {
+            self.gradients.clear();
+            // The first shards are the last to be sent, so this sleeps about once for each process.
+            for shard in (0..self.gradients.segments.len()).filter(|&shard| self.has_changed(shard)) {
+                if let Some(process) = self.remote_owner(shard) {
+                    self.group.receive(process, self.tag(MessageKind::Weights, shard))?;
+                }
+            }
+            Ok(())
+        })?;
+        self.shards.iter_mut().for_each(|shard| shard.messages.clear());
+        self.tables.messages.clear();
+        self.updated.fill(false);
+        self.attempt += 1;
+        Ok(())
+    }
+
+    fn state(&self, _: StateDestination) -> Result<Vec<SliceState>> {
+        let dense = self.shards.iter().flat_map(|shard| shard.state(&self.gradients.segments[shard.index]));
+        Ok(dense.chain(self.tables.state()).collect())
+    }
+}

@@ -1,0 +1,96 @@
+//! A shard of the flat buffer on the worker that owns it: its optimizer state, and its gradients.
+
+use bytes::Bytes;
+
+use super::gradient_buffer::{Metadata, Published, Segment};
+use super::squares::SumOfSquares;
+use super::tree::TileSums;
+use crate::Result;
+use crate::cluster::Message;
+use crate::step::reduce::initial_state::InitialState;
+use crate::step::reduce::reducer::{SliceState, UpdateRule};
+
+pub(super) struct Shard {
+    pub(super) index: usize,
+    /// For each segment, each entry of its optimizer's state.
+    state: Vec<Vec<Vec<f32>>>,
+    /// The processes whose gradients for this step have yet to be taken from the inbox.
+    pub(super) senders: Vec<usize>,
+    pub(super) messages: Vec<(Metadata, Message)>,
+}
+
+impl Shard {
+    pub(super) fn new(index: usize, segments: &[Segment], initial: &InitialState) -> Result<Self> {
+        let state =
+            segments.iter().map(|segment| initial.state(segment.parameter, segment.in_parameter.clone()));
+        Ok(Self { index, state: state.collect::<Result<_>>()?, senders: Vec::new(), messages: Vec::new() })
+    }
+
+    /// Returns the squares of the summed gradient.
+    pub(super) fn squares(&self, segments: &[Segment], published: &Published) -> SumOfSquares {
+        let mut squares = SumOfSquares::default();
+        for addends in addends(&self.messages, segments, published) {
+            let mut sums = TileSums::of(&addends);
+            while let Some(tile) = sums.next_tile() {
+                squares.add([tile]);
+            }
+        }
+        squares
+    }
+
+    pub(super) fn update(
+        &mut self,
+        segments: &[Segment],
+        published: &Published,
+        rules: &[Option<UpdateRule>],
+        weights: &mut [f32],
+    ) -> Result<()> {
+        let messages = std::mem::take(&mut self.messages);
+        for ((segment, state), addends) in
+            segments.iter().zip(&mut self.state).zip(addends(&messages, segments, published))
+        {
+            if let Some(rule) = rules[segment.parameter] {
+                rule.apply_to_slice(&addends, &mut weights[segment.in_shard.clone()], state)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn state(&self, segments: &[Segment]) -> impl Iterator<Item = SliceState> {
+        segments
+            .iter()
+            .zip(&self.state)
+            .map(|(segment, state)| slice_state(segment.parameter, segment.in_parameter.start, state))
+    }
+}
+
+pub(super) fn slice_state(parameter: usize, offset: usize, state: &[Vec<f32>]) -> SliceState {
+    SliceState {
+        parameter,
+        offset,
+        entries: state.iter().map(|values| Bytes::copy_from_slice(bytemuck::cast_slice(values))).collect(),
+    }
+}
+
+/// Returns each segment's addends, sorted by first micro-batch.
+fn addends<'a>(
+    messages: &'a [(Metadata, Message)],
+    segments: &[Segment],
+    published: &'a Published,
+) -> Vec<Vec<(usize, &'a [f32])>> {
+    let mut all: Vec<Vec<_>> = segments
+        .iter()
+        .map(|segment| segment.addends(&published.parts[segment.parameter]).collect())
+        .collect();
+    for (metadata, message) in messages {
+        let mut floats = message.floats();
+        for &(at, first) in metadata {
+            all[at].push((
+                first,
+                floats.split_off(..segments[at].in_shard.len()).expect("the metadata counts the floats"),
+            ));
+        }
+    }
+    all.iter_mut().for_each(|addends| addends.sort_by_key(|(first, _)| *first));
+    all
+}

@@ -1,0 +1,239 @@
+//! The one order in which gradients are summed: a binary tree over the micro-batches' indices.
+//!
+//! Float addition depends on order. A worker or a process may sum a whole aligned subtree before sending it,
+//! because the receiver would have made exactly those additions.
+
+use std::ops::Range;
+
+use crate::device::{Floats, vectorised};
+use crate::nn::{Rows, RowsRef};
+
+/// This many floats are summed or gathered and then used, while they are in the nearest cache.
+pub(super) const TILE: usize = 1 << 11;
+
+/// The gradient of one parameter over a subtree.
+pub(super) enum PartialSum {
+    /// This tensor is never changed, since autograd may give one tensor as the gradient of two parameters.
+    Dense(Floats),
+    Sum(Vec<f32>),
+    Table(Rows),
+}
+
+/// Subtrees' gradients for one slice of weights, sorted by first micro-batch.
+pub(super) type Addends<'a> = [(usize, &'a [f32])];
+
+impl PartialSum {
+    pub(super) fn floats(&self) -> &[f32] {
+        match self {
+            Self::Dense(floats) => floats,
+            Self::Sum(floats) => floats,
+            Self::Table(rows) => &rows.values,
+        }
+    }
+
+    /// Returns the rows with these ids. Only a table's gradient has any.
+    pub(super) fn rows(&self, ids: Range<usize>) -> RowsRef<'_> {
+        if let Self::Table(rows) = self { rows.within(ids) } else { RowsRef { ids: &[], values: &[] } }
+    }
+
+    fn plus(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Table(left), Self::Table(right)) => Self::Table(left.borrowed().plus(right.borrowed())),
+            (Self::Sum(mut sum), other) | (other, Self::Sum(mut sum)) => {
+                sum.iter_mut().zip(other.floats()).for_each(|(sum, other)| *sum += other);
+                Self::Sum(sum)
+            }
+            (left, right) => Self::Sum(
+                left.floats().iter().zip(right.floats()).map(|(left, right)| left + right).collect(),
+            ),
+        }
+    }
+}
+
+/// A worker's gradients of one parameter, as the fewest whole subtrees, each with its micro-batches.
+#[derive(Default)]
+pub(super) struct Subtrees(Vec<(Range<usize>, Option<PartialSum>)>);
+
+impl Subtrees {
+    pub(super) fn add(&mut self, index: usize, mut sum: Option<PartialSum>) {
+        let mut indices = index..index + 1;
+        while let Some(at) = self.0.iter().position(|(other, _)| {
+            other.len() == indices.len() && other.start == indices.start ^ indices.len()
+        }) {
+            let (other, theirs) = self.0.swap_remove(at);
+            sum = sum.into_iter().chain(theirs).reduce(PartialSum::plus);
+            indices = indices.start.min(other.start)..indices.end.max(other.end);
+        }
+        self.0.push((indices, sum));
+    }
+
+    pub(super) fn micro_batches(&self) -> usize {
+        self.0.iter().map(|(indices, _)| indices.len()).sum()
+    }
+
+    /// Takes out the subtrees, each with its first micro-batch.
+    pub(super) fn take(&mut self) -> impl Iterator<Item = (usize, PartialSum)> {
+        self.0.drain(..).filter_map(|(indices, sum)| Some((indices.start, sum?)))
+    }
+}
+
+/// Returns for each micro-batch that `is_own` the first one of the largest subtree around it that has no other process's.
+pub(super) fn roots(is_own: &[bool]) -> Vec<usize> {
+    fn visit(is_own: &[bool], first: usize, roots: &mut Vec<usize>) {
+        if is_own.iter().all(|&own| own == is_own[0]) {
+            return roots.extend(is_own.iter().map(|_| first));
+        }
+        let (left, right) = is_own.split_at(is_own.len().next_power_of_two() / 2);
+        visit(left, first, roots);
+        visit(right, first + left.len(), roots);
+    }
+    let mut roots = Vec::with_capacity(is_own.len());
+    visit(is_own, 0, &mut roots);
+    roots
+}
+
+fn add(sum: &mut [f32], left: &[f32], right: &[f32]) {
+    vectorised(
+        #[inline(always)]
+        move || sum.iter_mut().zip(left).zip(right).for_each(|((sum, left), right)| *sum = left + right),
+    );
+}
+
+/// The sum of some addends, made a tile at a time.
+pub(super) struct TileSums<'a> {
+    addends: &'a Addends<'a>,
+    rest: Range<usize>,
+    scratch: Vec<f32>,
+}
+
+impl<'a> TileSums<'a> {
+    pub(super) fn of(addends: &'a Addends<'a>) -> Self {
+        let len = addends.first().map_or(0, |(_, slice)| slice.len());
+        Self { addends, rest: 0..len, scratch: scratch(addends) }
+    }
+
+    pub(super) fn next_tile(&mut self) -> Option<&[f32]> {
+        let tile = self.rest.start..self.rest.end.min(self.rest.start + TILE);
+        self.rest.start = tile.end;
+        (!tile.is_empty()).then(|| sum(self.addends, tile, &mut self.scratch))
+    }
+}
+
+/// Allocates what [`sum`] needs for a tile.
+fn scratch(addends: &Addends) -> Vec<f32> {
+    let [(first, slice), .., (last, _)] = addends else { return Vec::new() };
+    let depth = (addends.len() - 1).min((first ^ last).ilog2() as usize + 1);
+    vec![0.0; 2 * depth * TILE.min(slice.len())]
+}
+
+type Halves<'a, T> = (&'a [(usize, T)], &'a [(usize, T)]);
+
+/// Splits the subtrees at the highest bit in which their indices differ. Returns `None` if there is only one.
+fn halves<T>(subtrees: &[(usize, T)]) -> Option<Halves<'_, T>> {
+    let [(first, _), .., (last, _)] = subtrees else { return None };
+    let bit = 1 << (first ^ last).ilog2();
+    Some(subtrees.split_at(subtrees.partition_point(|(index, _)| index & bit == 0)))
+}
+
+/// Like [`sum`], for a table. It may leave the result in `scratch`.
+pub(super) fn sum_rows<'a>(subtrees: &[(usize, RowsRef<'a>)], scratch: &'a mut Rows) -> RowsRef<'a> {
+    let Some((left, right)) = halves(subtrees) else { return subtrees[0].1 };
+    *scratch = sum_rows(left, &mut Rows::default()).plus(sum_rows(right, &mut Rows::default()));
+    scratch.borrowed()
+}
+
+/// Returns the sum over `range` of subtrees, which come sorted by first micro-batch.
+fn sum<'a>(subtrees: &Addends<'a>, range: Range<usize>, scratch: &'a mut [f32]) -> &'a [f32] {
+    let Some((left, right)) = halves(subtrees) else { return &subtrees[0].1[range] };
+    let (total, scratch) = scratch.split_at_mut(range.len());
+    let (kept, scratch) = scratch.split_at_mut(range.len());
+    let left = match left {
+        [(_, only)] => &only[range.clone()],
+        _ => {
+            kept.copy_from_slice(sum(left, range.clone(), scratch));
+            kept
+        }
+    };
+    add(total, left, sum(right, range, scratch));
+    total
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Values whose sum shows the order of the additions.
+    fn value(index: usize) -> f32 {
+        [1e8, 1.0, -1e8, 3.3, 7e-3][index % 5] * (1.0 + index as f32 / 7.0)
+    }
+
+    fn by_definition(indices: Range<usize>, count: usize) -> Option<f32> {
+        if indices.len() == 1 {
+            return (indices.start < count).then(|| value(indices.start));
+        }
+        let middle = indices.start + indices.len() / 2;
+        let halves = [indices.start..middle, middle..indices.end].map(|half| by_definition(half, count));
+        halves.into_iter().flatten().reduce(|left, right| left + right)
+    }
+
+    #[test]
+    fn any_assignment_of_the_micro_batches_gives_the_same_bits() {
+        for (count, workers, local) in (1..20).flat_map(|count| {
+            (1..10).flat_map(move |workers| (1..4).map(move |local| (count, workers, local)))
+        }) {
+            let mut all: Vec<_> = (0..workers).map(|_| Subtrees::default()).collect();
+            for index in (0..count).rev() {
+                all[index * workers / count].add(index, Some(PartialSum::Sum(vec![value(index)])));
+            }
+            let mut sent = Vec::new();
+            for (process, own) in all.chunks_mut(local).enumerate() {
+                let roots = roots(
+                    &(0..count).map(|index| index * workers / count / local == process).collect::<Vec<_>>(),
+                );
+                let mut parts: Vec<_> = own
+                    .iter_mut()
+                    .flat_map(Subtrees::take)
+                    .map(|(first, part)| (first, part.floats()[0]))
+                    .collect();
+                parts.sort_by_key(|(first, _)| *first);
+                sent.extend(
+                    parts
+                        .chunk_by(|left, right| roots[left.0] == roots[right.0])
+                        .map(|parts| (parts[0].0, total(parts))),
+                );
+            }
+            assert_eq!(Some(total(&sent)), by_definition(0..32, count));
+        }
+    }
+
+    fn total(parts: &[(usize, f32)]) -> f32 {
+        let addends: Vec<_> =
+            parts.iter().map(|(first, value)| (*first, std::slice::from_ref(value))).collect();
+        TileSums::of(&addends).next_tile().unwrap()[0]
+    }
+
+    #[test]
+    fn the_tiles_make_up_the_whole_sum() {
+        for len in [0, 1, TILE, 2 * TILE + 3] {
+            let slice: Vec<_> = (0..len).map(|at| at as f32).collect();
+            let addends = [0, 1, 2].map(|index| (index, &slice[..]));
+            let mut sums = TileSums::of(&addends);
+            let mut whole = Vec::<f32>::new();
+            while let Some(tile) = sums.next_tile() {
+                whole.extend(tile);
+            }
+            assert!(whole.into_iter().eq(slice.iter().map(|value| 3.0 * value)), "{len}");
+        }
+    }
+
+    #[test]
+    fn a_process_sends_as_few_subtrees_as_the_tree_allows() {
+        let roots = |own: Range<usize>, count| {
+            roots(&(0..count).map(|index| own.contains(&index)).collect::<Vec<_>>())[own].to_vec()
+        };
+        assert_eq!(
+            [roots(4..8, 16), roots(3..6, 9), roots(4..7, 7)],
+            [vec![4; 4], vec![3, 4, 4], vec![4; 3]]
+        );
+    }
+}

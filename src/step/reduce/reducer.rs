@@ -1,0 +1,61 @@
+//! What the CPU's and the GPUs' ways to sum and update have in common.
+
+use bytes::Bytes;
+
+use crate::nn::Gradient;
+use crate::optim::Optimizer;
+use crate::state::StateDestination;
+use crate::{Error, Result};
+
+/// One worker's side of the sum and the update. In each step, all workers call these methods in this order.
+pub(super) trait Reducer: Send {
+    /// Starts a step. `ranks` has the worker of each micro-batch.
+    fn begin(&mut self, ranks: &[usize]) -> Result<()>;
+
+    /// Takes a gradient. Each of this worker's micro-batches gives each parameter once, as soon as it can.
+    fn add(&mut self, micro_batch: usize, parameter: usize, gradient: Option<Gradient>) -> Result<()>;
+
+    /// Notes that the backward passes have just waited for a global sum.
+    fn note_backward_sum(&mut self) {}
+
+    /// Notes that all backward passes are over. `used` tells for each worker which parameters it had a gradient for.
+    fn end_backward(&mut self, used: &[&[bool]]) -> Result<()>;
+
+    /// Returns the norm of the summed gradient, which is the same on all workers. A step may leave this out.
+    fn norm(&mut self) -> Result<f64>;
+
+    /// Updates the weights. A parameter with no rule keeps its weights and its state. A gradient that is
+    /// not finite is an error, and never reaches a weight.
+    fn update(&mut self, rules: &[Option<UpdateRule>]) -> Result<()>;
+
+    /// Returns when this worker's replicas have all new weights.
+    fn finish(&mut self) -> Result<()>;
+
+    /// Returns a copy of this worker's optimizer state.
+    fn state(&self, destination: StateDestination) -> Result<Vec<SliceState>>;
+}
+
+/// How one parameter is updated in one step.
+#[derive(Clone, Copy)]
+pub(super) struct UpdateRule<'a> {
+    pub(super) name: &'a str,
+    pub(super) optimizer: &'a dyn Optimizer,
+    /// The number of this update of the parameter, counted from 1.
+    pub(super) count: u64,
+    pub(super) learning_rate: f64,
+    /// The factor on the gradient, which clips it and undoes the loss scale.
+    pub(super) scale: f32,
+}
+
+impl UpdateRule<'_> {
+    pub(super) fn non_finite(&self) -> Error {
+        Error::non_finite(format!("the gradient of {:?}", self.name))
+    }
+}
+
+/// The optimizer state of a slice of one parameter's weights, by index rather than by name.
+pub(super) struct SliceState {
+    pub(super) parameter: usize,
+    pub(super) offset: usize,
+    pub(super) entries: Vec<Bytes>,
+}

@@ -1,0 +1,214 @@
+//! What a step does with its gradients: skip, retry, clip and update. All workers decide alike, from the same summaries.
+
+use std::sync::Arc;
+
+use super::gpu::GpuReducer;
+use super::host::HostReducer;
+use super::initial_state::InitialState;
+use super::reducer::{Reducer, SliceState, UpdateRule};
+use crate::cluster::Activity;
+use crate::data::Manifest;
+use crate::nn::{Gradient, Weights};
+use crate::optim::Recipe;
+use crate::panics::catch;
+use crate::plan::DataflowSpec;
+use crate::state::{LossScale, StateDestination, StateSlice};
+use crate::step::context::StepContext;
+use crate::step::summary::{Outcome, Summary};
+use crate::timeline::span;
+use crate::{Error, ErrorKind, Result};
+
+pub(in crate::step) enum Verdict {
+    Done(Box<Outcome>),
+    /// A gradient has overflowed, and nothing has changed. Running the batch again at this scale loses no row.
+    Retry(LossScale),
+}
+
+pub(crate) struct Updater {
+    reducer: Box<dyn Reducer>,
+    recipe: Recipe,
+    /// Each parameter's group in the recipe.
+    groups: Vec<usize>,
+    /// How often each parameter has been updated.
+    counts: Vec<u64>,
+    /// For each parameter, whether this worker has a gradient for it in this step.
+    used: Vec<bool>,
+    /// The rate of `--lr`, which replaces the main optimizer's.
+    learning_rate: Option<f64>,
+    weights: Weights,
+    /// A process's workers share their buffers, so only the first writes them.
+    sets_buffers: bool,
+    manifest: Arc<Manifest>,
+    activity: Arc<Activity>,
+}
+
+impl Updater {
+    /// Also freezes the parameters that `recipe` says to. All workers must call it.
+    pub(crate) fn new(context: &StepContext, spec: &DataflowSpec, recipe: Recipe) -> Result<Self> {
+        let StepContext { worker, weights, .. } = context;
+        recipe.check()?;
+        worker.group.check_equal(|| vec![("the optimizer".to_owned(), recipe.describe())])?;
+        let names: Vec<_> = weights.parameters().iter().map(|parameter| parameter.name.as_str()).collect();
+        let groups = recipe.assign(&names)?;
+        let initial = InitialState::new(spec, weights, &recipe, &groups)?;
+        weights.freeze((0..names.len()).map(|parameter| initial.is_frozen(parameter)).collect());
+        let reducer: Box<dyn Reducer> = match weights.on_device(context.placement)? {
+            Some(on_device) => Box::new(GpuReducer::new(context, on_device, &initial)?),
+            None => Box::new(HostReducer::new(context, &initial)?),
+        };
+        Ok(Self {
+            reducer,
+            counts: initial.counts,
+            recipe,
+            groups,
+            used: vec![false; names.len()],
+            learning_rate: spec.plan.settings.lr,
+            weights: weights.clone(),
+            sets_buffers: worker.group.local_rank() == 0,
+            manifest: spec.plan.manifest.clone(),
+            activity: worker.activity("the optimizer"),
+        })
+    }
+
+    /// Returns a copy of this worker's optimizer state. No step may be running.
+    pub(crate) fn state(&self, destination: StateDestination) -> Result<Vec<StateSlice>> {
+        let named = |SliceState { parameter, offset, entries }| {
+            let optimizer = self.recipe.optimizer(self.groups[parameter]);
+            let names = optimizer.into_iter().flat_map(|optimizer| optimizer.state());
+            StateSlice {
+                parameter: self.weights.parameters()[parameter].name.clone(),
+                offset,
+                count: self.counts[parameter],
+                entries: names.map(|(name, _)| name.to_owned()).zip(entries).collect(),
+            }
+        };
+        Ok(self.reducer.state(destination)?.into_iter().map(named).collect())
+    }
+
+    pub(in crate::step) fn begin(&mut self, ranks: &[usize]) -> Result<()> {
+        self.used.fill(false);
+        self.reducer.begin(ranks)
+    }
+
+    pub(in crate::step) fn add(
+        &mut self,
+        micro_batch: usize,
+        parameter: usize,
+        gradient: Option<Gradient>,
+    ) -> Result<()> {
+        self.used[parameter] |= gradient.is_some();
+        self.reducer.add(micro_batch, parameter, gradient)
+    }
+
+    pub(in crate::step) fn used(&self) -> &[bool] {
+        &self.used
+    }
+
+    pub(in crate::step) fn note_backward_sum(&mut self) {
+        self.reducer.note_backward_sum();
+    }
+
+    /// Ends an attempt whose backward passes are over. `first_scale` is the loss scale of the step's first attempt.
+    pub(in crate::step) fn update(
+        &mut self,
+        summaries: &[&Summary],
+        first_scale: LossScale,
+    ) -> Result<Verdict> {
+        let _span = span("allreduce and update");
+        let step = summaries[0].info.step();
+        let outcome = Outcome::before_update(summaries)
+            .map_err(|error| error.within(format!("the model, step {step}")))?;
+        let epoch = outcome.step.epoch;
+        let verdict = catch(|| self.decide(outcome, summaries, first_scale))
+            .map_err(|error| self.explain(error, summaries).within(format!("step {step} (epoch {epoch})")))?;
+        self.reducer.finish()?;
+        Ok(verdict)
+    }
+
+    fn decide(
+        &mut self,
+        mut outcome: Outcome,
+        summaries: &[&Summary],
+        first_scale: LossScale,
+    ) -> Result<Verdict> {
+        let Recipe { clip_norm, skip_non_finite, .. } = self.recipe;
+        let step = &mut outcome.step;
+        let loss_scale = &mut outcome.after.loss_scale;
+        let info = &summaries[0].info;
+        let mut rates = self.recipe.rates(self.learning_rate, &info.progress)?;
+        rates.iter_mut().for_each(|rate| *rate *= info.rate_factor);
+        step.learning_rate = rates[0];
+        if !step.loss.is_finite() && !skip_non_finite {
+            let head = step.heads.iter().find(|(_, value)| !value.is_finite()).unwrap_or(&step.heads[0]);
+            return Err(Error::non_finite(format!("the loss {:?}", head.0)));
+        }
+
+        let used: Vec<_> = summaries.iter().map(|summary| &summary.used[..]).collect();
+        self.reducer.end_backward(&used)?;
+        let unscale = step.loss_scale.map_or(1.0, f64::recip);
+        if clip_norm.is_some() || skip_non_finite || info.scales_loss {
+            step.gradient_norm = Some(self.reducer.norm()? * unscale);
+        }
+        let gradient_is_finite = step.gradient_norm.is_none_or(f64::is_finite);
+        if info.scales_loss
+            && step.loss.is_finite()
+            && !gradient_is_finite
+            && let Some(lower) = loss_scale.after_overflow()
+        {
+            return Ok(Verdict::Retry(lower));
+        }
+        step.skipped = skip_non_finite && !(gradient_is_finite && step.loss.is_finite());
+        if step.skipped {
+            *loss_scale = first_scale;
+            return Ok(Verdict::Done(Box::new(outcome)));
+        }
+        if info.scales_loss {
+            *loss_scale = loss_scale.after_step();
+        }
+
+        let clipping =
+            clip_norm.zip(step.gradient_norm).map_or(1.0, |(most, norm)| (most / (norm + 1e-6)).min(1.0));
+        self.apply(summaries, &rates, (clipping * unscale) as f32)?;
+        Ok(Verdict::Done(Box::new(outcome)))
+    }
+
+    /// Changes the buffers, and each parameter that has a gradient, with its group's rate and its gradient times `scale`.
+    fn apply(&mut self, summaries: &[&Summary], rates: &[f64], scale: f32) -> Result<()> {
+        let parameters = self.weights.parameters().iter().zip(&self.groups).zip(&mut self.counts).enumerate();
+        let rules = parameters.map(|(at, ((parameter, &group), count))| {
+            let optimizer = &**self.recipe.optimizer(group)?;
+            if !summaries.iter().any(|summary| summary.used[at]) {
+                return None;
+            }
+            *count += 1;
+            Some(UpdateRule {
+                name: &parameter.name,
+                optimizer,
+                count: *count,
+                learning_rate: rates[group],
+                scale,
+            })
+        });
+        self.activity.during(|| self.reducer.update(&rules.collect::<Vec<_>>()))?;
+        if self.sets_buffers {
+            for (index, value) in summaries.iter().flat_map(|summary| &summary.buffers) {
+                self.weights.set_buffer(*index, value.clone());
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the likely cause to an error.
+    fn explain(&self, error: Error, summaries: &[&Summary]) -> Error {
+        // A value that is not a number is often a mask, so an infinite one is the better suspect.
+        let suspects = summaries.iter().flat_map(|summary| &summary.suspects);
+        match (error.kind(), suspects.min_by_key(|suspect| (suspect.value.is_nan(), suspect.row))) {
+            (ErrorKind::NonFinite, Some(suspect)) => {
+                let row = self.manifest.name_rows(suspect.row..suspect.row + 1);
+                error.within(format!("{row} has {} in column {:?}", suspect.value, suspect.column))
+            }
+            (ErrorKind::User, _) => error.within("the optimizer"),
+            _ => error,
+        }
+    }
+}

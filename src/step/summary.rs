@@ -1,0 +1,149 @@
+//! What the workers tell each other about a step, besides gradients.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::data::Suspect;
+use crate::nn::{HeadLoss, Observation};
+use crate::optim::schedule::Progress;
+use crate::state::{Step, TrainState};
+use crate::{Error, Result};
+
+/// What is known of a step before it runs. All workers go by worker 0's copy.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct StepInfo {
+    pub(crate) phase: u64,
+    /// The step's batch, counted within the epoch.
+    pub(crate) batch: u64,
+    /// The rows of the batch, over all workers.
+    pub(crate) rows: u64,
+    pub(crate) progress: Progress,
+    /// The driver's factor on every learning rate.
+    pub(crate) rate_factor: f64,
+    pub(crate) scales_loss: bool,
+    /// The state after the step. Only its loss scale changes while the step runs.
+    pub(crate) after: TrainState,
+}
+
+/// A worker's wishes for what follows a step. All workers act on the union, so all act alike.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Votes {
+    pub(crate) pause: bool,
+    pub(crate) interrupted: bool,
+}
+
+/// One worker's summary of a step. The entries of its lists start with the index of their micro-batch.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Summary {
+    pub(super) info: StepInfo,
+    pub(super) votes: Votes,
+    pub(crate) heads: Vec<(usize, Vec<HeadLoss>)>,
+    pub(super) sample_ids: Vec<(usize, Vec<u64>)>,
+    pub(crate) observations: Vec<(usize, Observation)>,
+    /// Input values that are not finite, which could explain a loss that is not.
+    pub(super) suspects: Vec<Suspect>,
+    /// The buffers that micro-batch 0 changed, each with its index among the buffers.
+    pub(super) buffers: Vec<(usize, Bytes)>,
+    /// For each parameter, whether the worker has a gradient.
+    pub(super) used: Vec<bool>,
+}
+
+/// What all workers have concluded from the summaries.
+pub(crate) struct Outcome {
+    pub(crate) step: Step,
+    pub(crate) batch: u64,
+    pub(crate) after: TrainState,
+    pub(crate) votes: Votes,
+    pub(crate) has_gradient: bool,
+}
+
+impl StepInfo {
+    /// The step's number, counted from 0 over the whole run.
+    pub(super) fn step(&self) -> u64 {
+        self.after.steps - 1
+    }
+
+    pub(super) fn loss_scale(&self) -> Option<f64> {
+        self.scales_loss.then(|| self.after.loss_scale.value())
+    }
+}
+
+impl Summary {
+    /// Joins one list of all workers, in the order of the micro-batches.
+    pub(crate) fn in_order<'a, T: 'a>(
+        summaries: &[&'a Self],
+        list: fn(&Self) -> &Vec<(usize, T)>,
+    ) -> impl Iterator<Item = &'a T> + use<'a, T> {
+        let mut entries: Vec<_> = summaries.iter().copied().flat_map(list).collect();
+        entries.sort_by_key(|(micro_batch, _)| *micro_batch);
+        entries.into_iter().map(|(_, entry)| entry)
+    }
+
+    /// Returns a copy without what only process 0 needs, or `None` if there is nothing of that kind.
+    pub(super) fn trimmed(&self) -> Option<Self> {
+        let predicts = self.observations.iter().any(|(_, observation)| observation.predictions.is_some());
+        (predicts || !self.sample_ids.is_empty()).then(|| {
+            let mut copy = self.clone();
+            copy.sample_ids.clear();
+            copy.observations.iter_mut().for_each(|(_, observation)| observation.predictions = None);
+            copy
+        })
+    }
+}
+
+impl Outcome {
+    /// Adds up the losses in the order of the micro-batches, whichever workers had them.
+    pub(super) fn before_update(summaries: &[&Summary]) -> Result<Self> {
+        check_widths(summaries)?;
+        let mut loss = 0.0;
+        let mut heads = Vec::<(String, f64)>::new();
+        for head in Summary::in_order(summaries, |summary| &summary.heads).flatten() {
+            loss += head.weight * head.value;
+            match heads.iter_mut().find(|(name, _)| *name == head.name) {
+                Some((_, value)) => *value += head.value,
+                None => heads.push((head.name.clone(), head.value)),
+            }
+        }
+        let info = summaries[0].info;
+        let step = Step {
+            step: info.step(),
+            epoch: info.after.cursor.epoch,
+            phase: info.phase,
+            position: info.after.position - info.rows,
+            rows: info.rows,
+            loss,
+            heads,
+            learning_rate: 0.0,
+            gradient_norm: None,
+            loss_scale: info.loss_scale(),
+            skipped: false,
+            sample_ids: Summary::in_order(summaries, |summary| &summary.sample_ids)
+                .flatten()
+                .copied()
+                .collect(),
+        };
+        let votes = Votes {
+            pause: summaries.iter().any(|summary| summary.votes.pause),
+            interrupted: summaries.iter().any(|summary| summary.votes.interrupted),
+        };
+        let has_gradient = summaries.iter().any(|summary| summary.used.contains(&true));
+        Ok(Self { step, batch: info.batch, after: info.after, votes, has_gradient })
+    }
+}
+
+/// Rows that were padded to different widths would make a head a mean of means.
+fn check_widths(summaries: &[&Summary]) -> Result<()> {
+    let mut widths = BTreeMap::new();
+    for head in summaries.iter().flat_map(|summary| &summary.heads).flat_map(|(_, heads)| heads) {
+        if *widths.entry(&head.name).or_insert(head.terms_per_row) != head.terms_per_row {
+            return Err(Error::user(format!(
+                "the head {:?} has more terms in each row of one micro-batch than of another; \
+                 use Loss::counted in all, with the count of real terms",
+                head.name
+            )));
+        }
+    }
+    Ok(())
+}
