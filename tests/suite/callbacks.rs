@@ -261,3 +261,32 @@ fn the_best_of_each_phase_stays_and_a_copy_without_links_resumes() {
         ["best", "step-000000000003", "step-000000000008", "step-000000000012"]
     );
 }
+
+/// Passes steps on to a callback that has no `on_step` of its own.
+struct Wrapper(EarlyStopping, Arc<Mutex<u64>>);
+
+impl Callback for Wrapper {
+    fn on_step(&mut self, step: &Step, run: &mut Run) -> Result<()> {
+        *self.1.lock().unwrap() += 1;
+        self.0.on_step(step, run)
+    }
+}
+
+#[test]
+fn training_pauses_after_every_step_only_for_a_callback_that_takes_steps() {
+    let pauses = |trainer: Trainer| {
+        let scratch = Scratch::new();
+        let mut flags = Flags::from(Cluster::workers(2));
+        flags.cluster = flags.cluster.timeline(scratch.path("trace.json"));
+        assert_eq!(in_time(|| trainer.quiet().run(flags)).unwrap().steps, 40);
+        scratch.json("trace.json").as_array().unwrap().iter().filter(|event| event["name"] == "pause").count()
+    };
+    let trainer = || Witness::default().train(counting(40).batch(2)).epochs(2);
+    let early_stopping = || EarlyStopping::new(Goal::training_loss(), 9);
+    // It pauses at the start and after each epoch, and with a callback also after the first step.
+    assert_eq!(pauses(trainer()), 3);
+    assert_eq!(pauses(trainer().callback(early_stopping())), 4);
+    let steps = Arc::<Mutex<u64>>::default();
+    assert_eq!(pauses(trainer().callback(Wrapper(early_stopping(), steps.clone()))), 43);
+    assert_eq!(*steps.lock().unwrap(), 40);
+}

@@ -302,3 +302,22 @@ fn strangers_at_the_port_and_a_step_longer_than_the_timeout_do_no_harm() {
         assert_eq!(in_time(|| process.join().unwrap()).unwrap().epochs[0].rows, 9);
     }
 }
+
+#[test]
+fn a_process_with_another_task_or_with_none_is_named_and_nothing_hangs() {
+    let scratch = Scratch::new();
+    scratch.write("one.jsonl", serde_json::json!({"image": vec![0; 784], "label": 1}).to_string());
+    let hosts = scratch.hosts(2);
+    let processes =
+        ["-p 0", "-p 1 --evaluate --eval one.jsonl"].map(|own| scratch.start(&format!("{hosts} {own}")));
+    for process in processes {
+        process.wait().failed(2, &["the task is Train on process 0 but Evaluate on process 1"]);
+    }
+
+    let addresses = free_addresses(2);
+    let [first, second] = [0, 1].map(|index| Cluster::workers(2).process(index, &addresses));
+    let idle = thread::spawn(move || second.execute(|_| Ok(())));
+    let error = in_time(|| Witness::default().train(counting(9)).quiet().run(first)).unwrap_err();
+    assert_says(error, &["process 1 ended before the others"]);
+    assert_says(in_time(|| idle.join().unwrap()).unwrap_err(), &["process 1 ended before the others"]);
+}

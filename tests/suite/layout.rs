@@ -1,70 +1,99 @@
 //! The rules of docs/architecture.md about the source tree.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
+use crate::imports::{Module, Sources};
 use crate::processes::CHECKOUT;
 
-/// A module may use only those before it.
-const LAYERS: &str = "error wording panics timeline whole_file plan device exit cluster data metrics nn optim \
-                      operators run features cli";
-/// What the crate's root exports, by the module that it is from.
-const EXPORTS: [(&str, &str); 6] = [
-    ("error", "Error ErrorKind Result"),
-    ("plan", "Rng"),
-    ("cluster", "Cluster"),
-    ("data", "Samples Source"),
-    ("nn", "DeviceKind Precision"),
-    ("run", "Flags Pipeline Reading Trainer callbacks reports"),
-];
+/// A folder of `src` may use only those before it.
+const LAYERS: &str = "cluster data metrics nn optim state plan audit step operators run features cli";
 
-/// Each file below `src` with its module, and its code without comments.
-fn sources() -> Vec<(String, String, String)> {
-    let root = Path::new(CHECKOUT).join("src");
-    let files = glob::glob(&format!("{}/**/*.rs", glob::Pattern::escape(root.to_str().unwrap()))).unwrap();
-    let read = |file: &Path| {
-        let name = file.strip_prefix(&root).unwrap().to_str().unwrap().to_owned();
-        let text = fs::read_to_string(file).unwrap();
-        let code = text.lines().filter(|line| !line.trim_start().starts_with("//")).collect::<Vec<_>>();
-        (name.split(['/', '.']).next().unwrap().to_owned(), name, code.join(" "))
+fn sources(folder: &str) -> Sources {
+    let mut sources = Sources::read(&Path::new(CHECKOUT).join(folder));
+    sources.code.retain(|module, _| module.first().is_none_or(|top| top != "bin"));
+    assert!(sources.code.len() > 10, "{folder}");
+    sources
+}
+
+/// Lists the files and sub-folders that import from themselves by way of their siblings.
+fn cycles(sources: &Sources) -> Vec<String> {
+    let mut uses = BTreeMap::<Module, BTreeSet<Module>>::new();
+    for (from, to) in sources.imports() {
+        if let Some(depth) = from.iter().zip(&to).position(|(left, right)| left != right) {
+            uses.entry(from[..=depth].to_vec()).or_default().insert(to[..=depth].to_vec());
+        }
+    }
+    let reaches_itself = |start: &&Module| {
+        let mut seen = BTreeSet::new();
+        let mut open = vec![*start];
+        while let Some(module) = open.pop() {
+            open.extend(uses.get(module).into_iter().flatten().filter(|next| seen.insert(*next)));
+        }
+        seen.contains(start)
     };
-    let all: Vec<_> = files.map(|file| read(&file.unwrap())).collect();
-    assert!(all.len() > 100);
-    all
+    uses.keys().filter(reaches_itself).map(|module| module.join("/")).collect()
 }
 
 #[test]
 fn imports_run_one_way() {
-    let rank = |name: &str| {
-        let export = EXPORTS.iter().find(|(_, names)| names.split(' ').any(|one| one == name));
-        let module = export.map_or(name, |export| export.0);
-        LAYERS
-            .split_whitespace()
-            .position(|layer| layer == module)
-            .unwrap_or_else(|| panic!("{name} has no layer"))
+    let layer = |name: &str| {
+        LAYERS.split(' ').position(|layer| layer == name).unwrap_or_else(|| panic!("{name} has no layer"))
     };
-    for (module, file, code) in sources().iter().filter(|(module, ..)| !["lib", "bin"].contains(&&module[..]))
-    {
-        for path in code.split("crate::").skip(1) {
-            let list = path
-                .strip_prefix('{')
-                .map_or(vec![path], |list| list.split('}').next().unwrap().split(',').collect());
-            for item in list.into_iter().map(str::trim).filter(|item| !item.is_empty()) {
-                let name = item.split(|one: char| !one.is_alphanumeric() && one != '_').next().unwrap();
-                assert!(rank(name) <= rank(module), "{file} uses {name}");
-            }
-        }
+    let imports = sources("src").imports();
+    assert!(imports.len() > 500);
+    for (from, to) in imports.iter().filter(|(from, _)| from.first().is_some_and(|top| top != "bin")) {
+        assert!(to.first().is_some_and(|top| layer(top) <= layer(&from[0])), "{from:?} uses {to:?}");
     }
 }
 
 #[test]
-fn only_device_is_unsafe_and_the_lower_layers_know_no_timely() {
-    for (module, file, code) in sources() {
-        assert!(module == "device" || !code.contains("allow(unsafe_code"), "{file}");
-        assert!(
-            ["cluster", "operators", "run", "lib"].contains(&&module[..]) || !code.contains("timely::"),
-            "{file}"
-        );
-        assert!(module != "plan" || !code.contains("tch::"), "{file}");
+fn no_folder_has_a_cycle_among_its_files_and_sub_folders() {
+    for folder in ["src", "crates/core/src", "crates/io/src", "crates/torch/src"] {
+        assert_eq!(cycles(&sources(folder)), [""; 0], "in {folder}");
     }
+}
+
+#[test]
+fn a_cycle_is_found_through_re_exports() {
+    let tree = |last: &str| {
+        let files = [
+            ("lib.rs", "mod run; pub use run::Trainer;"),
+            (
+                "run/mod.rs",
+                "mod api; mod driver; pub use api::{Trainer, Flags}; use driver::start::Start as Begin;",
+            ),
+            ("run/api/mod.rs", "mod trainer; pub use self::trainer::Trainer;"),
+            ("run/driver/mod.rs", "pub mod start;"),
+            ("run/driver/start.rs", "use crate::{Trainer, other::Thing}; pub struct Start;"),
+            ("run/api/trainer.rs", last),
+        ];
+        cycles(&Sources::of(files.into_iter().map(|(name, code)| (name.to_owned(), code.to_owned()))))
+    };
+    assert_eq!(tree("// crate::run::Begin\npub(in crate::run::driver) struct Trainer;"), [""; 0]);
+    assert_eq!(tree("pub struct Trainer(Vec<super::super::Begin>);"), ["run/api", "run/driver"]);
+}
+
+#[test]
+fn only_the_torch_crate_is_unsafe_and_the_lower_layers_know_no_timely_or_libtorch() {
+    for folder in ["src", "crates/core/src", "crates/io/src"] {
+        assert!(sources(folder).code[&Module::new()].contains("#![forbid(unsafe_code)]"), "{folder}");
+    }
+    for (module, code) in sources("src").code {
+        let may = module.first().is_none_or(|top| ["cluster", "operators", "run"].contains(&&top[..]));
+        assert!(may || !code.contains("timely::"), "{module:?}");
+    }
+    assert!(
+        sources("crates/core/src")
+            .code
+            .iter()
+            .all(|(module, code)| module == &["error"] || !code.contains("tch::"))
+    );
+    let manifest = fs::read_to_string(Path::new(CHECKOUT).join("crates/io/Cargo.toml")).unwrap();
+    assert!(
+        !manifest
+            .split(|one: char| !one.is_alphanumeric())
+            .any(|word| ["tch", "torch", "timely"].contains(&word))
+    );
 }

@@ -14,6 +14,7 @@ mod following;
 mod formats;
 mod gpu;
 mod gradients;
+mod imports;
 mod inputs;
 mod joining;
 mod kills;
