@@ -22,7 +22,8 @@ impl Fault {
             let only = |wanted| {
                 samples.split(&mask(&samples, |value| samples.epoch() == 1 && value == wanted)).unwrap()
             };
-            let ((lost, kept), (repeated, _)) = (only(self.lost), only(self.repeated));
+            let (lost, kept) = only(self.lost);
+            let (repeated, _) = only(self.repeated);
             if self.declared {
                 ledger.dropped(&lost);
                 ledger.added(&repeated);
@@ -42,7 +43,8 @@ impl Fault {
 }
 
 fn assert_caught(lost: i64, repeated: i64, verdict: &str) {
-    let (files, fault) = (counting_files(&[20, 40], 10), Fault { lost, repeated, declared: false });
+    let files = counting_files(&[20, 40], 10);
+    let fault = Fault { lost, repeated, declared: false };
     for place in 0..3 {
         let mut outcomes = vec![run(fault.planted(place, &files), 1), run(fault.planted(place, &files), 3)];
         outcomes.extend(run_over_tcp(2, 1, |_| fault.planted(place, &files)));

@@ -75,7 +75,8 @@ fn a_run_that_skips_bad_rows_resumes_at_every_step() {
 
 #[test]
 fn a_tfrecord_with_a_flipped_byte_or_a_cut_tail_is_named_or_skipped() {
-    let (scratch, whole) = (Scratch::new(), fs::read(fixture("examples.tfrecord")).unwrap());
+    let scratch = Scratch::new();
+    let whole = fs::read(fixture("examples.tfrecord")).unwrap();
     let second = 16 + usize::from(whole[0]);
     let flipped = |at: usize| [&whole[..at], &[!whole[at]], &whole[at + 1..]].concat();
     let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::none());

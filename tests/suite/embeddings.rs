@@ -42,7 +42,8 @@ fn gradients_and_their_norm_are_those_of_a_dense_table() {
     (0..50).for_each(|row| {
         list(row).into_iter().for_each(|id| drop(counts.get(row).get(id).g_add_scalar_(1.0)))
     });
-    let (summed, lengths) = (counts.mm(&start[0].1), counts.sum_dim_intlist(1, true, None).clamp_min(1.0));
+    let summed = counts.mm(&start[0].1);
+    let lengths = counts.sum_dim_intlist(1, true, None).clamp_min(1.0);
     let single = start[1].1.index_select(0, &Tensor::arange(50, (Kind::Int64, Device::Cpu)).remainder(2));
     loss(summed.shallow_clone(), summed / lengths, single, &start[2].1).mean(None).backward();
     let norm = start
@@ -53,7 +54,8 @@ fn gradients_and_their_norm_are_those_of_a_dense_table() {
 
     for workers in [1, 3] {
         let mut flags = Flags::from(Cluster::workers(workers));
-        (flags.batch_size, flags.max_steps) = (Some(50), Some(1));
+        flags.batch_size = Some(50);
+        flags.max_steps = Some(1);
         let report =
             in_time(move || trainer(Recipe::new(Sgd::new(0.5)).clip_norm(norm / 2.0)).quiet().run(flags));
         let found = report.unwrap().weights.tensors().unwrap();
@@ -66,7 +68,8 @@ fn gradients_and_their_norm_are_those_of_a_dense_table() {
 #[test]
 fn tables_have_the_same_bytes_on_any_cluster_and_after_a_resume_at_any_step() {
     let fixed = || trainer(Recipe::new(Adam::adamw(0.05, 0.1)).clip_norm(0.5)).micro_batches(5);
-    let (first, alone) = (run(fixed().max_steps(0), 2).unwrap().weights, run(fixed(), 1).unwrap().weights);
+    let first = run(fixed().max_steps(0), 2).unwrap().weights;
+    let alone = run(fixed(), 1).unwrap().weights;
     let unused =
         |weights: &epochflow::nn::Weights| weights.tensors().unwrap()["large.weight"].narrow(0, 30, 7);
     assert!(unused(&first).equal(&unused(&alone)) && bytes(&first) != bytes(&alone));
@@ -98,10 +101,11 @@ fn a_frozen_table_stays_and_a_wrong_id_names_its_row() {
             && !start["small.weight"].equal(&end["small.weight"])
     );
 
-    let (files, model) = (counting_files(&[4, 6], 3), |vars: &Vars| {
+    let files = counting_files(&[4, 6], 3);
+    let model = |vars: &Vars| {
         let table = Embedding::new(vars / "table", 9, 2, Init::Normal(1.0))?;
         Ok(move |batch: &MicroBatch| Loss::per_row(&table.forward(&batch.tensor("value")?, batch)?))
-    });
+    };
     let error = run(Pipeline::read(files.path()).train(model, Sgd::new(0.1)), 2).unwrap_err();
     assert_says(error, &["001.parquet", "row 5", "\"table.weight\" has no row 9", "0 to 8"]);
 }

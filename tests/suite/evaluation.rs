@@ -42,8 +42,8 @@ fn seven_rows_give_the_same_metrics_on_any_workers() {
             vars.metric("auc", Auc),
             vars.metric("highest", Highest),
         ];
-        let (classes, rmse) =
-            ([vars.metric("first", Accuracy), vars.metric("top2", TopK::new(2))], vars.metric("rmse", Rmse));
+        let classes = [vars.metric("first", Accuracy), vars.metric("top2", TopK::new(2))];
+        let rmse = vars.metric("rmse", Rmse);
         Ok(move |batch: &MicroBatch| {
             let [logits, targets] =
                 [LOGITS, TARGETS].map(|all| Tensor::from_slice(&all).take(&batch.tensor("value").unwrap()));
@@ -98,8 +98,8 @@ fn evaluating_does_not_change_the_model_and_happens_when_asked() {
         (Length::Epochs(1.3), vec![6, 11, 12]),
     ] {
         let evaluating = || trainer().eval_on(Source::batches([numbers(40..51)])).eval_every(interval);
-        let (report, apart) =
-            (run(evaluating(), 3).unwrap(), run_over_tcp(2, 1, |_| evaluating()).remove(1).unwrap());
+        let report = run(evaluating(), 3).unwrap();
+        let apart = run_over_tcp(2, 1, |_| evaluating()).remove(1).unwrap();
         assert_eq!(report.evaluations.iter().map(|one| one.steps).collect::<Vec<_>>(), expected);
         assert!(bytes(&report.weights) == plain && report.evaluations == apart.evaluations);
         // Each is that of the model after exactly so many steps.
@@ -151,13 +151,17 @@ impl Model for Doubler {
 
 #[test]
 fn eleven_rows_get_one_prediction_each_from_the_saved_model() {
-    let (scratch, files) = (Scratch::new(), counting_files(&[5, 6], 2));
+    let scratch = Scratch::new();
+    let files = counting_files(&[5, 6], 2);
     let build = |vars: &Vars| Ok(Doubler(vars.parameter("factor", &[], Init::Constant(1.0))));
     let trainer = || counting(1).batch(5).train(build, Sgd::new(1.0)).out(scratch.path("run")).quiet();
     run(trainer(), 1).unwrap();
 
-    let (mut flags, trainer) = (Flags::from(Cluster::workers(4)), trainer());
-    (flags.predict, flags.eval, flags.keys) = (true, vec![files.path().into()], vec!["value".into()]);
+    let mut flags = Flags::from(Cluster::workers(4));
+    let trainer = trainer();
+    flags.predict = true;
+    flags.eval = vec![files.path().into()];
+    flags.keys = vec!["value".into()];
     in_time(|| trainer.run(flags)).unwrap();
     let file = File::open(scratch.path("run/predictions/part-000000.parquet")).unwrap();
     let found = ParquetRecordBatchReader::try_new(file, 100).unwrap().next().unwrap().unwrap();
@@ -168,7 +172,8 @@ fn eleven_rows_get_one_prediction_each_from_the_saved_model() {
 
 #[test]
 fn metrics_refuse_what_would_give_a_plausible_wrong_number() {
-    let (scores, classes) = (Tensor::from_slice(&[0.2, 0.7, 0.9]), Tensor::from_slice(&[0_i64, 1, 2]));
+    let scores = Tensor::from_slice(&[0.2, 0.7, 0.9]);
+    let classes = Tensor::from_slice(&[0_i64, 1, 2]);
     assert_says(Auc.measure(&scores, &classes).unwrap_err(), &["a target is 2"]);
     assert_says(Accuracy.measure(&scores, &classes).unwrap_err(), &["use BinaryAccuracy"]);
     assert_says(TopK::new(0).measure(&scores, &classes).unwrap_err(), &["choose 1 or more"]);
@@ -184,7 +189,8 @@ fn held_out_files_are_read_as_the_training_data_is() {
     use epochflow::data::{Csv, Nulls};
 
     let scratch = Scratch::new();
-    let (train, held) = (scratch.write("train.csv", "x\n1\n"), scratch.write("held.csv", "x\n2\n-999\n"));
+    let train = scratch.write("train.csv", "x\n1\n");
+    let held = scratch.write("held.csv", "x\n2\n-999\n");
     let loss = |attach: fn(epochflow::Trainer, Source) -> epochflow::Trainer, held: Source| {
         let source = Source::from(&train).csv(Csv::default().missing(["-999"])).nulls("x", Nulls::fill(4));
         let model = |vars: &Vars| {

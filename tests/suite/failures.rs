@@ -152,8 +152,8 @@ fn mistakes_in_a_model_are_named() {
     ];
     for (mistake, kind, message) in mistakes {
         let model = move |vars: &Vars| {
-            let (layer, weight) =
-                (Dense::new(vars / "layer", 3, 1)?, vars.parameter("weight", &[2], Init::Constant(0.0)));
+            let layer = Dense::new(vars / "layer", 3, 1)?;
+            let weight = vars.parameter("weight", &[2], Init::Constant(0.0));
             Ok(move |batch: &MicroBatch| mistake(batch, &layer, &weight))
         };
         let error = run(counting(8).shuffle_buffer(0).train(model, Sgd::new(0.1)), 2).unwrap_err();

@@ -186,10 +186,8 @@ fn mean_average_precision(
         write_parquet(&directory.path().join(format!("{place:02}.parquet")), &table(columns), 4);
     }
     let model = move |vars: &Vars| {
-        let (weight, map) = (
-            vars.parameter("weight", &[], Init::Constant(0.0)),
-            vars.metric("map", MeanAveragePrecision::new(places)),
-        );
+        let weight = vars.parameter("weight", &[], Init::Constant(0.0));
+        let map = vars.metric("map", MeanAveragePrecision::new(places));
         Ok(move |batch: &MicroBatch| {
             map.update_by(&batch.tensor("score")?, &batch.tensor("label")?, "group", batch)?;
             Loss::global(&weight)
@@ -208,7 +206,8 @@ fn mean_average_precision(
 
 #[test]
 fn map_is_tensorflows_wherever_a_groups_rows_lie() {
-    let (one, several) = (&shared()["map_at_12"], &hashes()["map_at_4"]);
+    let one = &shared()["map_at_12"];
+    let several = &hashes()["map_at_4"];
     let found = mean_average_precision(12, &one["scores"], |group, place| one["clicked"][group] == place);
     assert!(found.iter().all(|value| (value - one["value"].as_f64().unwrap()).abs() < 1e-12), "{found:?}");
     let is_relevant =

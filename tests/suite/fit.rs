@@ -39,7 +39,8 @@ fn it_gives_a_plain_loops_values_on_any_workers() {
         (amounts.iter().map(|amount| (amount - mean).powi(2)).sum::<f64>() / amounts.len() as f64).sqrt();
 
     let (samples, report) = collect(fitting(), 1).unwrap();
-    let (fitted, found) = (report.weights.fitted(), report.weights.fitted().statistics("amount").unwrap()[0]);
+    let fitted = report.weights.fitted();
+    let found = report.weights.fitted().statistics("amount").unwrap()[0];
     assert!(
         found.count == 818
             && (found.mean - 1e9 - mean).abs() < 1e-6
@@ -94,8 +95,8 @@ fn it_leaves_held_out_rows_alone_and_is_saved_with_the_model() {
     assert_eq!(run(trainer().validation_split(0.3), 3).unwrap().weights.fitted(), first.weights.fitted());
 
     let range = first.weights.fitted().statistics("value").unwrap()[0];
-    let (mut flags, scoring) =
-        (Flags::from(Cluster::workers(2)), trainer().eval_on(Source::batches([rows(450..451)])));
+    let mut flags = Flags::from(Cluster::workers(2));
+    let scoring = trainer().eval_on(Source::batches([rows(450..451)]));
     flags.evaluate = true;
     let loss = in_time(|| scoring.run(flags)).unwrap().evaluations[0].loss;
     assert!((loss - (450.0 - range.min) / (range.max - range.min)).abs() < 1e-6);

@@ -89,7 +89,8 @@ fn a_file_that_goes_in_mid_epoch_is_read_to_its_end_but_a_resume_needs_it() {
         [350, 300]
     );
 
-    let (files, scratch) = (counting_files(&[300, 50], 10), Scratch::new());
+    let files = counting_files(&[300, 50], 10);
+    let scratch = Scratch::new();
     run(trainer(files.path()).out(scratch.path("run")).max_steps(2), 1).unwrap();
     assert_says(
         run(trainer(files.path()).out(scratch.path("run")).resume(), 1).unwrap_err(),

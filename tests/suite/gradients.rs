@@ -16,7 +16,8 @@ pub fn features(batch: &MicroBatch) -> Result<(Tensor, Tensor)> {
 pub fn network(vars: &Vars, normalised: bool) -> Result<impl Model + use<>> {
     let layers = [(0, 12, 200), (1, 200, 130), (2, 130, 1)]
         .map(|(at, from, to)| Dense::new(vars / at, from, to).unwrap());
-    let (norm, dropout) = (BatchNorm::new(vars / "norm", 200)?, Dropout::new(vars / "dropout", 0.3)?);
+    let norm = BatchNorm::new(vars / "norm", 200)?;
+    let dropout = Dropout::new(vars / "dropout", 0.3)?;
     Ok(move |batch: &MicroBatch| {
         let (input, target) = features(batch)?;
         let hidden = layers[0].forward(&input)?;
@@ -121,7 +122,8 @@ fn a_head_may_be_used_by_one_worker_or_by_none() {
         for (name, expected) in [("common", 0.76), ("rare", 0.85), ("never", 1.0)] {
             assert!((scalar(&report, name) - expected).abs() < 1e-6, "{name}");
         }
-        let (epoch, names) = (&report.epochs[0], ["common", "rare"].map(str::to_owned));
+        let epoch = &report.epochs[0];
+        let names = ["common", "rare"].map(str::to_owned);
         assert!(epoch.heads.iter().map(|(name, _)| name).eq(&names));
         assert!(
             (epoch.heads[0].1 - 0.905).abs() < 1e-6 && (epoch.loss - (0.4525 + 0.75)).abs() < 1e-6,
@@ -181,7 +183,8 @@ fn views_and_constants_made_while_building_are_those_of_the_shared_model() {
     let model = |vars: &Vars| {
         let ours = vars.parameter("ours", &[2, 2], Init::Constant(1.0));
         let theirs = vars.path().ones("theirs", &[2, 2]);
-        let (tied, anchor) = ([ours.tr(), theirs.get(0)], ours.detach().copy());
+        let tied = [ours.tr(), theirs.get(0)];
+        let anchor = ours.detach().copy();
         Ok(move |_: &MicroBatch| {
             Loss::global(&((&tied[0] + &anchor).square().sum(None) + tied[1].square().sum(None)))
         })
@@ -196,8 +199,8 @@ fn views_and_constants_made_while_building_are_those_of_the_shared_model() {
 #[test]
 fn a_gradient_of_zeros_that_takes_no_memory_is_one_of_zeros() {
     let model = |vars: &Vars| {
-        let (weight, layer) =
-            (vars.parameter("weight", &[1], Init::Constant(2.0)), Dense::new(vars / "layer", 200, 200)?);
+        let weight = vars.parameter("weight", &[1], Init::Constant(2.0));
+        let layer = Dense::new(vars / "layer", 200, 200)?;
         Ok(move |batch: &MicroBatch| {
             Loss::per_row(
                 &(layer.forward(&batch.floats("value", 1)?.expand([-1, 200], false))?.sgn() + weight.sgn()),

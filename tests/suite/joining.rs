@@ -17,7 +17,8 @@ const SHORT: &str = "--max-steps 2 --batch-size 12 --micro-batches 3";
 
 #[test]
 fn a_wrong_token_gets_nothing_and_does_the_job_no_harm() {
-    let (scratch, address) = (Scratch::new(), free_addresses(1).remove(0));
+    let scratch = Scratch::new();
+    let address = free_addresses(1).remove(0);
     scratch.write("token", format!("{TOKEN}\r\n"));
     let start = |variables: &str, flags: &str| {
         scratch.start_with(variables, &format!("{SHORT} -n 2 --meet {address} {flags}"))
@@ -28,7 +29,8 @@ fn a_wrong_token_gets_nothing_and_does_the_job_no_harm() {
     }
     start("EPOCHFLOW_TOKEN=short", "-p 1").wait().failed(2, &["can be guessed"]);
 
-    let (mut stranger, mut told) = (TcpStream::connect(&address).unwrap(), Vec::new());
+    let mut stranger = TcpStream::connect(&address).unwrap();
+    let mut told = Vec::new();
     stranger.set_read_timeout(Some(DEADLINE)).unwrap();
     stranger
         .write_all(&[&b"epochflow link 3"[..], &[0; 100]].concat())
@@ -46,13 +48,15 @@ fn a_wrong_token_gets_nothing_and_does_the_job_no_harm() {
 
 #[test]
 fn the_token_is_never_sent_and_a_listener_without_it_is_refused() {
-    let (scratch, listener) = (Scratch::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let scratch = Scratch::new();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let dialler = scratch.start_with(
         &format!("EPOCHFLOW_TOKEN={TOKEN}"),
         &format!("-n 2 -p 1 --meet {}", listener.local_addr().unwrap()),
     );
     let heard = in_time(move || {
-        let (mut socket, mut heard) = (listener.accept().unwrap().0, [0; 116]);
+        let mut socket = listener.accept().unwrap().0;
+        let mut heard = [0; 116];
         socket
             .write_all(&[&b"epochflow link 3"[..], &[7; 16]].concat())
             .and_then(|()| socket.read_exact(&mut heard))
@@ -66,7 +70,8 @@ fn the_token_is_never_sent_and_a_listener_without_it_is_refused() {
 
 #[test]
 fn each_schedulers_variables_make_one_cluster() {
-    let (scratch, address) = (Scratch::new(), free_addresses(1).remove(0));
+    let scratch = Scratch::new();
+    let address = free_addresses(1).remove(0);
     scratch.train(1, &format!("{SHORT} --out alone"));
     let below = address.rsplit(':').next().unwrap().parse::<u16>().unwrap() - 1;
     for (run, variables, flags) in [
@@ -104,7 +109,8 @@ fn each_schedulers_variables_make_one_cluster() {
 
 #[test]
 fn at_a_meeting_all_learn_who_is_missing() {
-    let (scratch, address) = (Scratch::new(), free_addresses(1).remove(0));
+    let scratch = Scratch::new();
+    let address = free_addresses(1).remove(0);
     let start = |flags: &str| scratch.start(&format!("-n 3 --meet {address} {flags}"));
     [start("-p 2"), start("-p 0 --timeout 8")]
         .into_iter()
@@ -140,7 +146,8 @@ fn a_stall_warning_names_the_worker_and_the_operator() {
         let pipeline =
             counting(2).batch(2).map(slow_map).operator(move |stream, _| stream.inspect(move |_| dawdle()));
         let pipeline = pipeline.operator(move |stream, _| {
-            let (scope, mut held) = (stream.scope(), None);
+            let scope = stream.scope();
+            let mut held = None;
             stream.unary(Local, "Hoard", move |_, info| {
                 let activator = scope.activator_for(info.address);
                 move |input, output| {

@@ -77,8 +77,8 @@ fn without_micro_batches_the_first_loss_and_gradient_agree() {
         (scratch.lines(&format!("{run}/steps.jsonl"))[0]["loss"].as_f64().unwrap(), gradient)
     });
     for (loss, gradient) in others {
-        let (loss, gradient) =
-            (loss / first.0 - 1.0, ((gradient - &first.1).norm() / first.1.norm()).double_value(&[]));
+        let loss = loss / first.0 - 1.0;
+        let gradient = ((gradient - &first.1).norm() / first.1.norm()).double_value(&[]);
         println!("relative to one worker, the loss is off by {loss:.1e} and the gradient by {gradient:.1e}");
         assert!(loss.abs() < 1e-5 && gradient < 1e-5);
     }
@@ -96,7 +96,8 @@ fn signals_the_clock_and_a_full_disk_leave_a_checkpoint_to_go_on_from() {
             assert_eq!(checkpoints(&scratch, "run").pop(), Some(format!("step-{steps:012}")));
         }
     };
-    let (arguments, goal) = (format!("{AUTOENCODER} --out run"), || logged_steps(&scratch, "run") + 1);
+    let arguments = format!("{AUTOENCODER} --out run");
+    let goal = || logged_steps(&scratch, "run") + 1;
     for victim in [1, 0] {
         stop(scratch.start_cluster(2, &arguments), victim, "TERM", goal());
     }
@@ -117,6 +118,7 @@ fn signals_the_clock_and_a_full_disk_leave_a_checkpoint_to_go_on_from() {
     let started = Instant::now();
     scratch
         .train(1, "--epochs 1 --batch-size 50 --checkpoint-minutes 0.003 --keep-checkpoints 999 --out timed");
-    let (saved, possible) = (checkpoints(&scratch, "timed").len(), started.elapsed().as_secs_f64() / 0.18);
+    let saved = checkpoints(&scratch, "timed").len();
+    let possible = started.elapsed().as_secs_f64() / 0.18;
     assert!(saved > 1 && saved as f64 <= possible + 1.0, "{saved} of {possible}");
 }

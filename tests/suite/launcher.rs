@@ -44,7 +44,8 @@ fn kill(signal: &str, pid: &str) {
 fn arguments_stay_text_and_each_process_has_its_label_and_the_fresh_token() {
     let scratch = Scratch::new();
     scratch.write("hosts", "me@127.0.0.1 slots=2 # two\r\n");
-    let (words, mut tokens) = (["a b", "it's", "$(touch x) `y` \"z\" \\ * ;", "", "é"], Vec::new());
+    let words = ["a b", "it's", "$(touch x) `y` \"z\" \\ * ;", "", "é"];
+    let mut tokens = Vec::new();
     let script = r#"printf '%s|' "$@" "$EPOCHFLOW_PROCESS" "$GIVEN"; grep -c "$EPOCHFLOW_TOKEN" /proc/$$/cmdline; echo $EPOCHFLOW_TOKEN >&2"#;
     for flags in ["-n 2", "-h hosts"] {
         let ended = launch(
@@ -184,7 +185,8 @@ fn a_restart_does_not_take_over_a_run_that_its_launch_never_began() {
 #[test]
 #[ignore = "starts 64 workers"]
 fn sixteen_processes_of_four_workers_give_the_bytes_of_one_worker() {
-    let (scratch, flags) = (Scratch::new(), "--epochs 1 --batch-size 1000 --micro-batches 64 --log-samples");
+    let scratch = Scratch::new();
+    let flags = "--epochs 1 --batch-size 1000 --micro-batches 64 --log-samples";
     scratch.train(1, &format!("{flags} --out alone"));
     train(&scratch, "-n 16", &format!("{flags} -w 4 --out many")).wait().succeeded();
     assert_eq!(scratch.json("many/run.json")["cluster"]["processes"], 16);

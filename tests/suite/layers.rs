@@ -13,8 +13,8 @@ use crate::support::*;
 fn dense_and_batch_norm_on_any_split_match_libtorch_on_the_whole_batch() {
     for shape in [&[-1_i64, 240][..], &[-1, 5, 48], &[-1, 4, 6, 10]] {
         let ours = move |vars: &Vars| {
-            let (first, second) =
-                (Dense::new(vars / "first", 12, 130)?, Dense::new(vars / "second", 130, 240)?);
+            let first = Dense::new(vars / "first", 12, 130)?;
+            let second = Dense::new(vars / "second", 130, 240)?;
             let norm = BatchNorm::new(vars / "norm", shape[1])?;
             Ok(move |batch: &MicroBatch| {
                 let (input, target) = features(batch)?;
@@ -59,7 +59,8 @@ fn conventions_set_the_initial_values_and_the_running_statistics() {
     ] {
         let model = move |vars: &Vars| {
             let vars = &vars.with_convention(convention);
-            let (_unused, norm) = (Dense::new(vars / "dense", 400, 600)?, BatchNorm::new(vars / "norm", 1)?);
+            let _unused = Dense::new(vars / "dense", 400, 600)?;
+            let norm = BatchNorm::new(vars / "norm", 1)?;
             Ok(move |batch: &MicroBatch| {
                 Loss::per_row(&norm.forward(&batch.floats("value", 1)?, batch)?.square())
             })
@@ -104,7 +105,8 @@ fn dropout_masks_follow_the_sample_the_epoch_and_the_use() {
         let masks = Arc::new(Mutex::new(BTreeMap::new()));
         let kept = masks.clone();
         let model = move |vars: &Vars| {
-            let (one, kept) = (vars.parameter("one", &[500], Init::Constant(1.0)), kept.clone());
+            let one = vars.parameter("one", &[500], Init::Constant(1.0));
+            let kept = kept.clone();
             let dropout = Dropout::new(vars / "dropout", 0.2)?;
             Ok(move |batch: &MicroBatch| {
                 for turn in 0..2 {

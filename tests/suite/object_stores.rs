@@ -21,7 +21,8 @@ struct Server {
 
 impl Server {
     fn start(folder: &Path) -> Self {
-        let (scratch, checkout) = (Scratch::new(), Path::new(CHECKOUT));
+        let scratch = Scratch::new();
+        let checkout = Path::new(CHECKOUT);
         let mut command = Command::new(checkout.join(".venv/bin/python"));
         let mut _running = Running::start(
             command.arg(checkout.join("tests/object_server.py")).arg(folder).arg(scratch.path("port")),
@@ -47,7 +48,8 @@ impl Server {
 }
 
 fn ask(address: &str, path: &str) -> Value {
-    let (mut socket, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
+    let mut socket = TcpStream::connect(address).unwrap();
+    let mut answer = String::new();
     socket
         .set_read_timeout(Some(DEADLINE))
         .and_then(|()| write!(socket, "GET {path} HTTP/1.0\r\n\r\n"))

@@ -46,11 +46,17 @@ fn check(job: &Job, workers: usize, micro_batches: Option<u64>) {
     let plan = Plan::new(files.path()).unwrap().seed(job.seed).epochs(job.epochs).log_samples();
     let plan = plan.batch_size(job.batch as u64).shuffle_buffer(job.buffer as u64).threads_per_worker(1);
     let plan = micro_batches.into_iter().fold(plan, Plan::micro_batches);
-    let (witness, steps, epochs) =
-        (Witness::default(), Arc::new(Mutex::new(Vec::new())), Arc::new(Mutex::new(Vec::new())));
-    let (seen, logged, audited, filters) = (witness.clone(), steps.clone(), epochs.clone(), job.filters);
+    let witness = Witness::default();
+    let steps = Arc::new(Mutex::new(Vec::new()));
+    let epochs = Arc::new(Mutex::new(Vec::new()));
+    let seen = witness.clone();
+    let logged = steps.clone();
+    let audited = epochs.clone();
+    let filters = job.filters;
     let work = move |worker: &mut epochflow::timely::worker::Worker| {
-        let (first, logged, audited) = (worker.index() == 0, logged.clone(), audited.clone());
+        let first = worker.index() == 0;
+        let logged = logged.clone();
+        let audited = audited.clone();
         let keep = |at: usize| move |samples: &Samples| Ok(mask(samples, |value| filters[at].keeps(value)));
         worker.dataflow(|scope| {
             let outputs = Flow::build(scope, &plan, |flow| {
@@ -73,7 +79,8 @@ fn check(job: &Job, workers: usize, micro_batches: Option<u64>) {
         witness.steps(),
         expected.iter().map(|(epoch, ids)| (*epoch, sorted(ids.clone()))).collect::<Vec<_>>()
     );
-    let (rows, epochs) = (job.files.iter().sum::<i64>() as u64, epochs.lock().unwrap());
+    let rows = job.files.iter().sum::<i64>() as u64;
+    let epochs = epochs.lock().unwrap();
     assert_eq!(epochs.len() as u64, job.epochs);
     for epoch in epochs.iter() {
         let trained = witness.epoch(epoch.epoch).len() as u64;
@@ -112,7 +119,8 @@ fn no_rows_and_one_row_end_on_any_worker_count() {
 #[test]
 fn uneven_files_train_once_in_real_processes_and_the_replicas_end_equal() {
     let ended = in_processes(2, 1, |cluster| {
-        let (files, witness) = (counting_files(&[10, 35], 1000), Witness::default());
+        let files = counting_files(&[10, 35], 1000);
+        let witness = Witness::default();
         let report =
             witness.train(Pipeline::read(files.path()).batch(8)).epochs(2).seed(3).quiet().run(cluster)?;
         println!("\n{}", serde_json::json!([witness.steps(), bytes(&report.weights)]));
@@ -148,7 +156,8 @@ fn each_epoch_is_another_permutation() {
 #[test]
 fn one_row_group_feeds_every_worker_and_an_idle_worker_finishes() {
     for (rows, expected) in [(100, vec![25; 4]), (3, vec![1; 3])] {
-        let (files, witness) = (counting_files(&[rows], 1000), Witness::default());
+        let files = counting_files(&[rows], 1000);
+        let witness = Witness::default();
         run(witness.train(Pipeline::read(files.path()).batch(100)), 4).unwrap();
         assert_eq!(witness.micro_batches()[0].iter().map(Vec::len).collect::<Vec<_>>(), expected);
         assert_eq!(witness.epoch(0), all(0..rows));
@@ -196,7 +205,9 @@ fn filters_that_empty_whole_windows_and_stages_that_split_rows_keep_batches_full
         kept.shuffle_buffer(buffer).flat_map(thirds).batch(32)
     };
     for buffer in [0, 20] {
-        let (alone, together, apart) = (Witness::default(), Witness::default(), Witness::default());
+        let alone = Witness::default();
+        let together = Witness::default();
+        let apart = Witness::default();
         let mut reports =
             vec![run(alone.train(pipeline(buffer)), 1), run(together.train(pipeline(buffer)), 3)];
         reports.extend(run_over_tcp(2, 2, |_| apart.train(pipeline(buffer))));
@@ -236,7 +247,8 @@ fn a_step_limit_ends_anywhere_with_the_rest_accounted_for() {
         filters: [Filter::NONE, Filter { run: 1, every: 2 }, Filter::NONE],
         ..plain(&[29, 30], 4, 12)
     };
-    let (files, expected) = (counting_files(&job.files, job.group_rows), job.steps());
+    let files = counting_files(&job.files, job.group_rows);
+    let expected = job.steps();
     for limit in 0..=expected.len() {
         let witness = Witness::default();
         let trainer = |_| {
@@ -269,15 +281,18 @@ fn the_reader_stays_within_two_buffers_of_a_slow_model() {
     write_parquet(file.path(), &table([("padding", padding)]), 250);
     assert!(file.as_file().metadata().unwrap().len() >= 50_000_000);
 
-    let (read, furthest) = (Arc::new(AtomicU64::new(0)), Arc::new(AtomicU64::new(0)));
-    let (counter, noted) = (read.clone(), furthest.clone());
+    let read = Arc::new(AtomicU64::new(0));
+    let furthest = Arc::new(AtomicU64::new(0));
+    let counter = read.clone();
+    let noted = furthest.clone();
     let count = move |samples: &Samples| {
         counter.fetch_add(samples.len() as u64, SeqCst);
         Ok(samples.records().clone())
     };
     let slow = move |vars: &Vars| {
-        let (weight, read, furthest) =
-            (vars.parameter("weight", &[1], Init::Constant(1.0)), read.clone(), noted.clone());
+        let weight = vars.parameter("weight", &[1], Init::Constant(1.0));
+        let read = read.clone();
+        let furthest = noted.clone();
         Ok(move |batch: &MicroBatch| {
             std::thread::sleep(Duration::from_millis(3));
             furthest.fetch_max(read.load(SeqCst) - batch.step() * BATCH, SeqCst);

@@ -12,8 +12,8 @@ use crate::support::*;
 fn after(optimizer: impl Optimizer, start: Vec<f32>, gradients: Vec<Vec<f32>>, workers: usize) -> Tensor {
     let steps = gradients.len() as i64;
     let model = move |vars: &Vars| {
-        let (weights, gradients) =
-            (vars.path().var_copy("weights", &Tensor::from_slice(&start)), gradients.clone());
+        let weights = vars.path().var_copy("weights", &Tensor::from_slice(&start));
+        let gradients = gradients.clone();
         Ok(move |batch: &MicroBatch| {
             Loss::global(&weights.dot(&Tensor::from_slice(&gradients[batch.step() as usize])))
         })
@@ -96,7 +96,8 @@ fn keras_adam_ftrl_and_adagrad_take_the_steps_of_tensorflow() {
 /// Each of a step's four rows is a sample, so a repeated id may lie on two workers.
 #[test]
 fn on_a_table_ftrl_and_adagrad_take_the_sparse_steps_of_tensorflow() {
-    let (reference, scratch) = (reference(), crate::processes::Scratch::new());
+    let reference = reference();
+    let scratch = crate::processes::Scratch::new();
     let start = Tensor::from_slice(&matrix(&reference["start"])).view([5, 2]);
     Tensor::write_safetensors(&[("table.weight", start)], scratch.path("start")).unwrap();
     let steps = reference["sparse_gradients"].as_array().unwrap();
@@ -108,7 +109,8 @@ fn on_a_table_ftrl_and_adagrad_take_the_sparse_steps_of_tensorflow() {
     let gradients: Vec<_> = steps.iter().flat_map(|step| matrix(&step["values"])).collect();
     let model = move |vars: &Vars| {
         let table = Embedding::new(vars / "table", 5, 2, Init::Constant(0.0))?;
-        let (ids, gradients) = (Tensor::from_slice(&ids), Tensor::from_slice(&gradients).view([-1, 2]));
+        let ids = Tensor::from_slice(&ids);
+        let gradients = Tensor::from_slice(&gradients).view([-1, 2]);
         Ok(move |batch: &MicroBatch| {
             let rows = batch.tensor("value")?;
             let vectors = table.forward(&ids.index_select(0, &rows), batch)?;

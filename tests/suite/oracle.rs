@@ -81,7 +81,8 @@ impl Job {
     }
 
     fn windows(&self, epoch: u64) -> Vec<Vec<i64>> {
-        let (mut blocks, mut rows) = (Vec::new(), 0);
+        let mut blocks = Vec::new();
+        let mut rows = 0;
         for size in &self.files {
             blocks
                 .extend((rows..rows + size).collect::<Vec<_>>().chunks(self.group_rows).map(<[i64]>::to_vec));
@@ -90,7 +91,9 @@ impl Job {
         if self.buffer == 0 {
             return blocks;
         }
-        let (mut windows, mut left, mut share) = (Vec::<Vec<i64>>::new(), rows as usize, 0);
+        let mut windows = Vec::<Vec<i64>>::new();
+        let mut left = rows as usize;
+        let mut share = 0;
         for block in
             permutation(blocks.len(), self.seed, "blocks", &[epoch]).into_iter().map(|at| &blocks[at])
         {

@@ -117,8 +117,8 @@ fn misuse_is_named() {
         Loss::masked_cross_entropy(&classes_first, &bytes, &mask).unwrap_err(),
         &["[2, 256, 3]", "[..., classes]"],
     );
-    let (too_few, classes) =
-        (Tensor::zeros([2, 3, 98], (Kind::Float, bytes.device())), bytes.to_kind(Kind::Int64));
+    let too_few = Tensor::zeros([2, 3, 98], (Kind::Float, bytes.device()));
+    let classes = bytes.to_kind(Kind::Int64);
     assert_says(
         Loss::masked_cross_entropy(&too_few, &bytes, &mask).unwrap_err(),
         &["98 is out", "for each class"],

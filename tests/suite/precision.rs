@@ -13,7 +13,8 @@ use crate::support::*;
 
 #[test]
 fn the_losses_are_those_of_pytorchs_autocast_and_the_weights_stay_in_f32() {
-    let (scratch, data) = (Scratch::new(), Path::new(CHECKOUT).join("pipelines/data/fashion-mnist.parquet"));
+    let scratch = Scratch::new();
+    let data = Path::new(CHECKOUT).join("pipelines/data/fashion-mnist.parquet");
     scratch.train(1, "--max-steps 0 --out start");
     let losses = |precision: &str| {
         scratch.train(1, &format!("--precision {precision} --batch-size 32 --dropout 0 --max-steps 2 --log-samples --out {precision}"));

@@ -222,8 +222,8 @@ pub fn in_processes(
         work(Cluster::workers(workers).process(index, words)).unwrap_or_else(|error| error.exit());
         std::process::exit(0);
     }
-    let (test, addresses) =
-        (thread::current().name().unwrap().to_owned(), free_addresses(processes).join(" "));
+    let test = thread::current().name().unwrap().to_owned();
+    let addresses = free_addresses(processes).join(" ");
     let start = |index| {
         let mut command = Command::new(std::env::current_exe().unwrap());
         Running::start(
@@ -240,8 +240,8 @@ pub fn is_copy_with(variables: &[(&str, &Path)]) -> bool {
     if std::env::var_os(MARK).is_some() {
         return true;
     }
-    let (test, mut command) =
-        (thread::current().name().unwrap().to_owned(), Command::new(std::env::current_exe().unwrap()));
+    let test = thread::current().name().unwrap().to_owned();
+    let mut command = Command::new(std::env::current_exe().unwrap());
     command.args([&test, "--exact", "--nocapture"]).env(MARK, "1").envs(variables.iter().copied());
     crate::support::assert_says(Running::start(&mut command).wait().succeeded().stdout, &["1 passed"]);
     false

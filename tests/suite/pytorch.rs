@@ -17,7 +17,8 @@ pub fn check_two_steps(scratch: &Scratch, train: &str, data: &Path) {
         let ours = scratch.lines(&format!("{run}/steps.jsonl"));
         assert_eq!(ours.len(), 2);
         for (step, line) in ours.iter().enumerate() {
-            let (ours, theirs) = (line["loss"].as_f64().unwrap(), theirs["losses"][step].as_f64().unwrap());
+            let ours = line["loss"].as_f64().unwrap();
+            let theirs = theirs["losses"][step].as_f64().unwrap();
             println!("-w {workers}, step {step}: {ours} against PyTorch's {theirs}");
             assert!((ours / theirs - 1.0).abs() < 1e-4);
         }
@@ -53,14 +54,16 @@ pub fn check_evaluation(scratch: &Scratch, sources: &str, data: &Path, rows: u64
 
 #[test]
 fn pytorch_gets_the_same_scores_and_predictions_from_the_saved_model() {
-    let (scratch, data) = (Scratch::new(), Path::new(CHECKOUT).join("pipelines/data/fashion-mnist.parquet"));
+    let scratch = Scratch::new();
+    let data = Path::new(CHECKOUT).join("pipelines/data/fashion-mnist.parquet");
     std::os::unix::fs::symlink(&data, scratch.path("images")).unwrap();
     check_evaluation(&scratch, "--eval images", &data, 6000);
 }
 
 #[test]
 fn a_state_dict_from_pytorch_gives_pytorchs_loss() {
-    let (scratch, data) = (Scratch::new(), Path::new(CHECKOUT).join("pipelines/data/fashion-mnist.parquet"));
+    let scratch = Scratch::new();
+    let data = Path::new(CHECKOUT).join("pipelines/data/fashion-mnist.parquet");
     let theirs = python("pytorch_initial.py", &[&scratch.path("theirs"), &data]).as_f64().unwrap();
     std::os::unix::fs::symlink(&data, scratch.path("images")).unwrap();
     scratch.train(2, "--evaluate --eval images --init-weights theirs --out run");

@@ -71,12 +71,13 @@ fn the_classifier_passes_98_5_percent_on_mnist_in_five_epochs() {
 #[test]
 #[ignore = "needs the real data sets"]
 fn the_same_digits_train_to_the_same_bytes_from_every_format() {
-    let (scratch, mut models) = (Scratch::new(), Vec::new());
+    let scratch = Scratch::new();
+    let mut models = Vec::new();
     std::os::unix::fs::symlink(data("same-digits"), scratch.path("digits")).unwrap();
     for entry in std::fs::read_dir(data("same-digits")).unwrap() {
         let name = entry.unwrap().file_name().into_string().unwrap();
-        let (image, prebatch) =
-            (if name.contains("csv") { "pixel*" } else { "image" }, name.starts_with("prebatched"));
+        let image = if name.contains("csv") { "pixel*" } else { "image" };
+        let prebatch = name.starts_with("prebatched");
         let source = Source::from(data("same-digits").join(&name));
         let samples =
             collect(Pipeline::read(if prebatch { source.prebatch_size(64) } else { source }), 3).unwrap().0;

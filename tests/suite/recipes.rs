@@ -94,7 +94,8 @@ fn class_weights_give_libtorchs_loss_on_the_whole_batch() {
 fn poisoned(recipe: Recipe, squashed: bool, rows: impl Iterator<Item = u8>) -> Trainer {
     let rows = rows.map(|row| if row == 14 { f32::INFINITY } else { f32::from(row) / 10.0 });
     let model = move |vars: &Vars| {
-        let (layer, norm) = (Dense::new(vars / "layer", 1, 2)?, BatchNorm::new(vars / "norm", 2)?);
+        let layer = Dense::new(vars / "layer", 1, 2)?;
+        let norm = BatchNorm::new(vars / "norm", 2)?;
         Ok(move |batch: &MicroBatch| {
             let hidden = layer.forward(&batch.floats("x", 1)?)?;
             Loss::per_row(&norm.forward(&if squashed { hidden.tanh() } else { hidden }, batch)?.exp())
@@ -119,7 +120,8 @@ fn an_infinite_feature_stops_all_workers_and_is_named() {
 #[test]
 fn a_skipped_step_leaves_no_trace_but_in_the_logs_and_the_audit() {
     for squashed in [false, true] {
-        let (scratch, recipe) = (Scratch::new(), Recipe::new(Adam::new(0.1)).skip_non_finite());
+        let scratch = Scratch::new();
+        let recipe = Recipe::new(Adam::new(0.1)).skip_non_finite();
         let report = run(poisoned(recipe.clone(), squashed, 0..24).out(scratch.path("run")), 2).unwrap();
         let without = run(poisoned(recipe, squashed, (0..8).chain(16..24)), 2).unwrap();
         assert!(bytes(&report.weights) == bytes(&without.weights));

@@ -95,8 +95,8 @@ fn rmse_has_river_dls_values_and_with_no_error_or_no_target_changes_nothing() {
             })
         };
         let report = run(counting(5).batch(5).train(model, Sgd::new(1.0)), 2).unwrap();
-        let (loss, guess) =
-            (report.epochs[0].loss, report.weights.tensors().unwrap()["guess"].double_value(&[0]));
+        let loss = report.epochs[0].loss;
+        let guess = report.weights.tensors().unwrap()["guess"].double_value(&[0]);
         assert!(
             (loss - expected).abs() < 1e-4 || (expected.is_nan() && report.epochs[0].heads.is_empty()),
             "{target:?}"
@@ -139,10 +139,8 @@ fn windows_keep_to_their_steps_and_score_each_once() {
             )
             .unwrap()
         };
-        let (mut trained, expected) = (
-            sorted(counted(windows.for_training(steps.clone(), stride).unwrap())),
-            all(steps.start as i64..steps.end as i64),
-        );
+        let mut trained = sorted(counted(windows.for_training(steps.clone(), stride).unwrap()));
+        let expected = all(steps.start as i64..steps.end as i64);
         trained.dedup();
         assert_eq!(
             (&trained, &counted(windows.for_scoring(steps.clone(), stride).unwrap())),

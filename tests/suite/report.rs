@@ -27,7 +27,8 @@ fn write_run(scratch: &Scratch, run: &str, batch: u64, epochs: &[(f64, usize)]) 
             "data": seconds / 8.0, "compute": seconds / 2.0, "communication": seconds * 0.375, "other": 0,
         });
         let mut worker = time.clone();
-        (worker["bytes_sent"], worker["messages_sent"]) = (json!(4000), json!(7));
+        worker["bytes_sent"] = json!(4000);
+        worker["messages_sent"] = json!(7);
         json!({
             "epoch": epoch, "phase": 0, "rows": 1000, "seconds": seconds, "rss_bytes": 3 << 20,
             "audit": {"planned": 1002, "added": 0, "dropped": 2, "bad": 1},
@@ -62,7 +63,8 @@ fn a_report_has_the_numbers_of_a_real_run() {
     let scratch = Scratch::new();
     scratch.autoencoder("--out run --epochs 1 --batch-size 2000 --validation-split 0.1").succeeded();
     scratch.autoencoder("--out empty --max-steps 0").succeeded();
-    let (page, epoch) = (page(&scratch, "run empty"), &scratch.lines("run/epochs.jsonl")[0]);
+    let page = page(&scratch, "run empty");
+    let epoch = &scratch.lines("run/epochs.jsonl")[0];
     let rows = epoch["rows"].as_u64().unwrap();
     let rows = format!("{},{:03}", rows / 1000, rows % 1000);
     assert_says(
@@ -181,7 +183,8 @@ fn values_at_the_ends_of_the_range_are_drawn() {
 
 #[test]
 fn names_stay_text() {
-    let (scratch, name) = (Scratch::new(), "<img/src='x'>&\u{1b}\u{202e}");
+    let scratch = Scratch::new();
+    let name = "<img/src='x'>&\u{1b}\u{202e}";
     write_run(&scratch, name, 1000, &[(1.0, 1)]);
     let write = |file, content: String| scratch.write(&format!("{name}/{file}"), content);
     let mut line = step(0, 0, 1000, 1.0);

@@ -30,7 +30,8 @@ fn record(scratch: &Scratch, run: &str) -> (Vec<u8>, Vec<Value>, Vec<Value>, Vec
 
 #[track_caller]
 pub fn assert_same_run(scratch: &Scratch, run: &str) {
-    let (found, expected) = (record(scratch, run), record(scratch, "whole"));
+    let found = record(scratch, run);
+    let expected = record(scratch, "whole");
     assert_eq!((&found.1, &found.2), (&expected.1, &expected.2), "{run}");
     assert!(found.3 == expected.3, "the samples of {run} differ");
     assert!(found.0 == expected.0, "the model of {run} differs");
@@ -121,7 +122,8 @@ fn nor_does_it_when_whole_batches_and_epochs_are_emptied() {
 
 #[test]
 fn a_resume_in_mid_warmup_trains_exactly_the_other_rows_at_the_same_rates() {
-    let (scratch, whole) = (Scratch::new(), Witness::default());
+    let scratch = Scratch::new();
+    let whole = Witness::default();
     let trainer = |witness: &Witness, out: &str| {
         let recipe = Recipe::new(Sgd::new(0.1).momentum(0.9))
             .schedule(Ranges::new().warmup(1, Warmup::FromBatchSize(4)));
@@ -142,7 +144,9 @@ fn a_resume_in_mid_warmup_trains_exactly_the_other_rows_at_the_same_rates() {
 
 #[test]
 fn a_resume_reads_no_window_that_was_finished() {
-    let (files, scratch, read) = (counting_files(&[1000], 10), Scratch::new(), Arc::new(AtomicU64::new(0)));
+    let files = counting_files(&[1000], 10);
+    let scratch = Scratch::new();
+    let read = Arc::new(AtomicU64::new(0));
     let trainer = || {
         let read = read.clone();
         let count = move |samples: &Samples| {
@@ -213,7 +217,8 @@ fn a_save_that_fails_ends_the_run_and_keeps_the_checkpoint_before() {
 
 #[test]
 fn a_change_that_would_break_a_guarantee_is_named_and_loses_nothing() {
-    let (scratch, sizes) = (Scratch::new(), [30, 30, 30]);
+    let scratch = Scratch::new();
+    let sizes = [30, 30, 30];
     let attempt = |change: fn(&Path), adjust: fn(Pipeline, &Path) -> Trainer| {
         // Each time at another mount point.
         let files = counting_files(&sizes, 10);

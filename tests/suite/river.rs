@@ -77,8 +77,8 @@ fn a_prepared_npz_is_scored_once_in_its_units() {
         .run(RIVER, 1, "--train prepped.npz --pretrain-steps 60 --pretrain-lr 0.03 --epochs 5 -w 2 --out run")
         .succeeded();
     scratch.run(RIVER, 1, "--eval prepped.npz --predict --out run").succeeded();
-    let (ours, theirs) =
-        (scratch.json("run/eval.json"), python("rivers.py", &[&scratch.path(""), &scratch.path("run")]));
+    let ours = scratch.json("run/eval.json");
+    let theirs = python("rivers.py", &[&scratch.path(""), &scratch.path("run")]);
     assert_near(&ours["rmse"], &theirs["rmse"][0]);
     assert!(ours["nse"].as_f64().unwrap() > 0.7, "{ours}");
 }

@@ -9,7 +9,8 @@ use crate::processes::Scratch;
 use crate::support::*;
 
 fn rates(pipeline: Pipeline, base: f64, schedule: impl Schedule, epochs: u64, workers: usize) -> Vec<f64> {
-    let (scratch, recipe) = (Scratch::new(), Recipe::new(Sgd::new(base)).schedule(schedule));
+    let scratch = Scratch::new();
+    let recipe = Recipe::new(Sgd::new(base)).schedule(schedule);
     let model = |vars: &Vars| {
         let weight = vars.parameter("weight", &[], Init::Constant(0.0));
         Ok(move |_: &MicroBatch| Loss::global(&-&weight))
@@ -25,7 +26,8 @@ fn rates(pipeline: Pipeline, base: f64, schedule: impl Schedule, epochs: u64, wo
 
 #[track_caller]
 fn assert_rates(found: impl IntoIterator<Item = f64>, expected: impl IntoIterator<Item = f64>) {
-    let (found, expected) = (Vec::from_iter(found), Vec::from_iter(expected));
+    let found = Vec::from_iter(found);
+    let expected = Vec::from_iter(expected);
     let close = |(found, expected): (&f64, &f64)| (found - expected).abs() <= 1e-12 * expected + 1e-18;
     assert!(
         found.len() == expected.len() && found.iter().zip(&expected).all(close),

@@ -41,8 +41,8 @@ pub fn run_over_tcp(
 ) -> Vec<Result<Report>> {
     let addresses = free_addresses(processes);
     let start = |index| {
-        let (trainer, cluster) =
-            (trainer(index).quiet(), Cluster::workers(workers).process(index, &addresses));
+        let trainer = trainer(index).quiet();
+        let cluster = Cluster::workers(workers).process(index, &addresses);
         thread::spawn(move || trainer.run(cluster))
     };
     let threads: Vec<_> = (0..processes).map(start).collect();
@@ -82,7 +82,8 @@ pub fn write_parquet(path: &Path, records: &RecordBatch, group_rows: usize) {
 
 /// Files of these sizes whose `value` counts up through all of them, and so equals the sample id.
 pub fn counting_files(sizes: &[i64], group_rows: usize) -> tempfile::TempDir {
-    let (directory, mut first) = (tempfile::tempdir().unwrap(), 0);
+    let directory = tempfile::tempdir().unwrap();
+    let mut first = 0;
     for (index, size) in sizes.iter().enumerate() {
         write_parquet(
             &directory.path().join(format!("{index:03}.parquet")),
@@ -113,7 +114,8 @@ impl Witness {
     pub fn model(&self) -> impl Fn(&Vars) -> Result<Box<Closure>> + Send + Sync + use<> {
         let witness = self.clone();
         move |vars| {
-            let (witness, guess) = (witness.clone(), vars.parameter("guess", &[1], Init::Normal(1.0)));
+            let witness = witness.clone();
+            let guess = vars.parameter("guess", &[1], Init::Normal(1.0));
             Ok(Box::new(move |batch: &MicroBatch| {
                 let mut seen = witness.0.lock().unwrap();
                 seen.entry((batch.epoch(), batch.step())).or_default().push(values(batch).to_vec());
@@ -146,14 +148,17 @@ pub fn collect(pipeline: Pipeline, workers: usize) -> Result<(Samples, Report)> 
     let seen = Arc::new(Mutex::new(None));
     let shared = seen.clone();
     let model = move |vars: &Vars| {
-        let (seen, weight) = (shared.clone(), vars.parameter("weight", &[], Init::Constant(0.0)));
+        let seen = shared.clone();
+        let weight = vars.parameter("weight", &[], Init::Constant(0.0));
         Ok(move |batch: &MicroBatch| {
             *seen.lock().unwrap() = Some(Samples::clone(batch));
             Loss::global(&weight)
         })
     };
     let mut flags = Flags::from(Cluster::workers(workers));
-    (flags.shuffle_buffer, flags.batch_size, flags.micro_batches) = (Some(0), Some(1 << 30), Some(1));
+    flags.shuffle_buffer = Some(0);
+    flags.batch_size = Some(1 << 30);
+    flags.micro_batches = Some(1);
     let report = in_time(move || pipeline.train(model, Sgd::new(0.0)).quiet().run(flags))?;
     Ok((seen.lock().unwrap().take().expect("there are rows"), report))
 }

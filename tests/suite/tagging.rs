@@ -58,10 +58,12 @@ fn trained() -> Scratch {
 }
 
 fn predict(scratch: &Scratch, lines: &str, workers: usize, keeps_padding: bool) -> Result<RecordBatch> {
-    let (mut flags, trainer) =
-        (Flags::from(Cluster::workers(workers)), tagger(scratch, TAGGED, keeps_padding));
-    (flags.predict, flags.replace_predictions) = (true, true);
-    (flags.eval, flags.out) = (vec![scratch.write("new.jsonl", lines)], Some(scratch.path("run")));
+    let mut flags = Flags::from(Cluster::workers(workers));
+    let trainer = tagger(scratch, TAGGED, keeps_padding);
+    flags.predict = true;
+    flags.replace_predictions = true;
+    flags.eval = vec![scratch.write("new.jsonl", lines)];
+    flags.out = Some(scratch.path("run"));
     in_time(|| trainer.run(flags))?;
     let file = File::open(scratch.path("run/predictions/part-000000.parquet")).unwrap();
     Ok(ParquetRecordBatchReader::try_new(file, 100).unwrap().next().unwrap()?)
@@ -69,8 +71,8 @@ fn predict(scratch: &Scratch, lines: &str, workers: usize, keeps_padding: bool) 
 
 #[test]
 fn untagged_words_get_lists_of_their_own_length_on_any_workers() {
-    let (scratch, untagged) =
-        (trained(), "{\"words\": [\"run\"]}\n{\"words\": []}\n{\"words\": [\"cats\", \"run\", \"dogs\"]}\n");
+    let scratch = trained();
+    let untagged = "{\"words\": [\"run\"]}\n{\"words\": []}\n{\"words\": [\"cats\", \"run\", \"dogs\"]}\n";
     for workers in [1, 3] {
         let found = predict(&scratch, untagged, workers, false).unwrap();
         let lists = found["tags"].as_list::<i32>().iter().flatten();
@@ -157,8 +159,10 @@ fn a_features_vocabulary_only_warns_and_is_refitted_by_its_name() {
 
 #[test]
 fn reshaped_predictions_may_have_a_null_in_only_some_micro_batches() {
-    let (scratch, mut flags) = (trained(), Flags::from(Cluster::workers(2)));
-    (flags.predict, flags.out) = (true, Some(scratch.path("run")));
+    let scratch = trained();
+    let mut flags = Flags::from(Cluster::workers(2));
+    flags.predict = true;
+    flags.out = Some(scratch.path("run"));
     let trainer =
         tagger(&scratch, TAGGED, false).eval_on(scratch.path("train.jsonl")).map_predictions(|rows| {
             let ids: UInt64Array = rows.ids().iter().map(|&id| (id > 0).then_some(id)).collect();

@@ -73,7 +73,8 @@ fn the_timeline_has_every_worker_and_operator_and_gradients_leave_during_the_bac
     let scratch = Scratch::new();
     scratch.train(2, "-w 2 --epochs 1 --batch-size 500 --timeline trace.json --out run");
     let events = scratch.json("trace.json");
-    let (mut by_worker, mut by_thread) = (BTreeMap::<_, Vec<&Value>>::new(), BTreeMap::<_, Vec<_>>::new());
+    let mut by_worker = BTreeMap::<_, Vec<&Value>>::new();
+    let mut by_thread = BTreeMap::<_, Vec<_>>::new();
     let span = |event: &Value| {
         (event["ts"].as_u64().unwrap(), event["ts"].as_u64().unwrap() + event["dur"].as_u64().unwrap())
     };

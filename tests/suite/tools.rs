@@ -37,7 +37,8 @@ fn inspect_shows_what_a_run_would_read() {
 
 #[test]
 fn audit_gives_each_epochs_verdict_and_a_steps_rows() {
-    let (scratch, files) = (Scratch::new(), counting_files(&[4, 6], 3));
+    let scratch = Scratch::new();
+    let files = counting_files(&[4, 6], 3);
     let trainer =
         |pipeline: Pipeline| Witness::default().train(pipeline.shuffle_buffer(0).batch(3)).epochs(2);
     let odd = Pipeline::read(files.path()).filter(|samples| Ok(mask(samples, |value| value != 1)));

@@ -13,8 +13,8 @@ use crate::support::*;
 
 pub fn trainer(file: PathBuf, adjust: fn(TorchScript) -> TorchScript) -> Trainer {
     let model = move |vars: &Vars| {
-        let (body, head) =
-            (adjust(TorchScript::load(vars / "body", &file)?), Dense::new(vars / "head", 8, 1)?);
+        let body = adjust(TorchScript::load(vars / "body", &file)?);
+        let head = Dense::new(vars / "head", 8, 1)?;
         Ok(move |batch: &MicroBatch| {
             let (input, target) = features(batch)?;
             Loss::mse(&head.forward(&body.forward(&input, batch)?)?, &target)
@@ -54,7 +54,8 @@ fn a_module_trains_as_in_pytorch_and_keeps_its_names_and_buffers() {
 
 #[test]
 fn the_example_fine_tunes_a_backbone_from_pytorch() {
-    let (scratch, checkout) = (Scratch::new(), Path::new(CHECKOUT));
+    let scratch = Scratch::new();
+    let checkout = Path::new(CHECKOUT);
     let execute = |command: &mut Command| Running::start(command.current_dir(checkout)).wait().succeeded();
     execute(
         Command::new(checkout.join(".venv/bin/python"))

@@ -79,8 +79,8 @@ fn every_format_and_cluster_gives_the_same_model_and_pytorch_gets_its_scores() {
         "L1 zeroes some weights"
     );
 
-    let (ours, theirs) =
-        (scratch.json("a/eval.json"), python("clicks.py", &[&scratch.path(""), &scratch.path("a")]));
+    let ours = scratch.json("a/eval.json");
+    let theirs = python("clicks.py", &[&scratch.path(""), &scratch.path("a")]);
     for key in ["loss", "auc", "accuracy", "map", "map_with_leak"] {
         assert!(
             (ours[key].as_f64().unwrap() - theirs[key].as_f64().unwrap()).abs() < 1e-6,
@@ -162,7 +162,8 @@ fn nvidias_command_lines_keep_their_meaning() {
             && names.contains(&"deep.hidden.2.bias".to_owned())
     );
 
-    let (lines, arguments) = (log(&scratch, "results/log.json"), scratch.json("results/args.json"));
+    let lines = log(&scratch, "results/log.json");
+    let arguments = scratch.json("results/args.json");
     assert_eq!((&lines[0]["step"], &lines[0]["data"]), (&json!("PARAMETER"), &arguments));
     assert_eq!(
         [&arguments["global_batch_size"], &arguments["deep_learning_rate"], &arguments["hvd"]],
