@@ -1,16 +1,18 @@
-//! Features as people write them, and the checks on that.
+//! Features as people write them, and the checks of their settings.
 
 use std::collections::BTreeMap;
+use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, de};
 
+use super::feature::{Combiner, Feature, Features, Kind, Scale};
 use super::word::Word;
-use super::{Combiner, Feature, Features, Kind, Scale};
+use crate::Error;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Description {
-    kind: Name,
+struct Description {
+    kind: KindName,
     column: Option<String>,
     width: Option<usize>,
     log2: Option<f64>,
@@ -30,7 +32,7 @@ pub(super) struct Description {
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Name {
+enum KindName {
     Numeric,
     #[serde(alias = "bucketised")]
     Bucketized,
@@ -40,14 +42,22 @@ enum Name {
     Crossed,
 }
 
+impl FromStr for Features {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        toml::from_str(text).map_err(Error::settings)
+    }
+}
+
 impl<'de> Deserialize<'de> for Features {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Self::described(BTreeMap::deserialize(deserializer)?).map_err(de::Error::custom)
+        Self::from_descriptions(BTreeMap::deserialize(deserializer)?).map_err(de::Error::custom)
     }
 }
 
 impl Features {
-    fn described(all: BTreeMap<String, Description>) -> Result<Self, String> {
+    fn from_descriptions(all: BTreeMap<String, Description>) -> Result<Self, String> {
         let kinds: BTreeMap<_, _> = all.iter().map(|(name, one)| (name.clone(), one.kind)).collect();
         let feature = |(name, description): (String, Description)| {
             description.check(&name, &kinds).map_err(|problem| format!("the feature {name:?} {problem}"))
@@ -60,20 +70,24 @@ impl Features {
 }
 
 impl Description {
-    fn check(mut self, name: &str, kinds: &BTreeMap<String, Name>) -> Result<Feature, String> {
+    /// Takes out each setting that the feature uses, and refuses any that is left over.
+    fn check(mut self, name: &str, kinds: &BTreeMap<String, KindName>) -> Result<Feature, String> {
         if name.is_empty() || name.contains(['.', ',']) {
             return Err(
                 "cannot have that name; choose one with no dot or comma, and give its `column`".to_owned()
             );
         }
-        let (kind, is_crossed) = (self.take_kind(kinds)?, self.kind == Name::Crossed);
-        let has_codes = matches!(self.kind, Name::Identity | Name::Vocabulary | Name::Hashed);
-        let embedding = self.embedding.take_if(|_| self.kind != Name::Numeric);
+        let kind = self.take_kind(kinds)?;
+        let is_crossed = self.kind == KindName::Crossed;
+        let has_codes = matches!(self.kind, KindName::Identity | KindName::Vocabulary | KindName::Hashed);
+        let embedding = if self.kind == KindName::Numeric { None } else { self.embedding.take() };
+        let column = if is_crossed { None } else { self.column.take() };
+        let separators = if has_codes { self.separators.take() } else { None };
         let feature = Feature {
             name: name.to_owned(),
-            column: self.column.take_if(|_| !is_crossed).unwrap_or_else(|| name.to_owned()),
+            column: column.unwrap_or_else(|| name.to_owned()),
             kind,
-            separators: self.separators.take_if(|_| has_codes).unwrap_or_default().into_bytes(),
+            separators: separators.unwrap_or_default().into_bytes(),
             embedding: embedding.map(|width| (width.into(), self.combiner.take().unwrap_or(Combiner::Mean))),
             wide: self.wide.unwrap_or(true),
             deep: self.deep.unwrap_or(true),
@@ -104,18 +118,19 @@ impl Description {
     }
 
     /// Takes out the settings that the kind uses.
-    fn take_kind(&mut self, kinds: &BTreeMap<String, Name>) -> Result<Kind, String> {
+    fn take_kind(&mut self, kinds: &BTreeMap<String, KindName>) -> Result<Kind, String> {
         let mut buckets = || {
             self.buckets.take().filter(|&count| count > 0).map(u64::from).ok_or("needs `buckets`, 1 or more")
         };
         Ok(match self.kind {
-            Name::Identity => Kind::Identity(buckets()?),
-            Name::Hashed => Kind::Hashed(buckets()?),
-            Name::Crossed => {
+            KindName::Identity => Kind::Identity(buckets()?),
+            KindName::Hashed => Kind::Hashed(buckets()?),
+            KindName::Crossed => {
                 let keys =
                     self.keys.take().filter(|keys| keys.len() > 1).ok_or("needs two or more `keys`")?;
-                if let Some(key) =
-                    keys.iter().find(|key| matches!(kinds.get(*key), Some(Name::Numeric | Name::Crossed)))
+                if let Some(key) = keys
+                    .iter()
+                    .find(|key| matches!(kinds.get(*key), Some(KindName::Numeric | KindName::Crossed)))
                 {
                     return Err(format!(
                         "cannot cross {key:?}; cross a bucketized feature, or list a cross's own keys"
@@ -123,8 +138,9 @@ impl Description {
                 }
                 Kind::Crossed { keys, buckets: buckets()? }
             }
-            Name::Numeric => {
-                let (width, log2) = (self.width.take().unwrap_or(1), self.log2.take());
+            KindName::Numeric => {
+                let width = self.width.take().unwrap_or(1);
+                let log2 = self.log2.take();
                 if !(1..=1 << 24).contains(&width)
                     || log2.is_some_and(|factor| !(factor > 0.0 && factor.is_finite()))
                 {
@@ -132,14 +148,14 @@ impl Description {
                 }
                 Kind::Numeric { width, log2, scale: self.scale.take() }
             }
-            Name::Bucketized => {
+            KindName::Bucketized => {
                 let rises = |all: &Vec<f32>| {
                     all.first().is_some_and(|first| !first.is_nan())
                         && all.is_sorted_by(|low, high| low < high)
                 };
                 Kind::Bucketized(self.boundaries.take().filter(rises).ok_or("needs `boundaries` that rise")?)
             }
-            Name::Vocabulary => match self.words.take() {
+            KindName::Vocabulary => match self.words.take() {
                 Some(words) => {
                     let spellings = || {
                         words

@@ -1,13 +1,14 @@
-//! From columns to each feature's numbers or ids.
+//! Turns columns into each feature's numbers or ids.
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, ListBuilder, RecordBatch, StringBuilder};
+use arrow::array::{ArrayRef, ListBuilder, StringBuilder};
 use tch::Tensor;
 
-use super::{Feature, Features, Kind, hash};
-use crate::data::{Code, Codes, column_of};
-use crate::device::upload;
+use super::feature::{Feature, Features, Kind};
+use super::hash;
+use crate::data::{Code, Codes};
+use crate::device::{Floats, upload};
 use crate::nn::Bags;
 use crate::{Error, Result, Samples};
 
@@ -38,12 +39,12 @@ impl Values {
 }
 
 impl Encoded {
-    /// The `[rows, width]` values of a numeric feature.
+    /// Returns the `[rows, width]` values of a numeric feature.
     pub fn numbers(&self, feature: &str) -> Option<&Tensor> {
         self.named(feature)?.numbers()
     }
 
-    /// The ids of any other.
+    /// Returns the ids of a feature that is not numeric.
     pub fn ids(&self, feature: &str) -> Option<&Bags> {
         self.named(feature)?.ids()
     }
@@ -54,7 +55,8 @@ impl Encoded {
 }
 
 impl Features {
-    /// The samples must come through a pipeline that these have [prepared](Self::prepare).
+    /// Computes each feature's values. The samples must come through a pipeline that these features have
+    /// [prepared](Self::prepare).
     pub fn encode(&self, samples: &Samples) -> Result<Encoded> {
         let values = self.0.iter().map(|feature| match &feature.kind {
             Kind::Numeric { width, scale: Some(_), .. } => {
@@ -69,18 +71,6 @@ impl Features {
         Ok(Encoded { features: self.clone(), values: values.collect::<Result<_>>()? })
     }
 
-    pub(super) fn with_fitted_columns(&self, samples: &Samples) -> Result<RecordBatch> {
-        let mut samples = samples.clone();
-        for feature in self.0.iter().filter(|feature| feature.is_fitted()) {
-            let column = match feature.kind {
-                Kind::Numeric { width, log2, .. } => column_of(&feature.numbers(&samples, width, log2)?)?,
-                _ => feature.words(&samples)?,
-            };
-            samples = samples.replace_records(samples.records_with(&feature.fitted_column(), column)?)?;
-        }
-        Ok(samples.records().clone())
-    }
-
     fn cross(&self, samples: &Samples, cross: &Feature, keys: &[String], buckets: u64) -> Result<Bags> {
         let raw = |column: &str, separators: &[u8]| {
             map_codes(samples, column, separators, |_, code| Ok(hash::for_cross(code) as i64))
@@ -90,8 +80,10 @@ impl Features {
             Some(feature) => feature.ids(samples),
             None => raw(key, &[]),
         });
-        let (parts, mut bags, mut hashes, mut next) =
-            (parts.collect::<Result<Vec<_>>>()?, Bags::default(), Vec::new(), Vec::new());
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        let mut bags = Bags::default();
+        let mut hashes = Vec::new();
+        let mut next = Vec::new();
         for row in 0..samples.len() {
             hashes.clear();
             hashes.push(hash::CROSS_KEY);
@@ -119,6 +111,7 @@ impl Features {
 }
 
 impl Feature {
+    /// Returns the name of the feature's fitted column, which `samples` must have.
     fn fitted_in(&self, samples: &Samples) -> Result<String> {
         let column = self.fitted_column();
         let unprepared = |_| {
@@ -131,13 +124,13 @@ impl Feature {
         Ok(column)
     }
 
-    fn numbers(&self, samples: &Samples, width: usize, log2: Option<f64>) -> Result<Tensor> {
+    pub(super) fn numbers(&self, samples: &Samples, width: usize, log2: Option<f64>) -> Result<Tensor> {
         let given = samples.make_floats(&self.column, width)?;
         let numbers = match log2 {
             Some(factor) => given.f_mul_scalar(factor)?.f_log1p_()?.f_div_scalar_(std::f64::consts::LN_2)?,
             None => given.shallow_clone(),
         };
-        match crate::device::Floats::new(numbers.shallow_clone())?.iter().position(|value| !value.is_finite()) {
+        match Floats::new(numbers.shallow_clone())?.iter().position(|value| !value.is_finite()) {
             None => Ok(numbers),
             Some(at) => Err(samples.error(
                 at / width,
@@ -151,9 +144,10 @@ impl Feature {
         }
     }
 
-    /// Of a feature that is neither numeric nor a cross.
+    /// Returns the ids of a feature that is neither numeric nor a cross.
     fn ids(&self, samples: &Samples) -> Result<Bags> {
-        let (column, separators) = (&self.column, &self.separators);
+        let column = &self.column;
+        let separators = &self.separators;
         match &self.kind {
             Kind::Bucketized(boundaries) => {
                 let numbers = Vec::<f32>::try_from(self.numbers(samples, 1, None)?.f_view([-1])?)?;
@@ -169,15 +163,7 @@ impl Feature {
                 Ok(code.with_bytes(|word| words.get(word).copied().unwrap_or(0)))
             }),
             Kind::Identity(buckets) => map_codes(samples, column, separators, |row, code| {
-                match code {
-                Code::Whole(id) if (0..*buckets as i64).contains(&id) => Ok(id),
-                _ => Err(samples.error(row, format!(
-                    "column {column:?} is {:?}, but the feature {:?} takes 0 to {}, or -1 for none; raise its `buckets` or hash it",
-                    code.text(),
-                    self.name,
-                    buckets - 1
-                ))),
-            }
+                self.identity(samples, row, code, *buckets)
             }),
             _ => map_codes(samples, &self.fitted_in(samples)?, &[], |_, code| {
                 Ok(if let Code::Whole(index) = code { index } else { 0 })
@@ -185,8 +171,27 @@ impl Feature {
         }
     }
 
-    fn words(&self, samples: &Samples) -> Result<ArrayRef> {
-        let (columns, mut lists) = (samples.codes(&self.column)?, ListBuilder::new(StringBuilder::new()));
+    /// Takes `code` itself as the id, and refuses one that is not below `buckets`.
+    fn identity(&self, samples: &Samples, row: usize, code: Code, buckets: u64) -> Result<i64> {
+        if let Code::Whole(id) = code
+            && (0..buckets as i64).contains(&id)
+        {
+            return Ok(id);
+        }
+        let problem = format!(
+            "column {:?} is {:?}, but the feature {:?} takes 0 to {}, or -1 for none; \
+             raise its `buckets` or hash it",
+            self.column,
+            code.text(),
+            self.name,
+            buckets - 1
+        );
+        Err(samples.error(row, problem))
+    }
+
+    pub(super) fn words(&self, samples: &Samples) -> Result<ArrayRef> {
+        let columns = samples.codes(&self.column)?;
+        let mut lists = ListBuilder::new(StringBuilder::new());
         for row in 0..samples.len() {
             lists.append_value(present(&columns, row, &self.separators).map(|code| Some(code.text())));
         }
@@ -200,7 +205,9 @@ fn map_codes(
     separators: &[u8],
     id: impl Fn(usize, Code) -> Result<i64>,
 ) -> Result<Bags> {
-    let (columns, mut bags, mut ids) = (samples.codes(columns)?, Bags::default(), Vec::new());
+    let columns = samples.codes(columns)?;
+    let mut bags = Bags::default();
+    let mut ids = Vec::new();
     for row in 0..samples.len() {
         present(&columns, row, separators).try_for_each(|code| id(row, code).map(|id| ids.push(id)))?;
         bags.push(ids.drain(..));
@@ -208,7 +215,8 @@ fn map_codes(
     Ok(bags)
 }
 
-/// As in TensorFlow, -1 and the empty text stand for no value. Digits are a number however they are stored.
+/// Returns a row's values. As in TensorFlow, -1 and the empty text stand for no value. Digits are a number
+/// however they are stored.
 fn present<'a>(columns: &'a [Codes], row: usize, separators: &'a [u8]) -> impl Iterator<Item = Code<'a>> {
     let codes = columns.iter().flat_map(move |column| column.of(row)).flat_map(move |code| {
         let text = if let (Code::Text(text), [_, ..]) = (code, separators) { Some(text) } else { None };

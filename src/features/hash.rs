@@ -5,12 +5,12 @@ use crate::data::Code;
 /// The default `hash_key` of `tf.sparse.cross_hashed`, with which every cross starts.
 pub(super) const CROSS_KEY: u64 = 0xDE_CAFC_AFFE;
 
-/// That of `tf.strings.to_hash_bucket_fast`.
+/// The hash of `tf.strings.to_hash_bucket_fast`.
 pub(super) fn fingerprint(code: Code) -> u64 {
     code.with_bytes(farmhash2::fingerprint64)
 }
 
-/// A cross takes a number as it is, and not its digits.
+/// The hash that a cross uses. It takes a number as it is, rather than hashing its digits.
 pub(super) fn for_cross(code: Code) -> u64 {
     match code {
         Code::Whole(number) => number as u64,

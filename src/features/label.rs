@@ -6,8 +6,8 @@ use tch::{Kind, Tensor};
 use super::word::Word;
 use crate::{Result, Samples};
 
-/// A column of 0 and 1, or of the words that are listed. It deserializes from `column`, and perhaps
-/// `positive` and `negative`.
+/// A binary label: a column of 0 and 1, or of the words that are listed. It deserializes from `column`, and
+/// perhaps `positive` and `negative`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Label {
@@ -19,12 +19,12 @@ pub struct Label {
 }
 
 impl Label {
-    /// The name of its column.
+    /// Returns the name of the label's column.
     pub fn column(&self) -> &str {
         &self.column
     }
 
-    /// `[rows, 1]` floats of 0 and 1. Any other value is an error, never a silent 0.
+    /// Returns the labels as `[rows, 1]` floats of 0 and 1. Any other value is an error, never a silent 0.
     pub fn read(&self, samples: &Samples) -> Result<Tensor> {
         let Self { column, positive, negative } = self;
         if positive.is_empty() && negative.is_empty() {

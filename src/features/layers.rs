@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use tch::Tensor;
 
-use super::encode::Values;
-use super::{Combiner, Encoded, Feature, Features, Kind};
+use super::encode::{Encoded, Values};
+use super::feature::{Combiner, Feature, Features, Kind};
 use crate::device::{fill_floats, upload};
 use crate::nn::{Bags, Embedding, Init, MicroBatch, Vars};
 use crate::{Error, Result};
@@ -15,26 +15,29 @@ const WIDEST_ONE_HOT: i64 = 1 << 14;
 
 /// A linear model: a weight for each number and for each id, and a bias. All start at zero.
 #[derive(Debug)]
+#[doc(alias("linear_model", "LinearModel"))]
 pub struct Wide {
     features: Features,
-    /// By the feature's place.
+    /// The weights of each feature that has ids, with the feature's index.
     tables: Vec<(usize, Embedding)>,
+    /// The indices of the numeric features, which `weight` covers.
     numeric: Vec<usize>,
     weight: Option<Tensor>,
     bias: Tensor,
 }
 
-/// All features side by side, in the order of their names: numbers as they are, ids as their embedding,
-/// or with none as counts (one-hot).
+/// All features side by side, in the order of their names: numbers as they are, and ids as their embedding.
+/// Ids with no embedding become counts (one-hot).
 #[derive(Debug)]
+#[doc(alias("DenseFeatures", "input_layer"))]
 pub struct DeepInput {
     features: Features,
-    /// By the feature's place, with its width.
+    /// The index, the width and the embedding of each deep feature.
     inputs: Vec<(usize, i64, Option<Embedding>)>,
 }
 
 impl Feature {
-    /// Its numbers in a row, or how many different ids it has.
+    /// Returns how many numbers the feature has in a row, or how many different ids it has.
     fn size(&self, vars: &Vars) -> Result<i64> {
         Ok(match &self.kind {
             Kind::Numeric { width, .. } => *width as i64,
@@ -50,17 +53,20 @@ impl Feature {
 
 impl Encoded {
     fn of(&self, features: &Features) -> Result<&[Values]> {
-        let is_own = Arc::ptr_eq(&self.features.0, &features.0);
-        is_own
-            .then_some(&self.values[..])
-            .ok_or_else(|| Error::user("a layer got the values of other features; encode with its own"))
+        if !Arc::ptr_eq(&self.features.0, &features.0) {
+            return Err(Error::user("a layer got the values of other features; encode with its own"));
+        }
+        Ok(&self.values)
     }
 }
 
 impl Wide {
-    /// Over the features that do not have `wide = false`.
+    /// Creates the layer over the features that do not have `wide = false`.
     pub fn new(vars: Vars, features: &Features) -> Result<Self> {
-        let (mut tables, mut numeric, mut width, zero) = (Vec::new(), Vec::new(), 0, Init::Constant(0.0));
+        let mut tables = Vec::new();
+        let mut numeric = Vec::new();
+        let mut width = 0;
+        let zero = Init::Constant(0.0);
         for (at, feature) in features.0.iter().enumerate().filter(|(_, feature)| feature.wide) {
             if let Kind::Numeric { .. } = feature.kind {
                 width += feature.size(&vars)?;
@@ -82,47 +88,40 @@ impl Wide {
         })
     }
 
-    /// `[rows, 1]`.
+    /// Returns the linear model's output, as `[rows, 1]`.
     pub fn forward(&self, encoded: &Encoded, batch: &MicroBatch) -> Result<Tensor> {
-        let (values, mut terms) =
-            (encoded.of(&self.features)?, vec![self.bias.f_expand([batch.len() as i64, 1], false)?]);
+        let values = encoded.of(&self.features)?;
+        let mut summands = vec![self.bias.f_expand([batch.len() as i64, 1], false)?];
         if let Some(weight) = &self.weight {
             let numbers: Vec<_> = self.numeric.iter().filter_map(|&at| values[at].numbers()).collect();
-            terms.push(Tensor::f_cat(&numbers, 1)?.f_mm(&weight.f_tr()?)?);
+            summands.push(Tensor::f_cat(&numbers, 1)?.f_mm(&weight.f_tr()?)?);
         }
         for (bags, table) in self.tables.iter().filter_map(|(at, table)| Some((values[*at].ids()?, table))) {
-            terms.push(table.sum(bags, batch)?);
+            summands.push(table.sum(bags, batch)?);
         }
-        Ok(Tensor::f_stack(&terms, 0)?.f_sum_dim_intlist(0, false, None)?)
+        Ok(Tensor::f_stack(&summands, 0)?.f_sum_dim_intlist(0, false, None)?)
     }
 }
 
 impl DeepInput {
-    /// Over the features that do not have `deep = false`. An embedding starts as TensorFlow's does:
-    /// truncated normal, with a deviation of 1/√width.
+    /// Creates the layer over the features that do not have `deep = false`. An embedding starts as
+    /// TensorFlow's does: truncated normal, with a deviation of 1/√width.
     pub fn new(vars: Vars, features: &Features) -> Result<Self> {
-        let input =
-            |(at, feature): (usize, &Feature)| match (feature.size(&vars)?, feature.embedding, &feature.kind)
-            {
-                (size, Some((width, _)), _) => {
-                    let init = Init::TruncatedNormal((width as f64).sqrt().recip());
-                    Ok((at, width, Some(Embedding::new(&vars / &feature.name, size, width, init)?)))
-                }
-                (size, None, kind) if size <= WIDEST_ONE_HOT || matches!(kind, Kind::Numeric { .. }) => {
-                    Ok((at, size, None))
-                }
-                (size, ..) => Err(Error::settings(format!(
+        let mut inputs = Vec::new();
+        for (at, feature) in features.0.iter().enumerate().filter(|(_, feature)| feature.deep) {
+            let size = feature.size(&vars)?;
+            if let Some((width, _)) = feature.embedding {
+                let init = Init::TruncatedNormal((width as f64).sqrt().recip());
+                inputs.push((at, width, Some(Embedding::new(&vars / &feature.name, size, width, init)?)));
+            } else if size <= WIDEST_ONE_HOT || matches!(feature.kind, Kind::Numeric { .. }) {
+                inputs.push((at, size, None));
+            } else {
+                return Err(Error::settings(format!(
                     "the feature {:?} would be {size} deep inputs; give it an `embedding`, or `deep = false`",
                     feature.name
-                ))),
-            };
-        let inputs = features
-            .0
-            .iter()
-            .enumerate()
-            .filter(|(_, feature)| feature.deep)
-            .map(input)
-            .collect::<Result<Vec<_>>>()?;
+                )));
+            }
+        }
         if inputs.is_empty() {
             return Err(Error::settings(
                 "every feature has `deep = false`, so the deep part has no input; leave that part out",
@@ -131,12 +130,12 @@ impl DeepInput {
         Ok(Self { features: features.clone(), inputs })
     }
 
-    /// The floats in a row of the result.
+    /// Returns the number of floats in a row of the output.
     pub fn width(&self) -> i64 {
         self.inputs.iter().map(|(_, width, _)| width).sum()
     }
 
-    /// `[rows, width]`.
+    /// Returns the features side by side, as `[rows, width]`.
     pub fn forward(&self, encoded: &Encoded, batch: &MicroBatch) -> Result<Tensor> {
         let values = encoded.of(&self.features)?;
         let parts = self.inputs.iter().map(|(at, width, table)| {

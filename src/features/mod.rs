@@ -12,8 +12,10 @@
 //! "#.parse()?;
 //! let trainer = features.prepare(Pipeline::read("people.csv")).train(
 //!     move |vars| {
-//!         let (wide, input) = (Wide::new(vars / "wide", &features)?, DeepInput::new(vars / "input", &features)?);
-//!         let (head, features) = (Dense::new(vars / "head", input.width(), 1)?, features.clone());
+//!         let wide = Wide::new(vars / "wide", &features)?;
+//!         let input = DeepInput::new(vars / "input", &features)?;
+//!         let head = Dense::new(vars / "head", input.width(), 1)?;
+//!         let features = features.clone();
 //!         Ok(move |batch: &MicroBatch| {
 //!             let values = features.encode(batch)?;
 //!             let logits = wide.forward(&values, batch)? + head.forward(&input.forward(&values, batch)?)?;
@@ -29,127 +31,14 @@
 
 mod description;
 mod encode;
+mod feature;
 mod hash;
 mod label;
 mod layers;
+mod prepare;
 mod word;
 
-use std::collections::BTreeMap;
-use std::str::FromStr;
-use std::sync::Arc;
-
-use serde::Deserialize;
-
-pub use self::encode::Encoded;
-pub use self::label::Label;
-pub use self::layers::{DeepInput, Wide};
-use crate::data::{FEATURE, Fit};
-use crate::{Error, Pipeline, Result};
-
-/// A model's features, in the order of their names. It parses from TOML, or deserializes within a file of your own.
-#[derive(Clone, Debug)]
-pub struct Features(Arc<[Feature]>);
-
-#[derive(Debug)]
-struct Feature {
-    name: String,
-    column: String,
-    kind: Kind,
-    /// Each of these parts a text into several values.
-    separators: Vec<u8>,
-    embedding: Option<(i64, Combiner)>,
-    wide: bool,
-    deep: bool,
-}
-
-#[derive(Debug)]
-enum Kind {
-    Numeric {
-        width: usize,
-        log2: Option<f64>,
-        scale: Option<Scale>,
-    },
-    Bucketized(Vec<f32>),
-    Identity(u64),
-    Hashed(u64),
-    /// With the indices from 1 on.
-    Listed(BTreeMap<Vec<u8>, i64>),
-    Learnt {
-        least_count: u64,
-        most_words: usize,
-    },
-    Crossed {
-        keys: Vec<String>,
-        buckets: u64,
-    },
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Scale {
-    Standardize,
-    Rescale,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Combiner {
-    Mean,
-    Sum,
-}
-
-impl Features {
-    /// The columns that they read, for [`Source::columns`](crate::Source::columns).
-    pub fn columns(&self) -> Vec<String> {
-        let columns = self.0.iter().flat_map(|feature| match &feature.kind {
-            Kind::Crossed { keys, .. } => {
-                keys.iter().filter(|key| self.find(key).is_none()).cloned().collect()
-            }
-            _ => vec![feature.column.clone()],
-        });
-        columns.collect()
-    }
-
-    /// Adds the [fit pass](Pipeline::fit) that learns the scales and vocabularies, if there are any.
-    pub fn prepare(&self, pipeline: Pipeline) -> Pipeline {
-        let fits = self.0.iter().filter(|feature| feature.is_fitted());
-        let fit = fits.fold(None, |fit: Option<Fit>, feature| {
-            let (fit, column) = (fit.unwrap_or_default(), feature.fitted_column());
-            Some(match feature.kind {
-                Kind::Learnt { least_count, most_words } => {
-                    fit.index_common(&column, least_count, most_words)
-                }
-                Kind::Numeric { scale: Some(Scale::Rescale), .. } => fit.rescale(&column),
-                _ => fit.standardize(&column),
-            })
-        });
-        let features = self.clone();
-        match fit {
-            Some(fit) => pipeline.map(move |samples| features.with_fitted_columns(samples)).fit(fit),
-            None => pipeline,
-        }
-    }
-
-    fn find(&self, name: &str) -> Option<&Feature> {
-        self.0.iter().find(|feature| feature.name == name)
-    }
-}
-
-impl Feature {
-    fn is_fitted(&self) -> bool {
-        matches!(self.kind, Kind::Learnt { .. } | Kind::Numeric { scale: Some(_), .. })
-    }
-
-    /// The copy that the fit pass changes, since other features may want the column as it is.
-    fn fitted_column(&self) -> String {
-        format!("{FEATURE}{}", self.name)
-    }
-}
-
-impl FromStr for Features {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        toml::from_str(text).map_err(Error::settings)
-    }
-}
+pub use encode::Encoded;
+pub use feature::Features;
+pub use label::Label;
+pub use layers::{DeepInput, Wide};

@@ -12,7 +12,7 @@ pub(super) enum Word {
 }
 
 impl Word {
-    /// The texts that a column may have for it. A column of booleans reads as 0 and 1.
+    /// Returns the texts that stand for this word in a column. A column of booleans reads as 0 and 1.
     pub(super) fn spellings(&self) -> impl Iterator<Item = Vec<u8>> + use<> {
         let text = self.text();
         let digit = ["false", "true"].iter().position(|truth| text.eq_ignore_ascii_case(truth));

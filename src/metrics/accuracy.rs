@@ -1,25 +1,28 @@
-//! The share of rows that are classified rightly.
+//! The fraction of rows that are classified correctly.
 
 use tch::{Kind, Tensor};
 
-use super::{Metric, binary_pairs, misfit, pairs};
+use super::metric::Metric;
+use super::pairs::{binary_pairs, pairs, shape_mismatch};
 use crate::{Error, Result};
 
-/// Takes scores `[rows, classes]` with class numbers `[rows]`; the first of equal scores wins.
+/// The fraction of rows whose highest score is the right class's. It takes scores `[rows, classes]` with
+/// class numbers `[rows]`; the first of equal scores wins.
 #[derive(Clone, Copy, Debug)]
 pub struct Accuracy;
 
-/// Takes one score for each target of 0 or 1, and counts a score above its threshold as a 1.
+/// The accuracy over two classes. It takes one score for each target of 0 or 1, and counts a score above its
+/// threshold as a 1.
 #[derive(Clone, Copy, Debug)]
 pub struct BinaryAccuracy(f64);
 
 impl BinaryAccuracy {
-    /// For scores before a sigmoid.
+    /// A threshold of 0, for scores before a sigmoid.
     pub const LOGITS: Self = Self(0.0);
-    /// For scores after a sigmoid.
+    /// A threshold of 0.5, for scores after a sigmoid.
     pub const PROBABILITIES: Self = Self(0.5);
 
-    /// With another threshold.
+    /// Creates the metric with a threshold of your own.
     pub const fn new(threshold: f64) -> Self {
         Self(threshold)
     }
@@ -40,13 +43,14 @@ impl Metric for BinaryAccuracy {
     }
 }
 
-/// The share of rows for which fewer than `k` other classes score at least as high as the
+/// The fraction of rows for which fewer than `k` other classes score at least as high as the
 /// right one. It takes scores `[rows, classes]` and class numbers `[rows]`.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias("top_k_accuracy", "TopKCategoricalAccuracy"))]
 pub struct TopK(i64);
 
 impl TopK {
-    /// `k` must be 1 or more.
+    /// Creates the metric. `k` must be 1 or more.
     pub const fn new(k: i64) -> Self {
         Self(k)
     }
@@ -79,7 +83,7 @@ impl Metric for TopK {
             return Err(Error::user(format!("TopK has a k of {}; choose 1 or more", self.0)));
         }
         if scores.dim() != 2 || classes.size() != scores.size()[..1] {
-            return Err(misfit(scores, classes));
+            return Err(shape_mismatch(scores, classes));
         }
         // Counting the lower ones gives no credit for ties, or for a score that is not a number.
         let own = scores.f_gather(1, &classes.f_unsqueeze(1)?, false)?;

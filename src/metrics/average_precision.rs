@@ -2,7 +2,8 @@
 
 use tch::Tensor;
 
-use super::{Metric, binary_pairs};
+use super::metric::Metric;
+use super::pairs::binary_pairs;
 use crate::{Error, Result};
 
 /// MAP at `k`, as TensorFlow's `average_precision_at_k`. Feed it with
@@ -12,10 +13,11 @@ use crate::{Error, Result};
 /// earlier row. A group with one relevant row at place `r` scores `1/r`, and one with none is left out.
 /// It is exact, so it keeps 24 bytes for each row.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias("MAP", "average_precision_at_k"))]
 pub struct MeanAveragePrecision(usize);
 
 impl MeanAveragePrecision {
-    /// Over the first `k` places of each ranking.
+    /// Creates the metric over the first `k` places of each ranking.
     pub const fn new(k: usize) -> Self {
         Self(k)
     }
@@ -36,7 +38,7 @@ impl Metric for MeanAveragePrecision {
                 self.0
             )));
         }
-        // A group's 64 bits and the target do not fit one number.
+        // A group's 64 bits and the target do not fit one `f64`, so they are spread over two.
         let row = |((score, target), group): ((f64, f64), &u64)| {
             [(group >> 32) as f64, 2.0 * f64::from(*group as u32) + target, score + 0.0]
         };
@@ -56,7 +58,8 @@ impl Metric for MeanAveragePrecision {
             return f64::NAN;
         }
         rows.sort_by(|left, right| left.0.cmp(&right.0).then(right.1.total_cmp(&left.1)));
-        let (mut sum, mut groups) = (0.0, 0.0);
+        let mut sum = 0.0;
+        let mut groups = 0.0;
         for ranked in rows.chunk_by(|left, right| left.0 == right.0) {
             let places =
                 (1..).zip(ranked).filter(|(_, (.., is_relevant))| *is_relevant).map(|(place, _)| place);

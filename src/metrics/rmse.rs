@@ -2,10 +2,12 @@
 
 use tch::Tensor;
 
-use super::{Metric, pairs};
+use super::metric::Metric;
+use super::pairs::pairs;
 use crate::Result;
 
-/// Over all elements whose target is a number, so NaN marks what was not observed.
+/// The root mean squared error over all elements whose target is a number, so NaN marks what was not
+/// observed.
 #[derive(Clone, Copy, Debug)]
 pub struct Rmse;
 

@@ -1,4 +1,4 @@
-//! Where a model runs, and in which numbers.
+//! Where a model runs, and at which precision.
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
@@ -7,7 +7,7 @@ use tch::{Device, Kind, Tensor};
 use crate::Result;
 use crate::device::count_gpus;
 
-/// What the workers compute on.
+/// The kind of device that the workers compute on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -19,11 +19,12 @@ pub enum DeviceKind {
     Cuda,
 }
 
-/// The numbers in a model's products and convolutions. Weights, losses, gradient sums and
+/// The floating-point type of a model's products and convolutions. Weights, losses, gradient sums and
 /// optimizers are always in `f32`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
+#[doc(alias("autocast", "amp"))]
 pub enum Precision {
     /// Single precision throughout.
     #[default]
@@ -34,7 +35,7 @@ pub enum Precision {
     F16,
 }
 
-/// One worker's place.
+/// The device and the precision that one worker computes with.
 #[derive(Clone, Copy)]
 pub(crate) struct Placement {
     pub(crate) worker: usize,
@@ -43,7 +44,7 @@ pub(crate) struct Placement {
 }
 
 impl DeviceKind {
-    /// That of the worker with this number on its host.
+    /// Returns the device of the worker that has this index on its host.
     pub(crate) fn device(self, on_host: usize) -> Result<Device> {
         Ok(match self {
             Self::Cpu => Device::Cpu,
@@ -62,7 +63,7 @@ impl Precision {
     }
 }
 
-/// In `f32` if it is in a narrower float, which sums and statistics must not be.
+/// Converts a 16-bit float tensor to `f32`, which sums and statistics need. Other types stay as they are.
 pub(super) fn widened(tensor: &Tensor) -> Result<Tensor> {
     Ok(match tensor.f_kind()? {
         Kind::Half | Kind::BFloat16 => tensor.f_to_kind(Kind::Float)?,

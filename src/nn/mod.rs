@@ -3,48 +3,32 @@
 //! A model is ordinary tch code. The layers here add what `tch::nn` cannot: results that do not
 //! depend on the worker count.
 
-mod bags;
-mod batch_norm;
-mod dense;
-mod dropout;
-mod embedding;
+// A model declares its tensors on `vars`, is made of `layers`, and maps a `micro_batch` to a `loss`. The
+// `factory` builds it, `weights` holds a process's one copy of its tensors, and a `replica` runs it on them.
 mod factory;
+mod gradient;
 pub(crate) mod hardware;
-mod init;
+mod layers;
 mod loss;
-mod lstm;
-mod meter;
+mod micro_batch;
 mod model;
 mod predictions;
 mod replica;
-mod resident;
-mod rows;
-mod terms;
-mod torch_script;
 mod vars;
 mod weights;
-mod weights_file;
 
-pub use bags::Bags;
-pub use batch_norm::BatchNorm;
-pub use dense::Dense;
-pub use dropout::Dropout;
-pub use embedding::Embedding;
-pub(crate) use factory::Factory;
-pub(crate) use hardware::Placement;
-
-pub use init::Init;
+pub use layers::{Bags, BatchNorm, Dense, Dropout, Embedding, Lstm, TorchScript};
 pub use loss::Loss;
-pub use lstm::Lstm;
-pub use meter::Meter;
-pub(crate) use model::{Counts, Peers, SumTag};
-pub use model::{MicroBatch, Model};
+pub use micro_batch::MicroBatch;
+pub use model::Model;
 pub use predictions::Predictions;
-pub(crate) use replica::{Gradient, Observation, Replica};
-pub(crate) use resident::DeviceWeights;
-pub(crate) use rows::{Rows, RowsRef};
-pub(crate) use terms::HeadLoss;
-pub use torch_script::TorchScript;
-pub use vars::{Convention, Vars};
+pub use vars::{Convention, Init, Meter, Vars};
 pub use weights::Weights;
-pub(crate) use weights_file::{Entry, name_matches, to_safetensors};
+
+pub(crate) use factory::Factory;
+pub(crate) use gradient::{Gradient, Rows, RowsRef};
+pub(crate) use hardware::Placement;
+pub(crate) use loss::HeadLoss;
+pub(crate) use micro_batch::{Counts, Peers, SumTag};
+pub(crate) use replica::{Observation, Replica};
+pub(crate) use weights::{DeviceWeights, Entry, name_matches, to_safetensors};

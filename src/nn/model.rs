@@ -1,20 +1,11 @@
-//! What a model is, and what it is given.
+//! The trait that a model implements.
 
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
-use std::ops::Deref;
-use std::sync::Arc;
+use super::loss::Loss;
+use super::micro_batch::MicroBatch;
+use super::predictions::Predictions;
+use crate::{Error, Result};
 
-use serde::{Deserialize, Serialize};
-use tch::Tensor;
-
-use super::hardware::widened;
-use super::{Loss, Predictions};
-use crate::device::{attach_backward, upload};
-use crate::metrics::doubles;
-use crate::{Error, Result, Samples};
-
-/// Turns a micro-batch into a loss. A closure of the same shape as [`loss`](Self::loss) is one.
+/// Turns a micro-batch into a loss. A closure from `&MicroBatch` to `Result<Loss>` is a model too.
 ///
 /// Each compute thread builds its own model, and those of a process share their weights. So keep
 /// all state in parameters and buffers, and leave parameters to the optimizer.
@@ -49,11 +40,13 @@ use crate::{Error, Result, Samples};
 /// assert_eq!(report.weights.tensors()?["layer.weight"].size(), [10, 784]);
 /// # Ok::<(), Error>(())
 /// ```
+#[doc(alias = "Module")]
 pub trait Model: Send + 'static {
     /// Runs the model. The micro-batch has at least one row.
+    #[doc(alias("forward", "training_step"))]
     fn loss(&self, batch: &MicroBatch) -> Result<Loss>;
 
-    /// What `--predict` writes. The data may lack the columns that only the loss reads.
+    /// Returns the columns that `--predict` writes. The data may lack the columns that only the loss reads.
     fn predict(&self, _batch: &MicroBatch) -> Result<Predictions> {
         Err(Error::user("it makes no predictions; implement Model::predict"))
     }
@@ -65,7 +58,7 @@ impl<F: Fn(&MicroBatch) -> Result<Loss> + Send + 'static> Model for F {
     }
 }
 
-/// For a build function that chooses among models.
+/// This lets a build function choose among several types of model.
 impl Model for Box<dyn Model> {
     fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
         (**self).loss(batch)
@@ -73,122 +66,5 @@ impl Model for Box<dyn Model> {
 
     fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
         (**self).predict(batch)
-    }
-}
-
-/// The samples that go through the model at once. It dereferences to its [`Samples`].
-pub struct MicroBatch {
-    samples: Samples,
-    step: u64,
-    batch_rows: u64,
-    peers: Arc<dyn Peers>,
-    sums: Cell<u32>,
-    uses: RefCell<BTreeMap<String, u32>>,
-    /// By the index of the metric.
-    pub(super) measurements: RefCell<Vec<(usize, Vec<f64>)>>,
-}
-
-/// The other micro-batches of a step. Each call blocks until all of them have made it.
-pub(crate) trait Peers: Send + Sync {
-    fn sum(&self, tag: SumTag, values: Vec<f64>) -> Result<Vec<f64>>;
-
-    /// Whether the step has no other micro-batch.
-    fn is_alone(&self) -> bool;
-
-    /// Sums by name. A micro-batch that has no such counts need not call it.
-    fn count(&self, counts: Counts) -> Result<Counts>;
-}
-
-pub(crate) type Counts = BTreeMap<String, f64>;
-
-/// Tells one global sum of a step from the others.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct SumTag {
-    pub(crate) ordinal: u32,
-    pub(crate) backward: bool,
-}
-
-/// One global sum of the forward pass, which the backward pass may repeat for its gradient.
-pub(super) struct Round {
-    peers: Arc<dyn Peers>,
-    ordinal: u32,
-}
-
-impl Round {
-    pub(super) fn forward(&self, values: Vec<f64>) -> Result<Vec<f64>> {
-        self.peers.sum(SumTag { ordinal: self.ordinal, backward: false }, values)
-    }
-
-    pub(super) fn backward(&self, values: Vec<f64>) -> Result<Vec<f64>> {
-        self.peers.sum(SumTag { ordinal: self.ordinal, backward: true }, values)
-    }
-}
-
-impl MicroBatch {
-    pub(crate) fn new(samples: Samples, step: u64, batch_rows: u64, peers: Arc<dyn Peers>) -> Self {
-        Self {
-            samples,
-            step,
-            batch_rows,
-            peers,
-            sums: Cell::new(0),
-            uses: RefCell::default(),
-            measurements: RefCell::default(),
-        }
-    }
-
-    /// The step, counted from 0 over the whole run. In an evaluation it counts that pass's batches.
-    pub fn step(&self) -> u64 {
-        self.step
-    }
-
-    /// The rows of the whole batch, over all workers.
-    pub fn batch_rows(&self) -> u64 {
-        self.batch_rows
-    }
-
-    /// Sums `part` over all micro-batches of the step, element by element. Gradients flow through.
-    ///
-    /// Every micro-batch must make the same calls in the same order, with the same shapes; a
-    /// mismatch is an error. Each call costs a round trip between the workers, and one more in
-    /// the backward pass if `part` needs a gradient.
-    pub fn global_sum(&self, part: &Tensor) -> Result<Tensor> {
-        let part = &widened(part)?;
-        let (round, shape, kind, device) = (self.round(), part.size(), part.f_kind()?, part.device());
-        let shaped = move |values: Vec<f64>| -> Result<Tensor> {
-            Ok(upload(Tensor::f_from_slice(&values)?.f_view(&shape[..])?.f_to_kind(kind)?, device)?
-                .f_detach()?)
-        };
-        let total = shaped(round.forward(doubles(part)?)?)?;
-        attach_backward(total, &[part], move |gradient| {
-            Ok(vec![Some(shaped(round.backward(doubles(gradient)?)?)?)])
-        })
-    }
-
-    pub(super) fn round(&self) -> Round {
-        Round { peers: self.peers.clone(), ordinal: self.sums.replace(self.sums.get() + 1) }
-    }
-
-    pub(super) fn is_alone(&self) -> bool {
-        self.peers.is_alone()
-    }
-
-    pub(super) fn count(&self, counts: Counts) -> Result<Counts> {
-        self.peers.count(counts)
-    }
-
-    /// How often `layer` has run on this micro-batch before.
-    pub(super) fn earlier_uses(&self, layer: &str) -> u32 {
-        let mut uses = self.uses.borrow_mut();
-        let count = uses.entry(layer.to_owned()).or_default();
-        std::mem::replace(count, *count + 1)
-    }
-}
-
-impl Deref for MicroBatch {
-    type Target = Samples;
-
-    fn deref(&self) -> &Samples {
-        &self.samples
     }
 }

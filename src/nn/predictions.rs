@@ -1,4 +1,4 @@
-//! What a model gives for `--predict`.
+//! The columns that a model returns for `--predict`.
 
 use std::sync::Arc;
 
@@ -27,7 +27,7 @@ use crate::{Error, Result};
 pub struct Predictions(pub(super) Vec<(String, ArrayRef)>);
 
 impl Predictions {
-    /// No column yet.
+    /// Creates predictions with no columns.
     pub fn new() -> Self {
         Self::default()
     }

@@ -5,9 +5,14 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
-use super::embedding::Table;
-use super::terms::{HeadLoss, Terms};
-use super::{Factory, MicroBatch, Model, Placement, Rows, Weights};
+use super::factory::Factory;
+use super::gradient::Gradient;
+use super::hardware::Placement;
+use super::loss::{HeadLoss, Terms};
+use super::micro_batch::MicroBatch;
+use super::model::Model;
+use super::vars::Table;
+use super::weights::Weights;
 use crate::device::{self, Autocast};
 
 use crate::timeline::span;
@@ -22,15 +27,6 @@ pub(crate) struct Replica {
     /// The last of the parameters are their anchors.
     tables: Vec<Arc<Table>>,
     placement: Placement,
-}
-
-/// One micro-batch's gradient of one parameter.
-pub(crate) enum Gradient {
-    Dense(Tensor),
-    /// That of a table on the host.
-    Rows(Rows),
-    /// That of a table on a GPU: for each lookup its ids, repeats included, and a row for each.
-    Uses(Vec<(Vec<u32>, Tensor)>),
 }
 
 /// What a micro-batch adds to its step, besides gradients.

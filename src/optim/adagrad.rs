@@ -1,6 +1,7 @@
 //! Adagrad.
 
-use super::{Optimizer, TensorUpdate, Update, check_not_negative, check_positive};
+use super::checks::{check_not_negative, check_positive};
+use super::optimizer::{Optimizer, TensorUpdate, Update};
 use crate::Result;
 use crate::device::vectorised;
 
@@ -15,17 +16,17 @@ pub struct Adagrad {
 }
 
 impl Adagrad {
-    /// With `n` starting at 0.1, and no epsilon.
+    /// Creates an optimizer with `n` starting at 0.1, and no epsilon.
     pub fn new(learning_rate: f64) -> Self {
         Self { learning_rate, initial_accumulator: 0.1, epsilon: 0.0 }
     }
 
-    /// Where `n` starts. Gradients well below its root take plain steps of `rate / √n`.
+    /// Sets the initial value of `n`. Gradients well below its root take plain steps of `rate / √n`.
     pub fn initial_accumulator(self, initial_accumulator: f64) -> Self {
         Self { initial_accumulator, ..self }
     }
 
-    /// What is added to the root of `n`.
+    /// Sets the number that is added to the root of `n`.
     pub fn epsilon(self, epsilon: f64) -> Self {
         Self { epsilon, ..self }
     }
@@ -48,7 +49,8 @@ impl Optimizer for Adagrad {
 
     fn update(&self, Update { weights, gradient, state, learning_rate, .. }: Update) {
         let sums = &mut *state[0];
-        let (rate, epsilon) = (learning_rate as f32, self.epsilon as f32);
+        let rate = learning_rate as f32;
+        let epsilon = self.epsilon as f32;
         vectorised(
             #[inline(always)]
             move || {

@@ -1,6 +1,7 @@
 //! Adam.
 
-use super::{Optimizer, TensorUpdate, Update, check_fraction, check_positive, check_weight_decay};
+use super::checks::{check_fraction, check_positive, check_weight_decay};
+use super::optimizer::{Optimizer, TensorUpdate, Update};
 use crate::Result;
 use crate::device::vectorised;
 
@@ -20,7 +21,7 @@ pub struct Adam {
 }
 
 impl Adam {
-    /// As `torch.optim.Adam`: betas of 0.9 and 0.999, and an epsilon of 1e-8.
+    /// Creates the equivalent of `torch.optim.Adam`, with betas of 0.9 and 0.999, and an epsilon of 1e-8.
     pub fn new(learning_rate: f64) -> Self {
         Self {
             learning_rate,
@@ -32,12 +33,14 @@ impl Adam {
         }
     }
 
-    /// As `keras.optimizers.Adam`: the same betas, and an epsilon of 1e-7 in Keras's place.
+    /// Creates the equivalent of `keras.optimizers.Adam`. It has the same betas, and adds an epsilon of 1e-7
+    /// before the bias correction.
     pub fn keras(learning_rate: f64) -> Self {
         Self { epsilon: 1e-7, keras: true, ..Self::new(learning_rate) }
     }
 
-    /// As `torch.optim.AdamW`: each step first shrinks the weights by `rate · weight_decay` of themselves.
+    /// Creates the equivalent of `torch.optim.AdamW`: each step first shrinks the weights by `rate ·
+    /// weight_decay` of themselves.
     pub fn adamw(learning_rate: f64, weight_decay: f64) -> Self {
         Self { decoupled_decay: weight_decay, ..Self::new(learning_rate) }
     }
@@ -47,24 +50,21 @@ impl Adam {
         Self { weight_decay, ..self }
     }
 
-    /// How much of the first and of the second moment is kept from step to step.
+    /// Sets how much of the first and of the second moment is kept from step to step.
     pub fn betas(self, first: f64, second: f64) -> Self {
         Self { betas: (first, second), ..self }
     }
 
-    /// What is added to the root of the second moment.
+    /// Sets the number that is added to the root of the second moment.
     pub fn epsilon(self, epsilon: f64) -> Self {
         Self { epsilon, ..self }
     }
 
-    /// The rate and the epsilon that make up for the moments' bias.
+    /// Returns the rate and the epsilon that make up for the moments' bias.
     fn corrected(&self, count: u64, learning_rate: f64) -> (f64, f64) {
         let (beta1, beta2) = self.betas;
         let root_correction = (1.0 - beta2.powf(count as f64)).sqrt();
-        let epsilon = match self.keras {
-            false => self.epsilon * root_correction,
-            true => self.epsilon,
-        };
+        let epsilon = if self.keras { self.epsilon } else { self.epsilon * root_correction };
         (learning_rate * root_correction / (1.0 - beta1.powf(count as f64)), epsilon)
     }
 }
@@ -87,10 +87,14 @@ impl Optimizer for Adam {
 
     fn update(&self, Update { weights, gradient, state, count, learning_rate }: Update) {
         let [first, second] = state else { unreachable!("Adam asks for two moments") };
-        let ((rate, epsilon), (beta1, beta2)) = (self.corrected(count, learning_rate), self.betas);
-        let (rate, epsilon) = (rate as f32, epsilon as f32);
-        let (gain1, gain2) = ((1.0 - beta1) as f32, (1.0 - beta2) as f32);
-        let (decay, shrink) = (self.weight_decay as f32, (1.0 - learning_rate * self.decoupled_decay) as f32);
+        let (rate, epsilon) = self.corrected(count, learning_rate);
+        let (beta1, beta2) = self.betas;
+        let rate = rate as f32;
+        let epsilon = epsilon as f32;
+        let gain1 = (1.0 - beta1) as f32;
+        let gain2 = (1.0 - beta2) as f32;
+        let decay = self.weight_decay as f32;
+        let shrink = (1.0 - learning_rate * self.decoupled_decay) as f32;
         vectorised(
             #[inline(always)]
             move || {
@@ -106,9 +110,10 @@ impl Optimizer for Adam {
     }
 
     fn update_tensors(&self, update: TensorUpdate) -> Result<()> {
-        let (gradient, TensorUpdate { weights, state, count, learning_rate, .. }) =
-            (update.decayed(self.weight_decay)?, update);
-        let ((rate, epsilon), (beta1, beta2)) = (self.corrected(count, learning_rate), self.betas);
+        let gradient = update.decayed(self.weight_decay)?;
+        let TensorUpdate { weights, state, count, learning_rate, .. } = update;
+        let (rate, epsilon) = self.corrected(count, learning_rate);
+        let (beta1, beta2) = self.betas;
         let step = state[0].f_lerp_(&gradient, 1.0 - beta1)?.f_mul_scalar(-rate)?;
         let root = state[1].f_lerp_(&gradient.f_square()?, 1.0 - beta2)?.f_sqrt()?.f_add_scalar_(epsilon)?;
         if self.decoupled_decay != 0.0 {

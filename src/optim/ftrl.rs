@@ -1,6 +1,7 @@
 //! Follow the regularised leader.
 
-use super::{Optimizer, TensorUpdate, Update, check_not_negative, check_positive};
+use super::checks::{check_not_negative, check_positive};
+use super::optimizer::{Optimizer, TensorUpdate, Update};
 use crate::Result;
 use crate::device::vectorised;
 
@@ -17,22 +18,22 @@ pub struct Ftrl {
 }
 
 impl Ftrl {
-    /// With no penalties, and the sum of squared gradients starting at 0.1.
+    /// Creates an optimizer with no penalties, and the sum of squared gradients starting at 0.1.
     pub fn new(learning_rate: f64) -> Self {
         Self { learning_rate, l1: 0.0, l2: 0.0, initial_accumulator: 0.1 }
     }
 
-    /// The strength of the penalty on `|w|`.
+    /// Sets the strength of the penalty on `|w|`.
     pub fn l1(self, l1: f64) -> Self {
         Self { l1, ..self }
     }
 
-    /// The strength of the penalty on `w²`.
+    /// Sets the strength of the penalty on `w²`.
     pub fn l2(self, l2: f64) -> Self {
         Self { l2, ..self }
     }
 
-    /// Where the sum of squared gradients starts.
+    /// Sets the initial value of the sum of squared gradients.
     pub fn initial_accumulator(self, initial_accumulator: f64) -> Self {
         Self { initial_accumulator, ..self }
     }
@@ -54,7 +55,9 @@ impl Optimizer for Ftrl {
 
     fn update(&self, Update { weights, gradient, state, learning_rate, .. }: Update) {
         let [sums, linears] = state else { unreachable!("FTRL asks for two sums") };
-        let (rate, l1, l2) = (learning_rate as f32, self.l1 as f32, self.l2 as f32);
+        let rate = learning_rate as f32;
+        let l1 = self.l1 as f32;
+        let l2 = self.l2 as f32;
         // The formula divides by the rate, which a warmup starts at 0.
         if rate == 0.0 {
             return;

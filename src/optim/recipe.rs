@@ -1,16 +1,18 @@
-//! Everything about how gradients become updates.
+//! Parameter groups, each with its optimizer and schedule, and gradient clipping.
 
 use std::sync::Arc;
 
+use super::checks::{check_learning_rate, check_positive};
+use super::optimizer::Optimizer;
 use super::schedule::{Constant, Progress, Schedule};
-use super::{Optimizer, check_learning_rate, check_positive};
 use crate::nn::name_matches;
 use crate::{Error, Result};
 
-/// An optimizer with its schedule, and the exceptions to them. An optimizer alone converts to one.
+/// An optimizer with its schedule, parameter groups and gradient clipping. An optimizer alone converts to a
+/// recipe.
 ///
 /// Parameters are named in full or by patterns such as `encoder.*`. Where several groups match a
-/// parameter, the one added last has it. A pattern that matches nothing is an error.
+/// parameter, it belongs to the one added last. A pattern that matches nothing is an error.
 ///
 /// ```
 /// use epochflow::optim::schedule::{Constant, Decay, Length};
@@ -23,8 +25,9 @@ use crate::{Error, Result};
 ///     .clip_norm(1.0);
 /// ```
 #[derive(Clone, Debug)]
+#[doc(alias("param_groups", "configure_optimizers"))]
 pub struct Recipe {
-    /// The first has every parameter that no other has.
+    /// The first is the main group, which has every parameter that no other group matches.
     groups: Vec<Group>,
     pub(crate) clip_norm: Option<f64>,
     pub(crate) skip_non_finite: bool,
@@ -33,23 +36,25 @@ pub struct Recipe {
 #[derive(Clone, Debug)]
 struct Group {
     pattern: String,
-    /// `None` freezes.
+    /// The optimizer and its schedule, or `None` if the group is frozen.
     rule: Option<(Arc<dyn Optimizer>, Arc<dyn Schedule>)>,
 }
 
 impl Recipe {
-    /// `optimizer` for every parameter, at a constant rate.
+    /// Creates a recipe that uses `optimizer` for every parameter, at a constant rate.
     pub fn new(optimizer: impl Optimizer) -> Self {
         Self { groups: Vec::new(), clip_norm: None, skip_non_finite: false }.group("*", optimizer, Constant)
     }
 
-    /// The schedule of the main optimizer.
+    /// Sets the schedule of the main optimizer.
+    #[doc(alias = "lr_scheduler")]
     pub fn schedule(mut self, schedule: impl Schedule) -> Self {
         self.groups[0].rule = Some((self.main().clone(), Arc::new(schedule)));
         self
     }
 
-    /// Another optimizer and schedule for some parameters. `--lr` changes only the main optimizer's rate.
+    /// Gives some parameters another optimizer and schedule. `--lr` changes only the main optimizer's rate.
+    #[doc(alias = "add_param_group")]
     pub fn group(mut self, parameters: &str, optimizer: impl Optimizer, schedule: impl Schedule) -> Self {
         self.groups.push(Group {
             pattern: parameters.to_owned(),
@@ -59,6 +64,7 @@ impl Recipe {
     }
 
     /// Leaves some parameters as they are, and computes no gradient for them. Buffers still change.
+    #[doc(alias("requires_grad", "trainable"))]
     pub fn freeze(mut self, parameters: &str) -> Self {
         self.groups.push(Group { pattern: parameters.to_owned(), rule: None });
         self
@@ -66,6 +72,7 @@ impl Recipe {
 
     /// Scales the whole batch's gradient down to this norm, as `torch.nn.utils.clip_grad_norm_`
     /// does. It costs a round trip in each step.
+    #[doc(alias("clip_grad_norm_", "global_clipnorm", "max_grad_norm"))]
     pub fn clip_norm(self, norm: f64) -> Self {
         Self { clip_norm: Some(norm), ..self }
     }
@@ -95,7 +102,7 @@ impl Recipe {
         self.clip_norm.map_or(Ok(()), |norm| check_positive("the norm to clip to", norm))
     }
 
-    /// The group of each parameter.
+    /// Returns the index of each parameter's group.
     pub(crate) fn assign(&self, names: &[&str]) -> Result<Vec<usize>> {
         if let Some(Group { pattern, .. }) =
             self.groups.iter().find(|group| !names.iter().any(|name| name_matches(&group.pattern, name)))
@@ -111,17 +118,21 @@ impl Recipe {
         Ok(names.iter().map(group).collect())
     }
 
-    /// Each group's rate. `main` replaces the main optimizer's own.
+    /// Returns each group's learning rate. `main` replaces the main optimizer's base rate.
     pub(crate) fn rates(&self, main: Option<f64>, progress: &Progress) -> Result<Vec<f64>> {
         let rate = |(at, group): (usize, &Group)| {
             let Some((optimizer, schedule)) = &group.rule else { return Ok(0.0) };
-            let rate = schedule.rate(main.filter(|_| at == 0).unwrap_or(optimizer.learning_rate()), progress);
+            let base = match main {
+                Some(base) if at == 0 => base,
+                _ => optimizer.learning_rate(),
+            };
+            let rate = schedule.rate(base, progress);
             check_learning_rate(rate).map(|()| rate).map_err(|error| error.within("the schedule"))
         };
         self.groups.iter().enumerate().map(rate).collect()
     }
 
-    /// In words, to record and to compare.
+    /// Returns the text that the run records, and compares between processes.
     pub(crate) fn describe(&self) -> String {
         let groups = self.groups.iter().map(|Group { pattern, rule }| match rule {
             Some((optimizer, schedule)) => format!("{optimizer:?} with {schedule:?} for {pattern:?}"),

@@ -1,10 +1,11 @@
 //! RMSprop.
 
-use super::{Optimizer, TensorUpdate, Update, check_fraction, check_positive, check_weight_decay};
+use super::checks::{check_fraction, check_positive, check_weight_decay};
+use super::optimizer::{Optimizer, TensorUpdate, Update};
 use crate::Result;
 use crate::device::vectorised;
 
-/// As `torch.optim.RMSprop`: divides the gradient by the root of its running mean square.
+/// RMSprop as in `torch.optim.RMSprop`. It divides the gradient by the root of its running mean square.
 #[derive(Clone, Debug)]
 pub struct RmsProp {
     learning_rate: f64,
@@ -15,22 +16,23 @@ pub struct RmsProp {
 }
 
 impl RmsProp {
-    /// With an alpha of 0.99, an epsilon of 1e-8 and no momentum.
+    /// Creates an optimizer with an alpha of 0.99, an epsilon of 1e-8 and no momentum.
     pub fn new(learning_rate: f64) -> Self {
         Self { learning_rate, alpha: 0.99, epsilon: 1e-8, momentum: 0.0, weight_decay: 0.0 }
     }
 
-    /// How much of the mean square is kept from step to step: Keras's `rho`.
+    /// Sets how much of the mean square is kept from step to step: Keras's `rho`.
+    #[doc(alias = "rho")]
     pub fn alpha(self, alpha: f64) -> Self {
         Self { alpha, ..self }
     }
 
-    /// What is added to the root of the mean square.
+    /// Sets the number that is added to the root of the mean square.
     pub fn epsilon(self, epsilon: f64) -> Self {
         Self { epsilon, ..self }
     }
 
-    /// How much of the velocity is kept from step to step.
+    /// Sets how much of the velocity is kept from step to step.
     pub fn momentum(self, momentum: f64) -> Self {
         Self { momentum, ..self }
     }
@@ -59,11 +61,13 @@ impl Optimizer for RmsProp {
     }
 
     fn update(&self, Update { weights, gradient, state, learning_rate, .. }: Update) {
-        let [rate, gain, epsilon, momentum, decay] =
-            [learning_rate, 1.0 - self.alpha, self.epsilon, self.momentum, self.weight_decay]
-                .map(|one| one as f32);
+        let rate = learning_rate as f32;
+        let gain = (1.0 - self.alpha) as f32;
+        let epsilon = self.epsilon as f32;
+        let momentum = self.momentum as f32;
+        let decay = self.weight_decay as f32;
         let mut state = state.iter_mut().map(|entry| &mut **entry);
-        let rows =
+        let elements =
             weights.iter_mut().zip(gradient).zip(state.next().expect("RMSprop asks for a mean square"));
         let scaled = |weight: f32, gradient: f32, square: &mut f32| {
             let gradient = gradient + decay * weight;
@@ -73,11 +77,11 @@ impl Optimizer for RmsProp {
         vectorised(
             #[inline(always)]
             move || match state.next() {
-                None => rows.for_each(|((weight, &gradient), square)| {
+                None => elements.for_each(|((weight, &gradient), square)| {
                     *weight -= rate * scaled(*weight, gradient, square)
                 }),
                 Some(velocity) => {
-                    for (((weight, &gradient), square), velocity) in rows.zip(velocity) {
+                    for (((weight, &gradient), square), velocity) in elements.zip(velocity) {
                         *velocity = momentum * *velocity + scaled(*weight, gradient, square);
                         *weight -= rate * *velocity;
                     }
@@ -87,8 +91,8 @@ impl Optimizer for RmsProp {
     }
 
     fn update_tensors(&self, update: TensorUpdate) -> Result<()> {
-        let (gradient, TensorUpdate { weights, state, learning_rate, .. }) =
-            (update.decayed(self.weight_decay)?, update);
+        let gradient = update.decayed(self.weight_decay)?;
+        let TensorUpdate { weights, state, learning_rate, .. } = update;
         let root = state[0]
             .f_lerp_(&gradient.f_square()?, 1.0 - self.alpha)?
             .f_sqrt()?

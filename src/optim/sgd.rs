@@ -1,6 +1,7 @@
 //! Stochastic gradient descent.
 
-use super::{Optimizer, TensorUpdate, Update, check_fraction, check_weight_decay};
+use super::checks::{check_fraction, check_weight_decay};
+use super::optimizer::{Optimizer, TensorUpdate, Update};
 use crate::Result;
 use crate::device::vectorised;
 
@@ -16,17 +17,17 @@ pub struct Sgd {
 }
 
 impl Sgd {
-    /// Plain descent, with no momentum.
+    /// Creates an optimizer with no momentum and no weight decay.
     pub fn new(learning_rate: f64) -> Self {
         Self { learning_rate, momentum: 0.0, nesterov: false, weight_decay: 0.0 }
     }
 
-    /// How much of the velocity is kept from step to step.
+    /// Sets how much of the velocity is kept from step to step.
     pub fn momentum(self, momentum: f64) -> Self {
         Self { momentum, ..self }
     }
 
-    /// Momentum as Nesterov's: the step is `rate · (g + momentum · u)`.
+    /// Uses Nesterov's momentum, with which the step is `rate · (g + momentum · u)`.
     pub fn nesterov(self, momentum: f64) -> Self {
         Self { momentum, nesterov: true, ..self }
     }
@@ -51,7 +52,9 @@ impl Optimizer for Sgd {
     }
 
     fn update(&self, Update { weights, gradient, state, learning_rate, .. }: Update) {
-        let (rate, momentum, decay) = (learning_rate as f32, self.momentum as f32, self.weight_decay as f32);
+        let rate = learning_rate as f32;
+        let momentum = self.momentum as f32;
+        let decay = self.weight_decay as f32;
         let pairs = weights.iter_mut().zip(gradient);
         vectorised(
             #[inline(always)]
@@ -70,8 +73,8 @@ impl Optimizer for Sgd {
     }
 
     fn update_tensors(&self, update: TensorUpdate) -> Result<()> {
-        let (gradient, TensorUpdate { weights, state, learning_rate, .. }) =
-            (update.decayed(self.weight_decay)?, update);
+        let gradient = update.decayed(self.weight_decay)?;
+        let TensorUpdate { weights, state, learning_rate, .. } = update;
         let velocity =
             state.first_mut().map(|velocity| velocity.f_mul_scalar_(self.momentum)?.f_add_(&gradient));
         let step = match velocity.transpose()? {

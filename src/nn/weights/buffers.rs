@@ -5,11 +5,11 @@ use std::sync::RwLock;
 use bytes::Bytes;
 use tch::{Kind, Tensor};
 
-use super::Weights;
+use super::gpu::{read_buffers, write_buffers};
 use crate::Result;
 use crate::device::{bytes_of, overwrite};
-use crate::nn::resident::{read_buffers, write_buffers};
 
+/// The process's value of one buffer, which replicas copy before each forward pass.
 pub(super) struct Buffer {
     pub(super) name: String,
     pub(super) shape: Vec<i64>,
@@ -32,31 +32,25 @@ impl Buffer {
     }
 }
 
-impl Weights {
-    pub(crate) fn set_buffer(&self, index: usize, value: Bytes) {
-        self.0.buffers[index].set(value);
+/// Overwrites a replica's `tensors` with the values of `buffers`.
+pub(super) fn restore(buffers: &[Buffer], tensors: &mut [Tensor]) -> Result<()> {
+    if on_gpu(tensors) {
+        let values: Vec<_> = buffers.iter().map(Buffer::get).collect();
+        return write_buffers(tensors, &values).map_err(|error| error.within("a buffer must keep its shape"));
     }
+    for (tensor, buffer) in tensors.iter_mut().zip(buffers) {
+        overwrite(tensor, &buffer.value.read().unwrap())
+            .map_err(|error| error.within(format!("the buffer {:?} must keep its shape", buffer.name)))?;
+    }
+    Ok(())
+}
 
-    pub(in crate::nn) fn restore_buffers(&self, tensors: &mut [Tensor]) -> Result<()> {
-        if on_gpu(tensors) {
-            let values: Vec<_> = self.0.buffers.iter().map(Buffer::get).collect();
-            return write_buffers(tensors, &values)
-                .map_err(|error| error.within("a buffer must keep its shape"));
-        }
-        for (tensor, buffer) in tensors.iter_mut().zip(&self.0.buffers) {
-            overwrite(tensor, &buffer.value.read().unwrap())
-                .map_err(|error| error.within(format!("the buffer {:?} must keep its shape", buffer.name)))?;
-        }
-        Ok(())
-    }
-
-    pub(in crate::nn) fn changed_buffers(&self, tensors: &[Tensor]) -> Result<Vec<(usize, Bytes)>> {
-        let on_host = || tensors.iter().map(|tensor| bytes_of(tensor).map(Bytes::from)).collect();
-        let values = if on_gpu(tensors) { read_buffers(tensors) } else { on_host() }?;
-        let is_new =
-            |(index, value): &(usize, Bytes)| *value != *self.0.buffers[*index].value.read().unwrap();
-        Ok(values.into_iter().enumerate().filter(is_new).collect())
-    }
+/// Returns the index and the bytes of each of a replica's `tensors` that differs from its buffer.
+pub(super) fn changed(buffers: &[Buffer], tensors: &[Tensor]) -> Result<Vec<(usize, Bytes)>> {
+    let on_host = || tensors.iter().map(|tensor| bytes_of(tensor).map(Bytes::from)).collect();
+    let values = if on_gpu(tensors) { read_buffers(tensors) } else { on_host() }?;
+    let is_new = |(index, value): &(usize, Bytes)| *value != *buffers[*index].value.read().unwrap();
+    Ok(values.into_iter().enumerate().filter(is_new).collect())
 }
 
 fn on_gpu(tensors: &[Tensor]) -> bool {

@@ -1,4 +1,4 @@
-//! From a build of the model to its weights, and from the weights to each further build.
+//! Creates the weights from one build of the model, and binds each further build to them.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::AtomicBool;
@@ -7,22 +7,26 @@ use std::sync::{Arc, Mutex, RwLock};
 use rayon::prelude::*;
 use tch::{Device, Kind, Tensor, nn};
 
-use super::{Buffer, Parameter, Shared, Weights};
+use super::buffers::Buffer;
+use super::handle::{Shared, Weights};
+use super::parameter::Parameter;
 use crate::device::{ALIGNMENT, Flat, share_memory};
-use crate::nn::embedding::Table;
-use crate::nn::{Factory, Placement};
+use crate::nn::factory::Factory;
+use crate::nn::hardware::Placement;
+use crate::nn::vars::Table;
 use crate::{Error, Result};
 
-/// The most floats in a piece of the flat buffer. A piece is one message, and fits a core's own cache.
-const PIECE: usize = 1 << 16;
+/// The most floats in a shard of the flat buffer. A shard is one message, and fits a core's own cache.
+const SHARD_FLOATS: usize = 1 << 16;
 
 impl Weights {
-    /// Builds the model once for its initial values, and cuts them into equal pieces for `workers`. The tables
-    /// are zero until they are [drawn](Self::draw_tables) or loaded.
+    /// Builds the model once for its initial values, and cuts them into equal shards for `workers`. The
+    /// tables are zero until they are [drawn](Self::draw_tables) or loaded.
     pub(crate) fn new(factory: &Factory, workers: usize) -> Result<Self> {
         let (_, store, declared) = factory.build(Device::Cpu)?;
         let (named_parameters, named_buffers) = variables(&store)?;
-        let (mut parameters, mut len) = (Vec::new(), 0_usize);
+        let mut parameters = Vec::new();
+        let mut len = 0_usize;
         for (name, tensor) in &named_parameters {
             let start = len.next_multiple_of(ALIGNMENT);
             len = start + tensor.numel();
@@ -35,7 +39,7 @@ impl Weights {
         }
         for table in &declared.tables {
             if parameters.iter().any(|other| other.name == table.name) {
-                return Err(twice(&table.name));
+                return Err(duplicate_name(&table.name));
             }
             parameters.push(allocate(table, workers)?);
         }
@@ -48,8 +52,8 @@ impl Weights {
         let weights = Self(Arc::new(Shared {
             parameters,
             buffers: buffers.collect::<Result<_>>()?,
-            flat: Arc::new(Flat::new(len, len.div_ceil(PIECE).next_multiple_of(workers), ALIGNMENT)?),
-            residents: Mutex::default(),
+            flat: Arc::new(Flat::new(len, len.div_ceil(SHARD_FLOATS).next_multiple_of(workers), ALIGNMENT)?),
+            device_copies: Mutex::default(),
             declared,
             fitted: factory.fitted.clone(),
             frozen: RwLock::default(),
@@ -79,9 +83,9 @@ impl Weights {
         for (table, flat) in self.0.declared.tables.iter().zip(flats).filter(|(table, _)| wanted(&table.name))
         {
             let width = table.shape[1] as usize;
-            for piece in 0..flat.pieces() {
-                let first = flat.range(piece).start / width;
-                flat.write(piece, |floats| {
+            for shard in 0..flat.pieces() {
+                let first = flat.range(shard).start / width;
+                flat.write(shard, |floats| {
                     floats.par_chunks_mut(width).enumerate().for_each(|(at, row)| {
                         table.init.fill(&table.shape, table.key.with((first + at) as u64).rng(), row);
                     });
@@ -90,7 +94,7 @@ impl Weights {
         }
     }
 
-    /// Makes the parameters in `store` views of these, and links `tables`. Returns the parameters,
+    /// Makes the parameters in `store` views of these weights, and links `tables`. Returns the parameters,
     /// with each table's anchor, and the buffers.
     pub(in crate::nn) fn bind(
         &self,
@@ -108,17 +112,19 @@ impl Weights {
         if !found.eq(self.shapes().map(|(name, shape)| (name, shape.to_vec()))) {
             return Err(Error::user("two builds have different parameters; build the same model every time"));
         }
-        let resident = self.on_device(placement)?;
+        let on_device = self.on_device(placement)?;
         for (index, (_, tensor)) in parameters.iter_mut().enumerate() {
-            let view = resident
+            let view = on_device
                 .as_ref()
                 .map_or_else(|| self.on_host(index), |copy| copy.view(index, &self.parameters()[index]));
             share_memory(tensor, &view?)?;
         }
         for table in tables {
-            *table.resident.lock().unwrap() =
-                resident.as_ref().map(|copy| copy.tables[&parameters.len()].shallow_clone());
-            let _ = table.weights.set((self.clone(), parameters.len()));
+            *table.device_weights.lock().unwrap() =
+                on_device.as_ref().map(|copy| copy.tables[&parameters.len()].shallow_clone());
+            let host_weights = self.parameters()[parameters.len()].table.clone();
+            let _ =
+                table.host_weights.set(host_weights.expect("the shapes have matched, so this is a table"));
             parameters.push((table.name.clone(), table.anchor.lock().unwrap().shallow_clone()));
         }
         for (_, tensor) in &mut buffers {
@@ -130,7 +136,7 @@ impl Weights {
     }
 }
 
-/// With a piece of whole rows for each worker.
+/// Allocates a table's flat buffer, with a shard of whole rows for each worker.
 fn allocate(Table { name, shape: [rows, width], .. }: &Table, workers: usize) -> Result<Parameter> {
     let len = (rows * width) as usize;
     let flat = Flat::new(len, workers, *width as usize).map_err(|_| {
@@ -138,21 +144,26 @@ fn allocate(Table { name, shape: [rows, width], .. }: &Table, workers: usize) ->
             "the table {name:?} of {rows} × {width} does not fit in memory; make it smaller"
         ))
     })?;
-    Ok(Parameter { name: name.clone(), shape: vec![*rows, *width], range: 0..len, table: Some(flat) })
+    Ok(Parameter {
+        name: name.clone(),
+        shape: vec![*rows, *width],
+        range: 0..len,
+        table: Some(Arc::new(flat)),
+    })
 }
 
 type Named = Vec<(String, Tensor)>;
 
-/// The parameters in the order they were declared, and the buffers by name.
+/// Returns the parameters in the order they were declared, and the buffers by name.
 fn variables(store: &nn::VarStore) -> Result<(Named, Named)> {
     let mut named: BTreeMap<_, _> = store.variables().into_iter().collect();
-    // tch renames a second `x` to `x__N` without a word.
+    // tch renames a second `x` to `x__N` silently.
     let names: HashSet<_> = named.keys().map(String::as_str).collect();
     let renamed = names.iter().filter_map(|name| name.rsplit_once("__"));
     let mut renamed =
         renamed.filter(|(stem, number)| names.contains(stem) && number.parse::<usize>().is_ok());
     if let Some((name, _)) = renamed.next() {
-        return Err(twice(name));
+        return Err(duplicate_name(name));
     }
 
     let mut parameters = Vec::new();
@@ -168,6 +179,6 @@ fn variables(store: &nn::VarStore) -> Result<(Named, Named)> {
     Ok((parameters, named.into_iter().collect()))
 }
 
-fn twice(name: &str) -> Error {
+fn duplicate_name(name: &str) -> Error {
     Error::user(format!("two parameters are called {name:?}; give each layer its own name"))
 }

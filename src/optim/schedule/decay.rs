@@ -3,7 +3,8 @@
 use std::f64::consts::PI;
 use std::mem::discriminant;
 
-use super::{Length, Progress, Schedule};
+use super::progress::{Length, Progress};
+use super::traits::Schedule;
 use crate::{Error, Result};
 
 /// Falls from the base rate to a floor, and stays there.
@@ -16,17 +17,20 @@ pub struct Decay {
 }
 
 impl Decay {
-    /// In a straight line, to 0 at `end`.
+    /// Creates a schedule that falls in a straight line, to 0 at `end`.
+    #[doc(alias = "LinearLR")]
     pub fn linear(end: Length) -> Self {
         Self { cosine: false, end, floor: 0.0, warmup: None }
     }
 
-    /// Along half a cosine wave, to 0 at `end`.
+    /// Creates a schedule that falls along half a cosine wave, to 0 at `end`.
+    #[doc(alias("CosineAnnealingLR", "CosineDecay"))]
     pub fn cosine(end: Length) -> Self {
         Self { cosine: true, ..Self::linear(end) }
     }
 
-    /// Falls to this fraction of the base rate instead.
+    /// Falls to this fraction of the base rate, instead of to 0.
+    #[doc(alias("eta_min", "min_lr"))]
     pub fn floor(self, fraction: f64) -> Self {
         Self { floor: fraction, ..self }
     }
@@ -44,7 +48,8 @@ impl Decay {
 
 impl Schedule for Decay {
     fn rate(&self, base: f64, progress: &Progress) -> f64 {
-        let ((before, after), start) = (self.end.measure(progress), self.start());
+        let (before, after) = self.end.measure(progress);
+        let start = self.start();
         if before < start {
             return base * (after / start).min(1.0);
         }

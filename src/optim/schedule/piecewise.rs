@@ -1,18 +1,22 @@
 //! A rate for each range of steps.
 
-use super::{Progress, Schedule};
-use crate::optim::check_learning_rate;
+use super::progress::Progress;
+use super::traits::Schedule;
+use crate::optim::checks::check_learning_rate;
 use crate::{Error, Result};
 
-/// Keras's `PiecewiseConstantDecay`. The rates are given outright, so the base rate plays no part.
+/// A rate for each range of steps, like Keras's `PiecewiseConstantDecay`. The rates are given outright, so
+/// the base rate plays no part.
 #[derive(Clone, Debug)]
+#[doc(alias("PiecewiseConstantDecay", "MultiStepLR"))]
 pub struct Piecewise {
     boundaries: Vec<u64>,
     rates: Vec<f64>,
 }
 
 impl Piecewise {
-    /// `rates[i]` holds up to and including step `boundaries[i]`, and the last rate from then on.
+    /// Creates a schedule in which `rates[i]` holds up to and including step `boundaries[i]`, and the last
+    /// rate from then on.
     pub fn new(boundaries: &[u64], rates: &[f64]) -> Result<Self> {
         if let Some(pair) = boundaries.windows(2).find(|pair| pair[0] >= pair[1]) {
             return Err(Error::settings(format!(

@@ -4,8 +4,9 @@ use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use super::{Progress, Schedule};
-use crate::optim::check_learning_rate;
+use super::progress::Progress;
+use super::traits::Schedule;
+use crate::optim::checks::check_learning_rate;
 use crate::{Error, Result};
 
 /// Multipliers of the base rate over ranges of epochs, like a list of Horovod's callbacks.
@@ -19,6 +20,7 @@ use crate::{Error, Result};
 /// let resnet = Ranges::new().warmup(5, Warmup::FromBatchSize(32)).constant(30..60, 0.1).constant(60.., 0.01);
 /// ```
 #[derive(Clone, Debug, Default)]
+#[doc(alias("LearningRateScheduleCallback", "LearningRateWarmupCallback"))]
 pub struct Ranges(Vec<Range>);
 
 /// The rate at which a warmup starts.
@@ -58,7 +60,7 @@ impl fmt::Debug for Function {
 }
 
 impl Ranges {
-    /// No ranges yet.
+    /// Creates a schedule with no ranges.
     pub fn new() -> Self {
         Self::default()
     }
@@ -75,6 +77,7 @@ impl Ranges {
 
     /// Multiplies by `factor` to the power of the epochs since the range began. This is what a
     /// number has meant to Horovod since version 0.23.
+    #[doc(alias = "ExponentialLR")]
     pub fn exponential(self, epochs: impl RangeBounds<u64>, factor: f64) -> Self {
         self.with(epochs, Multiplier::Exponential(factor))
     }
@@ -88,7 +91,8 @@ impl Ranges {
         self.with(epochs, Multiplier::Custom(Function(Arc::new(multiplier))))
     }
 
-    /// Has the last range change with every step, instead of once an epoch.
+    /// Makes the last range's rate change with every step, instead of once an epoch.
+    #[doc(alias = "staircase")]
     pub fn smooth(mut self) -> Self {
         if let Some(last) = self.0.last_mut() {
             last.smooth = true;
@@ -115,7 +119,8 @@ impl Ranges {
 impl Range {
     fn rate(&self, base: f64, progress: &Progress) -> f64 {
         // Past the end, this is the range's last step.
-        let (end, full_step) = (self.end as f64, progress.epochs_after - progress.epochs);
+        let end = self.end as f64;
+        let full_step = progress.epochs_after - progress.epochs;
         let at = match (self.smooth, progress.epochs < end) {
             (true, true) => progress.epochs,
             (true, false) => end - full_step,

@@ -6,17 +6,18 @@
 
 use tch::{Device, Kind, Tensor};
 
-use super::hardware::widened;
-use super::model::Round;
-use super::{Convention, Init, MicroBatch, Vars};
 use crate::device::{Saved, attach_backward, batch_norm_backward, upload};
 use crate::metrics::doubles;
+use crate::nn::hardware::widened;
+use crate::nn::micro_batch::{GlobalSum, MicroBatch};
+use crate::nn::vars::{Convention, Init, Vars};
 use crate::{Error, Result};
 
 /// Normalises each channel of `[rows, channels, ...]` by its mean and variance over the batch.
 ///
 /// Its tensors are named as in `torch.nn.BatchNorm1d`. A batch of one row gives the bias.
 #[derive(Debug)]
+#[doc(alias("BatchNorm1d", "BatchNorm2d", "SyncBatchNorm", "BatchNormalization"))]
 pub struct BatchNorm {
     name: String,
     weight: Tensor,
@@ -27,11 +28,12 @@ pub struct BatchNorm {
     convention: Convention,
     momentum: f64,
     epsilon: f64,
+    /// Whether the statistics are those of the whole batch, rather than of each micro-batch.
     global: bool,
 }
 
 impl BatchNorm {
-    /// A layer with the constants of the [`Convention`] of `vars`.
+    /// Creates a layer with the momentum and epsilon of the [`Convention`] of `vars`.
     pub fn new(vars: Vars, channels: i64) -> Result<Self> {
         let name = vars.name();
         if channels < 1 {
@@ -56,12 +58,12 @@ impl BatchNorm {
         })
     }
 
-    /// The weight of each batch in the running statistics: 1 minus Keras's momentum.
+    /// Sets the weight of each batch in the running statistics, which is 1 minus Keras's momentum.
     pub fn momentum(self, momentum: f64) -> Self {
         Self { momentum, ..self }
     }
 
-    /// What is added to the variance.
+    /// Sets the number that is added to the variance.
     pub fn epsilon(self, epsilon: f64) -> Self {
         Self { epsilon, ..self }
     }
@@ -76,8 +78,10 @@ impl BatchNorm {
 
     /// Keeps the shape of `input`, and works in `f32`. Outside training it uses the running statistics.
     pub fn forward(&self, input: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
-        let (input, device) = (&widened(input)?, input.device());
-        let (shape, channels) = (input.size(), self.weight.size()[0]);
+        let input = &widened(input)?;
+        let device = input.device();
+        let shape = input.size();
+        let channels = self.weight.size()[0];
         if shape.get(1) != Some(&channels) {
             return Err(Error::user(format!(
                 "layer {:?} takes [rows, {channels}, ...], and got {shape:?}",
@@ -93,27 +97,28 @@ impl BatchNorm {
         if device.is_cuda() && (!self.global || batch.is_alone()) && input.numel() > channels as usize {
             return self.forward_alone(input);
         }
-        let round = self.global.then(|| batch.round());
+        let global_sum = self.global.then(|| batch.next_global_sum());
         let saved = Saved::new(input)?;
-        let moments = Moments::of(saved.get()?, round.as_ref())?;
+        let moments = Moments::of(saved.get()?, global_sum.as_ref())?;
 
-        let pass = Pass {
+        let pass = ForwardPass {
             input: saved,
             weight: self.weight.f_detach()?,
             mean: floats(moments.mean.iter().copied(), device)?,
             variance: floats(moments.variance.iter().copied(), device)?,
             epsilon: self.epsilon,
             moments,
-            round,
+            global_sum,
         };
-        self.track(&pass.mean, &pass.variance, pass.moments.count, shape.len())?;
+        self.update_running_statistics(&pass.mean, &pass.variance, pass.moments.count, shape.len())?;
         let output = pass.normalise(&self.bias.f_detach()?)?;
         attach_backward(output, &[input, &self.weight, &self.bias], move |dy| pass.backward(dy))
     }
 
+    /// Uses libtorch's own kernel, for when no other micro-batch takes part in the statistics.
     fn forward_alone(&self, input: &Tensor) -> Result<Tensor> {
         let (mean, variance) = input.f_detach()?.f_batch_norm_update_stats::<Tensor>(None, None, 0.0)?;
-        self.track(&mean, &variance, (input.numel() / mean.numel()) as f64, input.dim())?;
+        self.update_running_statistics(&mean, &variance, (input.numel() / mean.numel()) as f64, input.dim())?;
         Ok(input.f_batch_norm(
             Some(&self.weight),
             Some(&self.bias),
@@ -126,8 +131,14 @@ impl BatchNorm {
         )?)
     }
 
-    /// `variance` is the biased one, of `count` values.
-    fn track(&self, mean: &Tensor, variance: &Tensor, count: f64, dimensions: usize) -> Result<()> {
+    /// `variance` must be the biased variance of `count` values.
+    fn update_running_statistics(
+        &self,
+        mean: &Tensor,
+        variance: &Tensor,
+        count: f64,
+        dimensions: usize,
+    ) -> Result<()> {
         if count == 0.0 {
             return Ok(());
         }
@@ -152,7 +163,7 @@ struct Moments {
 }
 
 impl Moments {
-    fn of(input: &Tensor, round: Option<&Round>) -> Result<Self> {
+    fn of(input: &Tensor, global_sum: Option<&GlobalSum>) -> Result<Self> {
         let channels = input.size()[1] as usize;
         let count = (input.numel() / channels.max(1)) as f64;
         let mut sums = vec![0.0; 2 * channels + 1];
@@ -165,8 +176,8 @@ impl Moments {
             }
             sums[2 * channels] = count;
         }
-        if let Some(round) = round {
-            sums = round.forward(sums)?;
+        if let Some(global_sum) = global_sum {
+            sums = global_sum.forward(sums)?;
         }
         let count = sums[2 * channels];
         let mean: Vec<_> = sums[..channels].iter().map(|sum| sum / count.max(1.0)).collect();
@@ -177,19 +188,21 @@ impl Moments {
 }
 
 /// What one forward pass leaves for its backward pass.
-struct Pass {
+struct ForwardPass {
     input: Saved,
     weight: Tensor,
     moments: Moments,
     mean: Tensor,
     variance: Tensor,
     epsilon: f64,
-    round: Option<Round>,
+    global_sum: Option<GlobalSum>,
 }
 
-impl Pass {
+impl ForwardPass {
     fn normalise(&self, bias: &Tensor) -> Result<Tensor> {
-        let (weight, mean, variance) = (Some(&self.weight), Some(&self.mean), Some(&self.variance));
+        let weight = Some(&self.weight);
+        let mean = Some(&self.mean);
+        let variance = Some(&self.variance);
         Ok(self.input.get()?.f_batch_norm(
             weight,
             Some(bias),
@@ -205,7 +218,7 @@ impl Pass {
     fn backward(&self, dy: &Tensor) -> Result<Vec<Option<Tensor>>> {
         let input = self.input.get()?;
         let channels = self.moments.mean.len();
-        // With the statistics held fixed, this gives the first term of dx and the two local sums.
+        // With the statistics held fixed, this gives the first part of dx and the two local sums.
         let (mut dx, dweight, dbias) = if input.numel() == 0 {
             (dy.f_zeros_like()?, self.weight.f_zeros_like()?, self.weight.f_zeros_like()?)
         } else {
@@ -213,20 +226,22 @@ impl Pass {
         };
         let mut sums = doubles(&Tensor::f_cat(&[&dweight, &dbias, &self.weight], 0)?)?;
         let weight = sums.split_off(2 * channels);
-        if let Some(round) = &self.round {
-            sums = round.backward(sums)?;
+        if let Some(global_sum) = &self.global_sum {
+            sums = global_sum.backward(sums)?;
         }
 
-        // The other two terms are `slope · (x − mean) + shift` in each channel, which is what
+        // The other two parts of dx are `slope · (x − mean) + shift` in each channel, which is what
         // normalising with a variance of 1 computes.
-        let (count, device) = (self.moments.count.max(1.0), input.device());
+        let count = self.moments.count.max(1.0);
+        let device = input.device();
         let precision = |channel: usize| (self.moments.variance[channel] + self.epsilon).recip();
         let slope = floats((0..channels).map(|c| -weight[c] * precision(c) * sums[c] / count), device)?;
         let shift = floats(
             (0..channels).map(|c| -weight[c] * precision(c).sqrt() * sums[channels + c] / count),
             device,
         )?;
-        let (mean, ones) = (Some(&self.mean), self.mean.f_ones_like()?);
+        let mean = Some(&self.mean);
+        let ones = self.mean.f_ones_like()?;
         let rest =
             input.f_batch_norm(Some(&slope), Some(&shift), mean, Some(&ones), false, 0.0, 0.0, false)?;
         Ok(vec![Some(dx.f_add_(&rest)?), Some(dweight), Some(dbias)])

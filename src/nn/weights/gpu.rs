@@ -1,18 +1,18 @@
-//! One worker's copy of the parameters on its GPU, and the way of the buffers there and back.
+//! One worker's copy of the parameters on its GPU, and the transfers of buffers to and from it.
 
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use tch::{Device, Kind, Tensor};
 
-use super::weights::Parameter;
+use super::parameter::Parameter;
 use crate::Result;
 use crate::device::{Flat, bytes_of, tensor_from_bytes, upload};
 
-/// Laid out as on the host.
+/// A worker's copy of the parameters on its GPU, laid out as on the host.
 pub(crate) struct DeviceWeights {
     pub(crate) flat: Tensor,
-    /// By their place among the parameters, each in its own shape.
+    /// The embedding tables, each in its own shape, by their index among the parameters.
     pub(crate) tables: BTreeMap<usize, Tensor>,
 }
 
@@ -27,7 +27,7 @@ impl DeviceWeights {
         Ok(Self { flat: flat.view(0, &[flat.len() as i64])?.f_to_device(device)?, tables })
     }
 
-    /// Another handle to the same memory.
+    /// Returns another handle to the same memory.
     pub(super) fn handle(&self) -> Self {
         let tables = self.tables.iter().map(|(&index, table)| (index, table.shallow_clone()));
         Self { flat: self.flat.shallow_clone(), tables: tables.collect() }
@@ -57,7 +57,7 @@ pub(super) fn write_buffers(tensors: &[Tensor], values: &[Bytes]) -> Result<()> 
     Ok(())
 }
 
-/// The reverse, with one wait.
+/// Reads buffers from a GPU, in one transfer.
 pub(super) fn read_buffers(tensors: &[Tensor]) -> Result<Vec<Bytes>> {
     let each = tensors.iter().map(as_bytes).collect::<Result<Vec<_>>>()?;
     let mut joined = Bytes::from(bytes_of(&Tensor::f_cat(&each, 0)?)?);

@@ -4,8 +4,8 @@ use tch::Tensor;
 
 use crate::Result;
 
-/// `neighbours` is the transposed adjacency.
-pub(super) fn run(
+/// Maps `[steps, inputs, columns]` to `[steps, hidden, columns]`. `neighbours` is the transposed adjacency.
+pub(super) fn forward(
     input: &Tensor,
     weight: &Tensor,
     neighbours: Option<&Tensor>,
@@ -14,7 +14,8 @@ pub(super) fn run(
     let (_, inputs, columns) = input.size3()?;
     let hidden = weight.size()[1] - inputs - 1;
     let parts = weight.f_split_with_sizes([inputs, hidden, 1], 1)?;
-    let (given, recurrent) = (parts[0].f_matmul(input)?.f_add(&parts[2])?, parts[1].f_contiguous()?);
+    let given = parts[0].f_matmul(input)?.f_add(&parts[2])?;
+    let recurrent = parts[1].f_contiguous()?;
     let mut state = Tensor::f_zeros([hidden, columns], (input.kind(), input.device()))?;
     let mut outputs = vec![state.shallow_clone()];
     for (at, given) in given.f_unbind(0)?.into_iter().enumerate() {

@@ -1,15 +1,28 @@
-//! Some rows of a table: its gradient, or its new weights.
+//! A parameter's gradient: dense, or only the rows of an embedding table that were looked up.
 
 use std::ops::Range;
 
+use tch::Tensor;
+
+/// One micro-batch's gradient of one parameter.
+pub(crate) enum Gradient {
+    Dense(Tensor),
+    /// The gradient of a table on the host.
+    Rows(Rows),
+    /// The gradient of a table on a GPU. Each lookup gives its ids, repeats included, and a row for each id.
+    Uses(Vec<(Vec<u32>, Tensor)>),
+}
+
+/// Some rows of a table: their gradient, or their new weights.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Rows {
-    /// Rising.
+    /// The rows' ids, in ascending order.
     pub(crate) ids: Vec<u32>,
-    /// Row after row.
+    /// The rows' values, in row-major order.
     pub(crate) values: Vec<f32>,
 }
 
+/// A borrowed view of [`Rows`].
 #[derive(Clone, Copy)]
 pub(crate) struct RowsRef<'a> {
     pub(crate) ids: &'a [u32],
@@ -21,7 +34,7 @@ impl Rows {
         RowsRef { ids: &self.ids, values: &self.values }
     }
 
-    /// Those with these ids.
+    /// Returns the rows whose ids are in this range.
     pub(crate) fn within(&self, ids: Range<usize>) -> RowsRef<'_> {
         let [start, end] =
             [ids.start, ids.end].map(|edge| self.ids.partition_point(|&id| (id as usize) < edge));
@@ -36,13 +49,15 @@ impl<'a> RowsRef<'a> {
         self.ids.iter().map(|&id| id as usize).zip(self.values.chunks(width))
     }
 
-    /// A row that only one side has is copied, so the sum does not depend on what else is in the lists.
+    /// Adds the rows that have equal ids. A row that only one side has is copied, so the sum does not depend
+    /// on what else is in the lists.
     pub(crate) fn plus(self, other: Self) -> Rows {
         let mut sum = Rows {
             ids: Vec::with_capacity(self.ids.len() + other.ids.len()),
             values: Vec::with_capacity(self.values.len() + other.values.len()),
         };
-        let (mut left, mut right) = (self.iter().peekable(), other.iter().peekable());
+        let mut left = self.iter().peekable();
+        let mut right = other.iter().peekable();
         while let Some(id) = [left.peek(), right.peek()].into_iter().flatten().map(|(id, _)| *id).min() {
             sum.ids.push(id as u32);
             match (left.next_if(|(next, _)| *next == id), right.next_if(|(next, _)| *next == id)) {

@@ -10,34 +10,37 @@ use std::sync::Arc;
 use tch::{Kind, Tensor};
 
 use self::cell::Graph;
-use super::hardware::widened;
-use super::{Dropout, Init, MicroBatch, Vars};
+use super::dropout::Dropout;
 use crate::device::{Aligned, Autocast, Floats};
+use crate::nn::hardware::widened;
+use crate::nn::micro_batch::MicroBatch;
+use crate::nn::vars::{Init, Vars};
 use crate::{Error, Result};
 
 /// One layer of long short-term memory, which starts each sequence from a state of zero.
 ///
 /// On the CPU the whole sequence is one function with its own backward pass, so a step costs no autograd nodes.
 /// On a GPU it is a loop of tensor operations. It always works in `f32`.
+#[doc(alias = "RNN")]
 pub struct Lstm {
     name: String,
     inputs: i64,
     hidden: i64,
-    kind: Parameters,
+    parameters: Parameters,
     dropout: Option<Dropout>,
     /// The transposed adjacency, on the layer's device.
     neighbours: Option<Tensor>,
 }
 
 enum Parameters {
-    /// Each for the input and for the hidden state.
+    /// Each pair has one tensor for the input and one for the hidden state.
     Plain { weights: [Tensor; 2], biases: [Tensor; 2] },
     /// The weights are transposed. The message has a weight and a bias.
     Graph { weights: [Tensor; 2], bias: Tensor, message: [Tensor; 2], graph: Arc<Graph> },
 }
 
 impl Lstm {
-    /// With the names, shapes and initial values of `torch.nn.LSTM`.
+    /// Creates a layer with the names, shapes and initial values of `torch.nn.LSTM`.
     pub fn new(vars: Vars, inputs: i64, hidden: i64) -> Result<Self> {
         check_sizes(&vars, inputs, hidden)?;
         let parameter =
@@ -51,13 +54,13 @@ impl Lstm {
             name: vars.name(),
             inputs,
             hidden,
-            kind: Parameters::Plain { weights, biases },
+            parameters: Parameters::Plain { weights, biases },
             dropout: None,
             neighbours: None,
         })
     }
 
-    /// The recurrent graph network of Jia et al. (2021), with the names, shapes and initial values
+    /// Creates the recurrent graph network of Jia et al. (2021), with the names, shapes and initial values
     /// of river-dl's `RGCN_v1`. Each node adds its neighbours' messages to its state:
     ///
     /// ```text
@@ -66,6 +69,7 @@ impl Lstm {
     /// ```
     ///
     /// `adjacency` is `[nodes, nodes]`, and is neither trained nor saved.
+    #[doc(alias = "RGCN")]
     pub fn over_graph(vars: Vars, inputs: i64, hidden: i64, adjacency: &Tensor) -> Result<Self> {
         check_sizes(&vars, inputs, hidden)?;
         let nodes = match adjacency.size()[..] {
@@ -90,13 +94,20 @@ impl Lstm {
         let neighbours = adjacency.f_tr()?.f_to_kind(Kind::Float)?.f_to_device(vars.device())?;
         let weight = |name, rows, columns| vars.parameter(name, &[rows, columns], Init::GlorotUniform);
         let bias = |name, len| vars.parameter(name, &[len], Init::Constant(0.0));
-        let kind = Parameters::Graph {
+        let parameters = Parameters::Graph {
             weights: [weight("weight_ih", inputs, 4 * hidden), weight("weight_hh", hidden, 4 * hidden)],
             bias: bias("bias", 4 * hidden),
             message: [weight("weight_q", hidden, hidden), bias("bias_q", hidden)],
             graph: Arc::new(graph),
         };
-        Ok(Self { name: vars.name(), inputs, hidden, kind, dropout: None, neighbours: Some(neighbours) })
+        Ok(Self {
+            name: vars.name(),
+            inputs,
+            hidden,
+            parameters,
+            dropout: None,
+            neighbours: Some(neighbours),
+        })
     }
 
     /// Drops elements of the candidate `g`, afresh in each step (Semeniuta et al., 2016).
@@ -107,10 +118,12 @@ impl Lstm {
     /// Maps `[rows, ..., steps, inputs]` to `[rows, ..., steps, hidden]`. Over a graph, the dimension
     /// before the steps is the nodes, so a sample holds all of them.
     pub fn forward(&self, input: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
-        let (input, _exact) = (&widened(input)?, Autocast::to(Kind::Float, input.device()));
+        let input = &widened(input)?;
+        let _no_autocast = Autocast::to(Kind::Float, input.device());
         let (weight, graph) = self.stacked()?;
         let mut shape = input.size();
         let steps = match (&shape[..], &graph) {
+            _ if input.kind() != Kind::Float || input.numel() == 0 => None,
             ([_, .., steps, inputs], None) if *inputs == self.inputs => Some(*steps),
             ([_, .., nodes, steps, inputs], Some(graph))
                 if (*nodes, *inputs) == (graph.nodes as i64, self.inputs) =>
@@ -119,7 +132,7 @@ impl Lstm {
             }
             _ => None,
         };
-        let Some(steps) = steps.filter(|_| input.kind() == Kind::Float && input.numel() > 0) else {
+        let Some(steps) = steps else {
             let nodes = graph.map(|graph| format!("{}, ", graph.nodes)).unwrap_or_default();
             return Err(Error::user(format!(
                 "layer {:?} takes Float of shape [rows, {nodes}steps, {}], and got {:?} of shape {shape:?}",
@@ -142,16 +155,16 @@ impl Lstm {
         };
         let input = by_step(input, self.inputs)?;
         let output = if weight.device().is_cuda() {
-            unrolled::run(&input, &weight, self.neighbours.as_ref(), mask)
+            unrolled::forward(&input, &weight, self.neighbours.as_ref(), mask)
         } else {
-            cell::run(&input, &weight, graph, mask)
+            cell::forward(&input, &weight, graph, mask)
         }?;
         Ok(output.f_permute([2, 0, 1])?.f_view(&shape[..])?)
     }
 
-    /// All parameters as one matrix, with a column for each input, each hidden unit and the bias.
+    /// Returns all parameters as one matrix, with a column for each input, each hidden unit and the bias.
     fn stacked(&self) -> Result<(Tensor, Option<Arc<Graph>>)> {
-        Ok(match &self.kind {
+        Ok(match &self.parameters {
             Parameters::Plain { weights: [input, hidden], biases } => {
                 (Tensor::f_cat(&[input, hidden, &biases[0].f_add(&biases[1])?.f_unsqueeze(1)?], 1)?, None)
             }

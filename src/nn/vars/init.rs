@@ -7,9 +7,10 @@ use crate::Rng;
 /// The deviation of a standard normal distribution that is cut at ±2.
 const TRUNCATED_DEVIATION: f64 = 0.879_625_661_034_239_8;
 
-/// How a parameter starts. Fans follow PyTorch's layout, `[outputs, inputs, kernel...]`.
+/// How a parameter is initialised. Fans follow PyTorch's layout, `[outputs, inputs, kernel...]`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
+#[doc(alias = "initializer")]
 pub enum Init {
     /// Every element has this value.
     Constant(f64),
@@ -20,22 +21,25 @@ pub enum Init {
     /// Like `Normal`, but a draw beyond two deviations is drawn again.
     TruncatedNormal(f64),
     /// Keras's `glorot_uniform`: uniform in ±√(6 / (fan in + fan out)).
+    #[doc(alias = "xavier_uniform")]
     GlorotUniform,
     /// Keras's `glorot_normal`: truncated, with a variance of 2 / (fan in + fan out).
+    #[doc(alias = "xavier_normal")]
     GlorotNormal,
     /// Keras's `he_normal`: truncated, with a variance of 2 / fan in.
+    #[doc(alias = "kaiming_normal")]
     HeNormal,
 }
 
 impl Init {
-    pub(super) fn draw(self, shape: &[i64], rng: Rng) -> Tensor {
+    pub(in crate::nn) fn draw(self, shape: &[i64], rng: Rng) -> Tensor {
         let mut values = vec![0.0; shape.iter().product::<i64>() as usize];
         self.fill(shape, rng, &mut values);
         Tensor::from_slice(&values).view(shape).detach()
     }
 
-    /// Some values of a parameter of `shape`.
-    pub(super) fn fill(self, shape: &[i64], mut rng: Rng, values: &mut [f32]) {
+    /// Fills `values`, which may be only a part of a parameter of `shape`.
+    pub(in crate::nn) fn fill(self, shape: &[i64], mut rng: Rng, values: &mut [f32]) {
         let (fan_in, fan_out) = match shape {
             [] => (1, 1),
             [len] => (*len, *len),
@@ -44,7 +48,8 @@ impl Init {
                 (inputs * area, outputs * area)
             }
         };
-        let (fan_in, fans) = (fan_in as f64, (fan_in + fan_out) as f64);
+        let fans = (fan_in + fan_out) as f64;
+        let fan_in = fan_in as f64;
         let uniform = |rng: &mut Rng| 2.0 * rng.uniform() - 1.0;
         let truncated = |rng: &mut Rng| loop {
             let value = rng.normal();

@@ -1,19 +1,21 @@
 //! Lists of ids, for embeddings.
 
-/// A list of ids of any length for each row. Collect it from the lists.
+/// A list of ids of any length for each row. Create it by collecting the lists.
 ///
 /// ```
 /// let bags: epochflow::nn::Bags = [vec![3, 7], vec![], vec![3]].into_iter().collect();
 /// assert_eq!(bags.lists().map(<[i64]>::len).collect::<Vec<_>>(), [2, 0, 1]);
 /// ```
 #[derive(Clone, Debug, Default, PartialEq)]
+#[doc(alias("EmbeddingBag", "offsets", "ragged", "jagged"))]
 pub struct Bags {
     ids: Vec<i64>,
+    /// Where each list ends in `ids`.
     ends: Vec<usize>,
 }
 
 impl Bags {
-    /// Each row's ids.
+    /// Returns each row's ids.
     pub fn lists(&self) -> impl ExactSizeIterator<Item = &[i64]> {
         (0..self.ends.len()).map(|row| self.list(row))
     }
@@ -31,7 +33,9 @@ impl Bags {
 impl<L: IntoIterator<Item = i64>> FromIterator<L> for Bags {
     fn from_iter<I: IntoIterator<Item = L>>(lists: I) -> Self {
         let mut bags = Self::default();
-        lists.into_iter().for_each(|list| bags.push(list));
+        for list in lists {
+            bags.push(list);
+        }
         bags
     }
 }

@@ -1,6 +1,6 @@
 //! The sigmoid and tanh as plain arithmetic, which vectorises. Both are within 3e-7 of the true value.
 
-/// `eˣ`, for an `x` that is cut to where the result is a normal number. NaN stays NaN.
+/// Returns `eˣ`, with `x` clamped so that the result is a normal number. NaN stays NaN.
 #[inline(always)]
 fn exp(x: f32) -> f32 {
     /// Adding this rounds to a whole number, and leaves that in the low bits.

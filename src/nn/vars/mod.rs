@@ -1,4 +1,8 @@
-//! Where a model's parameters and buffers are declared.
+//! Where a model declares its parameters, buffers, metrics and embedding tables.
+
+mod init;
+mod meter;
+mod table;
 
 use std::borrow::Borrow;
 use std::cell::RefCell;
@@ -8,13 +12,14 @@ use std::sync::Arc;
 
 use tch::{Device, Tensor, nn};
 
-use super::embedding::Table;
-use super::{Init, Meter};
+pub use self::init::Init;
+pub use self::meter::Meter;
+pub(super) use self::table::Table;
 use crate::data::Fitted;
 use crate::metrics::Metric;
 use crate::order::Key;
 
-/// Whose defaults the layers take.
+/// The framework whose defaults the layers take.
 ///
 /// | | `PyTorch` | `Keras` |
 /// |---|---|---|
@@ -24,20 +29,21 @@ use crate::order::Key;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Convention {
-    /// As in `torch.nn`.
+    /// The defaults of `torch.nn`.
     #[default]
     PyTorch,
-    /// As in `keras.layers`.
+    /// The defaults of `keras.layers`.
     Keras,
 }
 
-/// A place in a model's tree of names. `vars / "encoder" / 0` is the place `encoder.0`.
+/// A path in a model's tree of names, under which layers declare their tensors. `vars / "encoder" / 0` is the
+/// path `encoder.0`.
 ///
-/// It can stand wherever a `tch::nn` layer takes a path.
+/// You can pass it wherever a `tch::nn` layer takes a path.
 #[derive(Clone, Debug)]
+#[doc(alias("VarStore", "VarBuilder", "Path", "scope"))]
 pub struct Vars<'a> {
     path: nn::Path<'a>,
-
     key: Key,
     pub(super) convention: Convention,
     declared: &'a RefCell<Declared>,
@@ -48,7 +54,7 @@ pub struct Vars<'a> {
 #[derive(Debug, Default)]
 pub(super) struct Declared {
     pub(super) meters: Vec<Meter>,
-    /// A second name of a tensor, and its first.
+    /// Pairs of an alias and the name of the tensor that it stands for.
     pub(super) aliases: Vec<(String, String)>,
     pub(super) tables: Vec<Arc<Table>>,
 }
@@ -63,12 +69,13 @@ impl<'a> Vars<'a> {
         Self { path: store.root(), key, convention: Convention::default(), declared, fitted }
     }
 
-    /// The same place, with other defaults for the layers in and below it.
+    /// Returns the same path, with other defaults for the layers in and below it.
     pub fn with_convention(&self, convention: Convention) -> Self {
         Self { convention, ..self.clone() }
     }
 
     /// Declares a parameter. Its initial value depends only on the seed, its full name and shape.
+    #[doc(alias("register_parameter", "add_weight"))]
     pub fn parameter(&self, name: &str, shape: &[i64], init: Init) -> Tensor {
         let tensor = init.draw(shape, self.key_of(&self.path.path(name)).rng());
         self.path.add(name, tensor.to_device(self.device()), true)
@@ -78,6 +85,7 @@ impl<'a> Vars<'a> {
     ///
     /// A model may change it in place. After each step, every replica takes the value that the
     /// batch's first micro-batch left.
+    #[doc(alias = "register_buffer")]
     pub fn buffer(&self, name: &str, initial: Tensor) -> Tensor {
         self.path.add(name, initial.to_device(self.device()), false)
     }
@@ -90,34 +98,35 @@ impl<'a> Vars<'a> {
         meter
     }
 
-    /// Also saves the tensor of the full name `original` as `name`, as PyTorch does with tied weights.
+    /// Saves the tensor whose full name is `original` under `name` too, as PyTorch does with tied weights.
+    #[doc(alias = "tie_weights")]
     pub fn alias(&self, name: &str, original: &str) {
         self.declared.borrow_mut().aliases.push((self.path.path(name), original.to_owned()));
     }
 
-    /// What the [fit pass](crate::Pipeline::fit) has learnt: a vocabulary's size for an embedding, or
-    /// a target's mean to predict in its units.
+    /// Returns what the [fit pass](crate::Pipeline::fit) has learnt, such as a vocabulary's size for an
+    /// embedding, or a target's mean to predict in its units.
     pub fn fitted(&self) -> &Arc<Fitted> {
         self.fitted
     }
 
-    /// Where this build of the model runs. Parameters and buffers go there by themselves, and a
-    /// constant tensor of your own must be put there.
+    /// Returns the device that this build of the model runs on. Parameters and buffers are moved there for
+    /// you, but you must move your own constant tensors.
     pub fn device(&self) -> Device {
         self.path.device()
     }
 
-    /// The place as tch knows it.
+    /// Returns the path as tch's own type.
     pub fn path(&self) -> &nn::Path<'a> {
         &self.path
     }
 
-    /// That of the initial values of the parameter with this full name.
+    /// Returns the random key for the initial values of the parameter with this full name.
     pub(super) fn key_of(&self, name: &str) -> Key {
         self.key.named("weights").named(name)
     }
 
-    pub(super) fn declare(&self, table: Arc<Table>) {
+    pub(super) fn declare_table(&self, table: Arc<Table>) {
         self.declared.borrow_mut().tables.push(table);
     }
 

@@ -1,12 +1,12 @@
-//! Losses as sums and counts, so that the batch's loss is never a mean of means.
+//! The loss that a model returns: named heads, each a sum and a count.
 
 use std::ops::Add;
 
 use tch::{Kind, Reduction, Tensor};
 
-use super::MicroBatch;
-use super::hardware::widened;
 use crate::metrics::doubles;
+use crate::nn::hardware::widened;
+use crate::nn::micro_batch::MicroBatch;
 use crate::{Error, Result};
 
 /// One micro-batch's part of the loss: one or more named and weighted heads, joined by `+`.
@@ -23,25 +23,27 @@ use crate::{Error, Result};
 /// }
 /// ```
 #[derive(Debug)]
+#[doc(alias = "criterion")]
 pub struct Loss {
-    pub(super) heads: Vec<Head>,
+    pub(in crate::nn) heads: Vec<Head>,
 }
 
 #[derive(Debug)]
-pub(super) struct Head {
+pub(in crate::nn) struct Head {
     pub(super) name: String,
     pub(super) weight: f64,
     pub(super) sum: Tensor,
     pub(super) count: Count,
 }
 
+/// How to find the number that a head's sum is divided by.
 #[derive(Debug)]
 pub(super) enum Count {
-    /// `terms` for each of `rows`, which must be all of the micro-batch's.
+    /// The head has `terms` terms for each of `rows` rows, which must be all of the micro-batch's.
     PerRow { rows: i64, terms: i64 },
-    /// Depends on the data, so the micro-batches must add theirs up.
+    /// The micro-batch's own count. It depends on the data, so the micro-batches must add their counts up.
     Given(f64),
-    /// The whole batch's, which the model has added up itself.
+    /// The whole batch's count, which the model has added up itself.
     Total(f64),
     /// The sum is the whole batch's value already.
     Whole,
@@ -49,23 +51,26 @@ pub(super) enum Count {
 
 impl Loss {
     /// The mean of `terms`, whose first dimension is the micro-batch's rows.
+    #[doc(alias("mean", "reduction"))]
     pub fn per_row(terms: &Tensor) -> Result<Self> {
         Ok(Self::head("loss", widened(terms)?.f_sum(None)?, per_row(terms)?))
     }
 
-    /// The sum of `count` terms, for when the data decides how many there are: labelled rows,
-    /// tokens, observations. A head with no terms in the whole batch is left out of that step.
+    /// The mean of `count` terms that add up to `sum`, for when the data decides how many there are: labelled
+    /// rows, tokens, observations. A head with no terms in the whole batch is left out of that step.
     ///
     /// This costs a round trip between the forward and the backward pass, during which all of a
     /// worker's micro-batches hold their activations. [`out_of`](Self::out_of) avoids that.
+    #[doc(alias("ignore_index", "num_items", "token_mean"))]
     pub fn counted(sum: &Tensor, count: f64) -> Result<Self> {
         Ok(Self::head("loss", scalar(sum)?, Count::Given(checked(count)?)))
     }
 
-    /// Like [`counted`](Self::counted), given the whole batch's count.
+    /// The same mean as [`counted`](Self::counted), given the whole batch's count.
     ///
-    /// Take that from a [global sum](MicroBatch::global_sum) before running the model. A
+    /// Take that count from a [global sum](MicroBatch::global_sum) before running the model. A
     /// worker's micro-batches then go forward and backward one at a time, which bounds memory.
+    #[doc(alias("num_items_in_batch", "global_batch_size"))]
     pub fn out_of(sum: &Tensor, total_count: f64) -> Result<Self> {
         Ok(Self::head("loss", scalar(sum)?, Count::Total(checked(total_count)?)))
     }
@@ -74,6 +79,7 @@ impl Loss {
     ///
     /// This divides by the whole batch's sum of weights, as PyTorch does with class weights. Keras
     /// divides by the rows, which is [`per_row`](Self::per_row) of `terms * weights`.
+    #[doc(alias = "sample_weight")]
     pub fn weighted_mean(terms: &Tensor, weights: &Tensor) -> Result<Self> {
         same_shape(terms, weights)?;
         Self::counted(
@@ -82,7 +88,8 @@ impl Loss {
         )
     }
 
-    /// As PyTorch's `cross_entropy` with `weight`, which has an entry for each class.
+    /// The cross-entropy with a weight for each class, as PyTorch's `cross_entropy` computes it with
+    /// `weight`.
     pub fn weighted_cross_entropy(logits: &Tensor, classes: &Tensor, class_weights: &Tensor) -> Result<Self> {
         let terms = cross_entropy(logits, classes, Reduction::None)?;
         Ok(Self::weighted_mean(&terms, &class_weights.f_take(classes)?)?.named("cross_entropy"))
@@ -90,11 +97,13 @@ impl Loss {
 
     /// A value that is the same in every micro-batch: a penalty on the weights, or a function of
     /// [global sums](MicroBatch::global_sum) such as a root mean square. It counts once.
+    #[doc(alias("regularization", "penalty"))]
     pub fn global(value: &Tensor) -> Result<Self> {
         Ok(Self::head("loss", scalar(value)?, Count::Whole))
     }
 
     /// The mean squared error over all elements. The shapes must be equal.
+    #[doc(alias("MSELoss", "mse_loss"))]
     pub fn mse(prediction: &Tensor, target: &Tensor) -> Result<Self> {
         same_shape(prediction, target)?;
         Ok(Self::head(
@@ -115,8 +124,9 @@ impl Loss {
             widened(prediction)?.f_sub(target)?.f_masked_fill(&missing, 0.0)?.f_square()?.f_sum(None)?;
         let own =
             [squares.f_detach()?.f_to_kind(Kind::Double)?, missing.f_logical_not()?.f_sum(Kind::Double)?];
-        let totals = batch.round().forward(doubles(&Tensor::f_stack(&own, 0)?)?)?;
-        let (total, count) = (totals[0], totals[1]);
+        let totals = batch.next_global_sum().forward(doubles(&Tensor::f_stack(&own, 0)?)?)?;
+        let total = totals[0];
+        let count = totals[1];
         // Divided by the count, this adds up to the root, and has its gradient.
         let root = (total / count).sqrt();
         let sum =
@@ -125,6 +135,7 @@ impl Loss {
     }
 
     /// The mean cross-entropy of `logits`, `[rows, classes]`, against class numbers, `[rows]`.
+    #[doc(alias("CrossEntropyLoss", "sparse_categorical_crossentropy"))]
     pub fn cross_entropy(logits: &Tensor, classes: &Tensor) -> Result<Self> {
         let sum = cross_entropy(logits, classes, Reduction::Sum)?;
         let terms = logits.f_select(1, 0)?;
@@ -136,7 +147,8 @@ impl Loss {
     /// `logits` is `[..., classes]`, and `classes` and `mask` have its shape without the last dimension.
     /// It is a [`counted`](Self::counted) head. [`Samples::padded`](crate::Samples::padded) gives such a mask.
     pub fn masked_cross_entropy(logits: &Tensor, classes: &Tensor, mask: &Tensor) -> Result<Self> {
-        let (shape, places) = (logits.size(), mask.size());
+        let shape = logits.size();
+        let places = mask.size();
         let fits = shape.split_last().is_some_and(|(_, rest)| rest == places) && classes.size() == places;
         if !fits || mask.f_kind()? != Kind::Bool || classes.f_is_floating_point()? {
             return Err(Error::user(format!(
@@ -156,6 +168,7 @@ impl Loss {
     }
 
     /// The mean binary cross-entropy of `logits` against targets from 0 to 1, of the same shape.
+    #[doc(alias("BCEWithLogitsLoss", "binary_cross_entropy_with_logits"))]
     pub fn binary_cross_entropy(logits: &Tensor, target: &Tensor) -> Result<Self> {
         same_shape(logits, target)?;
         let sum = widened(logits)?.f_binary_cross_entropy_with_logits::<Tensor>(
@@ -167,7 +180,7 @@ impl Loss {
         Ok(Self::head("binary_cross_entropy", sum, per_row(target)?))
     }
 
-    /// The name in logs and reports. The heads of a loss must have different names.
+    /// Sets the name that logs and reports show. The heads of a loss must have different names.
     pub fn named(mut self, name: &str) -> Self {
         self.heads.iter_mut().for_each(|head| head.name = name.to_owned());
         self
@@ -200,7 +213,7 @@ fn per_row(terms: &Tensor) -> Result<Count> {
     }
 }
 
-/// No class is ignored: its terms would still be counted.
+/// This has no `ignore_index`, because the terms of an ignored class would still be counted.
 fn cross_entropy(logits: &Tensor, classes: &Tensor, reduction: Reduction) -> Result<Tensor> {
     widened(logits)?.f_cross_entropy_loss::<Tensor>(classes, None, reduction, i64::MIN, 0.0).map_err(|cause| {
         Error::user(format!(
@@ -228,7 +241,7 @@ fn scalar(value: &Tensor) -> Result<Tensor> {
     Ok(value.f_sum(Kind::Float)?)
 }
 
-/// `[rows, 1]` against `[rows]` would broadcast, and train on nonsense.
+/// Refuses shapes that differ: `[rows, 1]` against `[rows]` would broadcast, and train on nonsense.
 fn same_shape(prediction: &Tensor, target: &Tensor) -> Result<()> {
     match (prediction.size(), target.size()) {
         (left, right) if left == right => Ok(()),

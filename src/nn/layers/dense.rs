@@ -2,14 +2,16 @@
 
 use tch::{Kind, Tensor, nn};
 
-use super::{Convention, Init, Vars};
 use crate::device::{Autocast, Saved, attach_backward, product};
+use crate::nn::vars::{Convention, Init, Vars};
 use crate::{Error, Result};
 
-/// `input · weightᵀ + bias`, with `weight` of shape `[outputs, inputs]` as in `torch.nn.Linear`.
+/// The fully connected layer, `input · weightᵀ + bias`. Its `weight` has the shape `[outputs, inputs]` as in
+/// `torch.nn.Linear`.
 ///
 /// On the CPU in `f32`, it skips the zeros that a ReLU leaves in its input and in its output's gradient.
 #[derive(Debug)]
+#[doc(alias = "Linear")]
 pub struct Dense {
     name: String,
     weight: Tensor,
@@ -17,7 +19,7 @@ pub struct Dense {
 }
 
 impl Dense {
-    /// A layer that starts as the [`Convention`] of `vars` says.
+    /// Creates a layer that is initialised as the [`Convention`] of `vars` says.
     pub fn new(vars: Vars, inputs: i64, outputs: i64) -> Result<Self> {
         let bound = (inputs as f64).sqrt().recip();
         let (weight, bias) = match vars.convention {
@@ -27,7 +29,7 @@ impl Dense {
         Self::with_init(vars, inputs, outputs, weight, Some(bias))
     }
 
-    /// A layer with chosen initial values, and no bias if that is `None`.
+    /// Creates a layer with chosen initial values. It has no bias if `bias` is `None`.
     pub fn with_init(
         vars: Vars,
         inputs: i64,
@@ -50,7 +52,8 @@ impl Dense {
 
     /// Maps `[..., inputs]` to `[..., outputs]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        let (mut shape, (outputs, inputs)) = (input.size(), self.weight.size2()?);
+        let mut shape = input.size();
+        let (outputs, inputs) = self.weight.size2()?;
         let autocasts = Autocast::is_on(input.device());
         let is_narrow = autocasts && matches!(input.f_kind()?, Kind::Half | Kind::BFloat16);
         if shape.last() != Some(&inputs) || !(is_narrow || input.f_kind()? == Kind::Float) {
@@ -73,7 +76,8 @@ impl Dense {
     }
 
     fn forward_rows(&self, input: &Tensor) -> Result<Tensor> {
-        let (saved, weight) = (Saved::new(input)?, self.weight.f_detach()?);
+        let saved = Saved::new(input)?;
+        let weight = self.weight.f_detach()?;
         let bias = self.bias.as_ref().map(Tensor::f_detach).transpose()?;
         let output = product(saved.get()?, &weight.f_tr()?, bias.as_ref())?;
 

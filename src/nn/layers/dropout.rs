@@ -2,9 +2,10 @@
 
 use tch::{Device, Kind, Tensor};
 
-use super::{MicroBatch, Vars};
 use crate::device::{fill_floats, upload};
-use crate::order::{GOLDEN_RATIO, MIXING};
+use crate::nn::micro_batch::MicroBatch;
+use crate::nn::vars::Vars;
+use crate::order::{GOLDEN_RATIO, MIXING, rng_state};
 use crate::{Error, Result, Rng};
 
 /// Zeroes each element with a given probability, and scales the others to keep the mean.
@@ -18,7 +19,7 @@ pub struct Dropout {
 }
 
 impl Dropout {
-    /// A layer that drops elements with `probability`, which must be at least 0 and below 1.
+    /// Creates a layer that drops elements with `probability`, which must be at least 0 and below 1.
     pub fn new(vars: Vars, probability: f64) -> Result<Self> {
         let name = vars.name();
         if !(0.0..1.0).contains(&probability) {
@@ -33,7 +34,8 @@ impl Dropout {
         batch.is_training() && self.probability > 0.0
     }
 
-    /// The first dimension of `input` must be the rows of `batch`. Outside training it changes nothing.
+    /// Drops elements of `input`, whose first dimension must be the rows of `batch`. Outside training it
+    /// changes nothing.
     pub fn forward(&self, input: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
         let shape = input.size();
         if shape.first() != Some(&(batch.len() as i64)) {
@@ -46,10 +48,11 @@ impl Dropout {
         if !self.acts_on(batch) || input.numel() == 0 {
             return Ok(input.shallow_clone());
         }
-        let purpose = format!("dropout {} {}", self.name, batch.earlier_uses(&self.name));
+        let purpose = format!("dropout {} {}", self.name, batch.count_use(&self.name));
         let threshold = (self.probability * 2_f64.powi(32)) as u32;
         let scale = (1.0 / (1.0 - self.probability)) as f32;
-        let (rngs, width) = (batch.rngs(&purpose), input.numel() / batch.len());
+        let rngs = batch.rngs(&purpose);
+        let width = input.numel() / batch.len();
         let mask = match input.device() {
             Device::Cpu => fill_floats(&shape, |mask| {
                 for (row, mut rng) in mask.chunks_mut(width).zip(rngs) {
@@ -69,14 +72,13 @@ impl Dropout {
     }
 }
 
-/// The high halves of each generator's first `count` draws, computed on `device`.
+/// Returns the high halves of each generator's first `count` draws, computed on `device`.
 fn high_bits(rngs: impl Iterator<Item = Rng>, count: usize, device: Device) -> Result<Tensor> {
     // libtorch's integers wrap as ours do, but its shift keeps the sign.
     let shifted = |bits: &Tensor, by: u32| {
         bits.f_bitwise_right_shift_tensor_scalar(i64::from(by))?.f_bitwise_and_((u64::MAX >> by) as i64)
     };
-    let states =
-        Tensor::f_from_slice(&rngs.map(|rng| crate::order::rng_state(&rng) as i64).collect::<Vec<_>>())?;
+    let states = Tensor::f_from_slice(&rngs.map(|rng| rng_state(&rng) as i64).collect::<Vec<_>>())?;
     let steps = Tensor::f_arange_start(1, count as i64 + 1, (Kind::Int64, device))?
         .f_mul_scalar_(GOLDEN_RATIO as i64)?;
     let mut bits = upload(states, device)?.f_unsqueeze(1)?.f_add(&steps)?;

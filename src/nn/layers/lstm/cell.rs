@@ -1,7 +1,9 @@
 //! A whole sequence of LSTM steps as one autograd function.
 //!
-//! Within a step, everything is a matrix with a column for each sequence. A gate is then one run of
-//! memory, and all gates come from one product: `weight · [input; hidden; 1]`.
+//! Within a step, everything is a matrix with a column for each sequence. A gate is then one contiguous
+//! slice, and all gates come from one product: `weight · [input; hidden; 1]`.
+//!
+//! `d_x` is the gradient of the loss with respect to `x`.
 
 use std::sync::Arc;
 
@@ -25,7 +27,7 @@ struct Cell {
     /// A block of `hidden` rows for each of the gates i, f, g and o, and with a graph for the message.
     weight: Aligned,
     graph: Option<Arc<Graph>>,
-    /// Multiplies g. By step, like the output.
+    /// The dropout mask that multiplies g. It has the output's layout.
     mask: Option<Floats>,
 }
 
@@ -41,13 +43,14 @@ struct Step {
 }
 
 /// Maps `[steps, inputs, columns]` to `[steps, hidden, columns]`, from a state of zero.
-pub(super) fn run(
+pub(super) fn forward(
     input: &Tensor,
     weight: &Tensor,
     graph: Option<Arc<Graph>>,
     mask: Option<Tensor>,
 ) -> Result<Tensor> {
-    let ((steps, inputs, columns), weight_shape) = (input.size3()?, weight.size());
+    let (steps, inputs, columns) = input.size3()?;
+    let weight_shape = weight.size();
     let hidden = weight_shape[1] - inputs - 1;
     let mut cell = Cell {
         inputs: inputs as usize,
@@ -58,15 +61,16 @@ pub(super) fn run(
         mask: mask.map(Floats::new).transpose()?,
     };
     cell.weight.copy_from_slice(&Floats::new(weight.f_detach()?)?);
-    let (values, mut saved) = (Floats::new(input.f_detach()?)?, Vec::new());
-    let (needs_backward, input_has_gradient) =
-        (weight.requires_grad() || input.requires_grad(), input.requires_grad());
+    let values = Floats::new(input.f_detach()?)?;
+    let mut saved = Vec::new();
+    let needs_backward = weight.requires_grad() || input.requires_grad();
+    let input_has_gradient = input.requires_grad();
     let output = fill_floats(&[steps, hidden, columns], |output| {
         cell.forward(&values, output, |step| saved.extend(needs_backward.then_some(step)))
     })?;
     attach_backward(output, &[weight, input], move |gradient| {
-        let (gradient, mut for_weight) =
-            (Floats::new(gradient.shallow_clone())?, Aligned::zeros(cell.weight.len()));
+        let gradient = Floats::new(gradient.shallow_clone())?;
+        let mut for_weight = Aligned::zeros(cell.weight.len());
         let for_input = fill_floats(&[steps, inputs, columns], |for_input| {
             cell.backward(&saved, &gradient, &mut for_weight, for_input)
         })?;
@@ -76,11 +80,12 @@ pub(super) fn run(
 }
 
 impl Cell {
-    /// The floats of one gate.
+    /// Returns the number of floats in one gate.
     fn area(&self) -> usize {
         self.hidden * self.columns
     }
 
+    /// Returns the number of rows in `[input; hidden; 1]`.
     fn depth(&self) -> usize {
         self.inputs + self.hidden + 1
     }
@@ -90,9 +95,11 @@ impl Cell {
     }
 
     fn forward(&self, input: &[f32], output: &mut [f32], mut keep: impl FnMut(Step)) -> Result<()> {
-        let (area, given, weight) =
-            (self.area(), self.inputs * self.columns, Matrix::new(&self.weight, self.depth()));
-        let (mut state, ones) = (Aligned::zeros(area), vec![1.0; area]);
+        let area = self.area();
+        let given = self.inputs * self.columns;
+        let weight = Matrix::new(&self.weight, self.depth());
+        let mut state = Aligned::zeros(area);
+        let ones = vec![1.0; area];
         for (at, input) in input.chunks(given).enumerate() {
             let (earlier, output) = output.split_at_mut(at * area);
             let mut stacked = Aligned::zeros(self.depth() * self.columns);
@@ -105,13 +112,20 @@ impl Cell {
             weight.add_product(Matrix::new(&stacked, self.columns), &mut gates)?;
             activate(&mut gates, area);
 
-            let (mut carried, mut squashed) =
-                (std::mem::replace(&mut state, Aligned::zeros(area)), Aligned::zeros(area));
+            let mut carried = std::mem::replace(&mut state, Aligned::zeros(area));
+            let mut squashed = Aligned::zeros(area);
             if let Some(graph) = &self.graph {
                 let messages = Matrix::new(&gates[4 * area..], graph.nodes);
                 messages.add_product(Matrix::new(&graph.transposed, graph.nodes), &mut carried)?;
             }
-            advance(&gates, &carried, self.mask(at, &ones), &mut state, &mut squashed, &mut output[..area]);
+            step_forward(
+                &gates,
+                &carried,
+                self.mask(at, &ones),
+                &mut state,
+                &mut squashed,
+                &mut output[..area],
+            );
             keep(Step { stacked, gates, carried, squashed });
         }
         Ok(())
@@ -124,31 +138,32 @@ impl Cell {
         for_weight: &mut [f32],
         for_input: &mut [f32],
     ) -> Result<()> {
-        let (area, given, weight) =
-            (self.area(), self.inputs * self.columns, Matrix::new(&self.weight, self.depth()));
-        let (mut for_state, mut for_stacked) =
-            (Aligned::zeros(area), Aligned::zeros(self.depth() * self.columns));
-        let (mut for_gates, ones) =
-            (Aligned::zeros(self.weight.len() / self.depth() * self.columns), vec![1.0; area]);
+        let area = self.area();
+        let given = self.inputs * self.columns;
+        let weight = Matrix::new(&self.weight, self.depth());
+        let mut d_state = Aligned::zeros(area);
+        let mut d_stacked = Aligned::zeros(self.depth() * self.columns);
+        let mut d_gates = Aligned::zeros(self.weight.len() / self.depth() * self.columns);
+        let ones = vec![1.0; area];
         for (at, step) in steps.iter().enumerate().rev() {
-            let (for_four, for_messages) = for_gates.split_at_mut(4 * area);
-            let for_hidden = [&gradient[at * area..], &for_stacked[given..]];
-            retreat(step, self.mask(at, &ones), for_hidden, &mut for_state, for_four);
+            let (d_ifgo, d_messages) = d_gates.split_at_mut(4 * area);
+            let d_hidden = [&gradient[at * area..], &d_stacked[given..]];
+            step_backward(step, self.mask(at, &ones), d_hidden, &mut d_state, d_ifgo);
             if let Some(graph) = &self.graph {
-                for_messages.fill(0.0);
+                d_messages.fill(0.0);
                 let adjacency = Matrix::new(&graph.adjacency, graph.nodes);
-                Matrix::new(&for_state, graph.nodes).add_product(adjacency, for_messages)?;
+                Matrix::new(&d_state, graph.nodes).add_product(adjacency, d_messages)?;
                 let messages = &step.gates[4 * area..];
-                for_messages
+                d_messages
                     .iter_mut()
                     .zip(messages)
                     .for_each(|(slope, message)| *slope *= 1.0 - message * message);
             }
-            let for_gates = Matrix::new(&for_gates, self.columns);
-            for_gates.add_product(Matrix::new(&step.stacked, self.columns).transposed(), for_weight)?;
-            for_stacked.fill(0.0);
-            weight.transposed().add_product(for_gates, &mut for_stacked)?;
-            for_input[at * given..][..given].copy_from_slice(&for_stacked[..given]);
+            let d_gates = Matrix::new(&d_gates, self.columns);
+            d_gates.add_product(Matrix::new(&step.stacked, self.columns).transposed(), for_weight)?;
+            d_stacked.fill(0.0);
+            weight.transposed().add_product(d_gates, &mut d_stacked)?;
+            for_input[at * given..][..given].copy_from_slice(&d_stacked[..given]);
         }
         Ok(())
     }
@@ -173,8 +188,8 @@ fn activate(gates: &mut [f32], area: usize) {
     );
 }
 
-/// From the gates to the new state and output.
-fn advance(
+/// Computes the new state and output from the gates.
+fn step_forward(
     gates: &[f32],
     carried: &[f32],
     mask: &[f32],
@@ -186,14 +201,14 @@ fn advance(
         #[inline(always)]
         || {
             let area = state.len();
-            let (i, f, g, o) = (
-                &gates[..area],
-                &gates[area..][..area],
-                &gates[2 * area..][..area],
-                &gates[3 * area..][..area],
-            );
-            let (carried, mask, squashed, output) =
-                (&carried[..area], &mask[..area], &mut squashed[..area], &mut output[..area]);
+            let i = &gates[..area];
+            let f = &gates[area..][..area];
+            let g = &gates[2 * area..][..area];
+            let o = &gates[3 * area..][..area];
+            let carried = &carried[..area];
+            let mask = &mask[..area];
+            let squashed = &mut squashed[..area];
+            let output = &mut output[..area];
             for at in 0..area {
                 state[at] = f[at] * carried[at] + i[at] * g[at] * mask[at];
             }
@@ -205,38 +220,41 @@ fn advance(
     );
 }
 
-/// The reverse of [`advance`] and [`activate`]. The output's gradient comes in two parts.
-fn retreat(step: &Step, mask: &[f32], for_hidden: [&[f32]; 2], for_state: &mut [f32], for_gates: &mut [f32]) {
-    let (gates, carried, squashed) = (&step.gates[..], &step.carried[..], &step.squashed[..]);
+/// The backward pass of [`step_forward`] and [`activate`]. The output's gradient comes in two parts.
+fn step_backward(step: &Step, mask: &[f32], d_hidden: [&[f32]; 2], d_state: &mut [f32], d_gates: &mut [f32]) {
+    let gates = &step.gates[..];
+    let carried = &step.carried[..];
+    let squashed = &step.squashed[..];
     vectorised(
         #[inline(always)]
         || {
-            let area = for_state.len();
-            let (i, f, g, o) = (
-                &gates[..area],
-                &gates[area..][..area],
-                &gates[2 * area..][..area],
-                &gates[3 * area..][..area],
-            );
-            let (carried, squashed, mask) = (&carried[..area], &squashed[..area], &mask[..area]);
-            let (from_output, from_next) = (&for_hidden[0][..area], &for_hidden[1][..area]);
-            let (for_i, rest) = for_gates.split_at_mut(area);
-            let (for_f, rest) = rest.split_at_mut(area);
-            let (for_g, rest) = rest.split_at_mut(area);
-            let for_o = &mut rest[..area];
+            let area = d_state.len();
+            let i = &gates[..area];
+            let f = &gates[area..][..area];
+            let g = &gates[2 * area..][..area];
+            let o = &gates[3 * area..][..area];
+            let carried = &carried[..area];
+            let squashed = &squashed[..area];
+            let mask = &mask[..area];
+            let from_output = &d_hidden[0][..area];
+            let from_next = &d_hidden[1][..area];
+            let (d_i, rest) = d_gates.split_at_mut(area);
+            let (d_f, rest) = rest.split_at_mut(area);
+            let (d_g, rest) = rest.split_at_mut(area);
+            let d_o = &mut rest[..area];
             for at in 0..area {
-                let for_hidden = from_output[at] + from_next[at];
-                for_o[at] = for_hidden * squashed[at] * o[at] * (1.0 - o[at]);
-                for_state[at] += for_hidden * o[at] * (1.0 - squashed[at] * squashed[at]);
+                let d_hidden = from_output[at] + from_next[at];
+                d_o[at] = d_hidden * squashed[at] * o[at] * (1.0 - o[at]);
+                d_state[at] += d_hidden * o[at] * (1.0 - squashed[at] * squashed[at]);
             }
             for at in 0..area {
-                let for_product = for_state[at] * mask[at];
-                for_i[at] = for_product * g[at] * i[at] * (1.0 - i[at]);
-                for_g[at] = for_product * i[at] * (1.0 - g[at] * g[at]);
+                let d_product = d_state[at] * mask[at];
+                d_i[at] = d_product * g[at] * i[at] * (1.0 - i[at]);
+                d_g[at] = d_product * i[at] * (1.0 - g[at] * g[at]);
             }
             for at in 0..area {
-                for_f[at] = for_state[at] * carried[at] * f[at] * (1.0 - f[at]);
-                for_state[at] *= f[at];
+                d_f[at] = d_state[at] * carried[at] * f[at] * (1.0 - f[at]);
+                d_state[at] *= f[at];
             }
         },
     );

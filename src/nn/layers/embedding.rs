@@ -5,9 +5,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use tch::{Device, Kind, Tensor};
 
-use super::{Bags, Gradient, Init, MicroBatch, Rows, Vars, Weights};
+use super::bags::Bags;
 use crate::device::{Floats, attach_backward, fill_floats, upload};
-use crate::order::Key;
+use crate::nn::gradient::{Gradient, Rows};
+use crate::nn::micro_batch::MicroBatch;
+use crate::nn::vars::{Init, Table, Vars};
 use crate::{Error, Result};
 
 /// A table of vectors, saved as `weight` of shape `[rows, width]` like that of `torch.nn.Embedding`.
@@ -28,25 +30,11 @@ use crate::{Error, Result};
 ///     })
 /// }
 /// ```
+#[doc(alias = "EmbeddingBag")]
 pub struct Embedding(Arc<Table>);
 
-/// One replica's side of a table. The weights themselves are never part of a build.
-pub(super) struct Table {
-    pub(super) name: String,
-    pub(super) shape: [i64; 2],
-    pub(super) init: Init,
-    pub(super) key: Key,
-    /// With the table's place among the parameters.
-    pub(super) weights: OnceLock<(Weights, usize)>,
-    /// A scalar that stands for the table in autograd.
-    pub(super) anchor: Mutex<Tensor>,
-    /// The worker's copy of the weights, if that is on a GPU.
-    pub(super) resident: Mutex<Option<Tensor>>,
-    pub(super) gradient: Mutex<Option<Gradient>>,
-}
-
 impl Embedding {
-    /// A table for the ids from 0 to `rows - 1`.
+    /// Creates a table for the ids from 0 to `rows - 1`.
     pub fn new(vars: Vars, rows: i64, width: i64, init: Init) -> Result<Self> {
         let name = vars.path().path("weight");
         if !(1..=u32::MAX.into()).contains(&rows) || !(1..=1 << 20).contains(&width) {
@@ -61,18 +49,19 @@ impl Embedding {
             name,
             shape: [rows, width],
             init,
-            weights: OnceLock::new(),
+            host_weights: OnceLock::new(),
+            device_weights: Mutex::default(),
             anchor: Mutex::new(Tensor::f_zeros([], (Kind::Float, vars.device()))?.f_set_requires_grad(true)?),
-            resident: Mutex::default(),
             gradient: Mutex::default(),
         });
-        vars.declare(table.clone());
+        vars.declare_table(table.clone());
         Ok(Self(table))
     }
 
     /// Maps whole numbers of any shape to `[..., width]`.
     ///
-    /// The host needs the ids, so it waits for those on a GPU. [`Bags`] are on the host already.
+    /// The host needs the ids, so it waits for the device if they are on a GPU. [`Bags`] are on the host
+    /// already.
     pub fn forward(&self, ids: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
         if ids.f_is_floating_point()? {
             return Err(Error::user(format!(
@@ -81,27 +70,27 @@ impl Embedding {
                 ids.kind()
             )));
         }
-        let (mut shape, flat) = (
-            ids.size(),
-            Vec::<i64>::try_from(ids.f_to_device(Device::Cpu)?.f_to_kind(Kind::Int64)?.f_reshape([-1])?)?,
-        );
+        let mut shape = ids.size();
+        let flat =
+            Vec::<i64>::try_from(ids.f_to_device(Device::Cpu)?.f_to_kind(Kind::Int64)?.f_reshape([-1])?)?;
         let per_sample = (shape.first() == Some(&(batch.len() as i64))).then(|| flat.len() / batch.len());
         let vectors = self.combine(flat.into_iter().map(|id| [id]).collect(), false, batch, per_sample)?;
         shape.push(self.0.shape[1]);
         Ok(vectors.f_view(&shape[..])?)
     }
 
-    /// The sum of each list's vectors, as `[lists, width]`.
+    /// Returns the sum of each list's vectors, as `[lists, width]`.
     pub fn sum(&self, bags: &Bags, batch: &MicroBatch) -> Result<Tensor> {
         self.combine(bags.clone(), false, batch, (bags.lists().len() == batch.len()).then_some(1))
     }
 
-    /// The mean of each list's vectors, as `[lists, width]`. That of an empty list is zero.
+    /// Returns the mean of each list's vectors, as `[lists, width]`. The mean of an empty list is zero.
     pub fn mean(&self, bags: &Bags, batch: &MicroBatch) -> Result<Tensor> {
         self.combine(bags.clone(), true, batch, (bags.lists().len() == batch.len()).then_some(1))
     }
 
-    /// `per_sample` is how many lists each sample has, if that is known.
+    /// Sums or averages each list's vectors. `per_sample` is how many lists each sample has, if that is
+    /// known.
     fn combine(
         &self,
         bags: Bags,
@@ -109,7 +98,7 @@ impl Embedding {
         batch: &MicroBatch,
         per_sample: Option<usize>,
     ) -> Result<Tensor> {
-        let Table { name, shape: [rows, width], weights, anchor, .. } = &*self.0;
+        let Table { name, shape: [rows, width], host_weights, anchor, .. } = &*self.0;
         let outside =
             |(at, list): (usize, &[i64])| Some((at, *list.iter().find(|id| !(0..*rows).contains(id))?));
         if let Some((at, id)) = bags.lists().enumerate().find_map(outside) {
@@ -118,15 +107,16 @@ impl Embedding {
                 per_sample.map_or_else(|| Error::user(&problem), |count| batch.error(at / count, &problem))
             );
         }
-        let (weights, parameter) =
-            weights.get().ok_or_else(|| Error::user(format!("the table {name:?} is another model's")))?;
+        let weights = host_weights
+            .get()
+            .ok_or_else(|| Error::user(format!("the table {name:?} is another model's")))?;
         let scale = move |list: &[i64]| if averages { (list.len().max(1) as f32).recip() } else { 1.0 };
-        if let Some(table) = &*self.0.resident.lock().unwrap() {
+        if let Some(table) = &*self.0.device_weights.lock().unwrap() {
             return self.combine_on_gpu(table, &bags, scale);
         }
         let width = *width as usize;
         let output = fill_floats(&[bags.lists().len() as i64, width as i64], |output| {
-            weights.flat_of(*parameter).read_all(|table| {
+            weights.read_all(|table| {
                 for (list, output) in bags.lists().zip(output.chunks_mut(width)) {
                     output.fill(0.0);
                     list.iter().for_each(|&id| add(output, &table[id as usize * width..], scale(list)));
@@ -147,7 +137,9 @@ impl Embedding {
     }
 
     fn combine_on_gpu(&self, table: &Tensor, bags: &Bags, scale: impl Fn(&[i64]) -> f32) -> Result<Tensor> {
-        let (mut ids, mut lists, mut scales) = (Vec::new(), Vec::new(), Vec::new());
+        let mut ids = Vec::new();
+        let mut lists = Vec::new();
+        let mut scales = Vec::new();
         let mut starts = Vec::with_capacity(bags.lists().len());
         for (at, list) in bags.lists().enumerate() {
             starts.push(ids.len() as i64);
@@ -179,7 +171,7 @@ fn add(total: &mut [f32], part: &[f32], scale: f32) {
     total.iter_mut().zip(part).for_each(|(total, part)| *total += scale * part);
 }
 
-/// `gradient` has a row for each list. Each id's sum runs in the order of the lists.
+/// Sums `gradient`, which has a row for each list, into a row for each id. It adds in the order of the lists.
 fn sum_by_id(bags: &Bags, gradient: &[f32], width: usize, scale: impl Fn(&[i64]) -> f32) -> Rows {
     let mut uses = Vec::new();
     for (at, list) in bags.lists().enumerate() {
@@ -200,11 +192,5 @@ fn sum_by_id(bags: &Bags, gradient: &[f32], width: usize, scale: impl Fn(&[i64])
 impl fmt::Debug for Embedding {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(formatter)
-    }
-}
-
-impl fmt::Debug for Table {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_tuple("Embedding").field(&self.name).field(&self.shape).finish()
     }
 }

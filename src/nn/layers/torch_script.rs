@@ -7,8 +7,9 @@ use std::path::Path;
 
 use tch::{CModule, IValue, Kind, Tensor};
 
-use super::{MicroBatch, Vars};
 use crate::device::script_buffers;
+use crate::nn::micro_batch::MicroBatch;
+use crate::nn::vars::Vars;
 use crate::{Error, Result};
 
 /// A module from `torch.jit.script(module).save(file)`, as a layer.
@@ -20,6 +21,7 @@ use crate::{Error, Result};
 ///
 /// The file is a program, so load only one that you trust.
 #[derive(Debug)]
+#[doc(alias("CModule", "ScriptModule", "jit"))]
 pub struct TorchScript {
     module: RefCell<CModule>,
     buffers: Vec<(String, Tensor)>,
@@ -27,7 +29,7 @@ pub struct TorchScript {
 }
 
 impl TorchScript {
-    /// Every process must be able to read `file`.
+    /// Loads the module from `file`, which every process must be able to read.
     pub fn load(vars: Vars, file: impl AsRef<Path>) -> Result<Self> {
         let path = file.as_ref();
         let mut file = File::open(path).map_err(|cause| Error::file("read", path, cause))?;
@@ -42,9 +44,12 @@ impl TorchScript {
         {
             let mut names = name.split('.');
             let last = names.next_back().unwrap_or_default();
-            let (place, memory) =
-                (names.fold(vars.clone(), |vars, name| vars / name), (tensor.data_ptr(), tensor.size()));
-            if let Some(original) = seen.get(&memory).filter(|_| tensor.numel() > 0) {
+            let place = names.fold(vars.clone(), |vars, name| vars / name);
+            let memory = (tensor.data_ptr(), tensor.size());
+            // Tied weights have the same memory and shape.
+            if tensor.numel() > 0
+                && let Some(original) = seen.get(&memory)
+            {
                 place.alias(last, original);
                 continue;
             }
@@ -75,7 +80,7 @@ impl TorchScript {
         Self { trains: false, ..self }
     }
 
-    /// Calls `forward` on one tensor, for one tensor.
+    /// Calls the module's `forward`, which must take one tensor and return one.
     pub fn forward(&self, input: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
         match self.call("forward", &[IValue::Tensor(input.shallow_clone())], batch)? {
             IValue::Tensor(output) => Ok(output),
@@ -87,7 +92,8 @@ impl TorchScript {
     pub fn call(&self, method: &str, inputs: &[IValue], batch: &MicroBatch) -> Result<IValue> {
         let mut module = self.module.borrow_mut();
         if self.trains && batch.is_training() { module.f_set_train() } else { module.f_set_eval() }?;
-        // The optimiser changes the graph after the first calls, so a resumed run would round otherwise.
+        // The graph optimiser changes the graph after the first calls, so a resumed run would round
+        // differently.
         tch::jit::f_set_graph_executor_optimize(false)?;
         let output = module.method_is(method, inputs)?;
         match self

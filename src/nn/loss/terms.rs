@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
-use super::loss::{Count, Head};
-use super::{Counts, MicroBatch};
+use super::heads::{Count, Head};
 use crate::metrics::doubles;
+use crate::nn::micro_batch::{Counts, MicroBatch};
 use crate::{Error, Result};
 
 /// A micro-batch's sum for one head, divided by the whole batch's count.
@@ -16,17 +16,26 @@ pub(crate) struct HeadLoss {
     pub(crate) name: String,
     pub(crate) weight: f64,
     pub(crate) value: f64,
-    /// What it was divided by; the batch's rows for a head that has no count.
+    /// The count that the sum was divided by, or the batch's rows for a head that has no count.
     pub(crate) batch_count: f64,
-    /// For a mean over rows. Micro-batches that differ in this have not divided by the same count.
+    /// The terms in each row, for a mean over rows. Micro-batches that differ in this have not divided by the
+    /// same count.
     pub(crate) terms_per_row: Option<i64>,
 }
 
-/// Each head that has any, as its sum, its divisor, and its share but for the value.
-pub(super) struct Terms(Vec<(Tensor, f64, HeadLoss)>);
+/// A micro-batch's term for each head whose count over the whole batch is not zero.
+pub(in crate::nn) struct Terms(Vec<Term>);
+
+struct Term {
+    sum: Tensor,
+    divisor: f64,
+    /// Its `value` is 0 until the sum has been read from the device.
+    head: HeadLoss,
+}
 
 impl Terms {
-    pub(super) fn new(heads: Vec<Head>, batch: &MicroBatch) -> Result<Self> {
+    /// Finds each head's divisor. If any head has its own count, this waits for the other micro-batches.
+    pub(in crate::nn) fn new(heads: Vec<Head>, batch: &MicroBatch) -> Result<Self> {
         let mut names = BTreeSet::new();
         if let Some(head) = heads.iter().find(|head| !names.insert(&head.name)) {
             return Err(Error::user(format!(
@@ -49,7 +58,7 @@ impl Terms {
                 Count::PerRow { rows, .. } if rows != batch.len() as i64 => {
                     return Err(Error::user(format!(
                         "the head {name:?} has {rows} rows of terms for {} samples; \
-                     for another number of terms, use Loss::counted",
+                         for another number of terms, use Loss::counted",
                         batch.len()
                     )));
                 }
@@ -63,33 +72,27 @@ impl Terms {
             }
             let terms_per_row = if let Count::PerRow { terms, .. } = count { Some(terms) } else { None };
             let batch_count = if let Count::Whole = count { batch.batch_rows() as f64 } else { divisor };
-            terms.push((sum, divisor, HeadLoss { name, weight, value: 0.0, batch_count, terms_per_row }));
+            let head = HeadLoss { name, weight, value: 0.0, batch_count, terms_per_row };
+            terms.push(Term { sum, divisor, head });
         }
         Ok(Self(terms))
     }
 
-    /// Their weighted sum times `scale`.
-    pub(super) fn loss(&self, scale: f64) -> Result<Option<Tensor>> {
+    /// Returns the weighted sum of the terms times `scale`, or `None` if there are no terms.
+    pub(in crate::nn) fn loss(&self, scale: f64) -> Result<Option<Tensor>> {
         let terms =
-            self.0.iter().map(|(sum, divisor, share)| sum.f_mul_scalar(share.weight / divisor * scale));
+            self.0.iter().map(|Term { sum, divisor, head }| sum.f_mul_scalar(head.weight / divisor * scale));
         Ok(terms.reduce(|loss, term| loss?.f_add(&term?)).transpose()?)
     }
 
-    /// On a GPU this is the one wait for all heads, so it comes after the backward pass.
-    pub(super) fn shares(self) -> Result<Vec<HeadLoss>> {
-        if self.0.is_empty() {
-            return Ok(Vec::new());
-        }
-        let sums = self
-            .0
-            .iter()
-            .map(|(sum, ..)| sum.f_detach()?.f_to_kind(Kind::Double)?.f_to_device(self.0[0].0.device()));
+    /// Returns each head's value. On a GPU this waits for the device, once for all heads, so call it after
+    /// the backward pass.
+    pub(in crate::nn) fn shares(self) -> Result<Vec<HeadLoss>> {
+        let Some(device) = self.0.first().map(|term| term.sum.device()) else { return Ok(Vec::new()) };
+        let sums =
+            self.0.iter().map(|term| term.sum.f_detach()?.f_to_kind(Kind::Double)?.f_to_device(device));
         let sums = doubles(&Tensor::f_stack(&sums.collect::<Result<Vec<_>, _>>()?, 0)?)?;
-        Ok(self
-            .0
-            .into_iter()
-            .zip(sums)
-            .map(|((_, divisor, share), sum)| HeadLoss { value: sum / divisor, ..share })
-            .collect())
+        let with_value = |(term, sum): (Term, f64)| HeadLoss { value: sum / term.divisor, ..term.head };
+        Ok(self.0.into_iter().zip(sums).map(with_value).collect())
     }
 }

@@ -1,0 +1,8 @@
+//! Losses as sums and counts, so that the batch's loss is never a mean of means.
+
+mod heads;
+mod terms;
+
+pub use heads::Loss;
+pub(crate) use terms::HeadLoss;
+pub(super) use terms::Terms;

@@ -1,0 +1,198 @@
+//! The shared state behind [`Weights`], and how it is read and set.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, RwLock};
+
+use bytes::Bytes;
+use tch::{Kind, Tensor};
+
+use super::buffers::{self, Buffer};
+use super::gpu::DeviceWeights;
+use super::parameter::Parameter;
+use super::safetensors::Entry;
+use crate::data::Fitted;
+use crate::device::{Flat, Floats, all_finite, bytes_of, tensor_from_bytes};
+use crate::nn::hardware::Placement;
+use crate::nn::vars::{Declared, Meter};
+use crate::{Error, Result};
+
+/// A handle to a model's parameters and buffers.
+///
+/// Training changes them in place, so reading them is an error until its dataflow has finished.
+#[derive(Clone)]
+#[doc(alias("state_dict", "parameters"))]
+pub struct Weights(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    pub(super) parameters: Vec<Parameter>,
+    pub(super) buffers: Vec<Buffer>,
+    /// The memory of all parameters but the embedding tables.
+    pub(super) flat: Arc<Flat>,
+    /// The copies on GPUs, by worker.
+    pub(super) device_copies: Mutex<BTreeMap<usize, DeviceWeights>>,
+    pub(super) declared: Declared,
+    pub(super) fitted: Arc<Fitted>,
+    /// Whether each parameter is frozen in the current phase.
+    pub(super) frozen: RwLock<Vec<bool>>,
+    pub(super) finished: AtomicBool,
+}
+
+impl Weights {
+    /// Returns a copy of every parameter and buffer, by name.
+    pub fn tensors(&self) -> Result<BTreeMap<String, Tensor>> {
+        self.check_finished()?;
+        self.tensors_between_steps()
+    }
+
+    pub(super) fn check_finished(&self) -> Result<()> {
+        if !self.0.finished.load(Ordering::Acquire) {
+            return Err(Error::user(
+                "the weights are still being trained; read them when the dataflow has finished",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Returns what the [fit pass](crate::Pipeline::fit) has learnt. It is saved with the tensors.
+    pub fn fitted(&self) -> &Arc<Fitted> {
+        &self.0.fitted
+    }
+
+    /// Lets the user read the weights. Call it once no worker has a step left.
+    pub(crate) fn finish(&self) {
+        self.0.finished.store(true, Ordering::Release);
+    }
+
+    /// Refuses a weight that is not finite. The loss may not show one, since `Dense` skips products with
+    /// zero.
+    pub(crate) fn check_finite(&self) -> Result<()> {
+        for (index, parameter) in self.parameters().iter().enumerate() {
+            if !all_finite(&Floats::new(self.view(index)?)?) {
+                return Err(Error::non_finite(format!("the parameter {:?}", parameter.name)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Like [`tensors`](Self::tensors), but during training. No step may be under way.
+    pub(crate) fn tensors_between_steps(&self) -> Result<BTreeMap<String, Tensor>> {
+        let tensor =
+            |(name, one): (_, Entry)| Ok((name, tensor_from_bytes(&one.pieces[0], &one.shape, one.kind)?));
+        self.entries()?.into_iter().map(tensor).collect()
+    }
+
+    /// Returns a copy of every tensor, each in one piece.
+    pub(super) fn entries(&self) -> Result<BTreeMap<String, Entry>> {
+        let entry = |kind, shape: &[i64], bytes| Entry { kind, shape: shape.to_vec(), pieces: vec![bytes] };
+        let parameters = self.0.parameters.iter().enumerate().map(|(index, one)| {
+            Ok((one.name.clone(), entry(Kind::Float, &one.shape, bytes_of(&self.view(index)?)?.into())))
+        });
+        let buffers =
+            self.0.buffers.iter().map(|one| Ok((one.name.clone(), entry(one.kind, &one.shape, one.get()))));
+        let mut entries: BTreeMap<_, _> = parameters.chain(buffers).collect::<Result<_>>()?;
+        for (alias, original) in &self.0.declared.aliases {
+            entries.insert(alias.clone(), entries[original].clone());
+        }
+        Ok(entries)
+    }
+
+    pub(crate) fn parameters(&self) -> &[Parameter] {
+        &self.0.parameters
+    }
+
+    /// Sets which parameters are frozen. Every worker of the process passes the same list, before a phase's
+    /// first step.
+    pub(crate) fn freeze(&self, frozen: Vec<bool>) {
+        *self.0.frozen.write().unwrap() = frozen;
+    }
+
+    pub(in crate::nn) fn frozen(&self) -> Vec<bool> {
+        self.0.frozen.read().unwrap().clone()
+    }
+
+    pub(crate) fn meters(&self) -> &[Meter] {
+        &self.0.declared.meters
+    }
+
+    pub(crate) fn flat(&self) -> &Arc<Flat> {
+        &self.0.flat
+    }
+
+    /// Returns the flat buffer that a parameter lies in.
+    pub(crate) fn flat_of(&self, parameter: usize) -> &Flat {
+        self.parameters()[parameter].table.as_ref().unwrap_or(self.flat())
+    }
+
+    /// Returns the name and shape of every parameter, and then of every buffer.
+    pub(crate) fn shapes(&self) -> impl Iterator<Item = (&str, &[i64])> {
+        let parameters = self.0.parameters.iter().map(|one| (&one.name[..], &one.shape[..]));
+        parameters.chain(self.0.buffers.iter().map(|one| (&one.name[..], &one.shape[..])))
+    }
+
+    /// Returns whether `name` is a parameter, a buffer or an alias.
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.shapes().any(|(known, _)| known == name)
+            || self.0.declared.aliases.iter().any(|(alias, _)| alias == name)
+    }
+
+    /// Overwrites the parameter or buffer `name` with `value`, which must have its shape.
+    pub(super) fn set(&self, name: &str, value: &Tensor) -> Result<()> {
+        let value = value.f_detach()?;
+        if let Some(index) = self.0.parameters.iter().position(|one| one.name == name) {
+            self.on_host(index)?.f_copy_(&value)?;
+            for copy in self.0.device_copies.lock().unwrap().values() {
+                copy.view(index, &self.parameters()[index])?.f_copy_(&value)?;
+            }
+        } else if let Some(buffer) = self.0.buffers.iter().find(|one| one.name == name) {
+            buffer.set(bytes_of(&value.f_to_kind(buffer.kind)?)?.into());
+        }
+        Ok(())
+    }
+
+    pub(crate) fn set_buffer(&self, index: usize, value: Bytes) {
+        self.0.buffers[index].set(value);
+    }
+
+    pub(in crate::nn) fn restore_buffers(&self, tensors: &mut [Tensor]) -> Result<()> {
+        buffers::restore(&self.0.buffers, tensors)
+    }
+
+    pub(in crate::nn) fn changed_buffers(&self, tensors: &[Tensor]) -> Result<Vec<(usize, Bytes)>> {
+        buffers::changed(&self.0.buffers, tensors)
+    }
+
+    /// Returns the worker's copy on its GPU, or `None` on the CPU. The first call makes the copy, so every
+    /// worker must call it before the first step.
+    pub(crate) fn on_device(
+        &self,
+        Placement { worker, device, .. }: Placement,
+    ) -> Result<Option<DeviceWeights>> {
+        let mut copies = self.0.device_copies.lock().unwrap();
+        if device.is_cuda() && !copies.contains_key(&worker) {
+            copies.insert(worker, DeviceWeights::new(self.flat(), self.parameters(), device)?);
+        }
+        Ok(copies.get(&worker).map(DeviceWeights::handle))
+    }
+
+    /// Returns the parameter's current values, from a GPU if there is a copy on one.
+    fn view(&self, index: usize) -> Result<Tensor> {
+        let copies = self.0.device_copies.lock().unwrap();
+        copies
+            .values()
+            .next()
+            .map_or_else(|| self.on_host(index), |copy| copy.view(index, &self.parameters()[index]))
+    }
+
+    pub(super) fn on_host(&self, index: usize) -> Result<Tensor> {
+        let Parameter { range, shape, .. } = &self.parameters()[index];
+        self.flat_of(index).view(range.start, shape)
+    }
+}
+
+impl fmt::Debug for Weights {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_map().entries(self.shapes()).finish()
+    }
+}
