@@ -1,5 +1,5 @@
 //! Reads the benchmarks' table into tensors for a model that costs nothing, and prints the seconds
-//! to the end. With `--max-steps` it first prints those to the first step.
+//! to the end. With `--max-steps` it first prints the seconds to the first step.
 
 use std::time::Instant;
 
@@ -30,9 +30,10 @@ fn tensors_only(vars: &Vars) -> Result<impl Model + use<>> {
 fn main() {
     let started = Instant::now();
     let flags = Flags::from_args().unwrap_or_else(|error| error.exit());
-    let trainer = Pipeline::read("table").batch(4096).train(tensors_only, Sgd::new(0.0));
-    let trainer =
-        if flags.max_steps.is_some() { trainer.callback(FirstStep(Some(started))) } else { trainer };
+    let mut trainer = Pipeline::read("table").batch(4096).train(tensors_only, Sgd::new(0.0));
+    if flags.max_steps.is_some() {
+        trainer = trainer.callback(FirstStep(Some(started)));
+    }
     trainer.run(flags).unwrap_or_else(|error| error.exit());
     println!("{}", started.elapsed().as_secs_f64());
 }

@@ -9,7 +9,8 @@ use epochflow::timely::dataflow::operators::{Inspect, Probe};
 
 /// Rebuilds each image from 32 numbers.
 fn bottleneck(vars: &Vars) -> Result<impl Model + use<>> {
-    let (down, up) = (Dense::new(vars / "down", 784, 32)?, Dense::new(vars / "up", 32, 784)?);
+    let down = Dense::new(vars / "down", 784, 32)?;
+    let up = Dense::new(vars / "up", 32, 784)?;
     Ok(move |batch: &MicroBatch| {
         let pixels = batch.floats("image", 784)? / 255.0;
         Loss::mse(&up.forward(&down.forward(&pixels)?)?, &pixels)
@@ -21,7 +22,7 @@ fn train() -> Result<()> {
     let plan = Plan::new(images)?.batch_size(200).epochs(3).seed(7);
 
     let weights = Cluster::from_args()?.execute(move |worker| {
-        let speaks = worker.index() == 0;
+        let is_first_worker = worker.index() == 0;
         let (probe, weights) = worker.dataflow::<u64, _, _>(|scope| {
             let outputs = Flow::build(scope, &plan, |flow| {
                 let steps = flow
@@ -32,11 +33,11 @@ fn train() -> Result<()> {
                     .allreduce(flow, Adam::new(1e-3));
                 steps
                     .clone()
-                    .filter(move |step| speaks && step.step % 20 == 0)
+                    .filter(move |step| is_first_worker && step.step % 20 == 0)
                     .inspect(|step| println!("step {}: loss {:.4}", step.step, step.loss));
                 steps
             });
-            let audited = outputs.epochs.filter(move |_| speaks);
+            let audited = outputs.epochs.filter(move |_| is_first_worker);
             let (probe, _) =
                 audited.inspect(|epoch| println!("epoch {}: {} rows", epoch.epoch, epoch.rows)).probe();
             (probe, outputs.weights)

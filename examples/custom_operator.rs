@@ -20,7 +20,8 @@ fn quota<'scope>(blocks: SampleStream<'scope>, flow: &Flow<'scope>) -> SampleStr
     let ledger = flow.ledger();
     blocks.unary_frontier(Exchange::new(Samples::epoch), "Quota", |_, _| {
         let mut windows = BTreeMap::new();
-        let (mut epoch, mut taken) = (0, [0; 256]);
+        let mut epoch = 0;
+        let mut taken = [0; 256];
         move |(input, frontier), output| {
             input.for_each(|message, blocks| {
                 let time = message.retain_least(0).expect("samples have a time");
@@ -29,7 +30,8 @@ fn quota<'scope>(blocks: SampleStream<'scope>, flow: &Flow<'scope>) -> SampleStr
             while let Some(window) = windows.first_entry().filter(|first| !frontier.less_equal(first.key())) {
                 let (time, mut blocks) = window.remove();
                 if time.0 != epoch {
-                    (epoch, taken) = (time.0, [0; 256]);
+                    epoch = time.0;
+                    taken = [0; 256];
                 }
                 blocks.sort_by_key(|block| block.ids()[0]);
                 for block in blocks {
@@ -43,6 +45,7 @@ fn quota<'scope>(blocks: SampleStream<'scope>, flow: &Flow<'scope>) -> SampleStr
     })
 }
 
+/// Splits a block into the rows within their class's quota and the rest.
 fn take(block: &Samples, taken: &mut [u32; 256]) -> Result<(Samples, Samples)> {
     let labels = block.column("label")?.as_primitive::<UInt8Type>();
     block.split(&BooleanArray::from_unary(labels, |label| {

@@ -30,7 +30,7 @@ impl Table for Thermometer {
         self.readings
     }
 
-    /// Change it when `read` changes, so that an old checkpoint is refused.
+    /// Change the fingerprint when `read` changes, so that an old checkpoint is refused.
     fn fingerprint(&self) -> u64 {
         1
     }

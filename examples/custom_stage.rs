@@ -11,7 +11,7 @@ use epochflow::prelude::*;
 const SIDE: usize = 28;
 const BAG: u8 = 8;
 
-/// The batches stay full, and the audit knows about the rows that are dropped.
+/// Keeps all but the bags. The batches stay full, and the audit knows about the rows that are dropped.
 fn is_worn(samples: &Samples) -> Result<BooleanArray> {
     let labels = samples.column("label")?.as_primitive::<UInt8Type>();
     Ok(BooleanArray::from_unary(labels, |label| label != BAG))

@@ -1,4 +1,4 @@
-//! Fine-tunes a network from PyTorch with a new head, in two phases: the head alone, and then all.
+//! Fine-tunes a network from PyTorch with a new head, in two phases: the head alone, and then every layer.
 //!
 //! ```sh
 //! .venv/bin/python examples/export_backbone.py backbone.pt
@@ -25,11 +25,12 @@ struct Arguments {
 
 fn classifier(vars: &Vars, backbone: &Path) -> Result<impl Model + use<>> {
     let backbone = TorchScript::load(vars / "backbone", backbone)?;
-    let (head, accuracy) = (Dense::new(vars / "head", 64, 10)?, vars.metric("accuracy", Accuracy));
+    let head = Dense::new(vars / "head", 64, 10)?;
+    let accuracy = vars.metric("accuracy", Accuracy);
     Ok(move |batch: &MicroBatch| {
         let images = batch.floats("image", 784)?.view([-1, 1, 28, 28]) / 255.0;
-        let (logits, labels) =
-            (head.forward(&backbone.forward(&images, batch)?)?, batch.classes("label", 10)?);
+        let logits = head.forward(&backbone.forward(&images, batch)?)?;
+        let labels = batch.classes("label", 10)?;
         accuracy.update(&logits, &labels, batch)?;
         Loss::cross_entropy(&logits, &labels)
     })

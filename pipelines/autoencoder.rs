@@ -62,13 +62,15 @@ impl Autoencoder {
     }
 }
 
+/// Applies each layer in turn, with a ReLU after each.
 fn through(layers: &[Dense], input: &Tensor) -> Result<Tensor> {
     layers.iter().try_fold(input.shallow_clone(), |input, layer| Ok(layer.forward(&input)?.relu_()))
 }
 
 impl Model for Autoencoder {
     fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
-        let (pixels, labels) = (self.images.pixels(batch)?, self.images.labels(batch)?);
+        let pixels = self.images.pixels(batch)?;
+        let labels = self.images.labels(batch)?;
         let code = through(&self.encoder, &pixels)?;
         let rebuilt = through(&self.decoder, &code)?;
         let logits = self.logits(&code, batch)?;

@@ -54,7 +54,7 @@ fn shift(images: &Images, samples: &Samples) -> Result<RecordBatch> {
 
 struct Classifier {
     images: Images,
-    /// Weights and biases.
+    /// The weight and the bias of each convolution.
     convolutions: [(Tensor, Tensor); 2],
     hidden: Dense,
     dropout: Dropout,
@@ -91,7 +91,8 @@ impl Classifier {
 
 impl Model for Classifier {
     fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
-        let (logits, labels) = (self.logits(batch)?, self.images.labels(batch)?);
+        let logits = self.logits(batch)?;
+        let labels = self.images.labels(batch)?;
         self.meters.iter().try_for_each(|meter| meter.update(&logits, &labels, batch))?;
         Loss::cross_entropy(&logits, &labels)
     }
@@ -103,8 +104,9 @@ impl Model for Classifier {
 
 fn run(Arguments { images, flags }: Arguments) -> Result<()> {
     let schedule = Ranges::new().warmup(1, Warmup::FromBatchSize(16)).constant(3..4, 0.1).constant(4.., 0.01);
-    let (for_stage, columns) = (images.clone(), images.to_string());
-    let trainer = images
+    let for_stage = images.clone();
+    let columns = images.to_string();
+    let mut trainer = images
         .read(&flags)?
         .batch(128)
         .augment(move |samples| shift(&for_stage, samples))
@@ -114,7 +116,10 @@ fn run(Arguments { images, flags }: Arguments) -> Result<()> {
         )
         .epochs(5)
         .setting("--image and --label", columns);
-    if flags.train.is_empty() { trainer.validation_split(0.1) } else { trainer }.run(flags)?;
+    if flags.train.is_empty() {
+        trainer = trainer.validation_split(0.1);
+    }
+    trainer.run(flags)?;
     Ok(())
 }
 

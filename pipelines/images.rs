@@ -25,7 +25,7 @@ pub struct Images {
 }
 
 impl Images {
-    /// The files of `--train`, or else the built-in images. Predictions need no labels.
+    /// Reads the files of `--train`, or else the built-in images. Predictions need no labels.
     pub fn read(&self, flags: &Flags) -> Result<Pipeline> {
         let source = if flags.train.is_empty() {
             let reader = ParquetRecordBatchReader::try_new(Bytes::from_static(BUILT_IN), 1000);
@@ -38,7 +38,7 @@ impl Images {
         Ok(Pipeline::read(source).decode_images(&self.image, Pixels::grey(28, 28)))
     }
 
-    /// `[rows, 784]`, from 0 to 1.
+    /// Returns the pixels as `[rows, 784]`, from 0 to 1.
     pub fn pixels(&self, samples: &Samples) -> Result<Tensor> {
         Ok(samples.floats(&self.image, PIXELS)?.f_div_scalar_(255.0)?)
     }

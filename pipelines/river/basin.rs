@@ -4,15 +4,17 @@ use epochflow::arrow::array::ArrayRef;
 use epochflow::prelude::*;
 use epochflow::tch::Kind;
 
-/// The columns of a window, each `[segments, days, variables]` in the variables' own units.
+/// The columns `INPUTS` and `TARGETS` of a window are each `[segments, days, variables]`, in the variables'
+/// own units.
 pub const INPUTS: &str = "inputs";
 pub const TARGETS: &str = "targets";
-/// `[1, days, 1]`, in days since 1970. NaN marks one that is not to be scored or predicted.
+/// The column of a window's dates: `[1, days, 1]`, in days since 1970. NaN marks a day that is not to be
+/// scored or predicted.
 pub const DAY: &str = "day";
 
 pub struct Basin {
     pub layout: Layout,
-    /// Its targets are the process model's.
+    /// The windows whose targets are the process model's output.
     pub pretraining: Option<Source>,
     pub training: Source,
     pub validation: Option<Source>,
@@ -24,7 +26,7 @@ pub struct Layout {
     pub segment_column: String,
     pub date_column: String,
     pub segments: ArrayRef,
-    /// `[segments, segments]`.
+    /// The graph's weights, as `[segments, segments]`.
     pub adjacency: Option<Vec<f32>>,
     pub inputs: Vec<Variable>,
     pub targets: Vec<Variable>,
@@ -44,7 +46,7 @@ impl Variable {
         Self { name: name.to_owned(), mean: mean as f32, deviation }
     }
 
-    /// `None` if all values are NaN.
+    /// Measures the mean and deviation of `values`. Returns `None` if all values are NaN.
     pub fn of(name: &str, values: &Tensor) -> Option<Self> {
         let known = values.masked_select(&values.isnan().logical_not()).to_kind(Kind::Double);
         (known.numel() > 0)

@@ -26,16 +26,16 @@ const COLUMNS: [&str; 10] = [
 ];
 
 struct Segment {
-    /// An earlier one, except for the mouth.
+    /// The segment that this one flows into. It is an earlier one, except for the mouth.
     downstream: usize,
     shade: f64,
-    /// The share of groundwater, which the process model does not know of.
+    /// The fraction of groundwater, which the process model does not know of.
     spring: f64,
     slope: f64,
     length: f64,
 }
 
-/// The long table, and the distances as river-dl's `updown` has them.
+/// Returns the long table, and the distances as river-dl's `updown` has them.
 pub fn basin(count: usize) -> Result<(Source, Tensor)> {
     let mut rng = Rng::keyed(&[count as u64]);
     let segment = |at: usize| Segment {
@@ -46,23 +46,42 @@ pub fn basin(count: usize) -> Result<(Source, Tensor)> {
         length: 2000.0 + 8000.0 * rng.uniform(),
     };
     let segments: Vec<_> = (0..count).map(segment).collect();
+    let rows = simulate(&segments, &mut rng);
+    Ok((long_table(&rows, count)?, distances(&segments)))
+}
+
+/// Returns the distance between each two segments: positive downstream, and infinite if no water passes.
+fn distances(segments: &[Segment]) -> Tensor {
+    let count = segments.len();
     let mut distances = vec![f64::INFINITY; count * count];
     for from in 0..count {
-        let (mut to, mut distance) = (from, 0.0);
+        let mut to = from;
+        let mut distance = 0.0;
         distances[from * count + from] = 0.0;
         while to > 0 {
-            (to, distance) = (segments[to].downstream, distance + segments[to].length);
-            (distances[from * count + to], distances[to * count + from]) = (distance, -distance);
+            distance += segments[to].length;
+            to = segments[to].downstream;
+            distances[from * count + to] = distance;
+            distances[to * count + from] = -distance;
         }
     }
+    Tensor::from_slice(&distances).view([count as i64; 2])
+}
 
-    let (mut rows, mut water, mut simulated, mut spell) =
-        (Vec::new(), vec![4.0; count], vec![4.0; count], 0.0);
+/// Returns the values of [`COLUMNS`] for each day and segment.
+fn simulate(segments: &[Segment], rng: &mut Rng) -> Vec<[f32; COLUMNS.len()]> {
+    let count = segments.len();
+    let mut rows = Vec::new();
+    let mut water = vec![4.0; count];
+    let mut simulated = vec![4.0; count];
+    let mut spell = 0.0;
     for day in 0..DAYS {
         let season = -(TAU * (day as f64 - 15.0) / 365.0).cos();
         spell = 0.8 * spell + 2.0 * rng.normal();
-        let (rain, wind) = ((rng.normal() - 0.5).max(0.0), rng.uniform());
-        let (sun, before) = ((1.0 + 0.6 * season) / (1.0 + rain), water.clone());
+        let rain = (rng.normal() - 0.5).max(0.0);
+        let wind = rng.uniform();
+        let sun = (1.0 + 0.6 * season) / (1.0 + rain);
+        let before = water.clone();
         for (at, Segment { downstream, .. }) in segments.iter().enumerate().skip(1) {
             water[*downstream] += 0.1 * (before[at] - before[*downstream]);
         }
@@ -78,6 +97,10 @@ pub fn basin(count: usize) -> Result<(Source, Tensor)> {
             );
         }
     }
+    rows
+}
+
+fn long_table(rows: &[[f32; COLUMNS.len()]], count: usize) -> Result<Source> {
     let first = Date32Type::from_naive_date(FIRST_DATE);
     let mut columns: Vec<(&str, ArrayRef)> = vec![
         (
@@ -92,8 +115,5 @@ pub fn basin(count: usize) -> Result<(Source, Tensor)> {
     let column =
         |at: usize| Arc::new(Float32Array::from_iter_values(rows.iter().map(|row| row[at]))) as ArrayRef;
     columns.extend(COLUMNS.into_iter().enumerate().map(|(at, name)| (name, column(at))));
-    Ok((
-        Source::batches([RecordBatch::try_from_iter(columns)?]),
-        Tensor::from_slice(&distances).view([count as i64; 2]),
-    ))
+    Ok(Source::batches([RecordBatch::try_from_iter(columns)?]))
 }

@@ -1,4 +1,4 @@
-//! From distances along the river to the weights of the graph, as river-dl has it.
+//! Turns distances along the river into the weights of the graph, as river-dl does.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -19,10 +19,11 @@ pub fn texts(values: &ArrayRef) -> Result<Vec<String>> {
         .collect())
 }
 
-/// The distances among `segments`, from the array `kind` of an npz whose `rowcolnames` names its rows.
+/// Reads the distances among `segments`, from the array `kind` of an npz whose `rowcolnames` names its rows.
 pub fn read_distances(path: &Path, kind: &str, segments: &ArrayRef) -> Result<Tensor> {
     let file = Source::files([path]).columns([NAMES, kind]).load()?;
-    let (names, distances) = (texts(file.column(NAMES)?)?, file.tensor(kind)?);
+    let names = texts(file.column(NAMES)?)?;
+    let distances = file.tensor(kind)?;
     let places: HashMap<_, _> = names.iter().zip(0_i64..).collect();
     if distances.size() != [places.len() as i64; 2] || distances.isnan().any().int64_value(&[]) == 1 {
         return Err(Error::user(format!(

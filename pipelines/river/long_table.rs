@@ -1,5 +1,6 @@
 //! A table with a row for each segment and date, cut by date into training, validation and test.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use chrono::NaiveDate;
@@ -75,7 +76,7 @@ impl LongTable {
         Ok(())
     }
 
-    /// `distances` are for a table that comes with its own.
+    /// Reads the table and cuts it into windows. `distances` are for a table that comes with its own.
     pub fn read(
         &self,
         source: Source,
@@ -83,6 +84,52 @@ impl LongTable {
         flags: &Flags,
         pretrains: bool,
     ) -> Result<Basin> {
+        let simulated = self.simulated_columns(pretrains)?;
+        let panel = self.pivot(source, if pretrains { &simulated } else { &[] }, flags)?;
+        let days = panel.values.size()[1] as usize;
+        let split = self.split(&panel, days, flags)?;
+        let trained = self.training_days(split)?;
+
+        let names = self.input_names(&panel, &simulated)?;
+        let inputs = columns(&panel, &names, true)?;
+        let observed =
+            if flags.predict { inputs.narrow(2, 0, 1) } else { columns(&panel, &self.targets, false)? };
+        let layout = Layout {
+            segment_column: self.segment.clone(),
+            date_column: self.date.clone(),
+            segments: panel.keys.clone(),
+            adjacency: self.adjacency(&panel, distances)?,
+            inputs: variables(&names, &inputs, trained, flags)?,
+            targets: variables(&self.targets, &observed, trained, flags)?,
+        };
+
+        let day = (Tensor::arange(days as i64, (Kind::Float, Device::Cpu)) + f64::from(panel.first_day))
+            .view([1, -1, 1]);
+        let windows_with = |targets: &Tensor| {
+            Sequences::new(&[(INPUTS, &inputs), (TARGETS, targets), (DAY, &day)], self.window)
+        };
+        let windows = windows_with(&observed)?;
+        let stride = self.stride.unwrap_or(self.window.div_ceil(2));
+        let pretraining = if pretrains {
+            let values = columns(&panel, &simulated, false)?;
+            // This refuses a column with no value.
+            variables(&simulated, &values, trained, flags)?;
+            Some(windows_with(&values)?.for_training(0..split, stride)?)
+        } else {
+            None
+        };
+        let validated = if flags.trains() { trained..split } else { 0..0 };
+        let scored = |days, what| self.scored(&windows, &observed, days, what, flags);
+        Ok(Basin {
+            layout,
+            pretraining,
+            training: windows.for_training(0..trained.max(1), stride)?,
+            validation: scored(validated, "validation; change --validation-days")?,
+            test: scored(split..days, "the test; check --split-date")?,
+        })
+    }
+
+    fn simulated_columns(&self, pretrains: bool) -> Result<Vec<String>> {
         let is_usual = self.simulated.is_empty() && self.targets == [TEMPERATURE[0]];
         let simulated = if is_usual { vec![TEMPERATURE[1].to_owned()] } else { self.simulated.clone() };
         if pretrains && simulated.len() != self.targets.len() {
@@ -90,104 +137,80 @@ impl LongTable {
                 "--simulated needs a column for each of --targets; give those, or --pretrain-steps 0",
             ));
         }
-        let with_gaps =
-            self.targets.iter().filter(|_| !flags.predict).chain(simulated.iter().filter(|_| pretrains));
+        Ok(simulated)
+    }
+
+    /// Reads the inputs and `simulated`, and the targets too unless the program only predicts.
+    fn pivot(&self, source: Source, simulated: &[String], flags: &Flags) -> Result<Panel> {
+        let targets = if flags.predict { &[] } else { &self.targets[..] };
+        let with_gaps = targets.iter().chain(simulated);
         let wanted: Vec<_> =
             [&self.inputs].into_iter().chain(with_gaps.clone()).map(String::as_str).collect();
-        // A gap in those means "not known", whatever --nulls says of all columns.
+        // A gap in those columns means "not known", whatever --nulls says of all columns.
         let source =
             with_gaps.fold(flags.reading.apply_to(source), |source, name| source.nulls(name, Nulls::Nan));
-        let panel = Panel::pivot(source, &self.segment, &self.date, &wanted)?;
-        let days = panel.values.size()[1] as usize;
-        let split = self.split(&panel, days, flags)?;
-        let trained = split
-            .checked_sub(self.validation_days.unwrap_or(split / 5))
-            .filter(|&trained| trained > 0 || split == 0);
-        let trained = trained.ok_or_else(|| {
-            Error::user(format!("only {split} days come before the split; lower --validation-days"))
-        })?;
+        Panel::pivot(source, &self.segment, &self.date, &wanted)
+    }
 
-        // By name, so that the order of a file's columns does not matter.
+    /// Returns how many of the days before `split` are not for validation.
+    fn training_days(&self, split: usize) -> Result<usize> {
+        match split.checked_sub(self.validation_days.unwrap_or(split / 5)) {
+            Some(days) if days > 0 || split == 0 => Ok(days),
+            _ => {
+                Err(Error::user(format!("only {split} days come before the split; lower --validation-days")))
+            }
+        }
+    }
+
+    /// Returns the input columns sorted by name, so that the order of a file's columns does not matter.
+    fn input_names(&self, panel: &Panel, simulated: &[String]) -> Result<Vec<String>> {
         let is_named = |name: &&String| self.inputs.split(',').any(|input| input.trim() == *name);
         if let Some(target) = self.targets.iter().find(is_named) {
             return Err(Error::user(format!("{target:?} is a target; leave it out of --inputs")));
         }
-        let others: Vec<_> = self
-            .targets
-            .iter()
-            .chain(simulated.iter().filter(|name| !is_named(name)))
-            .flat_map(|name| panel.find(name))
-            .flatten()
-            .collect();
-        let mut names: Vec<_> = panel
-            .find(&self.inputs)?
-            .into_iter()
-            .filter(|at| !others.contains(at))
-            .map(|at| panel.columns[at].trim().to_lowercase())
-            .collect();
+        let others = self.targets.iter().chain(simulated.iter().filter(|name| !is_named(name)));
+        let others: Vec<_> = others.flat_map(|name| panel.find(name)).flatten().collect();
+        let inputs = panel.find(&self.inputs)?.into_iter().filter(|at| !others.contains(at));
+        let mut names: Vec<_> = inputs.map(|at| panel.columns[at].trim().to_lowercase()).collect();
         names.sort();
         names.dedup();
-        let inputs = columns(&panel, &names, true)?;
-        let observed =
-            if flags.predict { inputs.narrow(2, 0, 1) } else { columns(&panel, &self.targets, false)? };
-        let trains = flags.trains();
-        let variables = |names: &[String], values: &Tensor| {
-            let variable = |(name, at): (&String, i64)| {
-                match trains {
-                true => Variable::of(name, &values.select(2, at).narrow(1, 0, trained as i64))
-                    .ok_or_else(|| Error::user(format!("column {name:?} has no value in the {trained} days of training; check --split-date"))),
-                // The saved model has the scales.
-                false => Ok(Variable::new(name, 0.0, 1.0)),
-            }
-            };
-            names.iter().zip(0..).map(variable).collect::<Result<Vec<_>>>()
-        };
-        let from_file =
-            self.distances.as_ref().map(|path| graph::read_distances(path, &self.distance_kind, &panel.keys));
-        let layout = Layout {
-            segment_column: self.segment.clone(),
-            date_column: self.date.clone(),
-            segments: panel.keys.clone(),
-            adjacency: from_file.transpose()?.or(distances).as_ref().map(graph::adjacency).transpose()?,
-            inputs: variables(&names, &inputs)?,
-            targets: variables(&self.targets, &observed)?,
-        };
-
-        let day = (Tensor::arange(days as i64, (Kind::Float, Device::Cpu)) + f64::from(panel.first_day))
-            .view([1, -1, 1]);
-        let cut = |targets: &Tensor| {
-            Sequences::new(&[(INPUTS, &inputs), (TARGETS, targets), (DAY, &day)], self.window)
-        };
-        let (windows, half) = (cut(&observed)?, self.window.div_ceil(2));
-        let stride = self.stride.unwrap_or(half);
-        let scored = |days: std::ops::Range<usize>, what: &str| {
-            let period = observed.narrow(1, days.start as i64, days.len() as i64).select(2, 0);
-            if !days.is_empty() && !flags.predict && Variable::of("", &period).is_none() {
-                return Err(Error::user(format!(
-                    "column {:?} has no value in the {} days of {what}",
-                    self.targets[0],
-                    days.len()
-                )));
-            }
-            (!days.is_empty()).then(|| windows.for_scoring(days, half)).transpose()
-        };
-        let pretraining = || {
-            let values = columns(&panel, &simulated, false)?;
-            variables(&simulated, &values).and_then(|_| cut(&values)?.for_training(0..split, stride))
-        };
-        Ok(Basin {
-            layout,
-            pretraining: pretrains.then(pretraining).transpose()?,
-            training: windows.for_training(0..trained.max(1), stride)?,
-            validation: scored(
-                if trains { trained..split } else { 0..0 },
-                "validation; change --validation-days",
-            )?,
-            test: scored(split..days, "the test; check --split-date")?,
-        })
+        Ok(names)
     }
 
-    /// The first day of the test. With no date, training takes all days, and so do scoring and predicting.
+    /// Returns the graph's weights, from `--distances` or else from the table's `own` distances.
+    fn adjacency(&self, panel: &Panel, own: Option<Tensor>) -> Result<Option<Vec<f32>>> {
+        let distances = match &self.distances {
+            Some(path) => Some(graph::read_distances(path, &self.distance_kind, &panel.keys)?),
+            None => own,
+        };
+        distances.as_ref().map(graph::adjacency).transpose()
+    }
+
+    /// Returns the windows that score `days`, or `None` if there are no days. `what` names them in an error.
+    fn scored(
+        &self,
+        windows: &Sequences,
+        observed: &Tensor,
+        days: Range<usize>,
+        what: &str,
+        flags: &Flags,
+    ) -> Result<Option<Source>> {
+        if days.is_empty() {
+            return Ok(None);
+        }
+        let period = observed.narrow(1, days.start as i64, days.len() as i64).select(2, 0);
+        if !flags.predict && Variable::of("", &period).is_none() {
+            return Err(Error::user(format!(
+                "column {:?} has no value in the {} days of {what}",
+                self.targets[0],
+                days.len()
+            )));
+        }
+        windows.for_scoring(days, self.window.div_ceil(2)).map(Some)
+    }
+
+    /// Returns the first day of the test. With no date, training takes all days, and so do scoring and
+    /// predicting.
     fn split(&self, panel: &Panel, days: usize, flags: &Flags) -> Result<usize> {
         let trains = flags.trains();
         let Some(date) = self.split_date else { return Ok(if trains { days } else { 0 }) };
@@ -203,11 +226,27 @@ impl LongTable {
     }
 }
 
+/// Measures each variable's scale over the first `days` days.
+fn variables(names: &[String], values: &Tensor, days: usize, flags: &Flags) -> Result<Vec<Variable>> {
+    if !flags.trains() {
+        // The saved model has the scales.
+        return Ok(names.iter().map(|name| Variable::new(name, 0.0, 1.0)).collect());
+    }
+    let variable = |(name, at): (&String, i64)| {
+        Variable::of(name, &values.select(2, at).narrow(1, 0, days as i64)).ok_or_else(|| {
+            Error::user(format!(
+                "column {name:?} has no value in the {days} days of training; check --split-date"
+            ))
+        })
+    };
+    names.iter().zip(0..).map(variable).collect()
+}
+
 fn date_of(panel: &Panel, day: i64) -> String {
     Date32Type::to_naive_date_opt(panel.first_day + day as i32).unwrap_or_default().to_string()
 }
 
-/// `[segments, days, names]`. Only what need not be `whole` may have gaps.
+/// Returns the named columns as `[segments, days, names]`. If they must be `whole`, a gap is an error.
 fn columns(panel: &Panel, names: &[String], whole: bool) -> Result<Tensor> {
     let places = names.iter().map(|name| panel.find(name)).collect::<Result<Vec<_>>>()?.concat();
     if places.is_empty() || places.len() != names.len() {

@@ -47,10 +47,12 @@ struct Arguments {
     flags: Flags,
 }
 
-/// The files are read here, so the trainer must not be given them.
+/// Reads the data, and takes its flags out of the arguments. The files are read here, so the trainer must not
+/// be given them.
 fn read(Arguments { table, flags, segments, pretrain_steps, .. }: &mut Arguments) -> Result<Basin> {
     let trains = flags.trains();
-    let (train, eval) = (std::mem::take(&mut flags.train), std::mem::take(&mut flags.eval));
+    let train = std::mem::take(&mut flags.train);
+    let eval = std::mem::take(&mut flags.eval);
     if (trains && !eval.is_empty())
         || !flags.test.is_empty()
         || flags.validation_split.is_some()
@@ -83,7 +85,8 @@ fn read(Arguments { table, flags, segments, pretrain_steps, .. }: &mut Arguments
 fn run(mut arguments: Arguments) -> Result<()> {
     let Basin { layout, pretraining, training, validation, test } = read(&mut arguments)?;
     let Arguments { pretrain_steps, pretrain_lr, shape, table, flags, .. } = arguments;
-    let (for_model, described) = (layout.clone(), format!("{shape:?}"));
+    let for_model = layout.clone();
+    let described = format!("{shape:?}");
     let graph = layout
         .adjacency
         .as_ref()
@@ -103,9 +106,10 @@ fn run(mut arguments: Arguments) -> Result<()> {
         trainer =
             trainer.eval_on(validation).callback(EarlyStopping::new(goal, flags.patience.unwrap_or(20)));
     }
-    let trainer = test
-        .into_iter()
-        .fold(trainer, epochflow::Trainer::test_on)
+    if let Some(test) = test {
+        trainer = trainer.test_on(test);
+    }
+    let trainer = trainer
         .epochs(100)
         .setting("the model", described)
         .setting("the graph's checksum", graph.as_deref().unwrap_or("absent"))

@@ -62,20 +62,24 @@ struct Target {
     meters: [Meter; 2],
 }
 
+impl Shape {
+    fn cell(&self, vars: &Vars, layout: &Layout) -> Result<Lstm> {
+        let inputs = layout.inputs.len() as i64;
+        let hidden = self.hidden.into();
+        match (self.model, &layout.adjacency) {
+            (Some(Cell::Lstm), _) | (None, None) => Lstm::new(vars / "lstm", inputs, hidden),
+            (_, Some(weights)) => {
+                let adjacency = Tensor::from_slice(weights).view([layout.segments.len() as i64; 2]);
+                Lstm::over_graph(vars.clone(), inputs, hidden, &adjacency)
+            }
+            (_, None) => Err(Error::user("--model rgcn needs a graph; give --distances")),
+        }
+    }
+}
+
 impl River {
     pub fn new(vars: &Vars, shape: &Shape, layout: &Layout) -> Result<Self> {
-        let (inputs, hidden, nodes) =
-            (layout.inputs.len() as i64, shape.hidden.into(), layout.segments.len() as i64);
-        let cell = match (shape.model, &layout.adjacency) {
-            (Some(Cell::Lstm), _) | (None, None) => Lstm::new(vars / "lstm", inputs, hidden)?,
-            (_, Some(weights)) => Lstm::over_graph(
-                vars.clone(),
-                inputs,
-                hidden,
-                &Tensor::from_slice(weights).view([nodes, nodes]),
-            )?,
-            (_, None) => return Err(Error::user("--model rgcn needs a graph; give --distances")),
-        };
+        let cell = shape.cell(vars, layout)?;
         let weights = &shape.target_weights;
         if ![0, layout.targets.len()].contains(&weights.len())
             || weights.iter().any(|weight| !(0.0..f64::INFINITY).contains(weight))
@@ -84,7 +88,8 @@ impl River {
                 "--target-weights is {weights:?}; give one from 0 up for each target"
             )));
         }
-        // Saved under the variables' names, so that other data is scaled as the training data was.
+        // The scales are saved under the variables' names, so that other data is scaled as the training data
+        // was.
         let scale = |role: &str, Variable { name, mean, deviation }: &Variable| {
             (vars / role).buffer(
                 &name.trim().to_lowercase().replace('.', "_"),
@@ -108,12 +113,12 @@ impl River {
             input_scales: layout.inputs.iter().map(|variable| scale("input_scale", variable)).collect(),
             dropout: Dropout::new(vars / "dropout", shape.dropout)?,
             cell: cell.recurrent_dropout(Dropout::new(vars / "recurrent_dropout", shape.recurrent_dropout)?),
-            dense: Dense::new(vars / "dense", hidden, layout.targets.len() as i64)?,
+            dense: Dense::new(vars / "dense", shape.hidden.into(), layout.targets.len() as i64)?,
             targets: layout.targets.iter().enumerate().map(target).collect(),
         })
     }
 
-    /// For each target, `[windows, segments, days]` in its units.
+    /// Returns each target's prediction as `[windows, segments, days]`, in the target's own units.
     fn forward(&self, batch: &MicroBatch) -> Result<Vec<Tensor>> {
         let scales = Tensor::stack(&self.input_scales, 1);
         let inputs = batch.tensor(INPUTS)?.f_sub_(&scales.get(0))?.f_div_(&scales.get(1))?;
@@ -125,7 +130,7 @@ impl River {
     }
 }
 
-/// `[windows, 1, days]`, with NaN where another window answers for the day.
+/// Returns the dates as `[windows, 1, days]`, with NaN where the day counts in another window.
 fn days(batch: &MicroBatch) -> Result<Tensor> {
     Ok(batch
         .tensor(DAY)?
@@ -154,10 +159,11 @@ impl Model for River {
     }
 }
 
-/// From a row for each window to one for each date and segment.
+/// Turns a row for each window into a row for each date and segment.
 pub fn by_segment_and_date(windows: &Samples, layout: &Layout) -> Result<RecordBatch> {
     let days = windows.tensor(DAY)?.flatten(0, -1);
-    let (counted, segments) = (days.isnan().logical_not().nonzero().view([-1]), layout.segments.len());
+    let counted = days.isnan().logical_not().nonzero().view([-1]);
+    let segments = layout.segments.len();
     let dates = Vec::<i32>::try_from(days.index_select(0, &counted).to_kind(epochflow::tch::Kind::Int))?;
     let length = days.numel() / windows.len();
     let samples = Vec::<i64>::try_from(&counted)?

@@ -18,7 +18,7 @@ use crate::graph::texts;
 
 struct Prepared<'a> {
     path: &'a Path,
-    /// Its arrays, but those that are None.
+    /// The names of the file's arrays, except those that are None.
     names: HashSet<String>,
 }
 
@@ -31,7 +31,7 @@ pub fn read(path: &Path, pretrains: bool) -> Result<Basin> {
     }
     let firsts = file.segments("trn")?;
     let segments = firsts.slice(0, texts(&firsts)?.iter().collect::<HashSet<_>>().len());
-    let adjacency = file.names.contains("dist_matrix").then(|| file.floats("dist_matrix")).transpose()?;
+    let adjacency = if file.names.contains("dist_matrix") { Some(file.floats("dist_matrix")?) } else { None };
     if let Some(shape) =
         adjacency.as_ref().map(Tensor::size).filter(|shape| *shape != [segments.len() as i64; 2])
     {
@@ -47,10 +47,15 @@ pub fn read(path: &Path, pretrains: bool) -> Result<Basin> {
         inputs: file.variables("x_vars", "x")?,
         targets: file.variables("y_obs_vars", "y")?,
     };
-    let scored =
-        |part| file.names.contains(&format!("x_{part}")).then(|| file.scored(part, &layout)).transpose();
-    // `y_pre_full` covers the dates of the test too.
-    let pretraining = pretrains.then(|| file.windows("trn", "y_pre_trn", &layout, None)).transpose()?;
+    let scored = |part| {
+        if file.names.contains(&format!("x_{part}")) {
+            file.scored(part, &layout).map(Some)
+        } else {
+            Ok(None)
+        }
+    };
+    // Pretraining does not use `y_pre_full`, which covers the dates of the test too.
+    let pretraining = if pretrains { Some(file.windows("trn", "y_pre_trn", &layout, None)?) } else { None };
     let training = file.windows("trn", "y_obs_trn", &layout, None)?;
     Ok(Basin { pretraining, training, validation: scored("val")?, test: scored("tst")?, layout })
 }
@@ -61,15 +66,17 @@ impl<'a> Prepared<'a> {
             Error::user(format!("cannot read {path:?} as an npz: {cause}; check the path"))
         };
         let file = File::open(path).map_err(|cause| unreadable(&cause))?;
-        let (mut archive, mut names) =
-            (zip::ZipArchive::new(file).map_err(|cause| unreadable(&cause))?, HashSet::new());
+        let mut archive = zip::ZipArchive::new(file).map_err(|cause| unreadable(&cause))?;
+        let mut names = HashSet::new();
         for at in 0..archive.len() {
-            let (member, mut header) =
-                (archive.by_index(at).map_err(|cause| unreadable(&cause))?, Vec::new());
+            let member = archive.by_index(at).map_err(|cause| unreadable(&cause))?;
+            let mut header = Vec::new();
             let name = member.name().map_err(|cause| unreadable(&cause))?.trim_end_matches(".npy").to_owned();
             member.take(32).read_to_end(&mut header).map_err(|cause| unreadable(&cause))?;
             // NumPy stores None as an array of objects.
-            names.extend((!header.windows(4).any(|text| text == b"'|O'")).then_some(name));
+            if !header.windows(4).any(|text| text == b"'|O'") {
+                names.insert(name);
+            }
         }
         Ok(Self { path, names })
     }
@@ -89,7 +96,7 @@ impl<'a> Prepared<'a> {
         Ok(self.load(name)?.tensor(name)?.to_kind(Kind::Float))
     }
 
-    /// The values of an array `[rows, days, 1]`, and the days.
+    /// Returns the values of an array `[rows, days, 1]`, and the number of days.
     fn coordinates(&self, name: &str) -> Result<(ArrayRef, usize)> {
         let rows = self.load(name)?;
         let mut values = rows.column(name)?.clone();
@@ -100,7 +107,7 @@ impl<'a> Prepared<'a> {
         Ok((values, length.max(1)))
     }
 
-    /// That of each row.
+    /// Returns the segment of each row.
     fn segments(&self, part: &str) -> Result<ArrayRef> {
         let (ids, length) = self.coordinates(&format!("ids_{part}"))?;
         Ok(take(&ids, &UInt32Array::from_iter_values((0..ids.len() as u32).step_by(length)), None)?)
@@ -108,8 +115,8 @@ impl<'a> Prepared<'a> {
 
     fn variables(&self, names: &str, prefix: &str) -> Result<Vec<Variable>> {
         let names = texts(self.load(names)?.column(names)?)?;
-        let [means, deviations] = ["mean", "std"].map(|what| self.floats(&format!("{prefix}_{what}")));
-        let (means, deviations) = (means?, deviations?);
+        let means = self.floats(&format!("{prefix}_mean"))?;
+        let deviations = self.floats(&format!("{prefix}_std"))?;
         if [&means, &deviations].iter().any(|values| values.size() != [names.len() as i64]) {
             return Err(
                 self.refuse(format!("{prefix}_mean and {prefix}_std do not go with the variables {names:?}"))
@@ -122,10 +129,12 @@ impl<'a> Prepared<'a> {
             .collect())
     }
 
-    /// `[segments, windows × days, variables]`, in the variables' units, and the days of a window.
+    /// Returns an array as `[segments, windows × days, variables]` in the variables' units, and a window's
+    /// length.
     fn series(&self, name: &str, variables: &[Variable], layout: &Layout) -> Result<(Tensor, i64)> {
-        let (values, segments, width) =
-            (self.floats(name)?, layout.segments.len() as i64, variables.len() as i64);
+        let values = self.floats(name)?;
+        let segments = layout.segments.len() as i64;
+        let width = variables.len() as i64;
         let length = match values.size()[..] {
             [rows, length, own] if rows % segments == 0 && own == width && length > 0 => length,
             ref shape => {
@@ -144,29 +153,32 @@ impl<'a> Prepared<'a> {
         ))
     }
 
-    /// The windows as they are. `days` has an entry for each day of each.
+    /// Returns the file's own windows. `days` has an entry for each day of each window.
     fn windows(&self, part: &str, targets: &str, layout: &Layout, days: Option<Vec<f32>>) -> Result<Source> {
         let firsts = texts(&self.segments(part)?)?;
         if !texts(&layout.segments)?.iter().cycle().zip(&firsts).all(|(expected, found)| expected == found) {
             return Err(self.refuse(format!("ids_{part} does not repeat the segments in one order")));
         }
         let (inputs, length) = self.series(&format!("x_{part}"), &layout.inputs, layout)?;
-        let (targets, steps) = (self.series(targets, &layout.targets, layout)?.0, inputs.size()[1] as usize);
+        let targets = self.series(targets, &layout.targets, layout)?.0;
+        let steps = inputs.size()[1] as usize;
         let day = Tensor::from_slice(&days.unwrap_or(vec![0.0; steps])).view([1, -1, 1]);
         Sequences::new(&[(INPUTS, &inputs), (TARGETS, &targets), (DAY, &day)], length as usize)?
             .for_training(0..steps, length as usize)
     }
 
-    /// Where windows overlap, a date counts in the first, which has the most days before it. Padding never counts.
+    /// Returns the windows for scoring. Where they overlap, a date counts in the first, which has the most
+    /// days before it. Padding never counts.
     fn scored(&self, part: &str, layout: &Layout) -> Result<Source> {
-        let ((times, length), padded) =
-            (self.coordinates(&format!("times_{part}"))?, format!("padded_{part}"));
-        let padded = self
-            .names
-            .contains(&padded)
-            .then(|| Vec::<f32>::try_from(self.floats(&padded)?.reshape([-1])).map_err(Error::from))
-            .transpose()?;
-        let (dates, mut seen) = (cast(&times, &DataType::Date32)?, HashSet::new());
+        let (times, length) = self.coordinates(&format!("times_{part}"))?;
+        let padded = format!("padded_{part}");
+        let padded = if self.names.contains(&padded) {
+            Some(Vec::<f32>::try_from(self.floats(&padded)?.reshape([-1]))?)
+        } else {
+            None
+        };
+        let dates = cast(&times, &DataType::Date32)?;
+        let mut seen = HashSet::new();
         let places =
             (0..dates.len()).step_by(length * layout.segments.len()).flat_map(|first| first..first + length);
         let day = |at: usize| {

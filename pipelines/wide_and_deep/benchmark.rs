@@ -1,4 +1,4 @@
-//! Each step's rows a second, as NVIDIA's benchmark hook takes them.
+//! Measures each step's rows per second, as NVIDIA's benchmark hook does.
 
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -7,14 +7,21 @@ use epochflow::callbacks::{Callback, Run};
 use epochflow::prelude::*;
 use epochflow::reports::Step;
 
-/// The start of each step, and the rows of those that are known. As a callback it times training.
+/// Times steps. As a callback it times training.
 #[derive(Clone, Default)]
-pub struct Clock(Arc<Mutex<(Vec<Instant>, Vec<u64>)>>);
+pub struct Clock(Arc<Mutex<Steps>>);
+
+#[derive(Default)]
+struct Steps {
+    starts: Vec<Instant>,
+    /// The rows of each step. In training they are known only when the step has ended.
+    rows: Vec<u64>,
+}
 
 impl Clock {
     /// A model calls this to time an evaluation, in which the start of a batch is the end of the one before.
     pub fn begin(&self, batch: &MicroBatch) {
-        let (starts, rows) = &mut *self.0.lock().unwrap();
+        let Steps { starts, rows } = &mut *self.0.lock().unwrap();
         if batch.step() == starts.len() as u64 {
             starts.push(Instant::now());
             rows.push(batch.batch_rows());
@@ -22,7 +29,7 @@ impl Clock {
     }
 
     pub fn rates(&self) -> Vec<f64> {
-        let (starts, rows) = &*self.0.lock().unwrap();
+        let Steps { starts, rows } = &*self.0.lock().unwrap();
         starts
             .windows(2)
             .zip(rows)
@@ -33,12 +40,12 @@ impl Clock {
 
 impl Callback for Clock {
     fn on_start(&mut self, _: &mut Run) -> Result<()> {
-        self.0.lock().unwrap().0.push(Instant::now());
+        self.0.lock().unwrap().starts.push(Instant::now());
         Ok(())
     }
 
     fn on_step(&mut self, step: &Step, run: &mut Run) -> Result<()> {
-        self.0.lock().unwrap().1.push(step.rows);
+        self.0.lock().unwrap().rows.push(step.rows);
         self.on_start(run)
     }
 }

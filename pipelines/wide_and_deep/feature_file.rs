@@ -24,7 +24,7 @@ pub struct FeatureFile {
     #[serde(default)]
     pub training: Training,
     pub features: Features,
-    /// Of its text.
+    /// The checksum of the file's text.
     #[serde(skip)]
     pub checksum: u32,
 }
@@ -90,7 +90,7 @@ pub struct Training {
     pub eval_epoch_interval: Option<f64>,
 }
 
-/// [`Training`] with nothing left open.
+/// [`Training`] with every default filled in.
 #[derive(Clone, Serialize)]
 pub struct Settings {
     pub model_type: ModelType,
@@ -109,7 +109,7 @@ pub struct Settings {
 }
 
 impl FeatureFile {
-    /// `name` is that of a built-in one, or a path.
+    /// Opens the built-in file called `name`, or else the file at that path.
     pub fn open(name: &Path) -> Result<Self> {
         let text = match name.to_str() {
             Some("outbrain") => OUTBRAIN.to_owned(),
@@ -136,16 +136,21 @@ impl FeatureFile {
         }
     }
 
-    /// Those to read. Predictions need only the features'.
+    /// Returns the columns to read. Predictions need only the features' columns.
     pub fn columns(&self, predicts: bool) -> Vec<String> {
-        let others =
-            [self.label.column().to_owned()].into_iter().chain(self.group.clone()).chain(self.leak.clone());
-        self.features.columns().into_iter().chain(others.filter(|_| !predicts)).collect()
+        let mut columns = self.features.columns();
+        if !predicts {
+            columns.push(self.label.column().to_owned());
+            columns.extend(self.group.clone());
+            columns.extend(self.leak.clone());
+        }
+        columns
     }
 }
 
 impl Training {
-    pub fn settle(self, flags: &Flags, file: &Self) -> Result<Settings> {
+    /// Takes each setting from the command line, or else from `file`, or else from its default.
+    pub fn resolve(self, flags: &Flags, file: &Self) -> Result<Settings> {
         let global_batch_size = flags.batch_size.or(file.global_batch_size).unwrap_or(1024);
         let deep_hidden_units =
             self.deep_hidden_units.or(file.deep_hidden_units.clone()).unwrap_or(vec![256, 128]);

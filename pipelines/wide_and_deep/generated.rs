@@ -23,7 +23,7 @@ const CHOICES: [(&str, u64); 5] = [
     ("user_has_already_viewed_doc", 2),
 ];
 
-/// In place of the feature file's, which are for 60 million rows.
+/// Returns the settings to use in place of the feature file's, which are for 60 million rows.
 pub fn training() -> Training {
     Training {
         global_batch_size: Some(1024),
@@ -58,13 +58,15 @@ impl Clicks {
     /// The columns of the page that the ads are on have one value for a whole display.
     fn rng(&self, column: &str, row: u64) -> Rng {
         let is_page = column.contains("event") && !column.contains("_ad_") || column == "traffic_source";
-        let (name, number) = (crc32c::crc32c(column.as_bytes()), if is_page { display(row).0 } else { row });
+        let name = crc32c::crc32c(column.as_bytes());
+        let number = if is_page { display(row).0 } else { row };
         Rng::keyed(&[self.part, name.into(), number])
     }
 
     /// Ids have a long tail: a third of them are above 50,000.
     fn ids(&self, column: &str, row: u64) -> impl Iterator<Item = i64> {
-        let (mut rng, choices) = (self.rng(column, row), CHOICES.iter().find(|(name, _)| *name == column));
+        let mut rng = self.rng(column, row);
+        let choices = CHOICES.iter().find(|(name, _)| *name == column);
         (0..width(column)).map(move |_| match choices {
             Some(&(_, count)) => rng.below(count) as i64,
             None => ((1.0 - rng.uniform()).powi(-10) % 1e15) as i64,
@@ -75,7 +77,7 @@ impl Clicks {
         self.rng(column, row).uniform()
     }
 
-    /// Some of it is linear in the features, and some needs the hidden layers.
+    /// Returns the true score. Some of it is linear in the features, and some needs the hidden layers.
     fn planted(&self, row: u64) -> f64 {
         let first = |column| self.ids(column, row).next().unwrap_or(0);
         let effect =
@@ -132,11 +134,12 @@ impl Clicks {
     }
 }
 
-/// The number of a row's display, and all of its rows.
+/// Returns the number of a row's display, and all of the display's rows.
 fn display(row: u64) -> (u64, Range<u64>) {
-    let (round, at) = (row / ENDS[7], ENDS.partition_point(|&end| end <= row % ENDS[7]));
+    let repeat = row / ENDS[7];
+    let at = ENDS.partition_point(|&end| end <= row % ENDS[7]);
     let start = at.checked_sub(1).map_or(0, |before| ENDS[before]);
-    (8 * round + at as u64, round * ENDS[7] + start..round * ENDS[7] + ENDS[at])
+    (8 * repeat + at as u64, repeat * ENDS[7] + start..repeat * ENDS[7] + ENDS[at])
 }
 
 fn width(column: &str) -> i32 {

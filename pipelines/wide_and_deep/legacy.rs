@@ -1,4 +1,4 @@
-//! The command line of NVIDIA's trainer, in terms of epochflow's.
+//! The command line of NVIDIA's trainer, translated into epochflow's.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -111,9 +111,9 @@ impl Legacy {
                 "--benchmark_steps includes the warmup; make it more than --benchmark_warmup_steps",
             ));
         }
-        if let Some(share) = self.shuffle_percentage.filter(|share| !(0.0..=1.0).contains(share)) {
+        if let Some(fraction) = self.shuffle_percentage.filter(|fraction| !(0.0..=1.0).contains(fraction)) {
             return Err(Error::user(format!(
-                "--shuffle_percentage is {share}; choose from 0 to 1, or give --shuffle-buffer"
+                "--shuffle_percentage is {fraction}; choose from 0 to 1, or give --shuffle-buffer"
             )));
         }
         if flags.cluster.process_index() > 0 {
@@ -135,19 +135,25 @@ impl Legacy {
                 "--model_dir has no effect: a benchmark starts afresh and saves nothing",
             ),
         ];
-        notices.iter().filter(|(is_given, _)| *is_given).for_each(|(_, notice)| eprintln!("note: {notice}"));
+        for (is_given, notice) in notices {
+            if is_given {
+                eprintln!("note: {notice}");
+            }
+        }
         let beside_model = || self.model_dir.as_deref().or(flags.out.as_deref()).unwrap_or(Path::new("."));
         let directory = self.results_dir.as_deref().or(self.log_filename.as_ref().map(|_| beside_model()));
         let name = self.log_filename.as_deref().unwrap_or(Path::new("log.json"));
-        (directory.is_some() || self.benchmark)
-            .then(|| Log::open(directory, name, &self.arguments(flags, settings, name)))
-            .transpose()
+        if directory.is_none() && !self.benchmark {
+            return Ok(None);
+        }
+        Log::open(directory, name, &self.arguments(flags, settings, name)).map(Some)
     }
 
     /// Turns these flags into shared ones.
     pub fn apply_to(&self, flags: &mut Flags, settings: &Settings) {
-        let buffer =
-            self.shuffle_percentage.map(|share| (share * settings.global_batch_size as f64).ceil() as u64);
+        let buffer = self
+            .shuffle_percentage
+            .map(|fraction| (fraction * settings.global_batch_size as f64).ceil() as u64);
         flags.device = flags.device.or(self.gpu.then_some(DeviceKind::Cuda));
         flags.precision = flags.precision.or(self.amp.then_some(Precision::F16));
         flags.shuffle_buffer = buffer.or(flags.shuffle_buffer);
@@ -156,21 +162,27 @@ impl Legacy {
         flags.prefetch =
             self.prefetch_buffer_size.and_then(|batches| batches.try_into().ok()).or(flags.prefetch);
         if self.benchmark && !flags.trains() {
-            // One more, whose start ends the last.
-            (flags.max_steps, flags.eval_batches) = (Some(0), Some(u64::from(self.benchmark_steps) + 1));
-            (flags.evaluate, flags.predict, flags.out, flags.train) =
-                (false, false, None, flags.eval.clone());
+            // A batch is timed up to the start of the next, so one more is needed.
+            flags.max_steps = Some(0);
+            flags.eval_batches = Some(u64::from(self.benchmark_steps) + 1);
+            flags.evaluate = false;
+            flags.predict = false;
+            flags.out = None;
+            flags.train = flags.eval.clone();
         } else if self.benchmark {
-            (flags.steps, flags.epochs, flags.eval_every_epochs) =
-                (Some(self.benchmark_steps.into()), None, None);
+            flags.steps = Some(self.benchmark_steps.into());
+            flags.epochs = None;
+            flags.eval_every_epochs = None;
             flags.eval.clear();
         } else if let Some(run) = &self.model_dir {
-            (flags.out, flags.resume) = (Some(run.clone()), true);
+            flags.out = Some(run.clone());
+            flags.resume = true;
             flags.replace_predictions = true;
         }
     }
 
-    /// The summary, under NVIDIA's keys. `rates` are a benchmark's, and `infers` says that nothing was trained.
+    /// Logs the summary, under NVIDIA's keys. `rates` are a benchmark's, and `infers` says that nothing was
+    /// trained.
     pub fn finish(&self, log: &mut Log, report: &Report, rates: &[f64], infers: bool) -> Result<()> {
         if self.benchmark {
             let warmup = self.benchmark_warmup_steps as usize;
@@ -224,7 +236,7 @@ pub fn print_groups(samples: &Samples, column: &str) -> Result<RecordBatch> {
     let groups = ArrayFormatter::try_new(samples.column(column)?, &FormatOptions::new())?;
     let shown: Vec<_> =
         (0..samples.len()).map(|row| groups.value(row).to_string().escape_debug().to_string()).collect();
-    // Nobody need be reading.
+    // A closed standard output is no error.
     let _ = writeln!(std::io::stdout(), "display_id: [{}]", shown.join(" "));
     Ok(samples.records().clone())
 }

@@ -11,8 +11,9 @@ use std::path::{Path, PathBuf};
 
 use benchmark::Clock;
 use clap::{CommandFactory, FromArgMatches, Parser};
+use epochflow::Trainer;
 use epochflow::prelude::*;
-use feature_file::{FeatureFile, Training};
+use feature_file::{FeatureFile, Settings, Training};
 use generated::Clicks;
 use legacy::Legacy;
 use model::WideAndDeep;
@@ -38,8 +39,41 @@ struct Arguments {
     flags: Flags,
 }
 
+fn pipeline(source: Source, file: &FeatureFile, settings: &Settings, legacy: &Legacy) -> Result<Pipeline> {
+    let pipeline = file.features.prepare(Pipeline::read(source)).batch(settings.global_batch_size);
+    if !legacy.print_display_ids {
+        return Ok(pipeline);
+    }
+    let Some(group) = file.group.clone() else {
+        return Err(Error::user("--print_display_ids needs a `group` in the feature file"));
+    };
+    Ok(pipeline.map(move |samples| legacy::print_groups(samples, &group)))
+}
+
+/// `is_planted` says that the data has the true scores, and `clock` times the model's evaluation.
+fn trainer(
+    pipeline: Pipeline,
+    file: &FeatureFile,
+    settings: &Settings,
+    is_planted: bool,
+    clock: Option<Clock>,
+) -> Trainer {
+    let model = {
+        let file = file.clone();
+        let settings = settings.clone();
+        move |vars: &Vars| WideAndDeep::new(vars, &file, &settings, is_planted, clock.clone())
+    };
+    pipeline
+        .train(model, model::recipe(settings))
+        .epochs(settings.num_epochs)
+        .eval_batch_size(settings.eval_batch_size)
+        .setting("the feature file's checksum", format!("{:08x}", file.checksum))
+        .setting("--deep_dropout", settings.deep_dropout)
+}
+
 fn run(Arguments { features, training, legacy, mut flags }: Arguments) -> Result<()> {
-    let (file, infers) = (FeatureFile::open(&features)?, !flags.trains());
+    let file = FeatureFile::open(&features)?;
+    let infers = !flags.trains();
     let has_held_out = !flags.eval.is_empty() || !flags.test.is_empty();
     let is_generated = flags.train.is_empty() && !(infers && has_held_out);
     if is_generated && features != Path::new("outbrain") {
@@ -47,50 +81,33 @@ fn run(Arguments { features, training, legacy, mut flags }: Arguments) -> Result
             "the generated data has only Outbrain's features; give --train, or --eval with no training",
         ));
     }
-    let settings =
-        training.settle(&flags, &if is_generated { generated::training() } else { file.training.clone() })?;
+    let settings = training
+        .resolve(&flags, &if is_generated { generated::training() } else { file.training.clone() })?;
     let log = legacy.begin(&flags, &settings)?;
     legacy.apply_to(&mut flags, &settings);
 
     let is_planted = is_generated && !has_held_out;
-    let columns =
-        file.columns(flags.predict).into_iter().chain(is_planted.then(|| generated::PLANTED.to_owned()));
     let source = if is_generated { Clicks::training(&file) } else { Source::files(&flags.train) };
-    let source = file.reading.apply_to(source).columns(columns);
-    let mut pipeline = file.features.prepare(Pipeline::read(source)).batch(settings.global_batch_size);
-    if legacy.print_display_ids {
-        let group = file
-            .group
-            .clone()
-            .ok_or_else(|| Error::user("--print_display_ids needs a `group` in the feature file"))?;
-        pipeline = pipeline.map(move |samples| legacy::print_groups(samples, &group));
+    let mut columns = file.columns(flags.predict);
+    if is_planted {
+        columns.push(generated::PLANTED.to_owned());
     }
+    let source = file.reading.apply_to(source).columns(columns);
+    let pipeline = pipeline(source, &file, &settings, &legacy)?;
 
     let clock = Clock::default();
-    let parts = (file.clone(), settings.clone(), (legacy.benchmark && infers).then(|| clock.clone()));
-    let mut trainer = pipeline
-        .train(
-            move |vars| WideAndDeep::new(vars, &parts.0, &parts.1, is_planted, parts.2.clone()),
-            model::recipe(&settings),
-        )
-        .epochs(settings.num_epochs)
-        .eval_batch_size(settings.eval_batch_size)
-        .setting("the feature file's checksum", format!("{:08x}", file.checksum))
-        .setting("--deep_dropout", settings.deep_dropout);
+    let inference_clock = (legacy.benchmark && infers).then(|| clock.clone());
+    let mut trainer = trainer(pipeline, &file, &settings, is_planted, inference_clock);
     if legacy.benchmark && !infers {
         trainer = trainer.callback(clock.clone());
     } else if is_planted {
-        let least_rows = if legacy.benchmark {
-            (u64::from(legacy.benchmark_steps) + 1) * settings.eval_batch_size
-        } else {
-            0
-        };
-        trainer = trainer.eval_on(Clicks::held_out(&file, least_rows));
+        let least_batches = if legacy.benchmark { u64::from(legacy.benchmark_steps) + 1 } else { 0 };
+        trainer = trainer.eval_on(Clicks::held_out(&file, least_batches * settings.eval_batch_size));
     }
-    if !flags.eval.is_empty() || flags.validation_split.is_some_and(|share| share > 0.0) {
+    if !flags.eval.is_empty() || flags.validation_split.is_some_and(|fraction| fraction > 0.0) {
         trainer = trainer.eval_every(Length::Epochs(settings.eval_epoch_interval));
     }
-    let scores = flags.out.as_deref().filter(|_| flags.predict).map(Scores::new);
+    let scores = if flags.predict { flags.out.as_deref().map(Scores::new) } else { None };
     if let Some(scores) = scores.clone() {
         trainer = trainer.map_predictions(move |predictions| scores.add(predictions));
     }
@@ -101,8 +118,13 @@ fn run(Arguments { features, training, legacy, mut flags }: Arguments) -> Result
     }
 
     let report = trainer.run(flags)?;
-    scores.map_or(Ok(()), Scores::finish)?;
-    log.map_or(Ok(()), |mut log| legacy.finish(&mut log, &report, &clock.rates(), infers))
+    if let Some(scores) = scores {
+        scores.finish()?;
+    }
+    if let Some(mut log) = log {
+        legacy.finish(&mut log, &report, &clock.rates(), infers)?;
+    }
+    Ok(())
 }
 
 fn main() {

@@ -19,7 +19,8 @@ pub struct WideAndDeep {
     wide: Option<Wide>,
     deep: Option<Deep>,
     meters: [Meter; 2],
-    /// By the model, by the model and the leak, and by generated data's truth.
+    /// The MAP of three rankings: by the model, by the model and the leak, and by generated data's true
+    /// score.
     maps: [Option<Meter>; 3],
     clock: Option<Clock>,
 }
@@ -32,15 +33,13 @@ struct Deep {
 
 impl Deep {
     fn new(vars: &Vars, file: &FeatureFile, settings: &Settings) -> Result<Self> {
-        let (vars, input) =
-            (vars.with_convention(Convention::Keras), DeepInput::new(vars / "input", &file.features)?);
-        let (mut hidden, mut inputs) = (Vec::new(), input.width());
+        let input = DeepInput::new(vars / "input", &file.features)?;
+        let vars = vars.with_convention(Convention::Keras);
+        let mut hidden = Vec::new();
+        let mut inputs = input.width();
         for (at, &units) in settings.deep_hidden_units.iter().enumerate() {
-            let layer = Dense::new(
-                &vars / "hidden" / at,
-                std::mem::replace(&mut inputs, units.into()),
-                units.into(),
-            )?;
+            let layer = Dense::new(&vars / "hidden" / at, inputs, units.into())?;
+            inputs = units.into();
             hidden.push((layer, Dropout::new(&vars / "dropout" / at, settings.deep_dropout)?));
         }
         Ok(Self { input, hidden, output: Dense::new(&vars / "output", inputs, 1)? })
@@ -60,23 +59,22 @@ impl WideAndDeep {
             ("map_with_leak", file.leak.is_some()),
             ("planted_map", is_planted),
         ];
+        let has_wide = settings.model_type != ModelType::Deep;
+        let has_deep = settings.model_type != ModelType::Wide;
         Ok(Self {
             file: file.clone(),
-            wide: (settings.model_type != ModelType::Deep)
-                .then(|| Wide::new(vars / "wide", &file.features))
-                .transpose()?,
-            deep: (settings.model_type != ModelType::Wide)
-                .then(|| Deep::new(&(vars / "deep"), file, settings))
-                .transpose()?,
+            wide: if has_wide { Some(Wide::new(vars / "wide", &file.features)?) } else { None },
+            deep: if has_deep { Some(Deep::new(&(vars / "deep"), file, settings)?) } else { None },
             meters: [vars.metric("auc", Auc), vars.metric("accuracy", BinaryAccuracy::LOGITS)],
             maps: maps.map(|(name, is_wanted)| is_wanted.then(|| vars.metric(name, MAP))),
             clock,
         })
     }
 
-    /// `[rows, 1]`.
+    /// Returns the logits as `[rows, 1]`.
     fn logits(&self, batch: &MicroBatch) -> Result<Tensor> {
-        let (values, mut parts) = (self.file.features.encode(batch)?, Vec::new());
+        let values = self.file.features.encode(batch)?;
+        let mut parts = Vec::new();
         if let Some(wide) = &self.wide {
             parts.push(wide.forward(&values, batch)?);
         }
@@ -101,14 +99,20 @@ impl WideAndDeep {
             let scores = logits.to_kind(Kind::Double).sigmoid() + batch.floats(leak, 1)?.clamp_min(0.0);
             meter.update_by(&scores, labels, group, batch)?;
         }
-        planted.iter().try_for_each(|meter| meter.update_by(&batch.floats(PLANTED, 1)?, labels, group, batch))
+        if let Some(meter) = planted {
+            meter.update_by(&batch.floats(PLANTED, 1)?, labels, group, batch)?;
+        }
+        Ok(())
     }
 }
 
 impl Model for WideAndDeep {
     fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
-        self.clock.iter().for_each(|clock| clock.begin(batch));
-        let (logits, labels) = (self.logits(batch)?, self.file.label.read(batch)?);
+        if let Some(clock) = &self.clock {
+            clock.begin(batch);
+        }
+        let logits = self.logits(batch)?;
+        let labels = self.file.label.read(batch)?;
         if !batch.is_training() {
             self.measure(batch, &logits, &labels)?;
         }
@@ -130,25 +134,24 @@ impl Schedule for Ramp {
     }
 
     fn check(&self) -> Result<()> {
-        match self.0.is_finite() && self.0 >= 0.0 {
-            true => Ok(()),
-            false => Err(Error::user(format!("the length of the warmup is {}; choose 0 or more", self.0))),
+        if !(self.0.is_finite() && self.0 >= 0.0) {
+            return Err(Error::user(format!("the length of the warmup is {}; choose 0 or more", self.0)));
         }
+        Ok(())
     }
 }
 
-/// FTRL for the wide part, and Adagrad with a warmup for the deep part.
+/// Returns FTRL for the wide part, and Adagrad with a warmup for the deep part.
 pub fn recipe(settings: &Settings) -> Recipe {
     let wide = Ftrl::new(settings.linear_learning_rate)
         .l1(settings.linear_l1_regularization)
         .l2(settings.linear_l2_regularization);
-    let (deep, warmup) =
-        (Recipe::new(Adagrad::new(settings.deep_learning_rate)), Length::Epochs(settings.deep_warmup_epochs));
-    let deep = match settings.deep_decay {
-        true => {
-            deep.schedule(Decay::linear(Length::Epochs(settings.num_epochs.max(1) as f64)).warmup(warmup))
-        }
-        false => deep.schedule(Ramp(settings.deep_warmup_epochs)),
+    let deep = Recipe::new(Adagrad::new(settings.deep_learning_rate));
+    let warmup = Length::Epochs(settings.deep_warmup_epochs);
+    let deep = if settings.deep_decay {
+        deep.schedule(Decay::linear(Length::Epochs(settings.num_epochs.max(1) as f64)).warmup(warmup))
+    } else {
+        deep.schedule(Ramp(settings.deep_warmup_epochs))
     };
     match settings.model_type {
         ModelType::Wide => Recipe::new(wide),

@@ -24,11 +24,13 @@ pub struct Log {
 }
 
 impl Log {
-    /// With no directory it only prints. As with dllogger, each start begins the file afresh.
+    /// Opens the log, which only prints if there is no directory. As with dllogger, each start begins the
+    /// file afresh.
     pub fn open(directory: Option<&Path>, name: &Path, arguments: &Value) -> Result<Self> {
         let mut log = Self { file: None, started: Instant::now() };
         if let Some(directory) = directory {
-            let (path, saved) = (directory.join(name), directory.join("args.json"));
+            let path = directory.join(name);
+            let saved = directory.join("args.json");
             fs::create_dir_all(directory)
                 .and_then(|()| fs::write(&saved, format!("{arguments:#}\n")))
                 .map_err(unwritable(&saved))?;
@@ -39,12 +41,12 @@ impl Log {
         Ok(log)
     }
 
-    /// `step` is empty for the summary.
+    /// Writes and prints one line. `step` is empty for the summary.
     pub fn log(&mut self, step: &[usize], data: &[(&str, f64)]) -> Result<()> {
         let datetime = self.write(&json!(step), &data.iter().copied().collect())?;
         let step = if let [first, second] = step { format!("({first}, {second})") } else { "()".to_owned() };
         let pairs: String = data.iter().map(|(key, value)| format!(" {key} : {value}")).collect();
-        // Nobody need be reading.
+        // A closed standard output is no error.
         let _ = writeln!(std::io::stdout(), "DLL {datetime} - {step}{pairs}");
         Ok(())
     }
@@ -67,7 +69,7 @@ impl Log {
     }
 }
 
-/// A probability on each line. The file appears whole or not at all.
+/// The file of scores, with a probability on each line. The file appears whole or not at all.
 #[derive(Clone)]
 pub struct Scores {
     path: PathBuf,
@@ -79,7 +81,7 @@ impl Scores {
         Self { path: run.join(SCORES), unfinished: Arc::default() }
     }
 
-    /// Passes the predictions on as they are.
+    /// Appends the scores, and passes the predictions on unchanged.
     pub fn add(&self, predictions: &Samples) -> Result<RecordBatch> {
         let mut unfinished = self.unfinished.lock().unwrap();
         let file = match &mut *unfinished {

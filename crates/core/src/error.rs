@@ -17,7 +17,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
-    /// The source row at fault, until an operator replaces it by a file's name and row.
+    /// The id of the sample at fault, until an operator replaces it by a file's name and row.
     row: Option<u64>,
 }
 
@@ -44,17 +44,18 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    /// An error of your own, for a stage or a model to return.
+    /// Creates an error of your own, for a stage or a model to return.
     pub fn user(message: impl Display) -> Self {
         Self::new(ErrorKind::User, message)
     }
 
-    /// The broad cause.
+    /// Returns the broad cause.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
 
-    /// 2 if a restart will not cure this, and 1 if it might.
+    /// Returns 2 if a restart will not cure this error, and 1 if it might.
+    #[doc(alias = "exit_code")]
     pub fn exit_status(&self) -> u8 {
         match self.kind {
             ErrorKind::Cluster | ErrorKind::Interrupted | ErrorKind::Io => 1,
@@ -97,7 +98,8 @@ impl Error {
         )
     }
 
-    /// A failure to `action` ("read", "write") a path. A wrong path is no matter for a restart.
+    /// Reports a failure to `action` ("read", "write") a path. A wrong path is a `Settings` error, since no
+    /// restart will cure it.
     #[doc(hidden)]
     pub fn file(action: &str, path: &Path, cause: std::io::Error) -> Self {
         let (kind, advice) = Self::diagnose(&cause);
@@ -116,7 +118,7 @@ impl Error {
         }
     }
 
-    /// Puts where it happened in front of the message.
+    /// Puts `place`, where the error happened, in front of the message.
     #[doc(hidden)]
     pub fn within(mut self, place: impl Display) -> Self {
         self.message = format!("{}: {}", printable(&place.to_string()), self.message);
@@ -152,7 +154,7 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-/// Without the passwords and the queries of any URLs in it, since a query may be a signature.
+/// Removes the passwords and the queries from any URLs in `text`. A query may hold a signature.
 pub fn without_secrets(text: &str) -> String {
     let word = |word: &str| match word
         .split_once("://")

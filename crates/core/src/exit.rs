@@ -1,4 +1,4 @@
-//! The ways out for an error that cannot be returned.
+//! Ends the process or the run with an error that cannot be returned.
 
 use std::io::Write;
 

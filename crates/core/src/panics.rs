@@ -11,13 +11,14 @@ use crate::{Error, Result};
 #[cfg(panic = "abort")]
 compile_error!("epochflow reports failures by unwinding; take `panic = \"abort\"` out of your profile");
 
-/// What a thread unwinds with when the run has failed already.
+/// The payload that a thread unwinds with when the run has failed already.
 pub struct Aborted;
 
 thread_local! {
+    /// Whether this thread is inside [`catch`].
     static CATCHING: Cell<bool> = const { Cell::new(false) };
     /// Where this thread last panicked.
-    static WHERE: Cell<Option<String>> = const { Cell::new(None) };
+    static LAST_LOCATION: Cell<Option<String>> = const { Cell::new(None) };
 }
 
 /// Silences the panics that [`catch`] reports, and Timely's own on a broken link, whose cause the
@@ -32,7 +33,7 @@ pub fn install_hook() {
                 if std::env::var_os("RUST_BACKTRACE").is_some_and(|style| style == "full") {
                     place += &format!("\n{}", Backtrace::force_capture());
                 }
-                WHERE.set(Some(place));
+                LAST_LOCATION.set(Some(place));
             } else if !is_broken_link(panic.payload()) {
                 before(panic);
             }
@@ -55,13 +56,13 @@ fn text(payload: &(dyn Any + Send)) -> Option<&str> {
 
 /// Timely's network threads panic, and the queues that they poison spread that to the workers.
 fn is_broken_link(payload: &(dyn Any + Send)) -> bool {
-    const OPENINGS: [&str; 4] =
+    const PREFIXES: [&str; 4] =
         ["timely communication error", "MergeQueue poisoned", "Send thread panic", "Recv thread panic"];
-    text(payload).is_some_and(|text| OPENINGS.iter().any(|opening| text.starts_with(opening)))
+    text(payload).is_some_and(|text| PREFIXES.iter().any(|prefix| text.starts_with(prefix)))
 }
 
 fn describe(payload: &(dyn Any + Send)) -> Error {
-    let panic = format!("panic{}", WHERE.take().unwrap_or_default());
+    let panic = format!("panic{}", LAST_LOCATION.take().unwrap_or_default());
     if let Some(error) = payload.downcast_ref::<Error>() {
         return error.clone();
     }

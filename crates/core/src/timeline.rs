@@ -16,18 +16,20 @@ thread_local! {
 
 /// One process's events that have not been written yet.
 pub struct Timeline {
-    /// One moment, and how long after 1970 it was.
+    /// An instant and its Unix time, by which other instants are converted.
     clock: (Instant, Duration),
+    /// The number of tracks so far.
     threads: AtomicU64,
-    /// Each event follows a comma.
     events: Mutex<Events>,
 }
 
 struct Events {
+    /// The events as JSON, each after a comma.
     text: String,
     bytes_left: usize,
 }
 
+/// One thread's row in the trace.
 #[derive(Clone)]
 pub struct Track {
     timeline: Arc<Timeline>,
@@ -35,12 +37,12 @@ pub struct Track {
     thread: u64,
 }
 
-/// Lasts until it is dropped.
+/// A span of time, which is recorded when this is dropped.
 #[must_use]
 pub struct Span<'a>(Option<(&'a str, Instant)>);
 
 impl Timeline {
-    /// It records nothing after `most_bytes`.
+    /// Creates a timeline that stops recording after `most_bytes`.
     pub fn new(most_bytes: usize) -> Arc<Self> {
         Arc::new(Self {
             clock: (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()),
@@ -60,7 +62,7 @@ impl Timeline {
         Track { timeline: self.clone(), worker, thread: thread_id }
     }
 
-    /// The events since the last call, and whether no more will be recorded.
+    /// Returns the events since the last call, and whether no more will be recorded.
     pub fn take(&self) -> (String, bool) {
         let mut events = self.events.lock().unwrap();
         (std::mem::take(&mut events.text), events.bytes_left == 0)
@@ -77,12 +79,12 @@ impl Timeline {
 }
 
 impl Track {
-    /// One for a new thread of the calling thread's worker.
+    /// Returns a track for a new thread of the calling thread's worker, or `None` if the caller has no track.
     pub fn beside_current(thread: &str) -> Option<Self> {
         TRACK.with_borrow(|track| track.as_ref().map(|track| track.timeline.track(track.worker, thread)))
     }
 
-    /// Puts the calling thread on it.
+    /// Records the calling thread's spans on this track.
     pub fn enter(self) {
         TRACK.set(Some(self));
     }
@@ -91,13 +93,15 @@ impl Track {
         let Self { timeline, worker, thread } = self;
         let [start, end] =
             [start, end].map(|time| (timeline.clock.1 + (time - timeline.clock.0)).as_micros());
-        let (name, length) = (json!(name), end - start);
+        let name = json!(name);
+        let length = end - start;
         timeline.add(format_args!(
             r#"{{"ph":"X","name":{name},"pid":{worker},"tid":{thread},"ts":{start},"dur":{length}}}"#
         ));
     }
 }
 
+/// Starts a span on the calling thread's track.
 pub fn span(name: &str) -> Span<'_> {
     Span(TRACK.with_borrow(Option::is_some).then(|| (name, Instant::now())))
 }
@@ -106,7 +110,9 @@ impl Drop for Span<'_> {
     fn drop(&mut self) {
         if let Some((name, start)) = self.0 {
             TRACK.with_borrow(|track| {
-                track.iter().for_each(|track| track.record(name, start, Instant::now()))
+                if let Some(track) = track {
+                    track.record(name, start, Instant::now());
+                }
             });
         }
     }

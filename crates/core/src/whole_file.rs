@@ -13,6 +13,7 @@ pub enum Synced {
     Later,
 }
 
+/// Writes a temporary file beside `path`, and then renames it.
 pub fn write(path: &Path, bytes: &[u8], synced: Synced) -> Result<()> {
     // Readers of a directory pass over a name that starts with a dot.
     let name = path.file_name().unwrap_or_default().to_string_lossy();

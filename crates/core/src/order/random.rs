@@ -5,8 +5,9 @@
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
+/// The increment of SplitMix64's state.
 pub const GOLDEN_RATIO: u64 = 0x9E37_79B9_7F4A_7C15;
-/// The shift and the factor of each round of `mix`.
+/// The shift and the factor of each stage of `mix`.
 pub const MIXING: [(u32, u64); 3] = [(30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB), (31, 1)];
 
 /// SplitMix64's finaliser, a bijection in which every input bit affects every output bit.
@@ -44,7 +45,7 @@ impl Key {
         Rng { state: self.0 }
     }
 
-    /// A uniform permutation of `0..len`, by Fisher and Yates.
+    /// Returns a uniform permutation of `0..len`, by Fisher and Yates.
     pub fn permutation(self, len: u32) -> Vec<u32> {
         let mut rng = self.rng();
         let mut items: Vec<u32> = (0..len).collect();
@@ -60,43 +61,46 @@ impl Key {
 /// It comes from `Samples::rngs`, and draws the same numbers on whichever
 /// worker the sample lands.
 #[derive(Clone, Debug)]
+#[doc(alias("random", "Generator"))]
 pub struct Rng {
     state: u64,
 }
 
 impl Rng {
-    /// One that depends only on these numbers, for generating data.
+    /// Creates a generator that depends only on these numbers, for generating data.
+    #[doc(alias("seed", "manual_seed", "seed_from_u64"))]
     pub fn keyed(coordinates: &[u64]) -> Self {
         coordinates.iter().copied().fold(Key::new(0), Key::with).rng()
     }
 
-    /// 64 random bits.
+    /// Returns 64 random bits.
     #[inline]
     pub fn bits(&mut self) -> u64 {
         self.state = self.state.wrapping_add(GOLDEN_RATIO);
         mix(self.state)
     }
 
-    /// A whole number from 0 to `bound - 1`, or 0 if `bound` is 0.
+    /// Returns a whole number from 0 to `bound - 1`, or 0 if `bound` is 0.
     #[inline]
+    #[doc(alias("randint", "gen_range"))]
     pub fn below(&mut self, bound: u64) -> u64 {
         ((u128::from(self.bits()) * u128::from(bound)) >> 64) as u64
     }
 
-    /// A number from 0 up to, but not including, 1.
+    /// Returns a number from 0 up to, but not including, 1.
     #[inline]
     pub fn uniform(&mut self) -> f64 {
         (self.bits() >> 11) as f64 / (1_u64 << 53) as f64
     }
 
-    /// A number from the standard normal distribution.
+    /// Returns a number from the standard normal distribution.
     pub fn normal(&mut self) -> f64 {
         let radius = (-2.0 * (1.0 - self.uniform()).ln()).sqrt();
         radius * (std::f64::consts::TAU * self.uniform()).cos()
     }
 }
 
-/// The generator's state, for a kernel that makes the same draws elsewhere.
+/// Returns the generator's state, for a kernel that makes the same draws elsewhere.
 pub fn rng_state(rng: &Rng) -> u64 {
     rng.state
 }

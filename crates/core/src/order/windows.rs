@@ -1,7 +1,7 @@
 //! The order of an epoch: blocks are permuted and cut into windows, and each window's rows are
 //! permuted. None of it depends on the worker count.
 
-use super::Key;
+use super::random::Key;
 
 /// With fewer blocks than this in a window, data that is sorted on disk stays visibly sorted.
 const BLOCKS_THAT_MIX: u64 = 16;
@@ -15,7 +15,7 @@ pub struct SampleOrder {
 }
 
 impl SampleOrder {
-    /// The epoch's windows, each a rising list of blocks.
+    /// Returns the epoch's windows, each a list of blocks in ascending order.
     pub fn windows(&self, block_rows: &[u64], epoch: u64) -> Vec<Vec<u32>> {
         let count = block_rows.len() as u32;
         if self.buffer_rows == 0 {
@@ -26,11 +26,12 @@ impl SampleOrder {
         let mut remaining: u64 = block_rows.iter().sum();
         let mut windows = Vec::new();
         while let Some(first) = blocks.next() {
-            // Equal shares, lest the epoch end on a window of one or two blocks.
-            let share = remaining.div_ceil(remaining.div_ceil(self.buffer_rows));
-            let (mut window, mut rows) = (vec![first], block_rows[first as usize]);
-            while let Some(next) =
-                blocks.next_if(|&next| rows < share && rows + block_rows[next as usize] <= self.buffer_rows)
+            // The windows get equal sizes, so that the epoch does not end on a window of one or two blocks.
+            let target_rows = remaining.div_ceil(remaining.div_ceil(self.buffer_rows));
+            let mut window = vec![first];
+            let mut rows = block_rows[first as usize];
+            while let Some(next) = blocks
+                .next_if(|&next| rows < target_rows && rows + block_rows[next as usize] <= self.buffer_rows)
             {
                 rows += block_rows[next as usize];
                 window.push(next);
@@ -42,7 +43,7 @@ impl SampleOrder {
         windows
     }
 
-    /// For each of a window's rows, in block order, its position in the shuffled window.
+    /// Returns the position in the shuffled window of each of the window's rows, in block order.
     pub fn positions(&self, epoch: u64, window: u64, rows: u32) -> Vec<u32> {
         if self.buffer_rows == 0 {
             return (0..rows).collect();
@@ -50,7 +51,8 @@ impl SampleOrder {
         self.key.named("rows").with(epoch).with(window).permutation(rows)
     }
 
-    /// The buffer that would mix these blocks well, if this one shuffles but does not.
+    /// Returns the buffer size that would mix these blocks well, if this buffer shuffles but is too small for
+    /// that.
     pub fn buffer_that_mixes(&self, block_rows: &[u64]) -> Option<u64> {
         let total: u64 = block_rows.iter().sum();
         // The size of the block that the average row is in.
@@ -61,9 +63,11 @@ impl SampleOrder {
     }
 }
 
-/// The worker that reads the block at `index` in a window of `len`, after `before` in the epoch.
+/// Returns the worker that reads block `index` of a window of `len` blocks, which follows `before` blocks of
+/// the epoch.
 ///
-/// A worker gets a run of neighbours, which it can decode in one pass. Small windows go round.
+/// A worker gets neighbouring blocks, which it can decode in one pass. Small windows go to the workers in
+/// turn.
 pub fn reader_of(before: usize, index: usize, len: usize, workers: usize) -> usize {
     (before + index * workers.min(len) / len) % workers
 }
