@@ -19,6 +19,10 @@ fn read(content: impl AsRef<[u8]>, adjust: impl Fn(Source) -> Source) -> Result<
     rows_of(adjust(scratch.write("table", content).into()))
 }
 
+fn latin1(text: &str) -> Vec<u8> {
+    text.chars().map(|one| u8::try_from(one).unwrap()).collect()
+}
+
 fn changed(pairs: &[(&str, &str)]) -> String {
     pairs.iter().fold(CLEAN.to_owned(), |text, (old, new)| {
         assert!(text.contains(old));
@@ -52,12 +56,11 @@ fn spellings_of_one_table_give_its_rows() {
     let utf16 = |mark: &str, order: fn(u16) -> [u8; 2]| {
         format!("{mark}{CLEAN}").encode_utf16().flat_map(order).collect()
     };
-    let encoded = [
-        utf16("\u{feff}", u16::to_be_bytes),
-        utf16("", u16::to_le_bytes),
-        CLEAN.chars().map(|one| one as u8).collect::<Vec<_>>(),
-    ];
+    let encoded: [Vec<_>; 2] = [utf16("\u{feff}", u16::to_be_bytes), latin1(CLEAN)];
     encoded.iter().for_each(|bytes| assert_eq!(read(bytes, named).unwrap(), ROWS));
+    let unmarked = utf16("", u16::to_le_bytes);
+    assert_says(read(&unmarked, named).unwrap_err(), &["table\"", "UTF-16", "--encoding"]);
+    assert_eq!(read(&unmarked, |source| named(source).encoding("utf-16le")).unwrap(), ROWS);
     assert_eq!(read(b"n,w\n1,\xc4\xe0\n", |source| source.encoding("windows-1251")).unwrap(), ["1|Да"]);
 
     let headless = changed(&[("name,day,price,ok", "|1x3 junk")]);
@@ -71,6 +74,55 @@ fn spellings_of_one_table_give_its_rows() {
         read(&headless, named).unwrap_err(),
         &["no header", "line 1 above", "no column \"name\"", "--column-names"],
     );
+}
+
+#[test]
+fn windows_1252_is_detected_wherever_its_letters_are() {
+    let late = format!("n,w\n{}2,Müller\n", "1,plain words and nothing else\n".repeat(100_000));
+    assert_eq!(
+        read(latin1(&late), |source| source).unwrap()[99_999..],
+        ["1|plain words and nothing else", "2|Müller"]
+    );
+    let titled = latin1("Relevé des coûts\n\nannée;coût\n2024;1\u{a0}234,5\n2025;7,5\n");
+    assert_eq!(
+        read(titled, |source| source.columns(["année", "coût"])).unwrap(),
+        ["2024|1234.5", "2025|7.5"]
+    );
+    assert_eq!(read(b"n,w\n1,\x93it\x92s 5 \x80\x94\n", |source| source).unwrap(), ["1|“it’s 5 €”"]);
+    let json = latin1("{\"größe\": 3, \"ort\": \"Köln\"}\n");
+    assert_eq!(read(json, |source| source.columns(["größe", "ort"])).unwrap(), ["3|Köln"]);
+}
+
+#[test]
+fn other_encodings_are_refused_until_they_are_named() {
+    let scratch = Scratch::new();
+    let cases: [(&str, &[u8], &str, &str); 5] = [
+        ("a.csv", b"n,w\n1,\x93\x8c\x8b\x9e\x93\x73\n", "shift_jis", "1|東京都"),
+        ("b.jsonl", b"{\"w\": \"\x82\xb1\x82\xf1\x82\xc9\x82\xbf\x82\xcd\"}\n", "shift_jis", "こんにちは"),
+        ("c.csv", b"n,w\n1,\xcc\xee\xf1\xea\xe2\xe0\n", "windows-1251", "1|Москва"),
+        ("d.csv", b"n\0,\0w\0\n\x001\0,\0x\0\n\0", "utf-16le", "1|x"),
+        ("e.csv", b"\0n\0,\0w\0\n\x001\0,\0x\0\n", "utf-16be", "1|x"),
+    ];
+    for (name, bytes, label, row) in cases {
+        let source = Source::from(scratch.write(name, bytes)).skip_bad_rows(9);
+        assert_says(rows_of(source.clone()).unwrap_err(), &[name, "--encoding"]);
+        assert_eq!(rows_of(source.encoding(label)).unwrap(), [row]);
+    }
+    assert_eq!(rows_of(scratch.write("stray.csv", "n,w\n1,a\0b\n")).unwrap(), ["1|a\0b"]);
+}
+
+#[test]
+fn a_damaged_byte_never_garbles_the_rest_of_a_utf8_file() {
+    let damaged = |sound: usize| [b"n,w\n", "1,Zoë\n".repeat(sound).as_bytes(), b"2,caf\xe9\n"].concat();
+    let skipping = |source: Source| source.skip_bad_rows(1);
+    assert_eq!(read(damaged(5000), skipping).unwrap(), ["1|Zoë"; 5000]);
+    assert_says(read(damaged(5000), |source| source).unwrap_err(), &["row 5000", "not UTF-8", "--encoding"]);
+    // So little text does not settle the encoding.
+    assert_says(
+        read(damaged(2), skipping).unwrap_err(),
+        &["table\"", "UTF-8 with damaged rows", "--encoding"],
+    );
+    assert_eq!(read(damaged(2), |source| skipping(source).encoding("utf-8")).unwrap(), ["1|Zoë"; 2]);
 }
 
 #[test]

@@ -187,6 +187,8 @@ impl std::error::Error for Error {}
 
 #[cfg(feature = "tch")]
 impl From<tch::TchError> for Error {
+    // Only callers compile this, so the tests of crates that do not use tch need no libtorch to start.
+    #[inline]
     fn from(cause: tch::TchError) -> Self {
         match cause {
             tch::TchError::Torch(message) => Self::user(message),

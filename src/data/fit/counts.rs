@@ -3,10 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
+use epochflow_io::errors::excerpt;
 use serde::{Deserialize, Serialize};
 
-use super::{FEATURE, Vocabulary, plain_name};
-use crate::data::formats::excerpt;
+use super::fitted::Vocabulary;
+use super::spec::{FEATURE, plain_name};
 use crate::{Error, Result};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -17,7 +18,7 @@ pub(super) struct Words {
 }
 
 impl Words {
-    /// In a vocabulary's order.
+    /// Returns the words that a vocabulary keeps, in its order.
     pub(super) fn kept(&self) -> impl Iterator<Item = &str> {
         let mut counts: Vec<_> =
             self.counts.iter().filter(|(_, count)| **count >= self.least_count).collect();
@@ -25,11 +26,11 @@ impl Words {
         counts.into_iter().take(self.most_words).map(|(word, _)| &word[..])
     }
 
-    /// A warning if `earlier` lacks a word that a fresh vocabulary would have, or all words.
+    /// Returns a warning if `earlier` lacks a word that a fresh vocabulary would have, or all words.
     ///
     /// Several words that all become 0 are an error, since as labels they would be learnt to perfection.
     /// A feature is never a label.
-    pub(super) fn hold_against(&self, earlier: &Vocabulary, column: &str) -> Result<Option<String>> {
+    pub(super) fn check_against(&self, earlier: &Vocabulary, column: &str) -> Result<Option<String>> {
         let is_unknown = |word: &str| earlier.index(word) == 0;
         let unknown: Vec<_> = self.counts.iter().filter(|(word, _)| is_unknown(word)).collect();
         let Some((example, _)) = unknown.iter().min_by_key(|&&(word, count)| (Reverse(count), word)) else {

@@ -5,10 +5,10 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use epochflow_io::columns::{alike, any_matches};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Fit, plain_name};
-use crate::data::columns::{alike, any_matches};
+use super::spec::{Fit, plain_name};
 use crate::{Error, Result};
 
 /// The entry of a safetensors file's metadata.
@@ -21,24 +21,25 @@ const HEADER_BYTES: u64 = 90_000_000;
 pub struct Fitted {
     pub(super) statistics: BTreeMap<String, Vec<Statistics>>,
     pub(super) vocabularies: BTreeMap<String, Vocabulary>,
-    /// By phase, if it has image files.
+    /// The class folders of each phase that has image files.
     pub(crate) classes: BTreeMap<usize, Vec<String>>,
     pub(super) tasks: BTreeSet<String>,
 }
 
-/// Of one column, or of one place in its lists. With no values all are 0.
+/// The statistics of one column, or of one position in its lists. With no values all are 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Statistics {
-    /// The values that are neither null nor NaN.
+    /// The number of values that are neither null nor NaN.
     pub count: u64,
     /// Their mean.
     pub mean: f64,
-    /// The root of their mean squared distance from that.
+    /// Their standard deviation: the root of their mean squared distance from the mean.
+    #[doc(alias = "std")]
     pub deviation: f64,
-    /// The least.
+    /// The least value.
     pub min: f64,
-    /// The greatest.
+    /// The greatest value.
     pub max: f64,
 }
 
@@ -66,17 +67,17 @@ impl Vocabulary {
         Self { indices: words.iter().cloned().zip(1..).collect(), words }
     }
 
-    /// The number of indices, with 0: the rows of a table that takes them as they are.
+    /// Returns the number of indices, counting 0. An embedding table needs that many rows.
     pub fn size(&self) -> i64 {
         self.words.len() as i64 + 1
     }
 
-    /// The word at `i` has the index `i + 1`.
+    /// Returns the words. The one at `i` has the index `i + 1`.
     pub fn words(&self) -> &[String] {
         &self.words
     }
 
-    /// 0 if it is not among them.
+    /// Returns the index of `word`, or 0 if it is not among the words.
     pub fn index(&self, word: &str) -> i64 {
         self.indices.get(word).copied().unwrap_or(0)
     }
@@ -93,17 +94,18 @@ fn lookup<'a, T>(all: &'a BTreeMap<String, T>, column: &str, what: &str) -> Resu
 }
 
 impl Fitted {
-    /// One for a plain column, and one for each place in a column of lists.
+    /// Returns one entry for a plain column, and one for each position in a column of lists.
     pub fn statistics(&self, column: &str) -> Result<&[Statistics]> {
         lookup(&self.statistics, column, "statistics").map(Vec::as_slice)
     }
 
-    /// That of a column that is [indexed](Fit::index).
+    /// Returns the vocabulary of a column that is [indexed](Fit::index).
     pub fn vocabulary(&self, column: &str) -> Result<&Vocabulary> {
         lookup(&self.vocabularies, column, "vocabulary")
     }
 
-    /// The folders of the training images, in the order of their labels. Empty if their names are their labels.
+    /// Returns the folders of the training images, in the order of their labels. There are none if their
+    /// names are their labels.
     pub fn classes(&self) -> &[String] {
         self.classes.values().next_back().map_or(&[], Vec::as_slice)
     }
@@ -113,7 +115,7 @@ impl Fitted {
         fit.tasks().all(|task| self.tasks.contains(&task))
     }
 
-    /// Has the next fit pass learn these columns or features afresh.
+    /// Forgets these columns or features, so that the next fit pass learns them afresh.
     pub(crate) fn forget(&mut self, wanted: &[String], has_new_weights: bool) -> Result<()> {
         if wanted.is_empty() {
             return Ok(());
@@ -141,7 +143,8 @@ impl Fitted {
         Ok(())
     }
 
-    /// `None` if nothing was learnt, so that such a model's file has only its tensors.
+    /// Returns the metadata for a safetensors file. It is `None` if nothing was learnt, so that such a
+    /// model's file has only its tensors.
     pub(crate) fn metadata(&self) -> Result<Option<HashMap<String, String>>> {
         let text = serde_json::to_string(self).map_err(Error::user)?;
         // It is quoted once more in the header.
@@ -157,9 +160,11 @@ impl Fitted {
         Self::read(File::open(path).map_err(|cause| Error::file("read", path, cause))?)
     }
 
-    /// From the header of a safetensors file. What is no such file has none, and is refused when it is loaded.
+    /// Reads what was fitted from the header of a safetensors file. Any other file gives nothing here, and is
+    /// refused when its weights are loaded.
     pub(crate) fn read(mut file: impl Read) -> Result<Self> {
-        let (mut len, mut header) = ([0; 8], Vec::new());
+        let mut len = [0; 8];
+        let mut header = Vec::new();
         let read = file
             .read_exact(&mut len)
             .and_then(|()| file.take(u64::from_le_bytes(len).min(2 * HEADER_BYTES)).read_to_end(&mut header));

@@ -1,19 +1,21 @@
-//! One run of rows as moments and counts. Summaries are merged in the order of their rows, so the
-//! result does not depend on who made them.
+//! A chunk of rows as moments and counts. Summaries are merged in the order of their rows, so the result does
+//! not depend on who made them.
 
 use std::collections::{BTreeMap, HashMap};
 
 use arrow::array::AsArray;
 use arrow::datatypes::Float64Type;
+use epochflow_io::nesting::items;
 use serde::{Deserialize, Serialize};
 
+use super::apply::{numbers, words};
 use super::counts::Words;
-use super::{Fit, Fitted, Statistics, Transform, Vocabulary, numbers, words};
-use crate::data::Samples;
-use crate::data::nesting::items;
+use super::fitted::{Fitted, Statistics, Vocabulary};
+use super::spec::{Fit, Transform};
+use crate::data::samples::Samples;
 use crate::{Error, Result};
 
-/// In one column. The exact most common ones cannot be found without counting all.
+/// The limit on one column's words. The exact most common ones cannot be found without counting all.
 const MOST_DISTINCT: usize = 1 << 24;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -33,18 +35,19 @@ struct Moments {
 }
 
 impl Moments {
-    /// By Chan, Golub and LeVeque. For one value it is Welford's step.
+    /// Merges by the formula of Chan, Golub and LeVeque. For one value it is Welford's step.
     fn merge(&mut self, other: Self) {
         if self.count == 0 || other.count == 0 {
             *self = if self.count == 0 { other } else { *self };
             return;
         }
-        let (count, gap) = (self.count + other.count, other.mean - self.mean);
-        let share = other.count as f64 / count as f64;
-        let squares = self.squares + other.squares + gap * gap * self.count as f64 * share;
+        let count = self.count + other.count;
+        let gap = other.mean - self.mean;
+        let fraction = other.count as f64 / count as f64;
+        let squares = self.squares + other.squares + gap * gap * self.count as f64 * fraction;
         *self = Self {
             count,
-            mean: self.mean + gap * share,
+            mean: self.mean + gap * fraction,
             squares,
             min: self.min.min(other.min),
             max: self.max.max(other.max),
@@ -54,7 +57,8 @@ impl Moments {
 
 impl Summary {
     pub(crate) fn of(fit: &Fit, samples: &Samples) -> Result<Self> {
-        let (mut summary, schema) = (Self::default(), samples.records().schema_ref());
+        let mut summary = Self::default();
+        let schema = samples.records().schema_ref();
         for (at, transform) in fit.resolve(schema, false)? {
             let name = schema.field(at).name().clone();
             if let Transform::Index { least_count, most_words } = transform {
@@ -62,7 +66,8 @@ impl Summary {
                 while let Some((inner, _)) = items(&column) {
                     column = inner;
                 }
-                let (column, mut counts) = (words(&column, &name)?, HashMap::new());
+                let column = words(&column, &name)?;
+                let mut counts = HashMap::new();
                 column
                     .as_string::<i32>()
                     .iter()
@@ -75,9 +80,9 @@ impl Summary {
             let (values, width) = numbers(samples, at)?;
             let mut moments = vec![Moments::default(); width.unwrap_or(1)];
             let width = moments.len();
-            for (place, value) in values.as_primitive::<Float64Type>().iter().enumerate() {
+            for (index, value) in values.as_primitive::<Float64Type>().iter().enumerate() {
                 match value.filter(|value| !value.is_nan()) {
-                    Some(value) if value.abs() < 1e150 => moments[place % width].merge(Moments {
+                    Some(value) if value.abs() < 1e150 => moments[index % width].merge(Moments {
                         count: 1,
                         mean: value,
                         squares: 0.0,
@@ -86,7 +91,7 @@ impl Summary {
                     }),
                     Some(value) => {
                         return Err(samples.error(
-                            place / width,
+                            index / width,
                             format!(
                                 "column {name:?} is {value:e}, which has no statistics; filter the row out"
                             ),
@@ -147,7 +152,7 @@ impl Summary {
         let mut learnt = Vec::new();
         for (name, words) in self.words {
             match fitted.vocabulary(&name) {
-                Ok(earlier) => warnings.extend(words.hold_against(earlier, &name)?),
+                Ok(earlier) => warnings.extend(words.check_against(earlier, &name)?),
                 Err(_) => learnt.push((name, Vocabulary::new(words.kept().map(str::to_owned).collect()))),
             }
         }

@@ -1,0 +1,218 @@
+//! Finds the separator, the header and the first row in the start of a file.
+
+use std::collections::BTreeMap;
+
+use super::cells::{boolean, number, plain_integer};
+use super::dates::timestamp;
+use super::split::{Dialect, Field, Records};
+use crate::errors::excerpt;
+use crate::formats::common::{count_lines, is_missing};
+use crate::limits::COLUMNS;
+use crate::options::{CsvOptions, DateOrder};
+use crate::{Error, Result};
+
+const SAMPLED_RECORDS: usize = 200;
+/// The most records above a header that is still found.
+const TITLE_RECORDS: usize = 50;
+
+pub(super) struct Layout {
+    pub(super) dialect: Dialect,
+    pub(super) header: Option<Vec<Vec<u8>>>,
+    pub(super) width: usize,
+    /// The offset of the first row.
+    pub(super) start: usize,
+    /// The first and the last line that were taken for titles, counted from 1.
+    pub(super) titles: Option<(u64, u64)>,
+}
+
+struct Record<'a> {
+    start: usize,
+    end: usize,
+    fields: Vec<Field<'a>>,
+    stray_quote: bool,
+}
+
+impl Record<'_> {
+    fn filled(&self) -> usize {
+        self.fields.iter().filter(|field| !field.raw.is_empty()).count()
+    }
+
+    fn has_values(&self) -> bool {
+        self.fields.iter().any(is_value)
+    }
+}
+
+fn is_value(field: &Field) -> bool {
+    let cell = field.raw;
+    let is_date =
+        || [DateOrder::DayFirst, DateOrder::MonthFirst].iter().any(|&order| timestamp(cell, order).is_some());
+    !is_missing(cell)
+        && (number(cell, b'.').or(number(cell, b',')).is_some() || boolean(cell).is_some() || is_date())
+}
+
+fn sample(bytes: &[u8], start: usize, dialect: Dialect) -> Vec<Record<'_>> {
+    let mut records = dialect.records(bytes);
+    let mut found = Vec::new();
+    records.end = start;
+    while found.len() < SAMPLED_RECORDS && records.advance() {
+        found.push(Record {
+            start: records.start,
+            end: records.end,
+            fields: records.fields.clone(),
+            stray_quote: records.stray_quote,
+        });
+    }
+    found
+}
+
+/// Returns the most common number of fields, and how many records have it.
+fn usual_width(records: &[Record]) -> (usize, usize) {
+    let mut counts = BTreeMap::new();
+    records.iter().for_each(|record| *counts.entry(record.fields.len()).or_insert(0) += 1);
+    counts.into_iter().max_by_key(|&(_, count)| count).unwrap_or((1, 0))
+}
+
+impl Layout {
+    /// Finds the layout in `bytes`, which are the file's first whole lines.
+    pub(super) fn find(bytes: &[u8], options: &CsvOptions) -> Result<Self> {
+        let mut start =
+            (0..options.skip_lines.unwrap_or(0).min(bytes.len())).fold(0, |at, _| line_end(bytes, at));
+        let mut separator = options
+            .separator
+            .map(|one| u8::try_from(one).ok().filter(|one| one.is_ascii() && !b"\"\r\n".contains(one)));
+        // Excel names the separator in a first line such as `sep=;`.
+        if let [b's' | b'S', b'e' | b'E', b'p' | b'P', b'=', named, b'\r' | b'\n', ..] = bytes[start..] {
+            separator = separator.or(Some(Some(named)));
+            start = line_end(bytes, start);
+        }
+        let separator = separator
+            .map(|one| {
+                one.ok_or_else(|| Error::settings("--separator must be one ASCII character, and no quote"))
+            })
+            .transpose()?;
+        let dialect = dialect(bytes, start, separator);
+        let records = sample(bytes, start, dialect);
+        let Some(first) = first_of_table(&records, options) else {
+            return Ok(Self { dialect, header: None, width: 0, start: bytes.len(), titles: None });
+        };
+        let top = &records[first];
+        let rest = &records[first + 1..];
+        let has_header = options.header.unwrap_or_else(|| is_header(top, rest, options));
+        let width = if has_header { top.fields.len() } else { usual_width(&records[first..]).0 };
+        if width > COLUMNS {
+            return Err(Error::data(format!(
+                "it has {width} columns, past the limit of {COLUMNS}; check its line ends"
+            )));
+        }
+        let line = |record: &Record| count_lines(&bytes[..record.start]) + 1;
+        Ok(Self {
+            dialect,
+            header: has_header.then(|| {
+                top.fields.iter().map(|field| dialect.unescape(field).trim_ascii().to_vec()).collect()
+            }),
+            width,
+            start: if has_header { top.end } else { top.start },
+            titles: first.checked_sub(1).map(|last| (line(&records[0]), line(&records[last]))),
+        })
+    }
+
+    /// Says why a record is not one row of the table, if it is not.
+    pub(super) fn malformed(&self, record: &Records) -> Option<String> {
+        let fields = record.fields.len();
+        let width = self.width;
+        // Text with tabs seldom has quoting, so there a quote is a letter.
+        if record.stray_quote && self.dialect.separator != b'\t' {
+            Some("has a quote that does not close at the end of a field; mend it".to_owned())
+        } else if fields < width || record.fields[width..].iter().any(|field| !field.raw.is_empty()) {
+            let first = record.fields.iter().find(|field| !field.raw.is_empty());
+            let first = excerpt(&String::from_utf8_lossy(first.map_or(&[][..], |field| field.raw)));
+            Some(format!(
+                "has {fields} fields and the table {width}, from {first} on; mend it, or check --separator and --skip-lines"
+            ))
+        } else {
+            None
+        }
+    }
+}
+
+fn line_end(bytes: &[u8], start: usize) -> usize {
+    let end = memchr::memchr2(b'\n', b'\r', &bytes[start..]).map_or(bytes.len(), |len| start + len + 1);
+    end + usize::from(end > start && bytes[end - 1..].starts_with(b"\r\n"))
+}
+
+/// Chooses the separator that gives the most records one width. With decimal commas a comma does so too, so
+/// it loses ties.
+fn dialect(bytes: &[u8], start: usize, given: Option<u8>) -> Dialect {
+    let separators = given.map_or(b",|;\t".to_vec(), |given| vec![given]);
+    let dialects = separators
+        .into_iter()
+        .flat_map(|separator| [true, false].map(|backslashes| Dialect { separator, backslashes }));
+    let score = |dialect: &Dialect| {
+        let records = sample(bytes, start, *dialect);
+        let (width, count) = usual_width(&records);
+        let strays = records.iter().filter(|record| record.stray_quote).count();
+        let per_mille = if width > 1 { 1000 * count / records.len() } else { 0 };
+        (per_mille, width == 1 && dialect.separator == b',', std::cmp::Reverse(strays))
+    };
+    dialects.max_by_key(score).expect("there is a separator to try")
+}
+
+/// Finds the record after any titles: a header below sparser records, or else the first that is about as wide
+/// as the rest.
+fn first_of_table(records: &[Record], options: &CsvOptions) -> Option<usize> {
+    if options.skip_lines.is_some() || records.is_empty() {
+        return records.first().map(|_| 0);
+    }
+    let width = usual_width(records).0;
+    let fullest =
+        records.iter().filter(|record| record.fields.len() == width).map(Record::filled).max().unwrap_or(0);
+    let header = records.iter().take(TITLE_RECORDS).position(|record| {
+        record.fields.len() <= width
+            && record.filled() >= fullest.saturating_sub(1).max(2)
+            && !record.has_values()
+    });
+    let is_title = |record: &Record, header: &Record| {
+        record.fields.len() != width
+            && record.filled() < header.filled() - usize::from(record.has_values() && width > 3)
+            || record.filled() < header.filled() && (2 * record.filled() <= width || !record.has_values())
+    };
+    let above = |&at: &usize| records[..at].iter().all(|record| is_title(record, &records[at]));
+    let header = header
+        .filter(|_| options.header != Some(false))
+        .filter(above)
+        .filter(|&at| is_header(&records[at], &records[at + 1..], options));
+    header.or_else(|| records.iter().position(|record| 2 * record.fields.len() > width))
+}
+
+fn is_header(top: &Record, rest: &[Record], options: &CsvOptions) -> bool {
+    let below = |at: usize| {
+        rest.iter().filter_map(move |record| record.fields.get(at)).filter(|field| !is_missing(field.raw))
+    };
+    let holds_values = |at: usize| {
+        below(at).take(20).filter(|field| is_value(field)).count() * 2 > below(at).take(20).count()
+    };
+    let is_mark =
+        |cell: &[u8]| is_missing(cell) || options.missing.iter().any(|mark| mark.as_bytes() == cell);
+    let cells = || top.fields.iter().enumerate();
+    let as_given = |names: &Vec<String>| {
+        names.iter().zip(&top.fields).any(|(name, field)| name.as_bytes().eq_ignore_ascii_case(field.raw))
+    };
+    // Names are given for a file with none, so a word among its first values is a bad cell.
+    if top.has_values() && options.names.as_ref().is_some_and(|names| !as_given(names)) {
+        return false;
+    }
+    if cells().any(|(at, field)| !is_mark(field.raw) && !is_value(field) && holds_values(at)) {
+        return true;
+    }
+    // pandas numbers the columns that have no names.
+    let numbered = top.fields.iter().skip_while(|field| field.raw.is_empty()).enumerate();
+    if top.filled() >= 3 && numbered.clone().all(|(at, field)| field.raw == at.to_string().as_bytes()) {
+        return options.names.is_none()
+            && !rest.iter().take(1).any(|next| {
+                next.fields.iter().all(|field| plain_integer(field.raw).is_some()) && top.filled() < 8
+            });
+    }
+    // All cells are text, and a name does not come again in its own column.
+    let recurs = || cells().any(|(at, field)| below(at).any(|other| other.raw == field.raw));
+    !top.has_values() && options.names.as_ref().map_or_else(|| !recurs(), as_given)
+}

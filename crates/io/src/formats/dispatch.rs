@@ -1,0 +1,111 @@
+//! Opens a file with the reader of its format.
+
+use std::sync::Arc;
+
+use clap::ValueEnum;
+
+use super::common::Text;
+use super::csv::CsvFile;
+use super::detect::{self, unsupported};
+use super::image::ImageFile;
+use super::ipc::IpcFile;
+use super::json::JsonLinesFile;
+use super::parquet::ParquetFile;
+use super::tfrecord::TfRecordFile;
+use super::{idx, npy};
+use crate::fragment::Fragment;
+use crate::listing::{FileGroup, ListedFile};
+use crate::options::{Format, ReadOptions};
+use crate::storage::{Blob, Spill, Unpacked, members};
+use crate::{Error, Result};
+
+pub struct OpenedFragment {
+    pub fragment: Arc<dyn Fragment>,
+    pub format: Format,
+    /// The format and any compression in words, such as "csv in gzip".
+    pub description: String,
+}
+
+/// Detects the format of `files` and reads their metadata. What has to be unpacked goes to `spill`.
+pub fn open(files: &FileGroup, options: &ReadOptions, spill: &Arc<Spill>) -> Result<OpenedFragment> {
+    let first = files.first();
+    let by_name = detect::by_extension(first.name());
+    // There may be millions of image files, so they are not read yet.
+    if options.format.or(by_name) == Some(Format::Image) {
+        let fragment = Arc::new(ImageFile(first.blob.clone()));
+        return Ok(OpenedFragment { fragment, format: Format::Image, description: "image".to_owned() });
+    }
+    first.blob.with_prefetch(|| {
+        let (content, head) = detect::unpack_file(first, spill)?;
+        let format = match options.format {
+            Some(given) => Some(given),
+            None => detect::by_magic(&head)?.or(by_name),
+        };
+        // Only TFRecords have checksums of their own, to tell which rows are still good.
+        let may_salvage = format == Some(Format::TfRecord) && options.skips_bad_rows;
+        if let Some(damage) = &content.damage
+            && !may_salvage
+        {
+            return Err(damage.clone());
+        }
+        let codec = content.codec;
+        let (fragment, format) = open_as(format, content, &head, files, options, spill)?;
+        let name = format.to_possible_value().expect("no format is hidden").get_name().to_owned();
+        let description = if codec.is_empty() { name } else { format!("{name} in {codec}") };
+        Ok(OpenedFragment { fragment, format, description })
+    })
+}
+
+/// Opens the `content` of the first of `files`, which begins with `head`. With no `format` it must be text.
+fn open_as(
+    format: Option<Format>,
+    content: Unpacked,
+    head: &[u8],
+    files: &FileGroup,
+    options: &ReadOptions,
+    spill: &Arc<Spill>,
+) -> Result<(Arc<dyn Fragment>, Format)> {
+    let Unpacked { blob, damage, .. } = content;
+    let Some(format) = format else { return open_text(None, blob, options, spill) };
+    let mut companions = files.companions().iter().map(|file| unpack_companion(file, spill));
+    let fragment: Arc<dyn Fragment> = match format {
+        Format::Csv | Format::JsonLines => return open_text(Some(format), blob, options, spill),
+        Format::Parquet => Arc::new(ParquetFile::open(blob)?),
+        Format::Arrow => Arc::new(IpcFile::open(blob, spill.clone())?),
+        Format::TfRecord => Arc::new(TfRecordFile::open(blob, options.prebatch_size, damage.is_some())?),
+        Format::Image => Arc::new(ImageFile(blob)),
+        Format::Idx => Arc::new(idx::open(blob, companions.next().transpose()?)?),
+        Format::Numpy if head.starts_with(b"PK") => {
+            Arc::new(npy::open_archive(members(&blob)?, options, spill)?)
+        }
+        Format::Numpy => {
+            let arrays = [Ok((files.first(), blob))].into_iter().chain(companions).collect::<Result<_>>()?;
+            Arc::new(npy::open_files(arrays, options, spill)?)
+        }
+    };
+    Ok((fragment, format))
+}
+
+fn open_text(
+    format: Option<Format>,
+    blob: Blob,
+    options: &ReadOptions,
+    spill: &Spill,
+) -> Result<(Arc<dyn Fragment>, Format)> {
+    let text = Text::open(blob, options.encoding.as_deref(), spill)?;
+    if format.is_none() && text.is_binary() {
+        return Err(unsupported("in no known format (UTF-16 with no byte order mark needs --encoding)"));
+    }
+    text.check_encoding()?;
+    if format.map_or_else(|| text.is_json(), |format| format == Format::JsonLines) {
+        Ok((Arc::new(JsonLinesFile::open(text, options)?), Format::JsonLines))
+    } else {
+        Ok((Arc::new(CsvFile::open(text, options)?), Format::Csv))
+    }
+}
+
+fn unpack_companion<'a>(file: &'a ListedFile, spill: &Spill) -> Result<(&'a ListedFile, Blob)> {
+    detect::unpack_file(file, spill)
+        .and_then(|(content, _)| content.damage.map_or(Ok((file, content.blob)), Err))
+        .map_err(|error: Error| error.within(format!("{:?} beside it", file.path)))
+}

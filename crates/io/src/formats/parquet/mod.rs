@@ -1,0 +1,6 @@
+//! Parquet files. Only the footer is read at the start, and only the wanted columns later.
+
+mod file;
+mod read_ahead;
+
+pub(super) use self::file::ParquetFile;

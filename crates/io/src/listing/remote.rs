@@ -1,0 +1,81 @@
+//! Objects, prefixes and patterns behind a URL.
+
+use std::path::Path;
+
+use epochflow_core::error::without_secrets;
+use glob::{MatchOptions, Pattern};
+
+use super::file::ListedFile;
+use super::names::{LAKES, is_leftover, is_pattern, label_files, lake_refusal};
+use crate::storage::{Blob, Stores};
+use crate::{Error, Result};
+
+pub(super) fn list(stores: &mut Stores, url: &str) -> Result<Vec<ListedFile>> {
+    let host = url.find("://").map_or(0, |at| at + 3);
+    let (origin, key) = url.split_at(url[host..].find('/').map_or(url.len(), |at| host + at));
+    let key = key.trim_matches('/');
+    let is_web = origin.starts_with("http");
+    let entry = |(key, blob, stamp): (String, Blob, String), depth, in_directory| {
+        let url = format!("{origin}/{key}");
+        ListedFile { path: without_secrets(&url), depth, in_directory, blob, stamp, identity: url.into() }
+    };
+    if is_web && (key.is_empty() || url.ends_with('/')) {
+        return Err(Error::settings("a folder cannot be listed over HTTP; give each file's URL"));
+    }
+
+    let file = if is_web || !(key.is_empty() || is_pattern(key)) { stores.file(origin, key)? } else { None };
+    if let Some(file) = file.filter(|(_, blob, _)| is_web || blob.len() > 0) {
+        let (folder, name) = key.split_at(key.rfind('/').map_or(0, |at| at + 1));
+        let mut labels =
+            label_files(name).into_iter().map(|name| stores.file(origin, &format!("{folder}{name}")));
+        let labels = labels.find_map(Result::transpose).transpose()?;
+        return Ok([file].into_iter().chain(labels).map(|file| entry(file, 1, false)).collect());
+    } else if is_web {
+        return Err(Error::data("it is not there; check the URL"));
+    }
+
+    let fixed: Vec<_> =
+        key.split('/').filter(|part| !part.is_empty()).take_while(|part| !is_pattern(part)).collect();
+    let mut found = stores.list(origin, &fixed.join("/"))?;
+    refuse_lakes(stores, origin, &fixed, found.iter().map(|(key, ..)| &key[..]))?;
+    if is_pattern(key) {
+        let pattern = Pattern::new(key)
+            .map_err(|cause| Error::settings(format!("it is not a valid pattern: {}", cause.msg)))?;
+        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
+        found.retain(|(key, ..)| {
+            Path::new(key).ancestors().any(|path| pattern.matches_path_with(path, options))
+        });
+    }
+    let files = found.into_iter().filter_map(|file| {
+        let below: Vec<_> = file.0.split('/').skip(fixed.len()).collect();
+        // Some tools mark a folder with an empty object.
+        let is_folder =
+            file.1.len() == 0 && !below.last().is_some_and(|name| name.contains('.') && !name.contains('='));
+        let is_data = !is_folder && !below.iter().any(|name| is_leftover(name));
+        let depth = below.len().max(1);
+        is_data.then(|| entry(file, depth, !is_pattern(key)))
+    });
+    Ok(files.collect())
+}
+
+/// Looks for a Delta, Iceberg or Hudi table below the prefix, and in the folders above it.
+fn refuse_lakes<'a>(
+    stores: &mut Stores,
+    origin: &str,
+    prefix: &[&str],
+    keys: impl Iterator<Item = &'a str> + Clone,
+) -> Result<()> {
+    for (kind, folder, ending) in LAKES {
+        let marker = format!("/{folder}/");
+        let mut marked = keys.clone().filter(|key| key.ends_with(ending)).map(|key| format!("/{key}"));
+        let below = marked.find_map(|key| Some(key[..key.find(&marker)?].to_owned()));
+        let mut above = (0..prefix.len())
+            .map(|len| prefix[..len].iter().map(|part| format!("/{part}")).collect::<String>());
+        if let Some(table) =
+            below.or_else(|| above.find(|table| stores.has(origin, &format!("{table}{marker}"), ending)))
+        {
+            return Err(lake_refusal(&format!("{origin}{table}"), kind));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! The settings that decide which files are listed, and how they are read.
+
+use std::collections::BTreeMap;
+
+use clap::ValueEnum;
+
+/// How paths are turned into files.
+#[derive(Default)]
+pub struct ListOptions {
+    /// Whether the files will be listed again, and may come and go meanwhile.
+    pub follows: bool,
+    /// Whether to take the test set from a directory that has a training set and a test set.
+    pub held_out: bool,
+    /// Settings of the `object_store` crate, which override the environment's.
+    pub store_options: BTreeMap<String, String>,
+}
+
+/// How a file is opened. What is `None` is detected from the file.
+#[derive(Default)]
+pub struct ReadOptions {
+    /// The names or patterns of the wanted columns. `None` stands for all.
+    pub columns: Option<Vec<String>>,
+    pub format: Option<Format>,
+    pub csv: CsvOptions,
+    /// The label of the encoding of CSV and JSON Lines.
+    pub encoding: Option<String>,
+    /// The names or patterns of the columns to read as text.
+    pub text_columns: Vec<String>,
+    /// The most rows in one TFRecord.
+    pub prebatch_size: Option<u64>,
+    pub skips_bad_rows: bool,
+}
+
+/// The settings behind `epochflow::data::Csv`, whose methods describe them.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CsvOptions {
+    pub separator: Option<char>,
+    pub header: Option<bool>,
+    pub names: Option<Vec<String>>,
+    pub skip_lines: Option<usize>,
+    pub decimal: Option<char>,
+    pub dates: Option<DateOrder>,
+    pub missing: Vec<String>,
+}
+
+/// How a file is laid out, inside any compression.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+#[non_exhaustive]
+pub enum Format {
+    /// Apache Parquet
+    Parquet,
+    /// An Arrow IPC file or stream, or Feather 2
+    #[value(aliases = ["ipc", "feather"])]
+    Arrow,
+    /// Text with any separator
+    #[value(alias = "tsv")]
+    Csv,
+    /// A JSON object on each line
+    #[value(name = "jsonl", aliases = ["json", "ndjson"])]
+    JsonLines,
+    /// Records of tf.train.Example
+    #[value(name = "tfrecord")]
+    TfRecord,
+    /// NumPy's npy and npz
+    #[value(aliases = ["npy", "npz"])]
+    Numpy,
+    /// MNIST's format
+    Idx,
+    /// A PNG or JPEG file, as one row
+    Image,
+}
+
+/// What comes first in a date such as 01/02/2024.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[non_exhaustive]
+pub enum DateOrder {
+    /// The first of February
+    DayFirst,
+    /// The second of January
+    MonthFirst,
+}

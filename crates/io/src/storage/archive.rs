@@ -1,0 +1,42 @@
+//! Zip archives, which npz files are.
+
+use super::blob::Blob;
+use super::spill::Spill;
+use crate::errors::damaged;
+use crate::{Error, Result};
+
+/// A file in an archive.
+pub(crate) struct Member {
+    pub(crate) name: String,
+    stored: Blob,
+    deflated: bool,
+    pub(crate) checksum: u32,
+}
+
+impl Member {
+    pub(crate) fn content(&self, spill: &Spill) -> Result<Blob> {
+        if self.deflated { spill.keep_inflated(&self.stored, self.checksum) } else { Ok(self.stored.clone()) }
+    }
+}
+
+pub(crate) fn members(blob: &Blob) -> Result<Vec<Member>> {
+    let broken = |cause| damaged("a zip archive", cause);
+    let mut archive = zip::ZipArchive::new(blob.stream()).map_err(broken)?;
+    let mut members = Vec::new();
+    for index in 0..archive.len() {
+        let file = archive.by_index_raw(index).map_err(broken)?;
+        let name = file.name().map_err(broken)?.into_owned();
+        let deflated = file.compression() == zip::CompressionMethod::Deflated;
+        if file.encrypted() || !(deflated || file.compression() == zip::CompressionMethod::Stored) {
+            return Err(Error::data(format!(
+                "{name:?} in it is encrypted or unusually packed; unpack it yourself"
+            )));
+        }
+        let start = file.data_start().unwrap_or(u64::MAX);
+        if !file.is_dir() && !name.starts_with("__MACOSX/") {
+            let stored = blob.slice(start..start.saturating_add(file.compressed_size()))?;
+            members.push(Member { name, stored, deflated, checksum: file.crc32() });
+        }
+    }
+    Ok(members)
+}

@@ -1,0 +1,20 @@
+//! Bytes that can be read in any order, wherever they are: on a disk, in an object store, or unpacked.
+
+mod archive;
+mod blob;
+#[cfg_attr(not(feature = "object-stores"), path = "no_bucket.rs")]
+mod bucket;
+mod local;
+#[cfg(feature = "object-stores")]
+mod remote;
+mod spill;
+mod unpack;
+
+pub(crate) use self::archive::{Member, members};
+pub(crate) use self::blob::Blob;
+pub use self::bucket::Bucket;
+pub(crate) use self::local::{most_open_files, open_local};
+#[cfg(feature = "object-stores")]
+pub(crate) use self::remote::Stores;
+pub use self::spill::Spill;
+pub(crate) use self::unpack::{Unpacked, unpack};

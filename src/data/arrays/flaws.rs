@@ -1,0 +1,22 @@
+//! The rows of a block that are to be left out.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use arrow::array::BooleanArray;
+
+#[derive(Default)]
+pub(crate) struct Flaws {
+    /// What is wrong with each row that counts against the limit.
+    pub(crate) bad: BTreeMap<usize, String>,
+    /// The other rows that a rule leaves out.
+    pub(crate) skipped: BTreeSet<usize>,
+}
+
+impl Flaws {
+    /// Returns which of the `rows` stay, or `None` if all do.
+    pub(crate) fn mask(&self, rows: usize) -> Option<BooleanArray> {
+        let mut stays = (!self.bad.is_empty() || !self.skipped.is_empty()).then(|| vec![true; rows])?;
+        self.bad.keys().chain(&self.skipped).for_each(|&row| stays[row] = false);
+        Some(stays.into())
+    }
+}

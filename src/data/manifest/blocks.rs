@@ -1,0 +1,298 @@
+//! Cuts the files into blocks, and numbers their rows.
+//!
+//! A sample's id is its row number across the manifest. Files that are added later take ids after
+//! the highest ever issued, so there may be gaps.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::datatypes::{Schema, SchemaRef};
+use epochflow_io::limits::{BLOCKS, DECODED_BYTES};
+use serde_json::{Value, json};
+
+use super::cache::Cache;
+use super::opening::{self, OpenFile};
+use super::path_columns::PathSchema;
+use super::projection::{ColumnInput, Projection, common_columns};
+use super::record::FileRecord;
+use super::rules::{self, Rule};
+use super::warnings;
+use crate::data::source::Source;
+use crate::order::{BlockIndex, Key};
+use crate::{Error, Result};
+
+pub(crate) struct Manifest {
+    pub(crate) source: Source,
+    pub(crate) schema: SchemaRef,
+    pub(super) files: Vec<File>,
+    pub(super) blocks: Vec<Block>,
+    pub(super) rules: Vec<Rule>,
+    pub(super) path_schema: PathSchema,
+    pub(super) cache: Cache,
+    rows: u64,
+    bytes: u64,
+    /// The first sample id that has never been issued.
+    pub(crate) next_id: u64,
+    pub(crate) warnings: Vec<String>,
+}
+
+pub(super) struct File {
+    pub(super) record: FileRecord,
+    /// The open file and its projection, or `None` if the file was removed during an epoch that began with
+    /// it.
+    pub(super) content: Option<(Arc<OpenFile>, Arc<Projection>)>,
+}
+
+pub(super) struct Block {
+    pub(super) file: usize,
+    pub(super) group: usize,
+    /// The block's first row, counted within its row group.
+    pub(super) first_row: u64,
+    pub(super) ids: Range<u64>,
+}
+
+/// A file for a manifest. One with a record keeps that record's ids, and comes before all with none.
+pub(super) enum Member {
+    New(Arc<OpenFile>),
+    Known(Arc<OpenFile>, FileRecord),
+    Gone(FileRecord),
+}
+
+impl Member {
+    fn opened(&self) -> Option<&OpenFile> {
+        match self {
+            Self::New(opened) | Self::Known(opened, _) => Some(opened),
+            Self::Gone(_) => None,
+        }
+    }
+}
+
+impl Manifest {
+    /// Lists and checks every file. Only formats with no index are read through.
+    pub(crate) fn open(source: &Source) -> Result<Self> {
+        source.check()?;
+        let found = opening::open(source, [].into_iter(), |_| true)?;
+        let members = found.files.into_iter().map(|file| file.map(Member::New)).collect::<Result<_>>()?;
+        Self::assemble(source, members, 0, found.warnings)
+    }
+
+    pub(super) fn assemble(
+        source: &Source,
+        members: Vec<Member>,
+        next_id: u64,
+        warnings: Vec<String>,
+    ) -> Result<Self> {
+        let present: Vec<_> = members.iter().filter_map(Member::opened).collect();
+        let path_schema = PathSchema::new(present.iter().map(|file| &file.path_columns), source);
+        let (mut fields, projections) = common_columns(&present, source, &path_schema)?;
+        let rules = if present.is_empty() { Vec::new() } else { rules::resolve(source, &mut fields)? };
+        let warnings = warnings::collect(warnings, &present, &path_schema, source);
+
+        let mut manifest = Self {
+            source: source.clone(),
+            schema: Arc::new(Schema::new(fields)),
+            files: Vec::new(),
+            blocks: Vec::new(),
+            rules,
+            path_schema,
+            cache: Cache::new(source.budget.clone(), 0),
+            rows: 0,
+            bytes: 0,
+            next_id,
+            warnings,
+        };
+        let mut projections = projections.into_iter();
+        let mut blocks_to_check = Vec::new();
+        for member in members {
+            let (opened, first_id) = match member {
+                Member::New(opened) => (opened, manifest.next_id),
+                Member::Known(opened, record) => (opened, record.first_sample_id),
+                Member::Gone(record) => {
+                    manifest.add_gone(record);
+                    continue;
+                }
+            };
+            let projection = projections.next().expect("each file that is present has one");
+            let path = opened.path.clone();
+            blocks_to_check.extend(
+                manifest
+                    .add(opened, projection, first_id)
+                    .map_err(|error| error.within(format!("{path:?}")))?,
+            );
+        }
+        manifest.cache = Cache::new(source.budget.clone(), manifest.blocks.len());
+        // A bad row is better refused now than in the middle of an epoch.
+        blocks_to_check.into_iter().try_for_each(|block| manifest.try_block(block))?;
+        Ok(manifest)
+    }
+
+    /// Refuses a block's first bad row, unless those may be skipped.
+    pub(super) fn try_block(&self, block: u32) -> Result<()> {
+        if self.source.most_bad_rows() > 0 {
+            return Ok(());
+        }
+        let first = self.decode(block, &mut None)?.flaws.bad.pop_first();
+        first.map_or(Ok(()), |(row, problem)| {
+            Err(self.refuse_bad_row(self.ids(block).start + row as u64, &problem))
+        })
+    }
+
+    /// Appends a file. Returns a block of it that may have a bad row.
+    fn add(
+        &mut self,
+        opened: Arc<OpenFile>,
+        projection: Arc<Projection>,
+        first_id: u64,
+    ) -> Result<Option<u32>> {
+        let to_check = opened.fragment.check(&projection.stored)?;
+        let first_block = self.blocks.len();
+        let mut id = first_id;
+        for (field, input) in self.schema.fields().iter().zip(&projection.inputs) {
+            if let ColumnInput::Path(name) = input {
+                self.path_schema.column(&opened.path_columns, name, field.data_type(), 1)?;
+            }
+        }
+        for (group, size) in opened.fragment.row_groups(&projection.stored).into_iter().enumerate() {
+            let block_rows = size.block_rows();
+            if size.rows.div_ceil(block_rows) > BLOCKS.saturating_sub(self.blocks.len() as u64) {
+                return Err(Error::data(format!(
+                    "its {} rows take the data past {BLOCKS} blocks; check that it is not damaged",
+                    size.rows
+                )));
+            } else if size.bytes / size.rows.div_ceil(block_rows).max(1) > DECODED_BYTES {
+                return Err(Error::data(format!(
+                    "{block_rows} of its rows would take over {} GiB; read fewer columns",
+                    DECODED_BYTES >> 30
+                )));
+            }
+            for first_row in (0..size.rows).step_by(block_rows as usize) {
+                let ids = id..id + block_rows.min(size.rows - first_row);
+                id = ids.end;
+                self.blocks.push(Block { file: self.files.len(), group, first_row, ids });
+            }
+            self.bytes = self.bytes.saturating_add(size.bytes);
+        }
+        let blocks = &self.blocks[first_block..];
+        let to_check =
+            blocks.iter().position(|block| Some(block.group) == to_check).map(|at| (first_block + at) as u32);
+        let record = FileRecord::new(
+            &opened,
+            first_id,
+            blocks.iter().map(|block| block.ids.end - block.ids.start).collect(),
+        );
+        self.push(File { record, content: Some((opened, projection)) });
+        Ok(to_check)
+    }
+
+    fn add_gone(&mut self, record: FileRecord) {
+        let mut id = record.first_sample_id;
+        for &rows in &record.blocks {
+            self.blocks.push(Block { file: self.files.len(), group: 0, first_row: 0, ids: id..id + rows });
+            id += rows;
+        }
+        self.push(File { record, content: None });
+    }
+
+    fn push(&mut self, file: File) {
+        self.rows += file.record.rows();
+        self.next_id = self.next_id.max(file.record.first_sample_id + file.record.rows());
+        self.files.push(file);
+    }
+
+    pub(crate) fn rows(&self) -> u64 {
+        self.rows
+    }
+
+    /// Returns the decoded size of an average row, as the files' metadata gives it.
+    pub(crate) fn row_bytes(&self) -> u64 {
+        self.bytes.div_ceil(self.rows().max(1)).max(1)
+    }
+
+    pub(crate) fn block_rows(&self) -> Vec<u64> {
+        self.blocks.iter().map(|block| block.ids.end - block.ids.start).collect()
+    }
+
+    pub(crate) fn ids(&self, block: u32) -> Range<u64> {
+        self.blocks[block as usize].ids.clone()
+    }
+
+    pub(crate) fn block_index(&self) -> BlockIndex {
+        BlockIndex::new(self.blocks.iter().map(|block| block.ids.end).collect())
+    }
+
+    /// Returns the names of the image folders in the order of their labels, or `None` if there are no image
+    /// files.
+    pub(crate) fn classes(&self) -> Option<Vec<String>> {
+        self.opened().any(|file| file.path_columns.image.is_some()).then(|| self.path_schema.classes.clone())
+    }
+
+    /// Whether reading may leave rows out.
+    pub(crate) fn may_drop_rows(&self) -> bool {
+        self.source.most_bad_rows() > 0 || self.rules.iter().any(Rule::skips)
+    }
+
+    /// Whether a read mostly waits for the network.
+    pub(crate) fn is_remote(&self) -> bool {
+        self.opened().any(|file| file.path.contains("://"))
+    }
+
+    pub(super) fn opened(&self) -> impl Iterator<Item = &Arc<OpenFile>> {
+        self.files.iter().filter_map(|file| Some(&file.content.as_ref()?.0))
+    }
+
+    /// Returns each file's format, with how it is read.
+    pub(crate) fn formats(&self) -> impl Iterator<Item = (&str, Option<String>)> {
+        self.opened().map(|file| (&file.format[..], file.fragment.details()))
+    }
+
+    /// Names the file and the rows in it, counted from 0, of some ids within one file.
+    pub(crate) fn name_rows(&self, ids: Range<u64>) -> String {
+        let Some(block) = self
+            .blocks
+            .get(self.blocks.partition_point(|block| block.ids.end <= ids.start))
+            .filter(|block| block.ids.start <= ids.start)
+        else {
+            return format!("sample {}", ids.start);
+        };
+        let FileRecord { path, first_sample_id, .. } = &self.files[block.file].record;
+        match (ids.start - first_sample_id, ids.end - 1 - first_sample_id) {
+            (first, last) if first == last => format!("{path:?}, row {first}"),
+            (first, last) => format!("{path:?}, rows {first} to {last}"),
+        }
+    }
+
+    /// Puts the file and row into an error about a sample.
+    pub(crate) fn locate(&self, error: Error) -> Error {
+        error.name_row(|id| self.name_rows(id..id + 1))
+    }
+
+    /// Returns the error for the bad row that is one too many.
+    pub(crate) fn refuse_bad_row(&self, id: u64, problem: &str) -> Error {
+        let advice = match self.source.most_bad_rows() {
+            0 => "--skip-bad-rows would leave such rows out".to_owned(),
+            most => format!("that is more bad rows than --skip-bad-rows {most} allows"),
+        };
+        Error::data(format!("{}: {problem} ({advice})", self.name_rows(id..id + 1)))
+    }
+
+    /// Returns a hash of the contents and the layout, which ignores where the files are.
+    pub(crate) fn fingerprint(&self) -> u64 {
+        let key = self.schema.fields().iter().fold(Key::new(0), |key, field| key.named(field.name()));
+        let key = self.files.iter().fold(key, |key, file| key.named(&file.record.fingerprint));
+        self.blocks.iter().map(|block| block.ids.end).fold(key, Key::with).bits()
+    }
+
+    pub(crate) fn to_json(&self) -> Value {
+        let columns = self
+            .schema
+            .fields()
+            .iter()
+            .map(|one| json!({"name": one.name(), "type": one.data_type().to_string()}));
+        json!({
+            "rows": self.rows(),
+            "blocks": self.blocks.len(),
+            "columns": columns.collect::<Vec<_>>(),
+            "files": self.files.iter().map(|file| file.record.to_json()).collect::<Vec<_>>(),
+        })
+    }
+}

@@ -1,0 +1,91 @@
+//! Reads blocks under the manifest's schema and rules, or takes them from its cache.
+
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use epochflow_io::errors::catch_decoder_panic;
+use epochflow_io::fragment::{Decoded, ReadState};
+use epochflow_io::schema::convert;
+
+use super::blocks::{Block, Manifest};
+use super::cache::Rows;
+use super::projection::ColumnInput;
+use crate::data::arrays::Flaws;
+use crate::{Error, Result};
+
+/// Reads blocks on one thread.
+pub(crate) struct Reader {
+    manifest: Arc<Manifest>,
+    state: ReadState,
+}
+
+impl Reader {
+    pub(crate) fn new(manifest: Arc<Manifest>) -> Self {
+        Self { manifest, state: None }
+    }
+
+    pub(crate) fn read(&mut self, block: u32) -> Result<Arc<Rows>> {
+        let manifest = &self.manifest;
+        if let Some(rows) = manifest.cache.get(block) {
+            return Ok(rows);
+        }
+        let rows = Arc::new(manifest.decode(block, &mut self.state)?);
+        if manifest.files[manifest.blocks[block as usize].file]
+            .content
+            .iter()
+            .all(|(file, _)| file.fragment.is_worth_caching())
+        {
+            manifest.cache.offer(block, &rows);
+        }
+        Ok(rows)
+    }
+}
+
+impl Manifest {
+    pub(super) fn decode(&self, block: u32, state: &mut ReadState) -> Result<Rows> {
+        let block = &self.blocks[block as usize];
+        catch_decoder_panic(|| self.conform(block, state))
+            .map_err(|error| error.within(self.name_rows(block.ids.clone())))
+    }
+
+    fn conform(&self, block: &Block, state: &mut ReadState) -> Result<Rows> {
+        let gone =
+            || Error::data("the file is gone or changed on this host, and this epoch needs it; put it back");
+        let (file, projection) = self.files[block.file].content.as_ref().ok_or_else(gone)?;
+        let len = (block.ids.end - block.ids.start) as usize;
+        let Decoded { columns, bad } = file.fragment.read(
+            &projection.stored,
+            block.group,
+            block.first_row..block.first_row + len as u64,
+            state,
+        )?;
+        if let Some(column) = columns.iter().find(|column| column.len() != len) {
+            return Err(Error::data(format!(
+                "{} rows were there to read; replace the file or leave it out",
+                column.len()
+            )));
+        }
+        let mut flaws = Flaws { bad, ..Flaws::default() };
+        let arrays = self.schema.fields().iter().zip(&projection.inputs).zip(&self.rules).map(
+            |((field, input), rule)| {
+                let name = field.name();
+                let to = field.data_type();
+                let array = match input {
+                    ColumnInput::Stored(at) => convert(&columns[*at], to).map_err(|error| {
+                        Error::data(format!(
+                            "column {name:?} cannot be read as {to} ({error}); write all files with one type"
+                        ))
+                    })?,
+                    ColumnInput::Path(path_column) => {
+                        self.path_schema.column(&file.path_columns, path_column, to, len)?
+                    }
+                };
+                rule.apply(name, array, &mut flaws)
+            },
+        );
+        let options = RecordBatchOptions::new().with_row_count(Some(len));
+        let records =
+            RecordBatch::try_new_with_options(self.schema.clone(), arrays.collect::<Result<_>>()?, &options)?;
+        Ok(Rows { records, flaws })
+    }
+}

@@ -1,0 +1,12 @@
+//! The item that flows through the dataflow: a chunk of rows in Arrow columns, with their ids.
+
+mod chunk;
+mod device_batch;
+mod permuted;
+mod wire;
+
+pub use self::chunk::Samples;
+pub(crate) use self::chunk::SortKey;
+pub(crate) use self::device_batch::DeviceBatch;
+pub(super) use self::device_batch::{Request, Requests};
+pub(crate) use self::permuted::{Permuted, ScatteredChunk};

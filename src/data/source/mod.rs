@@ -1,0 +1,15 @@
+//! What to read, and how, as the user says it. Nothing here opens a file.
+
+mod budget;
+mod builder;
+mod csv;
+mod nulls;
+mod settings;
+
+pub(super) use self::budget::Budget;
+pub(crate) use self::builder::Lineage;
+pub(super) use self::builder::Location;
+pub use self::builder::Source;
+pub use self::csv::Csv;
+pub(super) use self::nulls::Constraint;
+pub use self::nulls::Nulls;

@@ -1,0 +1,115 @@
+//! How the rest of the crate checks, compares and combines a source's settings.
+
+use std::path::PathBuf;
+
+use epochflow_io::listing::check_paths;
+use epochflow_io::options::{CsvOptions, ListOptions, ReadOptions};
+
+use super::builder::{Location, Source};
+use super::nulls::{Constraint, Nulls};
+use crate::{Error, Result};
+
+const MOST_READERS: u64 = 256;
+const MOST_PREBATCHED: u64 = 1 << 24;
+
+impl Source {
+    pub(in crate::data) fn list_options(&self) -> ListOptions {
+        ListOptions {
+            follows: self.follows,
+            held_out: self.held_out,
+            store_options: self.store_options.0.clone(),
+        }
+    }
+
+    pub(in crate::data) fn read_options(&self) -> ReadOptions {
+        ReadOptions {
+            columns: self.columns.clone(),
+            format: self.format,
+            csv: self.csv.clone(),
+            encoding: self.encoding.clone(),
+            text_columns: self.text.clone(),
+            prebatch_size: self.prebatch_size,
+            skips_bad_rows: self.most_bad_rows() > 0,
+        }
+    }
+
+    /// Checks what it can without opening a file.
+    pub(crate) fn check(&self) -> Result<()> {
+        if let Some(rows) = self.prebatch_size.filter(|rows| !(1..=MOST_PREBATCHED).contains(rows)) {
+            return Err(Error::settings(format!(
+                "--prebatch-size is {rows}; choose from 1 to {MOST_PREBATCHED}"
+            )));
+        }
+        if let Some(threads) = self.readers.filter(|threads| !(1..=MOST_READERS).contains(threads)) {
+            return Err(Error::settings(format!("--readers is {threads}; choose from 1 to {MOST_READERS}")));
+        }
+        match &self.location {
+            Location::Files(paths) => check_paths(paths),
+            _ if self.follows => Err(Error::settings("--follow-files needs files; give --train")),
+            _ => Ok(()),
+        }
+    }
+
+    /// Describes the settings that change values without changing the manifest, so that they can be compared.
+    pub(crate) fn describe_rules(&self) -> String {
+        let CsvOptions { decimal, dates, missing, .. } = &self.csv;
+        let nulls = self.constraints.iter().filter_map(|(columns, constraint)| match constraint {
+            Constraint::Nulls(Nulls::Fill(value)) => Some(format!("--nulls {columns}={value}")),
+            Constraint::Nulls(rule) => {
+                Some(format!("--nulls {columns}={}", format!("{rule:?}").to_lowercase()))
+            }
+            _ => None,
+        });
+        let others = [
+            decimal.map(|mark| format!("--decimal {mark}")),
+            dates.map(|order| format!("--dates {order:?}")),
+            self.encoding.as_ref().map(|label| format!("--encoding {label}")),
+            (!missing.is_empty()).then(|| format!("--missing {missing:?}")),
+            (!self.text.is_empty()).then(|| format!("--text {:?}", self.text)),
+        ];
+        nulls
+            .chain(others.into_iter().flatten())
+            .reduce(|all, one| format!("{all} {one}"))
+            .unwrap_or_else(|| "the default".to_owned())
+    }
+
+    /// Also reads `extra`, if only some columns are read.
+    pub(crate) fn widened(mut self, extra: &[String]) -> Self {
+        if let Some(columns) = &mut self.columns {
+            columns.extend_from_slice(extra);
+        }
+        self
+    }
+
+    pub(crate) fn most_bad_rows(&self) -> u64 {
+        self.bad_rows.unwrap_or(0)
+    }
+
+    /// If these are files, they take from `other` each setting that they lack.
+    pub(crate) fn read_like(self, other: &Self) -> Self {
+        let Location::Files(_) = self.location else { return self };
+        let other = other.clone();
+        Self {
+            columns: self.columns.or(other.columns),
+            format: self.format.or(other.format),
+            csv: if self.csv == CsvOptions::default() { other.csv } else { self.csv },
+            encoding: self.encoding.or(other.encoding),
+            text: if self.text.is_empty() { other.text } else { self.text },
+            prebatch_size: self.prebatch_size.or(other.prebatch_size),
+            constraints: [other.constraints, self.constraints].concat(),
+            bad_rows: self.bad_rows.or(other.bad_rows),
+            readers: self.readers.or(other.readers),
+            store_options: if self.store_options.0.is_empty() {
+                other.store_options
+            } else {
+                self.store_options
+            },
+            ..self
+        }
+    }
+
+    /// Reads the same columns from other files.
+    pub(crate) fn relocated(self, paths: &[PathBuf]) -> Self {
+        Self { location: Location::Files(paths.to_vec()), ..self }
+    }
+}

@@ -1,0 +1,14 @@
+//! Columns to tensors, and back. A null or a row of another width is an error, never a silent zero.
+
+mod codes;
+mod dense;
+mod images;
+mod non_finite;
+mod outputs;
+mod padding;
+mod prefetch;
+
+pub(crate) use self::codes::{Code, Codes};
+pub use self::images::Pixels;
+pub(crate) use self::non_finite::Suspect;
+pub(crate) use self::outputs::column_of;
