@@ -89,6 +89,9 @@ fn windows_1252_is_detected_wherever_its_letters_are() {
         ["2024|1234.5", "2025|7.5"]
     );
     assert_eq!(read(b"n,w\n1,\x93it\x92s 5 \x80\x94\n", |source| source).unwrap(), ["1|“it’s 5 €”"]);
+    for word in ["£5", "naïve", "±3", "®"] {
+        assert_eq!(read(latin1(&format!("n,w\n1,{word}\n")), |source| source).unwrap(), [format!("1|{word}")]);
+    }
     let json = latin1("{\"größe\": 3, \"ort\": \"Köln\"}\n");
     assert_eq!(read(json, |source| source.columns(["größe", "ort"])).unwrap(), ["3|Köln"]);
 }

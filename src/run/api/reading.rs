@@ -37,7 +37,7 @@ pub struct Reading {
     #[arg(long, value_name = "COLUMNS")]
     pub text: Vec<String>,
 
-    /// The encoding of CSV and JSON Lines, if it is not UTF-8, UTF-16 or Windows-1252
+    /// The encoding of CSV and JSON Lines, if it is not UTF-8 or Windows-1252 and has no byte order mark
     #[arg(long, value_name = "NAME")]
     pub encoding: Option<String>,
 

@@ -12,6 +12,9 @@ use crate::{Error, Result};
 /// The detector is slow, so it sees only this much of the words that are not ASCII.
 const SAMPLE_BYTES: usize = 16 << 10;
 
+/// chardetng takes its prior as a top-level domain. Without a Western one, it reads a lone £ as the Polish Ł.
+const WESTERN_DOMAIN: &[u8] = b"uk";
+
 pub(crate) const NOT_UTF8: &str = "is not UTF-8 like the rest of the file; mend it, or give --encoding";
 
 /// Returns the file as UTF-8, if a byte order mark or else `label` declares its encoding.
@@ -54,7 +57,7 @@ pub(super) fn detect(file: &Blob) -> Result<&'static Encoding> {
     }
     let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
     detector.feed(&sample, true);
-    let detected = detector.guess(None, Utf8Detection::Allow);
+    let detected = detector.guess(Some(WESTERN_DOMAIN), Utf8Detection::Allow);
     if detected == UTF_8 {
         return Ok(UTF_8);
     }
