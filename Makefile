@@ -8,7 +8,7 @@ DATA ?= ../shared/data
 PREFIX ?= $(HOME)/.local
 PROGRAMS := epochflow epochflow-tools autoencoder classifier wide_and_deep river
 
-.PHONY: build setup demo install test test-data test-cluster test-adoption test-manual lint bench
+.PHONY: build setup demo install test test-release test-data test-cluster test-adoption test-manual lint bench
 .NOTPARALLEL:
 
 build: setup
@@ -29,6 +29,10 @@ install: build
 test:
 	@$(SETUP) --tools test
 	cargo test $(CARGO_FLAGS) --workspace --all-features
+
+# With the flags of `test`, so that cargo has nothing left to compile after that.
+test-release: setup
+	python3 scripts/releases.py cargo build $(CARGO_FLAGS) --workspace --all-features
 
 test-data:
 	@$(SETUP) --tools test

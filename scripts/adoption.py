@@ -41,13 +41,16 @@ def write_texts(path: Path, count: int, rng: random.Random) -> list[str]:
 
 
 def score_in_pytorch(model: Path, texts: list[str]) -> dict[str, float]:
-    """One text at a time, so with no padding."""
-    embedding, lstm, output = torch.nn.Embedding(256, 16), torch.nn.LSTM(16, 48), torch.nn.Linear(48, 256)
+    """Scores one text at a time, so that there is no padding."""
+    embedding = torch.nn.Embedding(256, 16)
+    lstm = torch.nn.LSTM(16, 48)
+    output = torch.nn.Linear(48, 256)
     torch.nn.ModuleDict({"embedding": embedding, "lstm": lstm, "output": output}).load_state_dict(load_file(model))
     with torch.no_grad():
         logits = torch.cat([output(lstm(embedding(torch.tensor([0, *text.encode()[:-1]])))[0]) for text in texts])
     tokens = torch.tensor(list("".join(texts).encode()))
-    loss, right = torch.nn.functional.cross_entropy(logits, tokens), logits.argmax(1) == tokens
+    loss = torch.nn.functional.cross_entropy(logits, tokens)
+    right = logits.argmax(1) == tokens
     return {"rows": len(texts), "loss": loss.item(), "accuracy": right.double().mean().item()}
 
 
@@ -57,7 +60,8 @@ def train_kill_and_resume(programs: Programs, crate: Path) -> None:
     held_out = write_texts(crate / "held-out.jsonl", 300, rng)
     flags = ["--train", crate / "texts", "--eval", crate / "held-out.jsonl", "--micro-batches", 4, "--log-samples"]
     flags += ["--resume", "--checkpoint-every", 7]
-    whole, run = crate / "whole/run", crate / "killed/run"
+    whole = crate / "whole/run"
+    run = crate / "killed/run"
     whole.parent.mkdir()
     run.parent.mkdir()
     programs.train(whole.parent, 1, *flags, program=crate.name)
@@ -70,7 +74,8 @@ def train_kill_and_resume(programs: Programs, crate: Path) -> None:
     programs.train(run.parent, 1, *flags, "-w", 3, program=crate.name)
     check_same(run, whole, "eval.json")
 
-    log, firsts = pq.read_table(run / "samples").to_pylist(), sorted(texts.index(text) for text in set(texts))
+    log = pq.read_table(run / "samples").to_pylist()
+    firsts = sorted(texts.index(text) for text in set(texts))
     for epoch in range(EPOCHS):
         trained = sorted(row["sample_id"] for row in log if row["epoch"] == epoch)
         check(trained == firsts, f"epoch {epoch} trained each distinct text once")
@@ -82,7 +87,8 @@ def train_kill_and_resume(programs: Programs, crate: Path) -> None:
 
 
 def adopt(work: Path, *source: object) -> None:
-    epochflow, crate = work / "prefix/bin/epochflow", work / "adoption-trial"
+    epochflow = work / "prefix/bin/epochflow"
+    crate = work / "adoption-trial"
     # The second crate takes over the first one's build, so that only epochflow is compiled again.
     if (crate / "target").exists():
         (crate / "target").rename(work / "target")
@@ -110,14 +116,26 @@ def main() -> None:
 
     shell(CHECKOUT, "make", "install", f"PREFIX={work / 'prefix'}")
     shell(work, "env", "-i", "prefix/bin/autoencoder", "-w", 2, "--epochs", 1)
-    # Building the package is the second crate's job.
-    shell(CHECKOUT, "cargo", "package", "--no-verify", "--allow-dirty", "--locked")
-    package = max((CHECKOUT / "target/package").glob("epochflow-*.crate"), key=lambda path: path.stat().st_mtime)
-    shutil.rmtree(work / package.stem, ignore_errors=True)
-    shell(work, "tar", "--extract", "--touch", "--file", package)
+    # Building the packages is the second crate's job.
+    packages = work / "packages"
+    shutil.rmtree(packages, ignore_errors=True)
+    shell(
+        CHECKOUT,
+        "cargo",
+        "package",
+        "--workspace",
+        "--no-verify",
+        "--allow-dirty",
+        "--locked",
+        "--target-dir",
+        packages,
+    )
+    for package in (packages / "package").glob("*.crate"):
+        shell(packages, "tar", "--extract", "--touch", "--file", package)
+    (root,) = packages.glob("epochflow-[0-9]*")
 
     adopt(work, "--git", CHECKOUT.as_uri())
-    adopt(work, "--path", package.stem)
+    adopt(work, "--path", root)
     print("All checks passed.")
 
 

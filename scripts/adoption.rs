@@ -22,7 +22,8 @@ fn distinct<'scope>(blocks: SampleStream<'scope>, flow: &Flow<'scope>) -> Sample
                 windows.entry(*time).or_insert((time, Vec::new())).1.append(blocks);
             });
             while let Some(window) = windows.first_entry().filter(|first| !frontier.less_equal(first.key())) {
-                let ((time, mut blocks), mut seen) = (window.remove(), HashSet::new());
+                let (time, mut blocks) = window.remove();
+                let mut seen = HashSet::new();
                 blocks.sort_by_key(|block| block.ids()[0]);
                 for block in blocks {
                     let (new, repeated) = sift(&block, &mut seen).unwrap_or_else(|error| error.raise());
@@ -41,8 +42,10 @@ fn sift(block: &Samples, seen: &mut HashSet<Option<String>>) -> Result<(Samples,
 
 fn language_model(vars: &Vars) -> Result<impl Model + use<>> {
     let embedding = Embedding::new(vars / "embedding", 256, 16, Init::Normal(1.0))?;
-    let (lstm, dropout) = (Lstm::new(vars / "lstm", 16, 48)?, Dropout::new(vars / "dropout", 0.1)?);
-    let (output, accuracy) = (Dense::new(vars / "output", 48, 256)?, vars.metric("accuracy", Accuracy));
+    let lstm = Lstm::new(vars / "lstm", 16, 48)?;
+    let dropout = Dropout::new(vars / "dropout", 0.1)?;
+    let output = Dense::new(vars / "output", 48, 256)?;
+    let accuracy = vars.metric("accuracy", Accuracy);
     Ok(move |batch: &MicroBatch| {
         let ([bytes], mask) = batch.padded(["text"])?;
         let earlier = embedding.forward(&(bytes.constant_pad_nd([1, -1]) * &mask), batch)?;

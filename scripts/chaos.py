@@ -24,7 +24,9 @@ MOMENTS = ["starting", "training", "evaluating", "saving"]
 
 class Chaos:
     def __init__(self, folder: Path, seed: int) -> None:
-        self.log, self.run, self.hosts = folder / "launch.log", folder / "run", folder / "hosts"
+        self.log = folder / "launch.log"
+        self.run = folder / "run"
+        self.hosts = folder / "hosts"
         self.random = random.Random(seed)
         # When the newest start began.
         self.started = 0.0
@@ -34,12 +36,12 @@ class Chaos:
         self.hosts.write_text(f"localhost slots={processes}\n")
 
     def starts(self) -> int:
-        """Those whose processes all exist."""
+        """Counts the starts whose processes all exist."""
         lines = re.findall(r"process (\d+) of (\d+) is pid", self.log.read_text())
         return sum(int(index) + 1 == int(count) for index, count in lines)
 
     def wait_for_step(self) -> None:
-        """One of the newest start, which first takes the log back to its checkpoint."""
+        """Waits for a step of the newest start, which first takes the log back to its checkpoint."""
         wait_until(lambda: (self.run / "run.json").exists() and self.stamp("run.json") > self.started, "it resumes")
         wait_until(lambda: self.stamp(".training") > self.started and steps(self.run) > 0, "it takes a step")
 
@@ -59,9 +61,10 @@ class Chaos:
             time.sleep(self.random.uniform(0, 0.05))
 
     def kill(self, moment: str, changes_count: bool) -> float:
-        """Gives the time of the kill, once the next start has begun."""
+        """Returns the time of the kill, once the next start has begun."""
         self.wait_for(moment)
-        starts, pids = self.starts(), re.findall(r"process \d+ of (\d+) is pid (\d+)", self.log.read_text())
+        starts = self.starts()
+        pids = re.findall(r"process \d+ of (\d+) is pid (\d+)", self.log.read_text())
         victim = self.random.choice(pids[-int(pids[-1][0]) :])[1]
         if changes_count:
             self.resize(self.random.randint(1, 4))
@@ -80,7 +83,8 @@ def main() -> None:
     program = [AUTOENCODER, *FLAGS.split(), "--steps", 14 * args.kills + 40]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        chaos, pauses = Chaos(folder, args.seed), []
+        chaos = Chaos(folder, args.seed)
+        pauses = []
         moments = chaos.random.choices(MOMENTS, k=args.kills)
         launch = [EPOCHFLOW, "launch", "-h", "hosts", "--min-processes", 1, "--max-restarts", args.kills, "--"]
         with running(chaos.log, *launch, *program, "--out", "run") as launcher:

@@ -14,9 +14,10 @@ DEADLINE_SECONDS = 300
 
 @contextmanager
 def running(log: Path, *command: object, **variables: str) -> Iterator["subprocess.Popen[bytes]"]:
-    """Its output goes to `log`, and it runs in that file's directory."""
+    """Starts a command whose output goes to `log`, and which runs in that file's directory."""
     with log.open("w") as output:
-        words, environment = list(map(str, command)), os.environ | variables
+        words = list(map(str, command))
+        environment = os.environ | variables
         child = subprocess.Popen(words, cwd=log.parent, env=environment, stdout=output, stderr=output)
     try:
         yield child
@@ -39,7 +40,7 @@ def check(holds: bool, claim: str) -> None:
 
 
 def wait_until(done: Callable[[], bool], what: str) -> float:
-    """The seconds that it took."""
+    """Returns the seconds that it waited."""
     started = time.monotonic()
     while not done():
         check(time.monotonic() < started + DEADLINE_SECONDS, f"{what} in time")

@@ -39,7 +39,7 @@ TOLERANCE = {"f32": 2e-3, "f16": 2e-2, "bf16": 5e-2}
 
 
 def losses(programs: Programs, program: str, data: list[object], *starts: tuple[int, list[object]]) -> list[float]:
-    """Of each step and of the last evaluation, after one start after another, each with its processes and flags."""
+    """Returns the loss of each step and of the last evaluation. Each start has its own processes and flags."""
     with tempfile.TemporaryDirectory() as name:
         run = Path(name) / "run"
         for at, (processes, flags) in enumerate(starts):
@@ -50,8 +50,9 @@ def losses(programs: Programs, program: str, data: list[object], *starts: tuple[
 
 
 def small_clicks(folder: Path) -> list[object]:
-    """The flags for Outbrain's features with small tables, whose checkpoints take no time."""
-    features, clicks = folder / "features.toml", folder / "clicks.parquet"
+    """Returns the flags for Outbrain's features with small tables, whose checkpoints take no time."""
+    features = folder / "features.toml"
+    clicks = folder / "clicks.parquet"
     text = (CHECKOUT / "pipelines/wide_and_deep/outbrain.toml").read_text()
     features.write_text(re.sub(r"buckets = [\d_]{4,}", "buckets = 999", text))
     write_clicks(clicks, 1000)
@@ -98,8 +99,9 @@ def check_failures(programs: Programs) -> None:
 
 
 def write_images(folder: Path, rows: int) -> Path:
-    """In MNIST's form, and about as sparse."""
-    rng, path = np.random.default_rng(0), folder / "train-images-idx3-ubyte.gz"
+    """Writes images in MNIST's form that are about as sparse."""
+    rng = np.random.default_rng(0)
+    path = folder / "train-images-idx3-ubyte.gz"
     pixels = rng.integers(0, 256, (rows, 784), np.uint8) * (rng.random((rows, 784), np.float32) < 0.2)
     path.write_bytes(gzip.compress(struct.pack(">4I", 0x803, rows, 28, 28) + pixels.tobytes(), 1))
     labels = struct.pack(">2I", 0x801, rows) + rng.integers(0, 10, rows, np.uint8).tobytes()
@@ -108,7 +110,7 @@ def write_images(folder: Path, rows: int) -> Path:
 
 
 def rate(programs: Programs, program: str, *flags: object) -> float:
-    """After an epoch to warm up."""
+    """Returns the rows per second after an epoch to warm up."""
     with tempfile.TemporaryDirectory() as name:
         programs.train(Path(name), 1, *flags, "--epochs", 2, program=program)
         line = epoch_lines(Path(name))[1]
@@ -118,7 +120,8 @@ def rate(programs: Programs, program: str, *flags: object) -> float:
 
 def benchmark(programs: Programs, gpus: int, rounds: int, device: str, scale: float) -> None:
     with tempfile.TemporaryDirectory() as name:
-        images, clicks = write_images(Path(name), int(240_000 * scale)), Path(name) / "clicks.parquet"
+        images = write_images(Path(name), int(240_000 * scale))
+        clicks = Path(name) / "clicks.parquet"
         write_clicks(clicks, int(500_000 * scale))
         river: list[object] = ["--pretrain-steps", 0, "--validation-days", 0, "--stride", 30]
         workloads: list[tuple[str, int, int, list[object], list[object]]] = [

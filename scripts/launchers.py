@@ -74,7 +74,7 @@ def ssh(folder: Path) -> None:
 
 @contextmanager
 def network() -> Iterator[list[str]]:
-    """A switch and three hosts, each a namespace with no way out."""
+    """Makes a switch and three hosts, each a namespace with no way out."""
     switch, *hosts = (f"epochflow-{os.getpid()}-{name}" for name in ["switch", 0, 1, 2])
     with ExitStack() as stack:
         for name in [switch, *hosts]:
@@ -92,7 +92,8 @@ def network() -> Iterator[list[str]]:
 
 def namespaces(folder: Path) -> None:
     flags = ["--out", "namespaces", "--resume", "--meet", "192.0.2.1:2101", "--timeout", TIMEOUT]
-    logs, token = [folder / f"log{index}" for index in range(3)], secrets.token_hex(32)
+    logs = [folder / f"log{index}" for index in range(3)]
+    token = secrets.token_hex(32)
     with network() as (switch, *hosts), ExitStack() as stack:
 
         def start(count: int) -> list["subprocess.Popen[bytes]"]:

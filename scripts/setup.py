@@ -34,7 +34,7 @@ LOCATE = "import importlib.metadata as m, sys; d = m.distribution(sys.argv[1]); 
 
 
 def installed(python: Path, package: str) -> tuple[str, Path] | None:
-    """The version of a package that `python` can import, and the directory that holds it."""
+    """Returns the version of a package that `python` can import, and the directory that holds it."""
     found = subprocess.run([python, "-c", LOCATE, package], check=False, capture_output=True, text=True, cwd="/")
     if found.returncode != 0:
         return None

@@ -14,12 +14,12 @@
 //!    [`flat_map`](Pipeline::flat_map), or any Timely [`operator`](Pipeline::operator).
 //! 3. The [`operators`] themselves, in your own dataflow.
 
-#![deny(missing_docs, unsafe_code)]
+#![deny(missing_docs)]
+#![forbid(unsafe_code)]
 
 mod cli;
 mod cluster;
 pub mod data;
-mod device;
 pub mod features;
 pub mod metrics;
 pub mod nn;
@@ -28,6 +28,7 @@ pub mod optim;
 mod run;
 
 use epochflow_core::{error, exit, order, panics, timeline, whole_file, wording};
+use epochflow_torch as device;
 
 pub use arrow;
 #[cfg(feature = "arrow2")]

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::lines::{Balance, each_line, is_audit_error, no_run};
-use super::say;
+use super::output::say;
 use crate::run::directory::{EPOCHS, FAILURE, FILES, RUN, SAMPLES, STEPS, numbered};
 use crate::wording::counted;
 use crate::{Error, ErrorKind, Result};
@@ -34,7 +34,7 @@ struct EpochLine {
     audit: Balance,
 }
 
-/// Only what the audit needs, since it holds all steps at once.
+/// The fields of a step that the audit needs. There are no more, since it holds all steps at once.
 #[derive(Deserialize)]
 struct StepLine {
     step: u64,
@@ -63,11 +63,11 @@ impl<'a> Files<'a> {
         let mut files = BTreeMap::new();
         for update in updates.iter().filter(|update| update.phase == step.phase && update.epoch <= step.epoch)
         {
-            _ = if update.change > 0 {
-                files.insert(update.first_sample_id, update)
+            if update.change > 0 {
+                files.insert(update.first_sample_id, update);
             } else {
-                files.remove(&update.first_sample_id)
-            };
+                files.remove(&update.first_sample_id);
+            }
         }
         Self(files)
     }
@@ -83,7 +83,7 @@ impl<'a> Files<'a> {
     }
 }
 
-/// A last line that was cut short by a kill is left out.
+/// Reads a whole log, without a last line that a kill has cut short.
 fn lines<T: DeserializeOwned>(path: &Path) -> Result<Vec<T>> {
     let mut all = Vec::new();
     each_line(path, |line| {
@@ -98,16 +98,18 @@ impl Arguments {
         if !self.run.join(RUN).exists() {
             return Err(no_run(&self.run));
         }
-        let (steps, files) = (lines::<StepLine>(&self.run.join(STEPS))?, lines(&self.run.join(FILES))?);
+        let steps = lines::<StepLine>(&self.run.join(STEPS))?;
+        let files = lines(&self.run.join(FILES))?;
         match self.step {
             Some(step) => self.show_step(step, &steps, &files),
             None => self.show_epochs(&steps, &files),
         }
     }
 
-    /// The logged (step, position, id) of a run of steps.
+    /// Returns the logged step, position and id of each sample in a range of steps.
     fn samples(&self, first: u64, last: u64) -> Result<Vec<[u64; 3]>> {
-        let (files, mut rows) = (numbered(&self.run.join(SAMPLES), ".parquet")?, Vec::new());
+        let files = numbered(&self.run.join(SAMPLES), ".parquet")?;
+        let mut rows = Vec::new();
         let from = files.range(..=first).next_back().map_or(0, |(step, _)| *step);
         for path in files.range(from..=last).map(|(_, path)| path) {
             let damaged =
@@ -134,7 +136,8 @@ impl Arguments {
             Error::settings(format!("the run has {steps}, counted from 0; choose one of those"))
         };
         let step = steps.iter().find(|step| step.step == wanted).ok_or_else(beyond)?;
-        let (samples, files) = (self.samples(wanted, wanted)?, Files::of(files, step));
+        let samples = self.samples(wanted, wanted)?;
+        let files = Files::of(files, step);
         if samples.is_empty() {
             return Err(Error::settings(format!(
                 "the samples of step {wanted} were not logged; run with --log-samples, which gives the same order"
@@ -146,9 +149,9 @@ impl Arguments {
             counted(step.rows, "row"),
             if step.skipped { ", skipped" } else { "" }
         ));
-        samples.into_iter().for_each(|[_, position, id]| {
-            say(format!("  position {position}: sample {id}, {}", files.name(id)))
-        });
+        for [_, position, id] in samples {
+            say(format!("  position {position}: sample {id}, {}", files.name(id)));
+        }
         Ok(())
     }
 
@@ -181,23 +184,25 @@ impl Arguments {
         if !failure.is_empty() {
             say(format!("the run ended with an error: {}", failure.trim_end()));
         }
-        match failed > 0 || is_audit_error(&failure) {
-            true => Err(Error::new(ErrorKind::Audit, "the audit has failed; do not use this run's model")),
-            false => Ok(()),
+        if failed > 0 || is_audit_error(&failure) {
+            return Err(Error::new(ErrorKind::Audit, "the audit has failed; do not use this run's model"));
         }
+        Ok(())
     }
 
-    /// What the sample log adds to a verdict, or what is wrong in it.
+    /// Returns what the sample log adds to a verdict, or what is wrong in it.
     fn recheck(
         &self,
         steps: &[StepLine],
         files: &[FileLine],
         line: Option<&EpochLine>,
     ) -> Result<Result<String, String>> {
-        let (Some(first), Some(last)) = (steps.first(), steps.last()) else { return Ok(Ok(String::new())) };
+        let Some(first) = steps.first() else { return Ok(Ok(String::new())) };
+        let last = steps.last().unwrap_or(first);
         let mut ids: Vec<_> = self.samples(first.step, last.step)?.into_iter().map(|[.., id]| id).collect();
         ids.sort_unstable();
-        let (files, rows) = (Files::of(files, first), steps.iter().map(|step| step.rows).sum::<u64>());
+        let files = Files::of(files, first);
+        let rows: u64 = steps.iter().map(|step| step.rows).sum();
         // Stages may declare repeats, and make rows with ids of their own.
         let as_planned = line.is_some_and(|line| line.audit.added == 0);
         let repeated = ids.windows(2).find(|pair| pair[0] == pair[1]).filter(|_| as_planned);

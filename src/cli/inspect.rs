@@ -9,7 +9,7 @@ use arrow::util::display::{ArrayFormatter, FormatOptions};
 use clap::Args;
 use indicatif::HumanBytes;
 
-use super::say;
+use super::output::say;
 use crate::data::{Manifest, Reader, sum_of_numbers};
 use crate::operators::Plan;
 use crate::wording::counted;
@@ -50,8 +50,10 @@ impl Arguments {
         let source = self.reading.apply_to(Source::files(&self.paths)).cache_bytes(0);
         let source = if self.columns.is_empty() { source } else { source.columns(&self.columns) };
         let allowed = source.most_bad_rows();
-        let plan = Plan::new(if self.check { source.skip_bad_rows(u64::MAX) } else { source })?;
-        let plan = self.shuffle_buffer.into_iter().fold(plan, Plan::shuffle_buffer);
+        let mut plan = Plan::new(if self.check { source.skip_bad_rows(u64::MAX) } else { source })?;
+        if let Some(rows) = self.shuffle_buffer {
+            plan = plan.shuffle_buffer(rows);
+        }
         plan.manifest.warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
         describe(&plan.manifest);
         judge_shuffle(&plan);
@@ -59,8 +61,11 @@ impl Arguments {
     }
 
     fn read(&self, plan: &Plan, allowed: u64) -> Result<()> {
-        let (manifest, mut reader) = (&plan.manifest, Reader::new(plan.manifest.clone()));
-        let (mut to_show, mut bad, mut skipped) = (self.head, 0, 0);
+        let manifest = &plan.manifest;
+        let mut reader = Reader::new(manifest.clone());
+        let mut to_show = self.head;
+        let mut bad = 0;
+        let mut skipped = 0;
         let mut totals = vec![(0, None); manifest.schema.fields().len()];
         for block in 0..manifest.block_rows().len() as u32 {
             if !self.check && to_show == 0 {
@@ -140,7 +145,8 @@ fn describe(manifest: &Manifest) {
 }
 
 fn judge_shuffle(plan: &Plan) {
-    let (order, blocks) = (plan.order(), plan.manifest.block_rows());
+    let order = plan.order();
+    let blocks = plan.manifest.block_rows();
     let windows = order.windows(&blocks, 0).len();
     let verdict = match order.buffer_that_mixes(&blocks) {
         _ if order.buffer_rows == 0 => "keeps file order".to_owned(),

@@ -23,7 +23,7 @@ pub(super) struct Balance {
 }
 
 impl Balance {
-    /// Whether it comes to the rows that the epoch's line has `claimed`, and that its steps have `trained`.
+    /// Returns whether the balance comes to the rows that the epoch's line has `claimed`, and that its steps have `trained`.
     pub(super) fn passes(&self, claimed: u64, trained: u64) -> bool {
         let expected = self.planned.checked_add(self.added).and_then(|rows| rows.checked_sub(self.dropped));
         expected == Some(trained) && claimed == trained
@@ -37,20 +37,21 @@ impl Display for Balance {
     }
 }
 
-/// Whether the error that a run ended with is its own audit's.
+/// Returns whether the error that a run ended with is its own audit's.
 pub(super) fn is_audit_error(error: &str) -> bool {
     error.starts_with("the audit of")
 }
 
 /// Hands one line at a time to `take`, which may say what is wrong with it.
 ///
-/// True if the last line was cut short, by a kill or because it is being written. It is left out.
+/// Returns true if the last line was cut short, by a kill or because it is being written. It is left out.
 pub(super) fn each_line<T: DeserializeOwned>(
     path: &Path,
     mut take: impl FnMut(T) -> Result<(), String>,
 ) -> Result<bool> {
     let unreadable = |cause| Error::file("read", path, cause);
-    let (mut reader, mut line) = (BufReader::new(File::open(path).map_err(unreadable)?), Vec::new());
+    let mut reader = BufReader::new(File::open(path).map_err(unreadable)?);
+    let mut line = Vec::new();
     for number in 1_u64.. {
         line.clear();
         reader.read_until(b'\n', &mut line).map_err(unreadable)?;

@@ -7,7 +7,7 @@ use std::fs;
 use clap::Subcommand;
 use tch::{Device, Kind, Tensor};
 
-use super::say;
+use super::output::say;
 use crate::device::{Nccl, count_gpus, driver_version, use_device};
 use crate::{Error, Result};
 
@@ -33,7 +33,9 @@ impl Arguments {
             Subject::Cpu => {
                 let maps = fs::read_to_string("/proc/self/maps")?;
                 let line = maps.lines().find(|line| line.ends_with("/libtorch_cpu.so"));
-                line.and_then(|line| Some(&line[line.find('/')?..])).into_iter().for_each(say);
+                if let Some(file) = line.and_then(|line| Some(&line[line.find('/')?..])) {
+                    say(file);
+                }
                 multiply(Device::Cpu)
             }
             Subject::Cuda { needed } => try_cuda(needed),
@@ -61,10 +63,12 @@ fn try_cuda(needed: Option<i32>) -> Result<()> {
         say(format!("GPU {gpu}: multiplies matrices"));
     }
     use_device(Device::Cuda(0))?;
-    let nccl = Nccl::join(&Nccl::invitation()?, 0, 1, 0)?;
+    let nccl = Nccl::join(&Nccl::unique_id()?, 0, 1, 0)?;
     let ones = [Tensor::f_ones([4], (Kind::Float, Device::Cuda(0)))?];
     Nccl::all_reduce(&[(&nccl, &ones)]).and_then(|()| nccl.finish())?;
-    expect_sum(&ones[0], 4.0).inspect(|()| say("NCCL: sums on one GPU"))
+    expect_sum(&ones[0], 4.0)?;
+    say("NCCL: sums on one GPU");
+    Ok(())
 }
 
 fn multiply(device: Device) -> Result<()> {

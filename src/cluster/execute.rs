@@ -15,7 +15,7 @@ use timely::communication::{AllocatorBuilder, Hooks};
 use timely::execute::execute_from;
 use timely::worker::Worker;
 
-use super::join::{Link, join};
+use super::bootstrap::{Connections, join};
 use super::launched::Notice;
 use super::mesh::Mesh;
 use super::process::REGISTRY_KEY;
@@ -41,6 +41,7 @@ impl Cluster {
         &self,
         work: impl Fn(&mut Worker) -> Result<T> + Send + Sync + 'static,
     ) -> Result<Vec<T>> {
+        crate::device::install_allocator();
         let (topology, peers) = self.membership()?;
         panics::install_hook();
         self.launch().iter().for_each(|_| Notice::Pid(std::process::id()).send());
@@ -106,7 +107,7 @@ impl Cluster {
         &self,
         topology: Topology,
         addresses: &[String],
-        links: &[Option<Link>],
+        links: &[Option<Connections>],
         tracing: Option<Tracing>,
     ) -> Result<(Arc<Process>, Vec<JoinHandle<()>>)> {
         let peers: Vec<_> =
@@ -136,7 +137,7 @@ impl Cluster {
     fn allocators(
         &self,
         process: &Process,
-        links: &[Option<Link>],
+        links: &[Option<Connections>],
     ) -> Result<(Vec<AllocatorBuilder>, Box<dyn Any + Send>)> {
         let hooks = Hooks::default();
         let build =
@@ -145,8 +146,9 @@ impl Cluster {
         if links.len() == 1 {
             return Ok((local.into_iter().map(AllocatorBuilder::Process).collect(), Box::new(())));
         }
-        let counted =
-            |link: &Link| link.data.try_clone().map(|socket| Counted(socket, process.mesh.traffic.clone()));
+        let counted = |link: &Connections| {
+            link.data.try_clone().map(|socket| Counted(socket, process.mesh.traffic.clone()))
+        };
         let sockets =
             links.iter().map(|link| link.as_ref().map(counted).transpose()).collect::<Result<_, _>>()?;
         let (builders, network) = initialize_networking_from_sockets(

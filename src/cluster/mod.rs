@@ -1,29 +1,23 @@
 //! Starting workers, connecting processes, and ending all of them when one fails.
 
-mod arguments;
+mod bootstrap;
 mod control;
-mod duplicates;
 mod execute;
-mod greeting;
 mod group;
-pub(crate) mod hostfile;
-mod join;
-pub(crate) mod launched;
-mod meeting;
-mod membership;
 mod mesh;
-
+pub(crate) mod proc_status;
 mod process;
-pub(crate) mod schedulers;
+pub(crate) mod signals;
+mod sockets;
 mod stalls;
 mod tracing;
 mod traffic;
 
-pub use arguments::Cluster;
-pub(crate) use arguments::parse_arguments;
+pub use bootstrap::Cluster;
+pub(crate) use bootstrap::{
+    MOST_PROCESSES, Topology, hostfile, launched, parse_arguments, resolve_flag_clashes, schedulers,
+};
 pub(crate) use group::Group;
-pub(crate) use membership::{MOST_PROCESSES, Topology};
 pub(crate) use mesh::{Letter, Subject, Tag, Wire};
-
 pub(crate) use process::Process;
 pub(crate) use stalls::Activity;

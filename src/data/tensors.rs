@@ -10,7 +10,7 @@ use super::delivery::Request;
 use super::formats::excerpt;
 use super::nesting::unnest;
 use super::{Samples, columns, vectors};
-use crate::device::{all_finite, fill_floats, tensor_from_bytes, upload, vectorised};
+use crate::device::{FloatWriter, all_finite, tensor_from_bytes, upload, vectorised, write_floats};
 use crate::{Error, Result};
 
 impl Samples {
@@ -84,10 +84,10 @@ impl Samples {
         if found != width && rows > 0 {
             return Err(Error::data(format!("{columns:?} {}", wrong_width(found, width))));
         }
-        fill_floats(&[rows as i64, width as i64], |floats| {
+        write_floats(&[rows as i64, width as i64], |floats| {
             let mut at = 0;
             for (name, part) in parts.iter().filter(|(_, part)| !part.values.is_empty()) {
-                spread(name, part, &mut floats[at..], width)?;
+                spread(name, part, floats, at, width)?;
                 at += part.width();
             }
             Ok(())
@@ -250,13 +250,23 @@ pub(super) fn convert(name: &str, values: &ArrayRef, to: &DataType) -> Result<Ar
 }
 
 /// Writes each row of `part` as floats, `stride` apart.
-fn spread(name: &str, part: &Flattened, floats: &mut [f32], stride: usize) -> Result<()> {
+fn spread(
+    name: &str,
+    part: &Flattened,
+    floats: &mut FloatWriter,
+    offset: usize,
+    stride: usize,
+) -> Result<()> {
     macro_rules! spread {
         ($values:expr, $arrow:ty) => {{
             let values = $values.as_primitive::<$arrow>().values();
             vectorised(
                 #[inline(always)]
                 || {
+                    if part.width() == stride {
+                        return floats.extend(values.iter().map(|&value| value as f32));
+                    }
+                    let floats = &mut floats.zero_rest()[offset..];
                     if part.width() == 1 {
                         return floats
                             .iter_mut()

@@ -153,7 +153,6 @@ impl DeepInput {
 
 fn counts(bags: &Bags, width: i64) -> Result<Tensor> {
     fill_floats(&[bags.lists().len() as i64, width], |counts| {
-        counts.fill(0.0);
         for (list, counts) in bags.lists().zip(counts.chunks_mut(width as usize)) {
             list.iter().for_each(|&id| counts[id as usize] += 1.0);
         }

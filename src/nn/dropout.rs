@@ -3,7 +3,7 @@
 use tch::{Device, Kind, Tensor};
 
 use super::{MicroBatch, Vars};
-use crate::device::{fill_floats, upload};
+use crate::device::{upload, write_floats};
 use crate::order::{GOLDEN_RATIO, MIXING};
 use crate::{Error, Result, Rng};
 
@@ -51,11 +51,10 @@ impl Dropout {
         let scale = (1.0 / (1.0 - self.probability)) as f32;
         let (rngs, width) = (batch.rngs(&purpose), input.numel() / batch.len());
         let mask = match input.device() {
-            Device::Cpu => fill_floats(&shape, |mask| {
-                for (row, mut rng) in mask.chunks_mut(width).zip(rngs) {
-                    for element in row {
-                        *element = if (rng.bits() >> 32) as u32 >= threshold { scale } else { 0.0 };
-                    }
+            Device::Cpu => write_floats(&shape, |mask| {
+                for mut rng in rngs {
+                    let draw = |_| if (rng.bits() >> 32) as u32 >= threshold { scale } else { 0.0 };
+                    mask.extend((0..width).map(draw));
                 }
                 Ok(())
             })?,

@@ -128,7 +128,6 @@ impl Embedding {
         let output = fill_floats(&[bags.lists().len() as i64, width as i64], |output| {
             weights.flat_of(*parameter).read_all(|table| {
                 for (list, output) in bags.lists().zip(output.chunks_mut(width)) {
-                    output.fill(0.0);
                     list.iter().for_each(|&id| add(output, &table[id as usize * width..], scale(list)));
                 }
             });

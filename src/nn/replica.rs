@@ -16,10 +16,10 @@ use crate::{Error, Result, Samples};
 pub(crate) struct Replica {
     model: Box<dyn Model>,
     weights: Weights,
-    /// In the order of the weights' own lists.
+    /// The parameters and the buffers are in the order of the weights' own lists.
     parameters: Vec<Tensor>,
     buffers: Vec<Tensor>,
-    /// The last of the parameters are their anchors.
+    /// The embedding tables, whose anchors are the last of the parameters.
     tables: Vec<Arc<Table>>,
     placement: Placement,
 }
@@ -42,7 +42,7 @@ pub(crate) struct Outcome {
 /// What a micro-batch gives outside training.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Observation {
-    /// By the index of the metric.
+    /// Each metric's index, with the values that it measured.
     pub(crate) measurements: Vec<(usize, Vec<f64>)>,
     pub(crate) predictions: Option<Samples>,
 }
@@ -54,7 +54,9 @@ impl Replica {
         Ok(Self { model, weights: weights.clone(), parameters, buffers, tables: declared.tables, placement })
     }
 
-    /// `deliver` hears of each parameter once, as early as possible: with the gradient of the loss
+    /// Runs the forward and the backward pass.
+    ///
+    /// `deliver` is called once for each parameter, as early as possible: with the gradient of the loss
     /// times `loss_scale`, or with `None` if the loss does not depend on it.
     pub(crate) fn train(
         &mut self,
@@ -66,23 +68,14 @@ impl Replica {
         {
             let _ = parameter.f_set_requires_grad(false)?;
         }
-        let versions: Vec<_> = self.parameters.iter().map(device::version).collect();
         let terms = Terms::new(self.forward(|model| model.loss(batch))?.heads, batch)?;
-        if let Some(at) =
-            self.parameters.iter().zip(versions).position(|(one, was)| device::version(one) != was)
-        {
-            return Err(Error::user(format!(
-                "it changed the parameter {:?} in place, which replicas share; change a copy, or use a buffer",
-                self.weights.parameters()[at].name
-            )));
-        }
 
         let _span = span("backward");
         let (wanted, frozen): (Vec<_>, Vec<_>) =
             (0..self.parameters.len()).partition(|&at| self.parameters[at].requires_grad());
         frozen.into_iter().try_for_each(|at| deliver(at, None))?;
-        let (mut delivered, first_table) =
-            (vec![false; self.parameters.len()], self.parameters.len() - self.tables.len());
+        let mut delivered = vec![false; self.parameters.len()];
+        let first_table = self.parameters.len() - self.tables.len();
         if let Some(loss) = terms.loss(loss_scale)?.filter(|loss| loss.requires_grad() && !wanted.is_empty())
         {
             let tensors: Vec<_> = wanted.iter().map(|&at| &self.parameters[at]).collect();
@@ -99,29 +92,45 @@ impl Replica {
         Ok(Outcome { heads: terms.shares()?, observation: None })
     }
 
-    /// Scores the micro-batch, or with `keys` predicts for it.
+    /// Scores the micro-batch, or predicts for it if there are `keys`.
     pub(crate) fn apply(&mut self, batch: &MicroBatch, keys: Option<&[String]>) -> Result<Outcome> {
         let _no_gradients = tch::no_grad_guard();
-        let (heads, predictions) = match keys {
-            Some(keys) => {
-                (Vec::new(), Some(batch.with_outputs(keys, self.forward(|model| model.predict(batch))?.0)?))
-            }
-            None => (Terms::new(self.forward(|model| model.loss(batch))?.heads, batch)?.shares()?, None),
-        };
-        Ok(Outcome {
-            heads,
-            observation: Some(Observation { measurements: batch.measurements.take(), predictions }),
-        })
+        let mut heads = Vec::new();
+        let mut predictions = None;
+        if let Some(keys) = keys {
+            let outputs = self.forward(|model| model.predict(batch))?;
+            predictions = Some(batch.with_outputs(keys, outputs.0)?);
+        } else {
+            heads = Terms::new(self.forward(|model| model.loss(batch))?.heads, batch)?.shares()?;
+        }
+        let observation = Observation { measurements: batch.measurements.take(), predictions };
+        Ok(Outcome { heads, observation: Some(observation) })
     }
 
+    /// Calls the model, and fails if it has written a parameter in place.
+    ///
+    /// The check comes after the write, and cannot see one through `Tensor::data`, which has its own version counter.
     fn forward<T>(&mut self, call: impl FnOnce(&dyn Model) -> Result<T>) -> Result<T> {
         let _span = span("forward");
         self.weights.restore_buffers(&mut self.buffers)?;
         let _autocast = Autocast::to(self.placement.precision.kind(), self.placement.device);
-        call(&*self.model)
+        let versions: Vec<_> = self.parameters.iter().map(device::version).collect();
+        let output = call(&*self.model)?;
+        let changed = self
+            .parameters
+            .iter()
+            .zip(versions)
+            .position(|(parameter, before)| device::version(parameter) != before);
+        if let Some(at) = changed {
+            return Err(Error::user(format!(
+                "it changed the parameter {:?} in place, which replicas share; change a copy, or use a buffer",
+                self.weights.parameters()[at].name
+            )));
+        }
+        Ok(output)
     }
 
-    /// The buffers that the last micro-batch changed, by their place in the weights' list.
+    /// Returns the buffers that the last micro-batch changed, each with its index in the weights' list.
     pub(crate) fn changed_buffers(&self) -> Result<Vec<(usize, bytes::Bytes)>> {
         self.weights.changed_buffers(&self.buffers)
     }

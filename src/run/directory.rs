@@ -167,7 +167,7 @@ impl Directory {
             "rows_per_s": epoch.rows as f64 / epoch.seconds,
             "time": Split::of(&epoch.workers).means().into_iter().collect::<Value>(),
             "workers": epoch.workers,
-            "rss_bytes": crate::device::resident_bytes(),
+            "rss_bytes": crate::cluster::proc_status::resident_bytes(),
             "audit": {"planned": epoch.audit.planned, "added": epoch.audit.added, "dropped": epoch.audit.dropped, "bad": epoch.audit.bad},
         });
         if let Some(evaluation) = evaluation {

@@ -14,6 +14,7 @@ use crate::data::{DateOrder, Format, Nulls};
 #[derive(Args, Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[command(about = None, long_about = None, next_help_heading = "Reading")]
+#[command(defer(crate::cluster::resolve_flag_clashes))]
 #[non_exhaustive]
 pub struct Reading {
     /// The format of all files, instead of what their content and names show

@@ -49,7 +49,7 @@ impl Saver {
         let (jobs, waiting) = bounded::<(Job, Sender<PathBuf>)>(1);
         let queue = waiting.clone();
         process.spawn("saver", move || {
-            crate::device::give_way();
+            crate::device::lower_thread_priority();
             // An earlier start may have saved what the store lacks.
             mirror.iter_mut().try_for_each(Mirror::update)?;
             for (Job { snapshot, terms, course, kept, logs }, written) in queue {

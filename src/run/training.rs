@@ -17,8 +17,9 @@ use super::saver::Saver;
 use super::store::Saved;
 use super::{Report, Trainer, checks, fitting};
 use crate::cluster::launched::{Launch, Notice};
+use crate::cluster::signals::CatchSignals;
 use crate::cluster::{Process, Topology};
-use crate::device::{CatchSignals, LIBTORCH_VERSION};
+use crate::device::LIBTORCH_VERSION;
 use crate::error::without_secrets;
 use crate::{Cluster, Error, Result};
 

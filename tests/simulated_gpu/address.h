@@ -24,7 +24,7 @@ inline void* on_host(const void* address) {
   return reinterpret_cast<void*>(uintptr_t(address) & ((uintptr_t(1) << TAG_SHIFT) - 1));
 }
 
-// -1 for host memory.
+// Returns -1 for host memory.
 inline int device_of(const void* address) { return int(uintptr_t(address) >> TAG_SHIFT) - 1; }
 
 }  // namespace simulated

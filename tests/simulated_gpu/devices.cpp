@@ -75,7 +75,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     current_streams[before.device_index()] = next.id();
     return before;
   }
-  // Null for the default stream, as in CUDA.
+  // Returns null for the default stream, as in CUDA.
   void* getStreamNativeHandle(Stream stream) const override {
     return on_device(reinterpret_cast<void*>(stream.id()), stream.device_index());
   }

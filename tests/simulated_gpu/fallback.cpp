@@ -180,7 +180,7 @@ class OnHost final : public c10::OperatorKernel {
   bool product_, softmax_, softmax_backward_;
 };
 
-// Registered one by one: a backend fallback would lose to the composite kernels that structured
+// They are registered one by one: a backend fallback would lose to the composite kernels that structured
 // operators also have. This must run after the other files' registrations, whose operators it skips.
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   auto& dispatcher = c10::Dispatcher::singleton();

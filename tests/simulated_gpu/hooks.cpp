@@ -8,7 +8,7 @@
 #include "backend.h"
 
 namespace torch::jit {
-// Declared here because its header brings in the whole of TorchScript.
+// This is declared here because its header brings in the whole of TorchScript.
 TORCH_API void overrideCanFuseOnGPU(bool value);
 }  // namespace torch::jit
 
@@ -118,7 +118,7 @@ at::Generator draw_generator(const std::optional<at::Generator>& given, Device d
   std::lock_guard lock(generator.mutex());
   auto& state = generator.get<DeviceGenerator>()->state;
   state.offset += 4;
-  // Mixed, since a CPU generator uses only the low 32 bits of its seed, and so that a device
+  // The seed is mixed, since a CPU generator uses only the low 32 bits of its seed, and so that a device
   // draws other numbers than the CPU does from the same seed.
   uint64_t mixed = state.seed * 0x9e3779b97f4a7c15 + state.offset;
   for (int round = 0; round < 2; ++round) mixed = (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93;

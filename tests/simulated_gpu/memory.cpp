@@ -29,7 +29,7 @@ struct PinnedMemory final : c10::Allocator {
   // Falling order makes `lower_bound` find the block that may hold an address.
   std::map<uintptr_t, c10::Storage, std::greater<>> blocks;
 
-  // Never destroyed, since other threads may free tensors while the process exits.
+  // It is never destroyed, since other threads may free tensors while the process exits.
   static PinnedMemory& get() {
     static auto* memory = new PinnedMemory;
     return *memory;

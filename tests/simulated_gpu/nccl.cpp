@@ -1,7 +1,9 @@
 // The part of NCCL 2.28 that data-parallel training needs, for ranks on one machine.
 //
-// Ranks meet in a mapped file that is named by the unique id. Unlike the real library's, a
-// collective blocks its caller until every rank has come.
+// Ranks meet in a mapped file that is named by the unique id. Only non-blocking communicators are
+// simulated: a call returns ncclInProgress, and a thread does its work. Unlike the real library's, a
+// collective stays in progress until every rank has come. What would be undefined behaviour in the real
+// library, such as a call on a communicator that was aborted, ends the process.
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <sys/mman.h>
@@ -39,6 +41,15 @@ enum ncclResult_t : int {
 struct ncclUniqueId {
   char internal[128];
 };
+struct ncclConfig_t {
+  size_t size;
+  unsigned magic, version;
+  int blocking, cgaClusterSize, minCTAs, maxCTAs;
+  const char* netName;
+  int splitShare, trafficClass;
+  const char* commName;
+  int collnetEnable, CTAPolicy, shrinkShare, nvlsCTAs, nChannelsPerNetPeer, nvlinkCentricSched;
+};
 struct ncclComm;
 
 namespace {
@@ -47,7 +58,7 @@ using namespace simulated;
 using std::string;
 using std::to_string;
 
-constexpr int FLOAT32 = 7, SUM = 0;
+constexpr int FLOAT32 = 7, SUM = 0, VERSION = 22809;
 constexpr int DEADLINE_SECONDS = 120;
 constexpr size_t CHUNK = 1 << 17;
 constexpr char ID_PREFIX[] = "simulated-nccl-";
@@ -77,6 +88,13 @@ void require(bool condition, ncclResult_t code, const string& message) {
   if (!condition) throw Failure{code, message};
 }
 
+// A caller could ignore an error code, so a misuse that the real library would not survive is fatal.
+void forbid(bool misuse, const string& message) {
+  if (!misuse) return;
+  std::fprintf(stderr, "simulated NCCL: %s\n", message.c_str());
+  std::abort();
+}
+
 std::mutex last_error_mutex;
 char last_error[1024];
 
@@ -103,12 +121,14 @@ void log_line(const string& line) {
 
 }  // namespace
 
-// Never freed, so that a call that races with an abort gets an error and no stale memory.
+// A communicator is never freed, so that a use after its end can be detected.
 struct ncclComm {
   const int rank, ranks, device;
   std::atomic<bool> closed{false};
-  std::atomic<ncclResult_t> error{ncclSuccess};
-  std::mutex busy{};
+  std::atomic<ncclResult_t> state{ncclSuccess};
+  // The calls and the open groups that are using it.
+  std::atomic<int> users{0};
+  std::thread background{};
   Shared* shared = nullptr;
   uint32_t round = 0;
 
@@ -163,12 +183,10 @@ struct ncclComm {
   }
 
   void join(const string& path) {
-    std::lock_guard lock(busy);
     try {
       map(path);
       meet();
     } catch (const Failure&) {
-      closed = true;
       unlink(path.c_str());
       unmap();
       throw;
@@ -195,26 +213,33 @@ struct ncclComm {
   }
 
   void all_reduce(const float* from, float* to, size_t count) {
-    std::lock_guard lock(busy);
-    require(!closed, ncclInternalError, who() + " was aborted before ncclAllReduce");
-    require(error == ncclSuccess, error, "the communicator of " + who() + " has failed before");
-    try {
-      // An empty collective takes a round too, so that its count is compared.
-      for (size_t done = 0; done < count || done == 0; done += CHUNK)
-        reduce_chunk(from + done, to + done, std::min(CHUNK, count - done), count);
-    } catch (const Failure& failure) {
-      error = failure.code;
-      throw;
-    }
+    // An empty collective takes a round too, so that its count is compared.
+    for (size_t done = 0; done < count || done == 0; done += CHUNK)
+      reduce_chunk(from + done, to + done, std::min(CHUNK, count - done), count);
+  }
+
+  void start(std::vector<std::function<void()>> queue) {
+    if (background.joinable()) background.join();
+    state = ncclInProgress;
+    background = std::thread([this, queue = std::move(queue)] {
+      state = attempt([&] {
+        for (auto& work : queue) work();
+      });
+    });
+  }
+
+  void enter(const string& call) {
+    ++users;
+    forbid(closed, call + " on " + who() + ", whose communicator is gone");
   }
 
   // Peers are not told: with the real library they hang until they abort too.
   void close(const string& verb) {
-    require(!closed.exchange(true), ncclInvalidArgument,
-            verb + " of " + who() + ", whose communicator is already gone");
+    forbid(closed.exchange(true), verb + " of " + who() + ", whose communicator is gone");
+    forbid(users > 0, verb + " of " + who() + ", whose communicator is in use");
     log_line(verb + " " + who());
-    // Waits for a collective in progress, after which the caller may free its buffers.
-    std::lock_guard lock(busy);
+    // The caller may free its buffers once the work in progress has ended.
+    background.join();
     unmap();
   }
 };
@@ -228,23 +253,15 @@ struct Group {
 };
 thread_local Group group;
 
-void submit(ncclComm* comm, std::function<void()> work) {
-  if (group.depth)
-    group.queues[comm].push_back(std::move(work));
-  else
-    work();
-}
-
-// A refused call fails its whole group.
-ncclResult_t attempt_in_group(const std::function<void()>& work) {
-  ncclResult_t result = attempt(work);
-  if (group.depth && result != ncclSuccess) group.error = result;
-  return result;
-}
-
-void require_open(const ncclComm* comm) {
-  require(comm, ncclInvalidArgument, "the communicator is NULL");
-  require(!comm->closed, ncclInvalidArgument, "the communicator of " + comm->who() + " is gone");
+void require_non_blocking(const ncclConfig_t* config) {
+  require(config && config->size == sizeof *config && config->magic == 0xcafebeef && config->version == VERSION,
+          ncclInvalidArgument, "ncclConfig_t argument not initialized via NCCL_CONFIG_INITIALIZER");
+  require(config->blocking == 0, ncclInvalidArgument, "only non-blocking communicators are simulated");
+  require(!config->netName && !config->commName, ncclInvalidArgument, "names are not simulated");
+  for (int option : {config->cgaClusterSize, config->minCTAs, config->maxCTAs, config->splitShare,
+                     config->trafficClass, config->collnetEnable, config->CTAPolicy, config->shrinkShare,
+                     config->nvlsCTAs, config->nChannelsPerNetPeer, config->nvlinkCentricSched})
+    require(option == INT_MIN, ncclInvalidArgument, "options are not simulated");
 }
 
 void require_device(const ncclComm* comm, const void* address, const string& what) {
@@ -262,7 +279,7 @@ extern "C" {
 ncclResult_t ncclGetVersion(int* version) {
   return attempt([&] {
     require(version, ncclInvalidArgument, "ncclGetVersion: version is NULL");
-    *version = 22809;
+    *version = VERSION;
   });
 }
 
@@ -276,10 +293,11 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   });
 }
 
-ncclResult_t ncclCommInitRank(ncclComm** out, int ranks, ncclUniqueId id, int rank) {
-  return attempt_in_group([&] {
+ncclResult_t ncclCommInitRankConfig(ncclComm** out, int ranks, ncclUniqueId id, int rank, ncclConfig_t* config) {
+  ncclResult_t result = attempt([&] {
     require(out, ncclInvalidArgument, "ncclCommInitRank: comm is NULL");
     *out = nullptr;
+    require_non_blocking(config);
     require(rank >= 0 && rank < ranks && ranks <= MAX_DEVICES, ncclInvalidArgument,
             "Invalid rank requested : " + to_string(rank) + "/" + to_string(ranks));
     string name(id.internal, strnlen(id.internal, sizeof id.internal));
@@ -288,26 +306,33 @@ ncclResult_t ncclCommInitRank(ncclComm** out, int ranks, ncclUniqueId id, int ra
     const char* directory = std::getenv("TMPDIR");
     string path = string(directory && *directory ? directory : "/tmp") + "/" + name;
     auto* comm = new ncclComm{rank, ranks, simulated_gpu_current_device()};
-    submit(comm, [=] {
-      comm->join(path);
-      *out = comm;
-    });
+    comm->start({[=] { comm->join(path); }});
+    *out = comm;
   });
+  return result == ncclSuccess ? ncclInProgress : result;
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, int type, int op, ncclComm* comm,
                            void* stream) {
-  return attempt_in_group([&] {
-    require_open(comm);
+  ncclResult_t result = attempt([&] {
+    require(comm, ncclInvalidArgument, "the communicator is NULL");
+    require(group.depth, ncclInvalidUsage, "ncclAllReduce: only calls in a group are simulated");
+    auto [queue, is_first] = group.queues.try_emplace(comm);
+    if (is_first) comm->enter("ncclAllReduce");
+    forbid(comm->state == ncclInProgress, "ncclAllReduce on " + comm->who() + ", whose last call is in progress");
+    require(comm->state == ncclSuccess, comm->state, "the communicator of " + comm->who() + " has failed before");
     require(type == FLOAT32 && op == SUM, ncclInvalidArgument,
             "ncclAllReduce: only the sum of float32 is simulated");
     if (count) require_device(comm, from, "sendbuff");
     if (count) require_device(comm, to, "recvbuff");
     if (stream) require_device(comm, stream, "the stream");
-    submit(comm, [=] {
+    queue->second.push_back([=] {
       comm->all_reduce(static_cast<float*>(on_host(from)), static_cast<float*>(on_host(to)), count);
     });
   });
+  // A refused call fails its whole group.
+  if (group.depth && result != ncclSuccess) group.error = result;
+  return result;
 }
 
 ncclResult_t ncclGroupStart() {
@@ -320,35 +345,32 @@ ncclResult_t ncclGroupEnd() {
     return attempt([] { throw Failure{ncclInvalidUsage, "ncclGroupEnd: not in a group call"}; });
   if (--group.depth) return ncclSuccess;
   Group ended = std::exchange(group, {});
-  if (ended.error != ncclSuccess) return ended.error;
-  // One thread may group the calls of several ranks, which then wait for each other.
-  std::atomic<ncclResult_t> result{ncclSuccess};
-  std::vector<std::thread> threads;
-  for (auto& entry : ended.queues)
-    threads.emplace_back([&result, &queue = entry.second] {
-      ncclResult_t code = attempt([&] {
-        for (auto& work : queue) work();
-      });
-      if (code != ncclSuccess) result = code;
-    });
-  for (auto& thread : threads) thread.join();
-  return result;
+  for (auto& [comm, queue] : ended.queues) {
+    if (ended.error == ncclSuccess) comm->start(std::move(queue));
+    --comm->users;
+  }
+  return ended.error == ncclSuccess && !ended.queues.empty() ? ncclInProgress : ended.error;
 }
 
-ncclResult_t ncclCommGetAsyncError(ncclComm* comm, ncclResult_t* error) {
+ncclResult_t ncclCommGetAsyncError(ncclComm* comm, ncclResult_t* state) {
   return attempt([&] {
-    require_open(comm);
-    require(error, ncclInvalidArgument, "ncclCommGetAsyncError: asyncError is NULL");
-    *error = comm->error;
+    require(comm && state, ncclInvalidArgument, "ncclCommGetAsyncError: an argument is NULL");
+    comm->enter("ncclCommGetAsyncError");
+    *state = comm->state;
+    --comm->users;
   });
 }
 
 ncclResult_t ncclCommAbort(ncclComm* comm) {
-  return comm ? attempt([&] { comm->close("abort"); }) : ncclSuccess;
+  if (comm) comm->close("abort");
+  return ncclSuccess;
 }
 
 ncclResult_t ncclCommDestroy(ncclComm* comm) {
-  return comm ? attempt([&] { comm->close("destroy"); }) : ncclSuccess;
+  if (!comm) return ncclSuccess;
+  forbid(comm->state == ncclInProgress, "destroy of " + comm->who() + ", whose last call is in progress");
+  comm->close("destroy");
+  return ncclSuccess;
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {

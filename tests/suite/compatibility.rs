@@ -165,10 +165,32 @@ fn no_shared_flag_is_lost() {
         --threads-per-worker --timeout --token-file --train --validation-split --zerocopy -h -n -p -r -w -z
         --device --idle-spin --precision --progress-mode --refit --timeline --workers";
     let command = Flags::augment_args(clap::Command::new("program"));
-    let names = command.get_arguments().flat_map(|flag| {
-        let longs = flag.get_long_and_visible_aliases().into_iter().flatten().map(|name| format!("--{name}"));
-        longs.chain(flag.get_short().map(|name| format!("-{name}")))
+    let (added, first): (Vec<_>, Vec<_>) =
+        command.get_arguments().partition(|flag| flag.get_id().as_str().starts_with("epochflow."));
+    let names = first.iter().flat_map(|flag| {
+        let longs = flag.get_long().into_iter().chain(flag.get_all_aliases().into_iter().flatten());
+        let shorts = flag.get_short().into_iter().chain(flag.get_all_short_aliases().into_iter().flatten());
+        longs.map(|name| format!("--{name}")).chain(shorts.map(|name| format!("-{name}")))
     });
-    // Equal, and not only a subset, so that a new flag is guarded from its first release.
-    assert_eq!(names.collect::<BTreeSet<_>>(), FLAGS.split_whitespace().map(str::to_owned).collect());
+    assert_eq!(
+        names.collect::<BTreeSet<_>>(),
+        FLAGS.split_whitespace().map(str::to_owned).collect(),
+        r#"FLAGS is closed, as a program may use any other name; declare a new flag with id = "epochflow.NAME""#
+    );
+
+    // The ids of flags and groups can clash with a program's fields and structs.
+    for flag in first {
+        let name = flag.get_visible_aliases().map_or(flag.get_long().unwrap(), |aliases| aliases[0]);
+        assert_eq!(flag.get_id().as_str(), name.replace('-', "_"));
+    }
+    let groups: BTreeSet<_> = command.get_groups().map(|group| group.get_id().as_str()).collect();
+    assert_eq!(groups, ["Cluster", "Flags", "Reading"].into(), "give a new struct of flags #[group(skip)]");
+
+    // Each flag that was added later is listed, so that it is guarded from its first release.
+    const ADDED: [&str; 0] = [];
+    assert_eq!(added.iter().map(|flag| flag.get_long().unwrap()).collect::<Vec<_>>(), ADDED);
+    for flag in added {
+        assert_eq!(flag.get_id().as_str(), format!("epochflow.{}", flag.get_long().unwrap()));
+        assert!(!flag.is_required_set() && flag.get_short().is_none(), "{}", flag.get_id());
+    }
 }

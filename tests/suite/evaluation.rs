@@ -166,6 +166,41 @@ fn eleven_rows_get_one_prediction_each_from_the_saved_model() {
     assert_eq!(found["sample_id"].to_data().buffer::<u64>(0), Vec::from_iter(0..11));
 }
 
+/// Writes its parameter in place, but only outside training.
+struct Clamper(Tensor);
+
+impl Model for Clamper {
+    fn loss(&self, _: &MicroBatch) -> Result<Loss> {
+        let square = self.0.square();
+        if !square.requires_grad() {
+            let _ = self.0.shallow_clone().clamp_(0.0, 0.5);
+        }
+        Loss::global(&square)
+    }
+
+    fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
+        Predictions::new()
+            .tensor("scaled", &(batch.tensor("value")? * self.0.shallow_clone().clamp_(0.0, 0.5)))
+    }
+}
+
+#[test]
+fn a_parameter_that_is_changed_in_place_outside_training_is_named() {
+    let scratch = Scratch::new();
+    let files = counting_files(&[4], 2);
+    let build = |vars: &Vars| Ok(Clamper(vars.parameter("factor", &[], Init::Constant(1.0))));
+    let trainer = || counting(4).batch(4).train(build, Sgd::new(0.1)).quiet();
+    let message = ["changed the parameter \"factor\" in place"];
+    assert_says(run(trainer().eval_on(Source::files([files.path()])), 1).unwrap_err(), &message);
+
+    run(trainer().out(scratch.path("run")), 1).unwrap();
+    let mut flags = Flags::from(Cluster::workers(1));
+    flags.predict = true;
+    flags.eval = vec![files.path().into()];
+    let trainer = trainer().out(scratch.path("run"));
+    assert_says(in_time(|| trainer.run(flags)).unwrap_err(), &message);
+}
+
 #[test]
 fn metrics_refuse_what_would_give_a_plausible_wrong_number() {
     let (scores, classes) = (Tensor::from_slice(&[0.2, 0.7, 0.9]), Tensor::from_slice(&[0_i64, 1, 2]));

@@ -59,6 +59,28 @@ fn a_new_crate_names_its_source_and_has_libtorch() {
 }
 
 #[test]
+fn a_crate_from_unpacked_packages_patches_in_each_one_that_it_needs() {
+    let scratch = Scratch::new();
+    let package = |name: &str, needed: &str| {
+        let manifest = format!("[package]\nname = '{name}'\n[dependencies.{needed}]\nversion = '=0.1.0'\n");
+        scratch.write(&format!("{name}-0.1.0/Cargo.toml"), manifest);
+    };
+    package("epochflow", "epochflow-upper");
+    package("epochflow-upper", "epochflow-lower");
+    scratch.tool("new mine --path epochflow-0.1.0").failed(2, &["needs epochflow-lower", "side by side"]);
+
+    package("epochflow-lower", "serde");
+    scratch.tool("new mine --path epochflow-0.1.0").succeeded();
+    let manifest: toml::Table = String::from_utf8(scratch.bytes("mine/Cargo.toml")).unwrap().parse().unwrap();
+    let patches = manifest["patch"]["crates-io"].as_table().unwrap();
+    assert_eq!(patches.keys().collect::<Vec<_>>(), ["epochflow-lower", "epochflow-upper"]);
+    for (name, patch) in patches {
+        let directory = fs::canonicalize(scratch.path(&format!("{name}-0.1.0"))).unwrap();
+        assert_eq!(patch["path"].as_str(), directory.to_str());
+    }
+}
+
+#[test]
 fn new_refuses_without_writing() {
     let scratch = Scratch::new();
     scratch.write("mine/src/main.rs", "my work");

@@ -11,9 +11,9 @@ use std::{env, fs, thread};
 use clap::Args;
 
 use crate::libtorch::{self, VERSION};
-use crate::{Result, say, tools};
+use crate::support::{Result, read_toml, say, tools};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Args)]
 pub struct Arguments {
@@ -27,8 +27,9 @@ impl Arguments {
         let needs_cuda =
             self.device.as_ref().map_or(Path::new("/dev/nvidiactl").exists(), |kind| kind == "cuda");
         let compiler = env::var("CXX").unwrap_or_else(|_| "c++".to_owned());
-        let (mut problems, loaded) = (0, load());
-        let mut tell = |subject: &str, is_needed: bool, outcome: Result<String>| {
+        let loaded = load();
+        let mut problems = 0;
+        let mut report = |subject: &str, is_needed: bool, outcome: Result<String>| {
             problems += usize::from(is_needed && outcome.is_err());
             let verdict = if is_needed { "BROKEN" } else { "absent" };
             line(
@@ -40,19 +41,21 @@ impl Arguments {
         let builds = libtorch::from_variable().is_some()
             || libtorch::from_configuration().is_some()
             || Path::new("Cargo.toml").exists();
-        tell("cargo", builds, version_of("cargo", "install Rust with rustup"));
-        tell("C++ compiler", builds, version_of(&compiler, "install g++"));
-        tell("libtorch for builds", builds, for_builds());
+        report("cargo", builds, version_of("cargo", "install Rust with rustup"));
+        report("C++ compiler", builds, version_of(&compiler, "install g++"));
+        report("libtorch for builds", builds, for_builds());
         if depends_on_epochflow() {
-            tell("build script", libtorch_on_path().is_none(), build_script());
+            report("build script", libtorch_on_path().is_none(), build_script());
         }
-        tell(
+        report(
             "libtorch for runs",
             true,
             loaded.clone().map(|directory| format!("{directory:?} loads and multiplies matrices")),
         );
-        if let (Ok(directory), false) = (loaded, self.device.as_deref() == Some("cpu")) {
-            tell("CUDA", needs_cuda, try_cuda(&directory));
+        if let Ok(directory) = loaded
+            && self.device.as_deref() != Some("cpu")
+        {
+            report("CUDA", needs_cuda, try_cuda(&directory));
         }
         match problems {
             0 => Ok(()),
@@ -66,11 +69,11 @@ fn line(verdict: &str, text: &str) {
     say(&format!("{verdict:<8}{}", text.chars().map(shown).collect::<String>()));
 }
 
-/// `command` may have arguments, as `CXX` may.
+/// Returns the first line of `command --version`. The command may have arguments, as `CXX` may.
 fn version_of(command: &str, cure: &str) -> Result<String> {
     let mut words = command.split_whitespace();
     let (lines, outcome) =
-        finish(Command::new(words.next().unwrap_or_default()).args(words).arg("--version"));
+        run_to_end(Command::new(words.next().unwrap_or_default()).args(words).arg("--version"));
     outcome.map_err(|cause| format!("{command:?} does not run ({cause}); to build programs, {cure}"))?;
     Ok(lines.into_iter().next().unwrap_or_default())
 }
@@ -103,10 +106,9 @@ fn for_builds() -> Result<String> {
     }
 }
 
-/// Of the crate in the working directory.
+/// Returns whether the crate in the working directory depends on epochflow.
 fn depends_on_epochflow() -> bool {
-    let manifest = fs::read_to_string("Cargo.toml").ok().and_then(|text| text.parse::<toml::Table>().ok());
-    manifest
+    read_toml("Cargo.toml")
         .is_some_and(|manifest| manifest.get("dependencies").and_then(|all| all.get("epochflow")).is_some())
 }
 
@@ -125,7 +127,7 @@ fn libtorch_on_path() -> Option<PathBuf> {
         .find(|path| ["libtorch_cpu.so", "libc10.so"].iter().any(|name| path.join(name).exists()))
 }
 
-/// The directory of the libtorch that programs get here.
+/// Loads the libtorch that programs get here, and returns its directory.
 fn load() -> Result<PathBuf> {
     let paths = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     let first = libtorch_on_path();
@@ -145,14 +147,18 @@ fn load() -> Result<PathBuf> {
             None => Ok(directory.to_owned()),
         }
     };
-    first.as_deref().map(check_version).transpose()?;
-    let (lines, outcome) = finish(tools()?.args(["probe", "cpu"]));
+    if let Some(lib) = &first {
+        check_version(lib)?;
+    }
+    let (lines, outcome) = run_to_end(tools()?.args(["probe", "cpu"]));
     outcome.map_err(|cause| {
         let is_blamed =
             |path: &PathBuf| path.is_absolute() && cause.contains(&*path.join("lib").to_string_lossy());
-        match env::split_paths(&paths).find(is_blamed).filter(|_| first.is_none()) {
-            Some(path) => format!("it does not work ({cause}); take {path:?} off LD_LIBRARY_PATH"),
-            None => format!("it does not work ({cause}); {cure}"),
+        match env::split_paths(&paths).find(is_blamed) {
+            Some(path) if first.is_none() => {
+                format!("it does not work ({cause}); take {path:?} off LD_LIBRARY_PATH")
+            }
+            _ => format!("it does not work ({cause}); {cure}"),
         }
     })?;
     check_version(
@@ -162,19 +168,19 @@ fn load() -> Result<PathBuf> {
 
 fn try_cuda(directory: &Path) -> Result<String> {
     let needed = libtorch::cuda(directory).map(|major| major.to_string());
-    let (lines, outcome) = finish(tools()?.args(["probe", "cuda"]).args(needed));
+    let (lines, outcome) = run_to_end(tools()?.args(["probe", "cuda"]).args(needed));
     lines.iter().for_each(|text| line("ok", text));
     outcome.map(|()| "--device cuda will work".to_owned())
 }
 
-/// What a program printed, and its last words if it failed.
-fn finish(command: &mut Command) -> (Vec<String>, Result<()>) {
+/// Runs a program to its end. Returns the lines that it printed, and its error message if it failed.
+fn run_to_end(command: &mut Command) -> (Vec<String>, Result<()>) {
     let mut run = || -> std::io::Result<_> {
         let [out, err] = [tempfile::tempfile()?, tempfile::tempfile()?];
         let mut child =
             command.stdin(Stdio::null()).stdout(out.try_clone()?).stderr(err.try_clone()?).spawn()?;
         let started = Instant::now();
-        while child.try_wait()?.is_none() && started.elapsed() < PATIENCE {
+        while child.try_wait()?.is_none() && started.elapsed() < TIMEOUT {
             thread::sleep(Duration::from_millis(10));
         }
         let status = child.try_wait()?;
@@ -185,13 +191,13 @@ fn finish(command: &mut Command) -> (Vec<String>, Result<()>) {
             String::from_utf8_lossy(&bytes).lines().map(str::to_owned).collect::<Vec<_>>()
         });
         let ours = err.iter().find_map(|line| line.strip_prefix("error: "));
-        let words = ours.or(err.last().map(String::as_str)).map(str::to_owned);
+        let message = ours.or(err.last().map(String::as_str)).map(str::to_owned);
         Ok((
             out,
             match status {
                 Some(status) if status.success() => Ok(()),
-                Some(status) => Err(words.unwrap_or_else(|| format!("it ended with {status}"))),
-                None => Err(format!("it did not end within {PATIENCE:?}")),
+                Some(status) => Err(message.unwrap_or_else(|| format!("it ended with {status}"))),
+                None => Err(format!("it did not end within {TIMEOUT:?}")),
             },
         ))
     };

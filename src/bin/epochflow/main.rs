@@ -3,21 +3,22 @@
 //! It does not use the library, and so does not link libtorch: `doctor` must start where libtorch does
 //! not load. The subcommands that need the library are in `epochflow-tools`, beside this program.
 
-#![deny(unsafe_code)]
+#![forbid(unsafe_code)]
 
 mod doctor;
 mod libtorch;
 mod new;
+mod source;
+mod support;
 
 use std::ffi::OsString;
 use std::io::Write;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
 use clap::{Args, Parser};
 
-/// The error says what, where and what to do.
-type Result<T> = std::result::Result<T, String>;
+use crate::support::tools;
 
 /// Tools for epochflow's crates, data and runs.
 #[derive(Parser)]
@@ -57,23 +58,10 @@ fn main() -> ExitCode {
     let outcome = match Subcommand::parse_from(&words) {
         Subcommand::New(arguments) => arguments.run(),
         Subcommand::Doctor(arguments) => arguments.run(),
-        // As they were typed, since parsing drops a `--`.
+        // The arguments are passed on as they were typed, since parsing drops a `--`.
         _ => tools().and_then(|mut tools| Err(tools.args(&words[1..]).exec().to_string())),
     };
     let Err(message) = outcome else { return ExitCode::SUCCESS };
     let _ = writeln!(std::io::stderr(), "error: {message}");
     ExitCode::from(2)
-}
-
-fn tools() -> Result<Command> {
-    let own = std::env::current_exe().map_err(|cause| format!("cannot find this program's file: {cause}"))?;
-    match own.with_file_name("epochflow-tools") {
-        path if path.is_file() => Ok(Command::new(path)),
-        path => Err(format!("{path:?} is missing; copy it beside this program, as `make install` does")),
-    }
-}
-
-/// A closed pipe is no error.
-fn say(text: &str) {
-    let _ = writeln!(std::io::stdout(), "{text}");
 }

@@ -4,11 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
-use crate::{Result, libtorch, say};
+use crate::libtorch;
+use crate::source::Source;
+use crate::support::{Result, say};
 
-/// It is an example too, so that it is compiled and tested.
+/// The new crate's program. It is an example too, so that it is compiled and tested.
 const PROGRAM: &str = include_str!("../../../examples/starter.rs");
 /// Cargo keeps these tested versions, and drops those that the crate does not need.
 const LOCK: &str = include_str!("../../../Cargo.lock");
@@ -26,9 +27,8 @@ const CONFIGURATION: &str = r#"# `.libtorch` is a link to the `torch` directory 
 LIBTORCH = { value = ".libtorch", relative = true }
 "#;
 
-/// Cargo's own directories, and the crate's dependencies.
+/// The names of cargo's own directories, and of the crate's dependencies.
 const TAKEN: [&str; 6] = ["build", "deps", "examples", "incremental", "clap", "epochflow"];
-const ESCAPED_IN_URL: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
 #[derive(Args)]
 pub struct Arguments {
@@ -46,7 +46,10 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<()> {
-        let (directory, manifest) = (&self.name, manifest(self.crate_name()?, &self.dependency()?));
+        let directory = &self.name;
+        let name = self.crate_name()?;
+        let source = self.source()?;
+        let manifest = manifest(name, &source.dependency) + &source.patches;
         let given = libtorch::from_variable().unwrap_or_else(|| libtorch::own().to_owned());
         libtorch::check(&given)
             .map_err(|problem| format!("libtorch in {given:?} {problem}; run `epochflow doctor`"))?;
@@ -92,46 +95,12 @@ impl Arguments {
         Ok(name)
     }
 
-    /// As a key and a value of TOML, whose strings JSON's are among.
-    fn dependency(&self) -> Result<String> {
-        let (key, value) = match &self.git {
-            Some(url) if url.contains("://") => ("git", url.clone()),
-            Some(other) => {
-                let is_repository =
-                    |path: &PathBuf| [".git", "HEAD"].iter().any(|name| path.join(name).exists());
-                let directory = fs::canonicalize(other).ok().filter(is_repository).ok_or_else(|| {
-                    format!("--git {other:?} is no URL and no repository; write it as https://host/path or ssh://user@host/path")
-                })?;
-                (
-                    "git",
-                    format!(
-                        "file://{}",
-                        percent_encode(directory.as_os_str().as_encoded_bytes(), ESCAPED_IN_URL)
-                    ),
-                )
-            }
-            None => {
-                let given = self.path.as_deref().unwrap_or(Path::new(env!("CARGO_MANIFEST_DIR")));
-                let found = fs::canonicalize(given).ok().filter(|directory| holds_epochflow(directory));
-                let found = found.and_then(|directory| directory.into_os_string().into_string().ok());
-                (
-                    "path",
-                    found.ok_or(format!(
-                        "epochflow's source is not in {given:?}; give --path DIR or --git URL"
-                    ))?,
-                )
-            }
-        };
-        Ok(format!("{key} = {}", serde_json::Value::from(value)))
+    fn source(&self) -> Result<Source> {
+        match &self.git {
+            Some(repository) => Source::git(repository),
+            None => Source::directory(self.path.as_deref().unwrap_or(Path::new(env!("CARGO_MANIFEST_DIR")))),
+        }
     }
-}
-
-fn holds_epochflow(directory: &Path) -> bool {
-    let name = || {
-        let manifest: toml::Table = fs::read_to_string(directory.join("Cargo.toml")).ok()?.parse().ok()?;
-        Some(manifest.get("package")?.get("name")?.as_str()?.to_owned())
-    };
-    name().as_deref() == Some("epochflow")
 }
 
 fn manifest(name: &str, dependency: &str) -> String {
@@ -156,10 +125,11 @@ opt-level = 1
     )
 }
 
-/// Generated points on three interlocking spirals.
+/// Generates points on three interlocking spirals.
 fn spirals() -> String {
     let row = |row: u32| {
-        let (label, radius) = (row % 3, f64::from(row / 3 + 1) / 1000.0);
+        let label = row % 3;
+        let radius = f64::from(row / 3 + 1) / 1000.0;
         let angle = 2.1 * f64::from(label) + 5.0 * radius + 0.5 * f64::from(row * row).sin();
         format!("{:.4},{:.4},{label}\n", radius * angle.cos(), radius * angle.sin())
     };

@@ -1,4 +1,4 @@
-//! One launched process, here or over ssh, on a leash: its standard input.
+//! One launched process, here or over ssh, with a watchdog on its standard input.
 //!
 //! A small shell script takes the variables from there, so that no secret is on a command line, and
 //! then becomes the program. It leaves a loop behind, which sends SIGTERM to the process that each
@@ -17,32 +17,33 @@ use super::hosts::{Slot, Ssh, cannot_run};
 use crate::Result;
 use crate::cluster::launched::Notice;
 
-const LEASH: &str = concat!(
+const WATCHDOG: &str = concat!(
     r#"while IFS= read -r epochflow_line && [ -n "$epochflow_line" ]; do export "$epochflow_line"; done; "#,
     r#"cd "$1" || exit 2; shift; exec 3<&0 </dev/null; "#,
     r#"(while read -r pid; do read -r a a a a group a </proc/$pid/stat && [ "$group" = $$ ] || pid=$$; "#,
     r#"kill -s TERM $pid; done <&3; kill -s KILL 0) >/dev/null 2>&1 & "#,
     r#"exec "$@" 3<&-"#,
 );
-/// A longer line is passed on in pieces.
+/// A longer line is passed on in parts.
 const LONGEST_LINE: u64 = 1 << 16;
 
 pub(super) struct Child {
     process: process::Child,
-    leash: Option<ChildStdin>,
+    stdin: Option<ChildStdin>,
     relays: [JoinHandle<()>; 2],
     is_local: bool,
-    heard: Arc<Mutex<Heard>>,
+    notices: Arc<Mutex<Notices>>,
 }
 
+/// The latest of each kind of [`Notice`] from the process.
 #[derive(Default)]
-struct Heard {
+struct Notices {
     pid: u32,
     saved: Option<u64>,
 }
 
 impl Child {
-    /// `variables` are `NAME=VALUE`, and `words` the directory, the program and its arguments.
+    /// `variables` are `NAME=VALUE`, and `words` are the directory, the program and its arguments.
     pub(super) fn start(
         index: usize,
         slot: &Slot,
@@ -51,13 +52,14 @@ impl Child {
         words: &[OsString],
     ) -> Result<Self> {
         let script =
-            ["-c", LEASH, "sh"].map(OsStr::new).into_iter().chain(words.iter().map(OsString::as_os_str));
+            ["-c", WATCHDOG, "sh"].map(OsStr::new).into_iter().chain(words.iter().map(OsString::as_os_str));
         let mut command = if slot.is_local() { Command::new("/bin/sh") } else { ssh.to(&slot.login) };
-        match slot.is_local() {
-            true => command.args(script),
-            false => command.arg(OsString::from_vec(script.fold(b"exec sh".to_vec(), add_quoted))),
-        };
-        // In a group of its own, so that the terminal's signals reach only the launcher.
+        if slot.is_local() {
+            command.args(script);
+        } else {
+            command.arg(OsString::from_vec(script.fold(b"exec sh".to_vec(), add_quoted)));
+        }
+        // It gets a process group of its own, so that the terminal's signals reach only the launcher.
         let started = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -65,16 +67,16 @@ impl Child {
             .process_group(0)
             .spawn();
         let mut process = started.map_err(|cause| cannot_run(command.get_program(), cause))?;
-        let (output, errors) =
-            (process.stdout.take().expect("it is piped"), process.stderr.take().expect("it is piped"));
-        let heard = Arc::default();
+        let output = process.stdout.take().expect("it is piped");
+        let errors = process.stderr.take().expect("it is piped");
+        let notices = Arc::default();
         let relays = [
-            relay(index, output, std::io::stdout(), Arc::clone(&heard)),
-            relay(index, errors, std::io::stderr(), Arc::clone(&heard)),
+            relay(index, output, std::io::stdout(), Arc::clone(&notices)),
+            relay(index, errors, std::io::stderr(), Arc::clone(&notices)),
         ];
         let mut child =
-            Self { leash: process.stdin.take(), process, relays, heard, is_local: slot.is_local() };
-        child.tell(&format!("{}\n", variables.join("\n")));
+            Self { stdin: process.stdin.take(), process, relays, notices, is_local: slot.is_local() };
+        child.send_line(&format!("{}\n", variables.join("\n")));
         Ok(child)
     }
 
@@ -86,44 +88,46 @@ impl Child {
         self.process.try_wait().ok().flatten()
     }
 
-    /// The steps of the newest checkpoint that it has told of.
+    /// Returns the steps of the newest checkpoint that the process has reported.
     pub(super) fn saved(&self) -> Option<u64> {
-        self.heard.lock().unwrap().saved
+        self.notices.lock().unwrap().saved
     }
 
-    /// Asks it to stop after its step.
+    /// Asks the process to stop after its step.
     pub(super) fn terminate(&mut self) {
-        let pid = self.heard.lock().unwrap().pid;
-        self.tell(&pid.to_string());
+        let pid = self.notices.lock().unwrap().pid;
+        self.send_line(&pid.to_string());
     }
 
-    /// Ends it and all that it has started. ssh must stay a moment, to pass that on.
-    pub(super) fn let_go(&mut self) {
-        self.leash = None;
+    /// Ends the process and all that it has started. ssh must stay a moment, to pass that on.
+    pub(super) fn kill(&mut self) {
+        self.stdin = None;
         if self.is_local {
             let _ = self.process.kill();
         }
     }
 
-    /// It has ended, and all of its output has been passed on.
-    pub(super) fn is_over(&mut self) -> bool {
+    /// Returns whether the process has ended, and all of its output has been passed on.
+    pub(super) fn is_finished(&mut self) -> bool {
         self.status().is_some() && self.relays.iter().all(JoinHandle::is_finished)
     }
 
-    fn tell(&mut self, line: &str) {
-        // One that has ended shows in its status.
-        let _ = self.leash.as_mut().map(|leash| writeln!(leash, "{line}"));
+    fn send_line(&mut self, line: &str) {
+        if let Some(stdin) = &mut self.stdin {
+            // A process that has ended shows in its status.
+            let _ = writeln!(stdin, "{line}");
+        }
     }
 }
 
 impl Drop for Child {
     fn drop(&mut self) {
-        self.let_go();
+        self.kill();
         let _ = self.process.kill().and_then(|()| self.process.wait());
     }
 }
 
-/// Within single quotes, a POSIX shell takes everything as text.
+/// Appends a word in single quotes, within which a POSIX shell takes everything as text.
 fn add_quoted(mut line: Vec<u8>, word: &OsStr) -> Vec<u8> {
     line.extend(b" '");
     for &byte in word.as_bytes() {
@@ -133,11 +137,12 @@ fn add_quoted(mut line: Vec<u8>, word: &OsStr) -> Vec<u8> {
     line
 }
 
+/// Starts a thread that passes lines on with the process's index, and takes the notices out.
 fn relay(
     index: usize,
     from: impl Read + Send + 'static,
     mut to: impl Write + Send + 'static,
-    heard: Arc<Mutex<Heard>>,
+    notices: Arc<Mutex<Notices>>,
 ) -> JoinHandle<()> {
     thread::spawn(move || {
         let mut from = BufReader::new(from);
@@ -149,15 +154,17 @@ fn relay(
             }
             if let Some((at, notice)) = Notice::find(&line) {
                 match notice {
-                    Notice::Pid(pid) => heard.lock().unwrap().pid = pid,
-                    Notice::Saved(steps) => heard.lock().unwrap().saved = Some(steps),
+                    Notice::Pid(pid) => notices.lock().unwrap().pid = pid,
+                    Notice::Saved(steps) => notices.lock().unwrap().saved = Some(steps),
                 }
                 line.truncate(at);
                 if at == label {
                     continue;
                 }
             }
-            line.extend((!line.ends_with(b"\n")).then_some(b'\n'));
+            if !line.ends_with(b"\n") {
+                line.push(b'\n');
+            }
             // The process must go on though nobody reads.
             let _ = to.write_all(&line);
         }

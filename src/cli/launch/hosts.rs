@@ -19,9 +19,9 @@ const CONNECT_SECONDS: u64 = 10;
 /// The place of one process.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Slot {
-    /// `[user@]host`, as ssh takes it.
+    /// The `[user@]host`, as ssh takes it.
     pub(super) login: String,
-    /// Where to meet if this is process 0.
+    /// The port of the rendezvous, if this is process 0.
     port: Option<u16>,
 }
 
@@ -34,8 +34,8 @@ impl Slot {
         self.login == LOCAL
     }
 
-    /// With a port that nothing listens on, unless the hostfile gives one.
-    pub(super) fn meeting_place(&self, mut rng: Rng) -> String {
+    /// Returns this host with the hostfile's port, or else with one that nothing listens on.
+    pub(super) fn rendezvous_address(&self, mut rng: Rng) -> String {
         let host = self.login.rsplit('@').next().unwrap_or_default();
         let host = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
         let is_free = |port: &u16| match self.is_local() {
@@ -51,7 +51,7 @@ impl Slot {
     }
 }
 
-/// Each line is `[user@]host[:port] [slots=N]`, which covers Timely's hostfiles and Open MPI's.
+/// Reads a hostfile. Each line is `[user@]host[:port] [slots=N]`, which covers Timely's hostfiles and Open MPI's.
 pub(super) fn read(path: &Path) -> Result<Vec<Slot>> {
     let mut slots = Vec::new();
     for (number, line) in hostfile::read_lines(path)? {
@@ -98,31 +98,31 @@ impl Ssh {
         command
     }
 
-    /// Those of `logins` that do not answer, each with ssh's last word.
+    /// Returns those of `logins` that do not answer, each with the last line of ssh's errors.
     pub(super) fn unreachable(&self, logins: BTreeSet<&String>) -> Result<BTreeMap<String, String>> {
-        let try_it = |login: &String| {
-            let said = tempfile::tempfile()?;
-            let trial = self
+        let start_check = |login: &String| {
+            let stderr = tempfile::tempfile()?;
+            let check = self
                 .to(login)
                 .arg("true")
                 .stdin(Stdio::null())
                 .stdout(Stdio::null())
-                .stderr(said.try_clone()?)
+                .stderr(stderr.try_clone()?)
                 .spawn();
-            Ok((login.clone(), trial.map_err(|cause| cannot_run(self.0[0].as_ref(), cause))?, said))
+            Ok((login.clone(), check.map_err(|cause| cannot_run(self.0[0].as_ref(), cause))?, stderr))
         };
-        let trials = logins.into_iter().map(try_it).collect::<Result<Vec<_>>>()?;
-        let (deadline, mut lost) =
-            (Instant::now() + Duration::from_secs(CONNECT_SECONDS + 2), BTreeMap::new());
-        for (login, mut trial, mut said) in trials {
-            while matches!(trial.try_wait(), Ok(None)) && Instant::now() < deadline {
+        let checks = logins.into_iter().map(start_check).collect::<Result<Vec<_>>>()?;
+        let deadline = Instant::now() + Duration::from_secs(CONNECT_SECONDS + 2);
+        let mut lost = BTreeMap::new();
+        for (login, mut check, mut stderr) in checks {
+            while matches!(check.try_wait(), Ok(None)) && Instant::now() < deadline {
                 thread::sleep(Duration::from_millis(5));
             }
-            let _ = trial.kill();
-            if !trial.wait()?.success() {
-                let text = said
+            let _ = check.kill();
+            if !check.wait()?.success() {
+                let text = stderr
                     .rewind()
-                    .and_then(|()| std::io::read_to_string(said.take(1 << 16)))
+                    .and_then(|()| std::io::read_to_string(stderr.take(1 << 16)))
                     .unwrap_or_default();
                 lost.insert(login, text.lines().next_back().unwrap_or("no answer").to_owned());
             }

@@ -14,7 +14,7 @@ pub(super) struct Axis {
 }
 
 impl Axis {
-    /// Ends exactly at `low` and `high`, which must differ. Its ticks are whole numbers.
+    /// Makes an axis that ends exactly at `low` and `high`, which must differ. Its ticks are whole numbers.
     pub(super) fn counting(low: f64, high: f64) -> Self {
         Self::linear(low, high, round_step((high - low) / 6.0).max(1.0))
     }
@@ -30,14 +30,15 @@ impl Axis {
         }
     }
 
-    /// From 0 to 100.
+    /// Returns a value's position on the axis, from 0 to 100.
     pub(super) fn percent(&self, value: f64) -> f64 {
         let value = if self.is_logarithmic { value.log10() } else { value };
         (100.0 * (value - self.low) / (self.high - self.low)).clamp(0.0, 100.0)
     }
 
     fn rounded(low: f64, high: f64) -> Self {
-        let (low, high) = (low.clamp(-LARGEST, LARGEST), high.clamp(-LARGEST, LARGEST));
+        let low = low.clamp(-LARGEST, LARGEST);
+        let high = high.clamp(-LARGEST, LARGEST);
         let size = low.abs().max(high.abs());
         let (low, high) = match size {
             _ if size < 1.0 / LARGEST => (0.0, 1.0),
@@ -57,7 +58,8 @@ impl Axis {
 
     fn logarithmic(low: f64, high: f64) -> Self {
         let decades = high.log10() - low.log10();
-        let (low, high) = (low.log10() - decades * 0.04, high.log10() + decades * 0.04);
+        let low = low.log10() - decades * 0.04;
+        let high = high.log10() + decades * 0.04;
         let factors: &[f64] = if decades < 2.5 { &[1.0, 2.0, 5.0] } else { &[1.0] };
         let stride = (decades / 6.0).ceil() as i32;
         let powers = (low.floor() as i32..=high.ceil() as i32).filter(|power| power % stride == 0);
@@ -68,7 +70,7 @@ impl Axis {
     }
 }
 
-/// The least of 1, 2 or 5 times a power of ten that reaches `least`.
+/// Returns the least of 1, 2 or 5 times a power of ten that reaches `least`.
 fn round_step(least: f64) -> f64 {
     let power = 10_f64.powf(least.log10().floor());
     [1.0, 2.0, 5.0]
@@ -78,7 +80,7 @@ fn round_step(least: f64) -> f64 {
         .unwrap_or(10.0 * power)
 }
 
-/// With the digits that tell ticks `step` apart, in the unit that suits an axis that reaches `size`.
+/// Formats a tick with the digits that tell ticks `step` apart, in a unit that suits an axis up to `size`.
 fn label(value: f64, step: f64, size: f64) -> String {
     let power = |value: f64| (value.abs().log10() + 1e-9).floor();
     let (unit, suffix) = match power(size) {

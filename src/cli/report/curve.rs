@@ -7,14 +7,14 @@ const MOST_BUCKETS: usize = 400;
 #[derive(Clone, Copy)]
 pub(super) struct Bucket {
     points: u64,
-    /// Of the finite points. If it is 0, the next four mean nothing.
+    /// The total weight of the finite points. If it is 0, the next four fields mean nothing.
     weight: f64,
-    /// Where `mean` stands.
+    /// The position of `mean`.
     pub(super) x: f64,
     pub(super) mean: f64,
     pub(super) lowest: (f64, f64),
     pub(super) highest: (f64, f64),
-    /// Where the first value that is not finite stands.
+    /// The position of the first value that is not finite.
     pub(super) not_finite: Option<f64>,
 }
 
@@ -24,7 +24,8 @@ impl Bucket {
     }
 
     fn merge(self, next: Self) -> Self {
-        let (points, not_finite) = (self.points + next.points, self.not_finite.or(next.not_finite));
+        let points = self.points + next.points;
+        let not_finite = self.not_finite.or(next.not_finite);
         if !self.has_value() || !next.has_value() {
             return Self { points, not_finite, ..if self.has_value() { self } else { next } };
         }
@@ -49,7 +50,7 @@ impl Curve {
         self.add_weighted(x, y, 1);
     }
 
-    /// Points come in the order of `x`.
+    /// Adds a point. Points must come in the order of `x`.
     pub(super) fn add_weighted(&mut self, x: u64, y: f64, weight: u64) {
         let x = x as f64;
         let (weight, not_finite) = if y.is_finite() { (weight.max(1) as f64, None) } else { (0.0, Some(x)) };

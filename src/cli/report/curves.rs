@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::chart::{self, Over, key};
+use super::chart::{self, XAxis, key};
 use super::curve::Curve;
 use super::html::{count, note, number, table, text};
 use super::logs::Scores;
@@ -10,7 +10,7 @@ use super::run::{Losses, Run};
 
 pub(super) fn training(runs: &[Run]) -> String {
     let chart = |title, curve: fn(&Run) -> &Curve| {
-        chart::lines(title, "", Over::Samples, runs, |run| Some(curve(run)))
+        chart::lines(title, "", XAxis::Samples, runs, |run| Some(curve(run)))
     };
     let charts = losses(runs, "Training loss", |run| &run.training)
         + &chart("Learning rate", |run| &run.learning_rate)
@@ -38,7 +38,7 @@ pub(super) fn evaluation(runs: &[Run]) -> String {
 
 pub(super) fn epochs(runs: &[Run]) -> String {
     let chart = |title, unit, curve: fn(&Run) -> &Curve| {
-        chart::lines(title, unit, Over::Epochs, runs, |run| Some(curve(run)))
+        chart::lines(title, unit, XAxis::Epochs, runs, |run| Some(curve(run)))
     };
     let charts = chart("Time per epoch", "seconds", |run| &run.seconds)
         + &chart("Time per sample", "µs", |run| &run.microseconds_per_sample)
@@ -54,14 +54,14 @@ fn grid(runs: &[Run], charts: &str, if_none: &str) -> String {
 }
 
 fn losses(runs: &[Run], title: &str, losses: fn(&Run) -> &Losses) -> String {
-    chart::lines(title, "total", Over::Samples, runs, |run| Some(&losses(run).total))
+    chart::lines(title, "total", XAxis::Samples, runs, |run| Some(&losses(run).total))
         + &named(runs, &format!("head, {}", title.to_lowercase()), |run| &losses(run).heads)
 }
 
-/// A chart for each name that any run has.
+/// Draws a chart for each name that any run has.
 fn named(runs: &[Run], unit: &str, curves: impl Fn(&Run) -> &BTreeMap<String, Curve>) -> String {
     let names: BTreeSet<_> = runs.iter().flat_map(|run| curves(run).keys()).collect();
-    let chart = |name: &String| chart::lines(name, unit, Over::Samples, runs, |run| curves(run).get(name));
+    let chart = |name: &String| chart::lines(name, unit, XAxis::Samples, runs, |run| curves(run).get(name));
     names.into_iter().map(chart).collect()
 }
 

@@ -2,7 +2,7 @@
 
 use crate::error::printable;
 
-/// Safe in an element and in a quoted attribute. It stays on one line.
+/// Escapes text for an element or a quoted attribute. The result stays on one line.
 pub(super) fn text(raw: &str) -> String {
     let mut markup = String::with_capacity(raw.len());
     for character in printable(raw).chars() {
@@ -27,7 +27,7 @@ pub(super) fn text(raw: &str) -> String {
     markup
 }
 
-/// With commas between the thousands.
+/// Formats a count with commas between the thousands.
 pub(super) fn count(number: u64) -> String {
     match number {
         ..1000 => number.to_string(),
@@ -39,7 +39,7 @@ pub(super) fn counted(number: u64, noun: &str) -> String {
     crate::wording::counted(count(number), noun)
 }
 
-/// To four significant digits or more.
+/// Formats a number to four significant digits or more.
 pub(super) fn number(value: f64) -> String {
     match value.abs() {
         size if !size.is_finite() => "not finite".to_owned(),
@@ -54,7 +54,7 @@ pub(super) fn span(first: u64, last: u64) -> String {
     if first == last { first.to_string() } else { format!("{first}–{last}") }
 }
 
-/// All cells are markup, and the first of a row is its heading. A wide table scrolls sideways.
+/// Makes a table of cells that are markup. A row's first cell is its heading. A wide table scrolls sideways.
 pub(super) fn table(
     class: &str,
     headings: &[impl AsRef<str>],
@@ -79,7 +79,7 @@ pub(super) fn note(markup: &str) -> String {
     format!("<p class='note'>{markup}</p>\n")
 }
 
-/// `kind` is `good`, `open` or `bad`.
+/// Makes a coloured label, whose `kind` is `good`, `open` or `bad`.
 pub(super) fn badge(kind: &str, word: &str) -> String {
     format!("<span class='badge {kind}'>{word}</span>")
 }

@@ -19,7 +19,7 @@ pub(super) struct Float(pub(super) f64);
 
 impl<'de> Deserialize<'de> for Float {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        // Not as an `Option`, which would take a missing field for `null`.
+        // An `Option` would take a missing field for `null`.
         match Value::deserialize(input)? {
             Value::Null => Ok(Self(f64::NAN)),
             other => f64::deserialize(other).map(Self).map_err(serde::de::Error::custom),
@@ -27,7 +27,7 @@ impl<'de> Deserialize<'de> for Float {
     }
 }
 
-/// For a field that may be absent, which is not the same as `null`.
+/// Deserialises a field that may be absent, which is not the same as `null`.
 fn present<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Float>, D::Error> {
     Float::deserialize(input).map(Some)
 }
@@ -62,7 +62,7 @@ pub(super) struct EpochLine {
     pub(super) workers: Vec<Split>,
 }
 
-/// Seconds by what they were spent on. Only a worker's has what was sent.
+/// Seconds by what they were spent on. Only a worker's split has the counts of what was sent.
 #[derive(Clone, Copy, Default, Deserialize)]
 pub(super) struct Split {
     pub(super) data: f64,
@@ -92,14 +92,14 @@ pub(super) struct Scores {
 #[derive(Deserialize)]
 pub(super) struct EvaluationLine {
     pub(super) steps: u64,
-    /// Named so that it is not taken for a metric.
+    /// This field is declared so that it is not taken for a metric.
     #[serde(rename = "phase")]
     _phase: u64,
     #[serde(flatten)]
     pub(super) scores: Scores,
 }
 
-/// The run's `run.json`, if its format is known.
+/// Reads the run's `run.json`, if its format is known.
 pub(super) fn about(run: &Path) -> Result<Value> {
     let path = run.join(RUN);
     let about: Value = json(&path)?.ok_or_else(|| no_run(run))?;
@@ -116,7 +116,7 @@ pub(super) fn about(run: &Path) -> Result<Value> {
     }
 }
 
-/// None if there is no such file.
+/// Returns `None` if there is no such file.
 pub(super) fn bytes(path: &Path) -> Result<Option<Vec<u8>>> {
     match fs::read(path) {
         Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {

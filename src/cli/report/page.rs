@@ -1,5 +1,6 @@
 //! The page: its head, the summary of the runs, and the order of the sections.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use sha2::{Digest, Sha256};
 
 use super::chart::{key, legend_style};
@@ -33,7 +34,8 @@ pub(super) fn page(runs: &[Run]) -> String {
         |(id, title, body): &(_, _, _)| format!("<section id='{id}'><h2>{title}</h2>\n{body}</section>\n");
     let sections: String = sections.iter().map(section).collect();
     let style = STYLE.to_owned() + &runs.iter().map(legend_style).collect::<String>();
-    let (digest, version) = (base64(&Sha256::digest(&style)), env!("CARGO_PKG_VERSION"));
+    let digest = BASE64_STANDARD.encode(Sha256::digest(&style));
+    let version = env!("CARGO_PKG_VERSION");
     format!(
         "<!doctype html>\n<html lang='en'><head><meta charset='utf-8'>\n\
          <meta http-equiv='Content-Security-Policy' content=\"default-src 'none'; style-src 'sha256-{digest}'; \
@@ -81,17 +83,4 @@ fn remarks(run: &Run) -> String {
             &format!("<pre class='error'>{}</pre>\n", error.lines().map(text).collect::<Vec<_>>().join("\n"));
     }
     markup
-}
-
-/// The form in which a content security policy names a digest.
-fn base64(bytes: &[u8]) -> String {
-    const DIGITS: &[u8; 64] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    let mut encoded = String::new();
-    for group in bytes.chunks(3) {
-        let bits =
-            group.iter().fold(0, |bits, byte| bits << 8 | usize::from(*byte)) << (8 * (3 - group.len()));
-        let digit = |at| if at <= group.len() { char::from(DIGITS[bits >> (18 - 6 * at) & 63]) } else { '=' };
-        encoded.extend((0..4).map(digit));
-    }
-    encoded
 }

@@ -8,23 +8,38 @@ use serde_json::Value;
 use super::curve::Curve;
 use super::html::counted;
 use super::logs::{self, EpochLine, EvaluationLine, Float, Scores, StepLine};
-use super::speed::Timing;
-use super::verdicts::Account;
+use super::timing::Timing;
 use crate::Result;
-use crate::cli::lines::{each_line, is_audit_error};
+use crate::cli::lines::{Balance, each_line, is_audit_error};
 use crate::run::directory::{EPOCHS, EVALUATION, EVALUATIONS, FAILURE, MODEL, STEPS, UNFINISHED};
 
 #[derive(Default)]
 pub(super) enum State {
     Finished,
-    /// It has its model, but `--max-steps` came before the end of its last phase.
+    /// The run has its model, but `--max-steps` came before the end of its last phase.
     CutShort,
-    /// In progress, interrupted or killed.
+    /// The run is in progress, or was interrupted or killed.
     Unfinished,
-    /// Before its first step, or a copy of the logs alone.
+    /// The run has taken no step, or the directory is a copy of the logs alone.
     #[default]
     NoModel,
     Failed(String),
+}
+
+/// The rows that an epoch's line claims, beside those that its steps have trained.
+#[derive(Default)]
+pub(super) struct EpochCounts {
+    /// The rows and the balance in the epoch's line, which it has if it is complete.
+    pub(super) claimed: Option<(u64, Balance)>,
+    /// The rows of its steps that were not skipped.
+    pub(super) trained: u64,
+}
+
+impl EpochCounts {
+    /// Returns `None` for an epoch that is not complete.
+    pub(super) fn passed(&self) -> Option<bool> {
+        self.claimed.as_ref().map(|(rows, balance)| balance.passes(*rows, self.trained))
+    }
 }
 
 /// A loss and its heads, over samples seen.
@@ -36,7 +51,7 @@ pub(super) struct Losses {
 
 #[derive(Default)]
 pub(super) struct Run {
-    /// Its place on the command line.
+    /// Its position on the command line.
     pub(super) index: usize,
     pub(super) name: String,
     pub(super) path: PathBuf,
@@ -48,7 +63,7 @@ pub(super) struct Run {
     /// The rows of all steps, skipped ones included.
     pub(super) samples: u64,
     skipped_steps: u64,
-    /// Those with a loss scale, which only `f16` has.
+    /// The steps with a loss scale, which only `f16` has.
     scaled_steps: u64,
     /// How far the phase that is the program's last has come. Only complete epochs count.
     last_phase_steps: u64,
@@ -61,14 +76,14 @@ pub(super) struct Run {
     pub(super) loss_scale: Curve,
     pub(super) evaluation: Losses,
     pub(super) metrics: BTreeMap<String, Curve>,
-    /// Of the saved model.
+    /// The scores of the saved model.
     pub(super) scores: Option<Scores>,
     /// These three are over epochs.
     pub(super) seconds: Curve,
     pub(super) microseconds_per_sample: Curve,
     pub(super) mebibytes: Curve,
     pub(super) timing: Option<Timing>,
-    pub(super) accounts: BTreeMap<u64, Account>,
+    pub(super) epoch_counts: BTreeMap<u64, EpochCounts>,
 }
 
 impl Run {
@@ -111,6 +126,8 @@ impl Run {
         has_more_to_do && setting("max_steps").is_some_and(|most| self.steps >= most)
     }
 
+    /// Returns a note if the precision has changed between starts.
+    ///
     /// `run.json` has only the last start's precision, and the logs do not tell `f32` from `bf16`.
     fn change_of_precision(&self) -> Option<String> {
         let last = self.about["settings"]["precision"].as_str()?;
@@ -165,7 +182,7 @@ impl Run {
         self.skipped_steps += u64::from(line.skipped);
         self.scaled_steps += u64::from(line.loss_scale.is_some());
         self.last_phase_steps += u64::from(self.is_last(line.phase));
-        self.accounts.entry(line.epoch).or_default().trained += if line.skipped { 0 } else { line.rows };
+        self.epoch_counts.entry(line.epoch).or_default().trained += if line.skipped { 0 } else { line.rows };
 
         let samples = self.samples;
         // A step in which no head had a term has no loss, although its line says 0.
@@ -174,12 +191,16 @@ impl Run {
         }
         add_each(&mut self.training.heads, line.heads, samples, line.rows);
         self.learning_rate.add(samples, line.lr.0);
-        line.gradient_norm.into_iter().for_each(|norm| self.gradient_norm.add(samples, norm.0));
-        line.loss_scale.into_iter().for_each(|scale| self.loss_scale.add(samples, scale.0));
+        if let Some(norm) = line.gradient_norm {
+            self.gradient_norm.add(samples, norm.0);
+        }
+        if let Some(scale) = line.loss_scale {
+            self.loss_scale.add(samples, scale.0);
+        }
         Ok(())
     }
 
-    /// Takes those that were made after the steps so far.
+    /// Adds the evaluations that were made after the steps so far.
     fn add_evaluations(&mut self, waiting: &mut VecDeque<EvaluationLine>) {
         let due = waiting.iter().take_while(|line| line.steps == self.steps).count();
         for EvaluationLine { scores, .. } in waiting.drain(..due) {
@@ -190,7 +211,7 @@ impl Run {
     }
 
     fn add_epoch(&mut self, line: EpochLine) -> Result<(), String> {
-        if let Some((last, _)) = self.accounts.last_key_value().filter(|(last, _)| **last >= line.epoch) {
+        if let Some((last, _)) = self.epoch_counts.last_key_value().filter(|(last, _)| **last >= line.epoch) {
             return Err(format!("epoch {} follows epoch {last}", line.epoch));
         }
         if line.seconds < 0.0 {
@@ -205,12 +226,13 @@ impl Run {
         }
         self.last_phase_epochs += u64::from(self.is_last(line.phase));
         Timing::add(&mut self.timing, &line);
-        self.accounts.insert(line.epoch, Account { claimed: Some((line.rows, line.audit)), trained: 0 });
+        self.epoch_counts
+            .insert(line.epoch, EpochCounts { claimed: Some((line.rows, line.audit)), trained: 0 });
         Ok(())
     }
 
     pub(super) fn audit_has_failed(&self) -> bool {
-        self.accounts.values().any(|account| account.passed() == Some(false))
+        self.epoch_counts.values().any(|counts| counts.passed() == Some(false))
             || matches!(&self.state, State::Failed(error) if is_audit_error(error))
     }
 }

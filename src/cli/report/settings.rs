@@ -7,12 +7,12 @@ use super::chart::key;
 use super::html::{count, details, note, table, text};
 use super::run::Run;
 
-/// Of a list of files or of columns.
+/// The most names that are shown of a list of files or of columns.
 const MOST_NAMES: usize = 4;
 
 pub(super) fn settings(runs: &[Run]) -> String {
     let each: Vec<_> = runs.iter().map(|run| of_run(&run.about)).collect();
-    // A map, to have each name once and in the order of the files.
+    // A map has each name once, and keeps the order of the files.
     let names: Map<_, _> = each.iter().flatten().map(|(name, _)| (name.clone(), Value::Null)).collect();
     let (same, different): (Vec<_>, Vec<_>) =
         names.keys().partition(|name| each.iter().all(|run| run.get(*name) == each[0].get(*name)));
@@ -71,7 +71,7 @@ fn flatten(name: &str, value: &Value, all: &mut Map<String, Value>) {
     }
 }
 
-/// The fingerprint covers every file and column, and not where the files are mounted.
+/// Summarises a manifest. The fingerprint covers every file and column, and not where the files are mounted.
 fn data(manifest: &Value) -> Value {
     let each =
         |list: &str, field| manifest[list].as_array().into_iter().flatten().map(move |one| &one[field]);
@@ -91,7 +91,7 @@ fn data(manifest: &Value) -> Value {
     })
 }
 
-/// On a narrow screen it breaks between its words.
+/// Formats a setting's name so that a narrow screen breaks it between its words.
 fn heading(name: &str) -> String {
     text(name).replace('_', "_<wbr>")
 }
@@ -108,7 +108,7 @@ fn shown(value: Option<&Value>) -> String {
     }
 }
 
-/// Quoted as a shell would need it.
+/// Shows the run's command, quoted as a shell would need it.
 fn command(run: &Run) -> String {
     let quoted = |word: &str| {
         let is_plain = word.chars().all(|one| one.is_alphanumeric() || "-_./:=,+@%".contains(one));

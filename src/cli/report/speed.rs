@@ -2,9 +2,10 @@
 
 use super::axis::Axis;
 use super::chart::{Plot, key};
-use super::html::{count, counted, details, note, number, span, table};
-use super::logs::{EpochLine, Split};
+use super::html::{count, counted, details, note, number, table};
+use super::logs::Split;
 use super::run::Run;
+use super::timing::Timing;
 
 /// The names of [`Split::parts`], which are also classes in `style.css`.
 const PARTS: [(&str, &str); 4] = [
@@ -13,65 +14,6 @@ const PARTS: [(&str, &str); 4] = [
     ("communication", "exchanging with and waiting for other workers"),
     ("other", "the rest, such as checkpoints"),
 ];
-
-impl Split {
-    fn parts(&self) -> [f64; 4] {
-        [self.compute, self.data, self.communication, self.other]
-    }
-
-    fn total(&self) -> f64 {
-        self.parts().iter().sum()
-    }
-
-    fn add(&mut self, more: &Self) {
-        self.data += more.data;
-        self.compute += more.compute;
-        self.communication += more.communication;
-        self.other += more.other;
-        self.bytes_sent = self.bytes_sent.saturating_add(more.bytes_sent);
-        self.messages_sent = self.messages_sent.saturating_add(more.messages_sent);
-    }
-}
-
-/// The sums over a run's last complete epochs that have one phase and one number of workers.
-///
-/// A mean over different data or different clusters would be the speed of neither.
-#[derive(Default)]
-pub(super) struct Timing {
-    phase: u64,
-    first_epoch: u64,
-    last_epoch: u64,
-    rows: f64,
-    seconds: f64,
-    mean: Split,
-    workers: Vec<Split>,
-}
-
-impl Timing {
-    pub(super) fn add(so_far: &mut Option<Self>, line: &EpochLine) {
-        so_far.take_if(|timing| timing.phase != line.phase || timing.workers.len() != line.workers.len());
-        let timing = so_far.get_or_insert_with(|| Self {
-            phase: line.phase,
-            first_epoch: line.epoch,
-            workers: vec![Split::default(); line.workers.len()],
-            ..Self::default()
-        });
-        timing.last_epoch = line.epoch;
-        timing.rows += line.rows as f64;
-        timing.seconds += line.seconds;
-        timing.mean.add(&line.time.unwrap_or_default());
-        timing.workers.iter_mut().zip(&line.workers).for_each(|(sum, more)| sum.add(more));
-    }
-
-    fn rows_per_second(&self) -> Option<f64> {
-        (self.rows > 0.0 && self.seconds > 0.0).then(|| self.rows / self.seconds)
-    }
-
-    fn epochs(&self) -> String {
-        let noun = if self.first_epoch == self.last_epoch { "epoch" } else { "epochs" };
-        format!("{noun} {}", span(self.first_epoch, self.last_epoch))
-    }
-}
 
 pub(super) fn speed(runs: &[Run]) -> String {
     let rate = |run: &Run| run.timing.as_ref()?.rows_per_second();
@@ -105,7 +47,7 @@ pub(super) fn speed(runs: &[Run]) -> String {
         + &rate(&runs[0]).map_or(note(no_ratio), |_| String::new())
 }
 
-/// `run.json` has only the last start's, and the timed epochs may have had others.
+/// Shows the number of workers. `run.json` has only the last start's, and the timed epochs may have had others.
 fn workers(run: &Run, timing: &Timing) -> String {
     let of = |name| run.about["cluster"][name].as_u64();
     match (timing.workers.len(), of("processes").zip(of("workers_per_process"))) {
@@ -132,11 +74,11 @@ pub(super) fn time_split(runs: &[Run]) -> String {
     let tables: String = timed.iter().map(|(run, timing)| worker_table(run, timing)).collect();
     format!(
         "<div class='legend'>{legend}</div>\n{}<div class='charts'>\n{charts}</div>\n{tables}",
-        table("numbers", &headings, timed.iter().map(|(run, timing)| shares(run, &timing.mean)))
+        table("numbers", &headings, timed.iter().map(|(run, timing)| percentages(run, &timing.mean)))
     )
 }
 
-/// Each part's name, and where it starts and ends when the parts are laid end to end.
+/// Returns each part's name, and where it starts and ends when the parts are laid end to end.
 fn stacked(split: &Split) -> impl Iterator<Item = (&'static str, f64, f64)> {
     PARTS.into_iter().zip(split.parts()).scan(0.0, |end, ((part, _), seconds)| {
         let start = *end;
@@ -145,19 +87,19 @@ fn stacked(split: &Split) -> impl Iterator<Item = (&'static str, f64, f64)> {
     })
 }
 
-fn shares(run: &Run, split: &Split) -> Vec<String> {
+fn percentages(run: &Run, split: &Split) -> Vec<String> {
     let percent = |seconds: f64| 100.0 * seconds / split.total();
-    let piece = |(part, start, end)| {
+    let segment = |(part, start, end)| {
         format!("<rect class='{part}' x='{:.2}%' width='{:.2}%'/>", percent(start), percent(end - start))
     };
-    let bar = format!("<svg class='bar'>{}</svg>", stacked(split).map(piece).collect::<String>());
+    let bar = format!("<svg class='bar'>{}</svg>", stacked(split).map(segment).collect::<String>());
     [key(run), bar]
         .into_iter()
         .chain(split.parts().map(|seconds| format!("{:.1}%", percent(seconds))))
         .collect()
 }
 
-/// A column for each worker.
+/// Draws a column for each worker.
 fn by_worker(run: &Run, timing: &Timing) -> String {
     let Some(longest) = timing.workers.iter().map(Split::total).reduce(f64::max) else {
         return String::new();
@@ -174,7 +116,8 @@ fn by_worker(run: &Run, timing: &Timing) -> String {
         for (part, start, end) in stacked(worker) {
             let (left, top) = plot.place((index as f64 - half_width, end));
             let (right, bottom) = plot.place((index as f64 + half_width, start));
-            let (width, height) = (right - left, bottom - top);
+            let width = right - left;
+            let height = bottom - top;
             drawn += &format!(
                 "<rect class='{part}' x='{left:.3}%' y='{top:.2}%' width='{width:.3}%' height='{height:.2}%'/>"
             );

@@ -2,44 +2,29 @@
 
 use super::chart::key;
 use super::html::{badge, count, counted, details, note, span, table};
-use super::run::Run;
+use super::run::{EpochCounts, Run};
 use crate::cli::lines::Balance;
 
-/// Of a run's table. Failed epochs come first when it has to be cut.
+/// The most rows in a run's table. Failed epochs come first when it has to be cut.
 const MOST_ROWS: usize = 200;
 
-#[derive(Default)]
-pub(super) struct Account {
-    /// The rows and the balance in the epoch's line, which it has if it is complete.
-    pub(super) claimed: Option<(u64, Balance)>,
-    /// The rows of its steps that were not skipped.
-    pub(super) trained: u64,
-}
-
-impl Account {
-    /// None for an epoch that is not complete.
-    pub(super) fn passed(&self) -> Option<bool> {
-        self.claimed.as_ref().map(|(rows, balance)| balance.passes(*rows, self.trained))
-    }
-
-    fn cells(&self) -> Vec<String> {
-        let verdict = match self.passed() {
-            Some(true) => badge("good", "passed"),
-            Some(false) => badge("bad", "FAILED"),
-            None => badge("open", "not complete"),
-        };
-        let claimed = match &self.claimed {
-            Some((rows, Balance { planned, added, dropped, bad })) => {
-                [*planned, *added, *dropped, *bad, *rows].map(count)
-            }
-            None => ["–"; 5].map(str::to_owned),
-        };
-        [&[verdict][..], &claimed, &[count(self.trained)]].concat()
-    }
+fn cells(counts: &EpochCounts) -> Vec<String> {
+    let verdict = match counts.passed() {
+        Some(true) => badge("good", "passed"),
+        Some(false) => badge("bad", "FAILED"),
+        None => badge("open", "not complete"),
+    };
+    let claimed = match &counts.claimed {
+        Some((rows, Balance { planned, added, dropped, bad })) => {
+            [*planned, *added, *dropped, *bad, *rows].map(count)
+        }
+        None => ["–"; 5].map(str::to_owned),
+    };
+    [&[verdict][..], &claimed, &[count(counts.trained)]].concat()
 }
 
 pub(super) fn verdict(run: &Run) -> String {
-    match run.accounts.values().filter(|account| account.passed() == Some(true)).count() {
+    match run.epoch_counts.values().filter(|counts| counts.passed() == Some(true)).count() {
         _ if run.audit_has_failed() => badge("bad", "FAILED"),
         0 => badge("open", "no verdict"),
         passed => badge("good", &format!("{} passed", counted(passed as u64, "epoch"))),
@@ -61,11 +46,11 @@ pub(super) fn audit(runs: &[Run]) -> String {
 fn epochs(run: &Run) -> String {
     // Epochs that follow each other with the same numbers share a row.
     let mut rows: Vec<(u64, u64, bool, Vec<String>)> = Vec::new();
-    for (&epoch, account) in &run.accounts {
-        let cells = account.cells();
+    for (&epoch, counts) in &run.epoch_counts {
+        let cells = cells(counts);
         match rows.last_mut() {
             Some((_, last, _, same)) if *last + 1 == epoch && *same == cells => *last = epoch,
-            _ => rows.push((epoch, epoch, account.passed() != Some(false), cells)),
+            _ => rows.push((epoch, epoch, counts.passed() != Some(false), cells)),
         }
     }
     let mut markup = String::new();

@@ -20,7 +20,8 @@ use self::inbox::Inbox;
 pub(super) use self::inbox::Mail;
 use super::traffic::{Counted, Traffic};
 use crate::Result;
-use crate::device::{Flat, flush_denormals, keep_send_queue_short};
+use crate::cluster::sockets::keep_send_queue_short;
+use crate::device::{Flat, flush_denormals};
 use crate::timeline::{Track, span};
 
 type Job = Box<dyn FnOnce(&mut Wire) -> io::Result<()> + Send>;

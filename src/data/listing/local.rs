@@ -27,7 +27,7 @@ impl Disk {
     /// With `hold`, the files stay readable when they are removed.
     pub(super) fn new(hold: bool) -> Self {
         // Each listing holds its files while the one before still does.
-        let descriptors = if hold { crate::device::most_open_files() / 4 } else { 0 };
+        let descriptors = if hold { 1024 / 4 } else { 0 };
         Self { found: Vec::new(), visited: BTreeSet::new(), plain: BTreeSet::new(), descriptors }
     }
 

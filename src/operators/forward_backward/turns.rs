@@ -193,7 +193,7 @@ impl Attempt {
                 .unwrap_or_default();
             if let Some(agenda) = self.agenda {
                 (summary.control.meets, summary.control.interrupted) =
-                    (agenda.is_due(&summary.control.after), crate::device::interrupted());
+                    (agenda.is_due(&summary.control.after), crate::cluster::signals::interrupted());
             }
             summary
         });

@@ -52,7 +52,7 @@ struct Shared {
 
 impl Watched {
     fn join(process: &Arc<Process>, group: Group, gpu: usize) -> Result<Self> {
-        let invitation = group.all_gather((group.worker == 0).then(Nccl::invitation).transpose()?)?;
+        let invitation = group.all_gather((group.worker == 0).then(Nccl::unique_id).transpose()?)?;
         let ((alive, ended), shared) = (bounded(0), Arc::<Shared>::default());
         let (own, seen, started) = (process.clone(), shared.clone(), Instant::now());
         process.spawn("nccl-watch", move || {

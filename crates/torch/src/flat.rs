@@ -1,0 +1,90 @@
+//! One buffer of floats that tensors view and that several threads write, a shard at a time.
+
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::slice;
+use std::sync::{Mutex, PoisonError, RwLock};
+
+use tch::{Device, Kind, Tensor};
+
+use crate::memory::start_of;
+use epochflow_core::Result;
+
+/// The floats in a cache line. Shards start on one, and so should views: kernels may round differently
+/// at another alignment.
+pub const ALIGNMENT: usize = 16;
+
+/// A zeroed buffer, cut into shards of nearly equal size.
+///
+/// Each shard has a lock, which covers its slices but not the tensors from [`view`](Self::view).
+pub struct Flat {
+    owner: Mutex<Tensor>,
+    start: NonNull<f32>,
+    shards: Vec<(Range<usize>, RwLock<()>)>,
+}
+
+// SAFETY: `start` is only used under the lock of the shard that it reaches into.
+unsafe impl Send for Flat {}
+// SAFETY: as above.
+unsafe impl Sync for Flat {}
+
+impl Flat {
+    /// Makes a buffer whose shards each start at a multiple of `unit`.
+    pub fn new(len: usize, shards: usize, unit: usize) -> Result<Self> {
+        let owner = Tensor::f_zeros([len as i64], (Kind::Float, Device::Cpu))?;
+        let edge = |shard: usize| (len.div_ceil(unit) * shard / shards * unit).min(len);
+        Ok(Self {
+            start: start_of(&owner),
+            owner: Mutex::new(owner),
+            shards: (0..shards).map(|at| (edge(at)..edge(at + 1), RwLock::new(()))).collect(),
+        })
+    }
+
+    /// Returns the number of shards.
+    #[inline]
+    pub fn pieces(&self) -> usize {
+        self.shards.len()
+    }
+
+    #[inline]
+    #[expect(clippy::len_without_is_empty, reason = "no caller treats an empty buffer differently")]
+    pub fn len(&self) -> usize {
+        self.shards.last().map_or(0, |(range, _)| range.end)
+    }
+
+    #[inline]
+    pub fn range(&self, shard: usize) -> Range<usize> {
+        self.shards[shard].0.clone()
+    }
+
+    /// Returns a tensor of `shape` over the floats from `offset` on.
+    ///
+    /// This relies on the [step protocol](crate#the-step-protocol): the tensor takes no lock, so nothing may
+    /// read it while a shard is written, or write it while anything else uses those floats.
+    pub fn view(&self, offset: usize, shape: &[i64]) -> Result<Tensor> {
+        let owner = self.owner.lock().unwrap();
+        Ok(owner.f_narrow(0, offset as i64, shape.iter().product())?.f_view(shape)?)
+    }
+
+    pub fn read<R>(&self, shard: usize, reader: impl FnOnce(&[f32]) -> R) -> R {
+        let (range, lock) = &self.shards[shard];
+        let _guard = lock.read().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the range lies in the buffer, and the lock keeps its writer out.
+        reader(unsafe { slice::from_raw_parts(self.start.as_ptr().add(range.start), range.len()) })
+    }
+
+    pub fn read_all<R>(&self, reader: impl FnOnce(&[f32]) -> R) -> R {
+        let _guards: Vec<_> =
+            self.shards.iter().map(|(_, lock)| lock.read().unwrap_or_else(PoisonError::into_inner)).collect();
+
+        // SAFETY: the shards make up the buffer, and the locks keep their writers out.
+        reader(unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len()) })
+    }
+
+    pub fn write<R>(&self, shard: usize, writer: impl FnOnce(&mut [f32]) -> R) -> R {
+        let (range, lock) = &self.shards[shard];
+        let _guard = lock.write().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the range lies in the buffer, no other shard overlaps it, and the lock is held.
+        writer(unsafe { slice::from_raw_parts_mut(self.start.as_ptr().add(range.start), range.len()) })
+    }
+}

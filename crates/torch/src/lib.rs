@@ -1,0 +1,47 @@
+//! All of epochflow's unsafe code: raw tensor memory, what tch does not bind, CUDA and NCCL.
+//!
+//! This crate is internal. Only what `epochflow` re-exports and documents is stable.
+//!
+//! # The step protocol
+//!
+//! tch lets safe code write a tensor's memory through any handle to it, so no signature can prove that
+//! memory is unshared. [`Flat::view`], [`share_memory`], [`Floats::new`], [`overwrite`] and
+//! [`Nccl::all_reduce`] are therefore not marked `unsafe`, although misusing them is a data race.
+//! Each states its condition. epochflow meets those by the order of a training step:
+//!
+//! 1. Models only read the weights, in their forward and backward passes.
+//! 2. The update starts after the all-gather that follows every backward pass.
+//! 3. The next step starts after the barrier that follows every update.
+
+#[cfg(feature = "arrow2")]
+mod arrow2;
+mod autocast;
+mod autograd;
+mod cuda;
+mod driver;
+mod flat;
+mod host;
+mod matrix;
+mod memory;
+mod nccl;
+mod product;
+mod shim;
+mod writer;
+
+#[cfg(feature = "arrow2")]
+pub use arrow2::from_arrow2;
+pub use autocast::Autocast;
+pub use autograd::{Saved, attach_backward, backward};
+pub use cuda::{SideStream, count_gpus, upload, use_device};
+pub use driver::{driver_version, gpu_identity};
+pub use flat::{ALIGNMENT, Flat};
+pub use host::{all_finite, keep_freed_memory, lower_thread_priority, vectorised};
+pub use matrix::{Aligned, Matrix};
+pub use memory::{Floats, bytes_of, overwrite, tensor_from_bytes};
+pub use nccl::Nccl;
+pub use product::product;
+pub use shim::{
+    LIBTORCH_VERSION, batch_norm_backward, flush_denormals, for_each_in_parallel, install_allocator,
+    prepare_compute_thread, script_buffers, share_memory, version,
+};
+pub use writer::{FloatWriter, fill_floats, write_floats};

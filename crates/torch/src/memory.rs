@@ -1,0 +1,97 @@
+//! CPU tensors as Rust slices, with the lengths checked that tch leaves unchecked.
+
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::slice;
+
+use tch::{Device, Kind, Tensor};
+
+use epochflow_core::{Error, Result};
+
+/// An immutable, contiguous `f32` tensor that any thread may read.
+pub struct Floats {
+    start: NonNull<f32>,
+    len: usize,
+    _owner: Tensor,
+}
+
+// SAFETY: the tensor is only kept alive, and nothing writes to its memory.
+unsafe impl Send for Floats {}
+// SAFETY: as above.
+unsafe impl Sync for Floats {}
+
+impl Floats {
+    /// Takes over a tensor, and copies it only if its layout differs.
+    ///
+    /// This relies on the [step protocol](crate#the-step-protocol): nothing may write or resize the tensor
+    /// through another handle while the result is read.
+    pub fn new(tensor: Tensor) -> Result<Self> {
+        let owner = plain(&tensor)?.f_to_kind(Kind::Float)?;
+        Ok(Self { start: start_of(&owner), len: owner.numel(), _owner: owner })
+    }
+}
+
+impl Deref for Floats {
+    type Target = [f32];
+
+    #[inline]
+    fn deref(&self) -> &[f32] {
+        // SAFETY: the owner is a contiguous CPU tensor of `len` floats.
+        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+/// Returns the same values, contiguous in the CPU's memory.
+fn plain(tensor: &Tensor) -> Result<Tensor> {
+    let dense = if tensor.is_sparse() { tensor.f_to_dense(None, false)? } else { tensor.shallow_clone() };
+    let plain = dense.f_to_device(Device::Cpu)?.f_resolve_neg()?.f_contiguous()?;
+    // Autograd has zeros that take no memory, such as the gradient of `sgn`.
+    if plain.data_ptr().is_null() {
+        return Ok(Tensor::f_zeros(plain.size(), (plain.f_kind()?, Device::Cpu))?);
+    }
+    Ok(plain)
+}
+
+/// Returns a pointer for a slice, which must not be null as an empty tensor's is.
+pub(crate) fn start_of<T>(tensor: &Tensor) -> NonNull<T> {
+    NonNull::new(tensor.data_ptr().cast()).unwrap_or_else(|| {
+        assert_eq!(tensor.numel(), 0, "a tensor with elements has no memory");
+        NonNull::dangling()
+    })
+}
+
+/// Returns a new tensor that holds a copy of `bytes`.
+pub fn tensor_from_bytes(bytes: &[u8], shape: &[i64], kind: Kind) -> Result<Tensor> {
+    let mut tensor = Tensor::f_empty(shape, (kind, Device::Cpu))?;
+    overwrite(&mut tensor, bytes)?;
+    Ok(tensor)
+}
+
+/// Replaces the contents of a contiguous CPU tensor, unseen by autograd.
+///
+/// This relies on the [step protocol](crate#the-step-protocol): no other thread may be using the tensor.
+pub fn overwrite(tensor: &mut Tensor, bytes: &[u8]) -> Result<()> {
+    let expected = byte_len(tensor)?;
+    if !tensor.is_contiguous() || tensor.device() != Device::Cpu || bytes.len() != expected {
+        return Err(Error::user(format!(
+            "{} bytes do not fit a contiguous {:?} tensor of shape {:?}",
+            bytes.len(),
+            tensor.kind(),
+            tensor.size()
+        )));
+    }
+    // SAFETY: the tensor owns `expected` contiguous bytes on the CPU.
+    unsafe { start_of::<u8>(tensor).as_ptr().copy_from(bytes.as_ptr(), expected) };
+    Ok(())
+}
+
+/// Returns a copy of a tensor's elements in row-major order.
+pub fn bytes_of(tensor: &Tensor) -> Result<Vec<u8>> {
+    let plain = plain(tensor)?;
+    // SAFETY: `plain` is contiguous on the CPU, and lives until the copy is made.
+    Ok(unsafe { slice::from_raw_parts(start_of::<u8>(&plain).as_ptr(), byte_len(&plain)?) }.to_vec())
+}
+
+fn byte_len(tensor: &Tensor) -> Result<usize> {
+    Ok(tensor.numel() * tensor.f_kind()?.elt_size_in_bytes())
+}

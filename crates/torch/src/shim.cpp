@@ -1,0 +1,234 @@
+// What tch does not bind. Each function is declared and wrapped in a Rust file beside this one.
+// It reaches CUDA only through c10's device interface, so it builds without CUDA's headers.
+
+#include <ATen/Context.h>
+#include <ATen/TensorIterator.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/native_batch_norm_backward.h>
+#include <c10/core/AutogradState.h>
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/jit/api/module.h>
+
+namespace {
+
+using torch::autograd::variable_list;
+
+// Fills one slot per input with a new tensor or null. False means that it failed.
+using Backward = bool (*)(void* closure, const at::Tensor* gradient, at::Tensor** slots);
+using Release = void (*)(void* closure);
+
+struct RustBackward final : torch::autograd::Node {
+  RustBackward(void* closure, Backward backward, Release release)
+      : closure(closure, release), backward(backward) {}
+
+  variable_list apply(variable_list&& gradients) override {
+    TORCH_CHECK(!at::GradMode::is_enabled(),
+                "epochflow's layers have no second derivative; use those of tch::nn for that");
+    variable_list results(num_outputs());
+    if (!gradients[0].defined()) {
+      gradients[0] = input_metadata(0).zeros_like();
+    }
+    std::vector<at::Tensor*> slots(results.size(), nullptr);
+    TORCH_CHECK(backward(closure.get(), &gradients[0], slots.data()), "a backward function failed");
+    for (size_t i = 0; i < slots.size(); ++i) {
+      if (std::unique_ptr<at::Tensor> owned{slots[i]}) {
+        results[i] = *owned;
+      }
+    }
+    return results;
+  }
+
+  std::unique_ptr<void, Release> closure;
+  Backward backward;
+};
+
+// Lends a parameter's gradient as soon as it is whole. False means that it failed.
+using Deliver = bool (*)(void* closure, size_t index, const at::Tensor* gradient);
+
+struct RustHook final : torch::autograd::FunctionPreHook {
+  RustHook(void* closure, size_t index, Deliver deliver) : closure(closure), index(index), deliver(deliver) {}
+
+  variable_list operator()(const variable_list& gradients) override {
+    if (gradients[0].defined()) {
+      TORCH_CHECK(deliver(closure, index, &gradients[0]), "a gradient could not be passed on");
+    }
+    return gradients;
+  }
+
+  void* closure;
+  size_t index;
+  Deliver deliver;
+};
+
+// Returns null, or else what went wrong. The text lasts until this thread's next failure.
+template <typename Work>
+const char* attempt(Work work) noexcept {
+  thread_local std::string message;
+  try {
+    work();
+    return nullptr;
+  } catch (const c10::Error& error) {
+    message = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    message = error.what();
+  }
+  return message.c_str();
+}
+
+c10::DeviceType type_of(bool cuda) { return cuda ? at::kCUDA : at::kCPU; }
+
+c10::impl::VirtualGuardImpl cuda() { return c10::impl::VirtualGuardImpl(at::kCUDA); }
+
+}  // namespace
+
+extern "C" {
+
+// Takes ownership of `closure`, even when it fails.
+bool epochflow_attach_backward(const at::Tensor* output, const at::Tensor* const* inputs, size_t count,
+                               void* closure, Backward backward, Release release) noexcept {
+  try {
+    std::shared_ptr<RustBackward> node(new RustBackward(closure, backward, release),
+                                       torch::autograd::deleteNode);
+    variable_list variables;
+    for (size_t i = 0; i < count; ++i) {
+      variables.push_back(*inputs[i]);
+    }
+    if (torch::autograd::compute_requires_grad(variables)) {
+      node->set_next_edges(torch::autograd::collect_next_edges(variables));
+      torch::autograd::set_history(*output, node);
+    }
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+// The hook stays until `epochflow_unhook`.
+void epochflow_hook(const at::Tensor* parameter, void* closure, size_t index, Deliver deliver) noexcept {
+  torch::autograd::impl::add_hook(*parameter, std::make_unique<RustHook>(closure, index, deliver));
+}
+
+void epochflow_unhook(const at::Tensor* parameter) noexcept { torch::autograd::impl::clear_hooks(*parameter); }
+
+// Sets this thread's autocast to a `ScalarType`, or off with -1. Returns what it was.
+int epochflow_swap_autocast(bool cuda, int type) noexcept {
+  const auto device = type_of(cuda);
+  const int before =
+      at::autocast::is_autocast_enabled(device) ? static_cast<int>(at::autocast::get_autocast_dtype(device)) : -1;
+  // The cache of cast weights would outlive the update.
+  at::autocast::set_autocast_cache_enabled(false);
+  at::autocast::set_autocast_enabled(device, type >= 0);
+  if (type >= 0) {
+    at::autocast::set_autocast_dtype(device, static_cast<at::ScalarType>(type));
+  }
+  return before;
+}
+
+bool epochflow_autocasts(bool cuda) noexcept { return at::autocast::is_autocast_enabled(type_of(cuda)); }
+
+// Selects a GPU for this thread. Backward passes then run on this thread, as they do on the CPU.
+const char* epochflow_use_gpu(int index) noexcept {
+  return attempt([&] {
+    at::globalContext().lazyInitDevice(at::kCUDA);
+    cuda().setDevice(c10::Device(at::kCUDA, index));
+    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  });
+}
+
+// Returns a stream beside this thread's current one, and its `cudaStream_t`.
+const char* epochflow_new_stream(int index, c10::Stream** stream, void** handle) noexcept {
+  return attempt([&] {
+    const auto pooled = cuda().getStreamFromGlobalPool(c10::Device(at::kCUDA, index), /*isHighPriority=*/true);
+    *handle = pooled.native_handle();
+    *stream = new c10::Stream(pooled);
+  });
+}
+
+void epochflow_free_stream(c10::Stream* stream) noexcept { delete stream; }
+
+// Makes `side` wait for the current stream's work so far. The host does not wait.
+const char* epochflow_follow(const c10::Stream* side) noexcept {
+  return attempt([&] {
+    c10::Event event(at::kCUDA);
+    event.record(cuda().getStream(side->device()));
+    event.block(*side);
+  });
+}
+
+const char* epochflow_wait_for(const c10::Stream* side) noexcept {
+  return attempt([&] { side->synchronize(); });
+}
+
+// Copies pinned memory on `side`, and waits for that. The copy is for the current stream to use.
+const char* epochflow_copy_on(const c10::Stream* side, const at::Tensor* pinned, at::Tensor** copy) noexcept {
+  return attempt([&] {
+    const auto current = cuda().getStream(side->device());
+    const c10::StreamGuard guard(*side);
+    const auto copied = pinned->to(side->device(), pinned->scalar_type(), /*non_blocking=*/true);
+    cuda().recordDataPtrOnStream(copied.storage().data_ptr(), current);
+    side->synchronize();
+    *copy = new at::Tensor(copied);
+  });
+}
+
+// An iterator runs on libtorch's own threads without this file being built for OpenMP.
+void epochflow_parallel_for(int64_t count, const void* closure,
+                            void (*task)(const void*, int64_t)) noexcept {
+  const auto indices = at::arange(count, at::kLong);
+  auto iterator = at::TensorIteratorConfig().add_const_input(indices).build();
+  iterator.for_each(
+      [=](char** data, const int64_t* strides, int64_t length) {
+        for (int64_t i = 0; i < length; ++i) {
+          task(closure, *reinterpret_cast<const int64_t*>(data[0] + i * strides[0]));
+        }
+      },
+      /*grain_size=*/1);
+}
+
+// `saved` holds the input, weight, mean and variance. `results` gets three new tensors.
+const char* epochflow_batch_norm_backward(const at::Tensor* gradient, const at::Tensor* const* saved,
+                                          double epsilon, at::Tensor** results) noexcept {
+  return attempt([&] {
+    // CUDA's kernel wants the batch's statistics to be tensors, even where it does not use them.
+    const auto unused = saved[1]->new_empty({0});
+    auto [input, weight, bias] =
+        at::native_batch_norm_backward(*gradient, *saved[0], *saved[1], *saved[2], *saved[3], unused, unused,
+                                       /*train=*/false, epsilon, {true, true, true});
+    results[0] = new at::Tensor(input);
+    results[1] = new at::Tensor(weight);
+    results[2] = new at::Tensor(bias);
+  });
+}
+
+// Points the storage of `tensor`, and so every view of it, at the memory of `target`.
+bool epochflow_move_storage(const at::Tensor* tensor, const at::Tensor* target) noexcept {
+  if (tensor->device() != target->device() || !tensor->is_contiguous() ||
+      tensor->storage().nbytes() != target->nbytes()) {
+    return false;
+  }
+  const auto release = [](void* owner) { delete static_cast<at::Tensor*>(owner); };
+  auto* storage = tensor->storage().unsafeGetStorageImpl();
+  storage->set_data_ptr_noswap({target->data_ptr(), new at::Tensor(*target), release, target->device()});
+  storage->set_resizable(false);
+  return true;
+}
+
+// `visit` gets each buffer's name, and a new tensor that shares its memory.
+void epochflow_script_buffers(const torch::jit::Module* module, void* closure,
+                              void (*visit)(void*, const char*, at::Tensor*)) noexcept {
+  for (const auto& buffer : module->named_buffers()) {
+    visit(closure, buffer.name.c_str(), new at::Tensor(buffer.value));
+  }
+}
+
+// Rust's rules forbid this mode on a thread that runs Rust. `flush_denormals` in shim.rs records why we use it.
+void epochflow_flush_denormals() noexcept { at::Context::setFlushDenormal(true); }
+
+int64_t epochflow_version(const at::Tensor* tensor) noexcept {
+  return tensor->is_inference() ? 0 : tensor->_version();
+}
+}

@@ -1,0 +1,13 @@
+//! What the subcommands print on standard output.
+
+use std::fmt::Display;
+use std::io::Write;
+
+use crate::error::printable;
+
+/// Prints one line, whatever names and values are in it. A closed pipe ends the program quietly.
+pub(super) fn say(text: impl Display) {
+    if writeln!(std::io::stdout(), "{}", printable(&text.to_string()).replace('\n', "\\n")).is_err() {
+        crate::exit::exit_now(0);
+    }
+}
