@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::Wrapping;
 use std::sync::{Arc, Mutex};
 
-use crate::data::{Flaws, Manifest};
+use crate::data::{Manifest, RejectedRows};
 use crate::order::{BlockIndex, Key};
 use crate::state::{Account, Balances, LedgerEntry, Tally, add_tallies};
 use crate::{Result, Samples};
@@ -51,27 +51,27 @@ impl Ledger {
         self.enter_rows(samples.epoch(), samples.batch, Account::Added, identities(samples));
     }
 
-    /// Drops the flawed rows, and returns the rest if any are left. It fails if this worker's bad rows alone
+    /// Drops the rejected rows, and returns the rest if any are left. It fails if this worker's bad rows alone
     /// are past the limit; the audit adds up those of all workers.
-    pub(crate) fn drop_flawed(&self, samples: Samples, flaws: &Flaws) -> Result<Vec<Samples>> {
-        let Some(stays) = flaws.mask(samples.len()) else { return Ok(vec![samples]) };
+    pub(crate) fn drop_rejected(&self, samples: Samples, rejected: &RejectedRows) -> Result<Vec<Samples>> {
+        let Some(stays) = rejected.mask(samples.len()) else { return Ok(vec![samples]) };
         let before = {
             let mut epochs = self.epochs.lock().unwrap();
             let count = &mut epochs.entry(samples.epoch()).or_default().bad_rows;
-            std::mem::replace(count, *count + flaws.bad.len() as u64)
+            std::mem::replace(count, *count + rejected.bad.len() as u64)
         };
         let allowed = usize::try_from(self.manifest.source.most_bad_rows().saturating_sub(before))
             .unwrap_or(usize::MAX);
-        if let Some((&row, problem)) = flaws.bad.iter().nth(allowed) {
+        if let Some((&row, problem)) = rejected.bad.iter().nth(allowed) {
             return Err(self.manifest.refuse_bad_row(samples.identity(row).1, problem));
         }
         let identity = |&row: &usize| samples.identity(row);
-        self.enter_rows(samples.epoch(), samples.batch, Account::Bad, flaws.bad.keys().map(identity));
+        self.enter_rows(samples.epoch(), samples.batch, Account::Bad, rejected.bad.keys().map(identity));
         self.enter_rows(
             samples.epoch(),
             samples.batch,
             Account::Dropped,
-            flaws.skipped.iter().filter(|row| !flaws.bad.contains_key(row)).map(identity),
+            rejected.skipped.iter().filter(|row| !rejected.bad.contains_key(row)).map(identity),
         );
         Ok(Vec::from_iter(Some(samples.split(&stays)?.0).filter(|kept| !kept.is_empty())))
     }

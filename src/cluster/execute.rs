@@ -15,8 +15,8 @@ use timely::communication::{AllocatorBuilder, Hooks};
 use timely::execute::execute_from;
 use timely::worker::Worker;
 
+use super::bootstrap::{Connections, join};
 use super::context::{CONFIG_KEY, WorkerContext};
-use super::join::{Link, join};
 use super::launched::Notice;
 use super::mesh::Mesh;
 use super::supervise::{Activities, ControlLink, Diagnostics, Outboxes, Supervisor, Tracing};
@@ -34,7 +34,7 @@ const SHORTEST_STALL: Duration = Duration::from_secs(5);
 struct Joined {
     topology: Topology,
     /// The sockets to each process, and `None` for this one.
-    links: Vec<Option<Link>>,
+    links: Vec<Option<Connections>>,
     mesh: Arc<Mesh>,
     supervisor: Arc<Supervisor>,
     diagnostics: Arc<Diagnostics>,
@@ -76,6 +76,7 @@ impl Cluster {
 
     /// This part is not generic, so that Timely's start-up is compiled only once.
     fn execute_dyn(&self, work: Box<Work>) -> Result<()> {
+        crate::device::install_allocator();
         let joined = self.connect()?;
         let Joined { topology, mesh, supervisor, diagnostics, .. } = &joined;
         let closing = mesh.clone();
@@ -161,7 +162,7 @@ impl Cluster {
         if joined.links.len() == 1 {
             return Ok((local.into_iter().map(AllocatorBuilder::Process).collect(), Box::new(())));
         }
-        let counted = |link: &Link| joined.mesh.count_writes_to(&link.data);
+        let counted = |link: &Connections| joined.mesh.count_writes_to(&link.data);
         let sockets = joined
             .links
             .iter()

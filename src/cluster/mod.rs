@@ -1,24 +1,20 @@
 //! Starting workers, connecting processes, their collectives, and ending all of them when one fails.
 
-mod arguments;
+mod bootstrap;
 mod context;
-mod duplicates;
 mod execute;
-mod greeting;
 mod group;
-pub(crate) mod hostfile;
-mod join;
-pub(crate) mod launched;
-mod meeting;
-mod membership;
 mod mesh;
-pub(crate) mod schedulers;
+pub(crate) mod proc_status;
+pub(crate) mod signals;
+mod sockets;
 mod supervise;
 
-pub use arguments::Cluster;
-pub(crate) use arguments::parse_arguments;
+pub use bootstrap::Cluster;
+pub(crate) use bootstrap::{
+    MOST_PROCESSES, Topology, hostfile, launched, parse_arguments, resolve_flag_clashes, schedulers,
+};
 pub(crate) use context::WorkerContext;
 pub(crate) use group::{HostTensor, ProcessGroup};
-pub(crate) use membership::{MOST_PROCESSES, Topology};
 pub(crate) use mesh::{Message, MessageKind, MessageWriter, Sent, Tag};
 pub(crate) use supervise::{Activity, Executor, Supervisor};

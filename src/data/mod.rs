@@ -20,11 +20,11 @@ pub use series::{Panel, Sequences};
 pub use source::{Csv, Nulls};
 pub use tensor::Pixels;
 
-pub(crate) use arrays::{Flaws, sum_of_numbers};
+pub(crate) use arrays::{RejectedRows, sum_of_numbers};
 pub(crate) use epochflow_io::formats::record_checksum;
 pub(crate) use epochflow_io::storage::Bucket;
 pub(crate) use fit::{FEATURE, Summary};
 pub(crate) use manifest::{FileRecord, Manifest, Reader};
 pub(crate) use samples::{DeviceBatch, Permuted, ScatteredChunk, SortKey};
-pub(crate) use source::Lineage;
-pub(crate) use tensor::{Code, Codes, Suspect, column_of};
+pub(crate) use source::TrainingSchema;
+pub(crate) use tensor::{Code, Codes, NonFiniteInput, column_of};

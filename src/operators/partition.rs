@@ -68,7 +68,7 @@ fn read<'scope>(blocks: StreamVec<'scope, Time, (u64, u32)>, flow: &Flow<'scope>
         let mut samples =
             Samples::new(rows.records.clone(), first_id, SortKey::new(block.into()), epoch, key);
         samples.training = training;
-        ledger.drop_flawed(samples, &rows.flaws)
+        ledger.drop_rejected(samples, &rows.rejected)
     })
 }
 

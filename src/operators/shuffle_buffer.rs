@@ -237,7 +237,7 @@ impl Section {
         let is_last = self.pieces.last().is_some_and(|(_, range)| range.end == self.rows.len());
         let window = current.as_ref().expect("a window's first section brings its chunks");
         let piece = |(position, range)| {
-            let mut samples = window.piece(range)?;
+            let mut samples = window.slice(range)?;
             samples.sort_key = SortKey::new(position);
             Ok(samples)
         };

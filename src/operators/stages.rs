@@ -105,8 +105,8 @@ pub(crate) fn decode_images<'scope>(
         if flow.spec.plan.manifest.source.most_bad_rows() > 0 { flow.ledger() } else { flow.ledger.clone() };
     let column = column.to_owned();
     offload(stream, "Decode", "images", move |samples: Samples| {
-        let (decoded, flaws) = pixels.decode(&samples, &column)?;
-        ledger.drop_flawed(decoded, &flaws)
+        let (decoded, rejected) = pixels.decode(&samples, &column)?;
+        ledger.drop_rejected(decoded, &rejected)
     })
 }
 

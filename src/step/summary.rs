@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::data::Suspect;
+use crate::data::NonFiniteInput;
 use crate::nn::{HeadLoss, Observation};
 use crate::optim::schedule::Progress;
 use crate::state::{Step, TrainState};
@@ -43,7 +43,7 @@ pub(crate) struct Summary {
     pub(super) sample_ids: Vec<(usize, Vec<u64>)>,
     pub(crate) observations: Vec<(usize, Observation)>,
     /// Input values that are not finite, which could explain a loss that is not.
-    pub(super) suspects: Vec<Suspect>,
+    pub(super) suspects: Vec<NonFiniteInput>,
     /// The buffers that micro-batch 0 changed, each with its index among the buffers.
     pub(super) buffers: Vec<(usize, Bytes)>,
     /// For each parameter, whether the worker has a gradient.

@@ -19,7 +19,7 @@ impl ProcessGroup {
         if gpus.iter().collect::<BTreeSet<_>>().len() < gpus.len() {
             return Ok(());
         }
-        let unique_id = self.broadcast(Nccl::invitation)?;
+        let unique_id = self.broadcast(Nccl::unique_id)?;
         let backend = NcclBackend::connect(supervisor, &unique_id, self.rank, self.world_size(), gpu)?;
         let backend = self.nccl.get_or_init(|| backend);
         supervisor.check()?;

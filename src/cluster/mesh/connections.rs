@@ -12,7 +12,8 @@ use super::frame::{BufferPool, Header, Message, MessageKind, MessageWriter, Tag}
 use super::inbox::{Inbox, Payload};
 use super::traffic::{CountingStream, Sent, Traffic};
 use crate::Result;
-use crate::device::{Flat, flush_denormals, keep_send_queue_short};
+use crate::cluster::sockets::keep_send_queue_short;
+use crate::device::{Flat, flush_denormals};
 use crate::timeline::{Track, span};
 
 type SendJob = Box<dyn FnOnce(&mut MessageWriter) -> io::Result<()> + Send>;
@@ -139,7 +140,7 @@ impl Mesh {
         let weights = self.receive_targets.lock().unwrap().get(&header.tag.channel).and_then(Weak::upgrade);
         let shard = header.tag.index as usize;
         let fits = |weights: &Arc<Flat>| {
-            shard < weights.pieces() && weights.range(shard).len() as u64 == header.floats
+            shard < weights.shards() && weights.range(shard).len() as u64 == header.floats
         };
         let weights = weights.filter(fits).ok_or(io::ErrorKind::InvalidData)?;
         weights.write(shard, |floats| socket.read_exact(bytemuck::cast_slice_mut(floats)))

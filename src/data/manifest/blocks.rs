@@ -131,7 +131,7 @@ impl Manifest {
         if self.source.most_bad_rows() > 0 {
             return Ok(());
         }
-        let first = self.decode(block, &mut None)?.flaws.bad.pop_first();
+        let first = self.decode(block, &mut None)?.rejected.bad.pop_first();
         first.map_or(Ok(()), |(row, problem)| {
             Err(self.refuse_bad_row(self.ids(block).start + row as u64, &problem))
         })

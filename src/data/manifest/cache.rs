@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::array::{ArrayData, RecordBatch};
 
-use crate::data::arrays::Flaws;
+use crate::data::arrays::RejectedRows;
 use crate::data::source::Budget;
 
 /// Arrow's own bookkeeping for one array.
@@ -18,7 +18,7 @@ const ARRAY_BYTES: u64 = 200;
 /// All rows of a block, with placeholders for those that are to be left out.
 pub(crate) struct Rows {
     pub(crate) records: RecordBatch,
-    pub(crate) flaws: Flaws,
+    pub(crate) rejected: RejectedRows,
 }
 
 pub(super) struct Cache {

@@ -98,8 +98,8 @@ impl Manifest {
     /// Returns its source, with the labels of the image folders and the order of the columns fixed.
     pub(crate) fn next_source(&self) -> Source {
         let mut source = self.source.clone();
-        source.lineage.classes = source.lineage.classes.or(self.classes());
-        source.lineage.columns = self.column_names();
+        source.training_schema.classes = source.training_schema.classes.or(self.classes());
+        source.training_schema.columns = self.column_names();
         source
     }
 

@@ -24,13 +24,13 @@ impl Source {
         for block in 0..manifest.blocks.len() as u32 {
             let rows = reader.read(block)?;
             let first_id = manifest.ids(block).start;
-            for (&row, problem) in &rows.flaws.bad {
+            for (&row, problem) in &rows.rejected.bad {
                 allowed = allowed
                     .checked_sub(1)
                     .ok_or_else(|| manifest.refuse_bad_row(first_id + row as u64, problem))?;
             }
             let samples = Samples::new(rows.records.clone(), first_id, SortKey::new(0), 0, Key::new(0));
-            blocks.push(match rows.flaws.mask(samples.len()) {
+            blocks.push(match rows.rejected.mask(samples.len()) {
                 Some(stays) => samples.split(&stays)?.0,
                 None => samples,
             });

@@ -94,7 +94,7 @@ impl PathSchema {
             .iter()
             .any(|folder| folder.parse::<u32>().is_err() || (folder.starts_with('0') && folder.len() > 1));
         let classes =
-            source.lineage.classes.clone().unwrap_or_else(|| {
+            source.training_schema.classes.clone().unwrap_or_else(|| {
                 if is_named { folders.into_iter().cloned().collect() } else { Vec::new() }
             });
         Self { types: types.collect(), classes }

@@ -139,7 +139,7 @@ fn wanted_names(first: &Schema, source: &Source) -> Result<Vec<String>> {
     chosen.dedup();
     // A pattern takes its columns in order, so a model must find them in the one that it was trained on.
     let plain = |name: &str| columns::folded(name).collect::<String>();
-    let trained = || source.lineage.columns.iter();
+    let trained = || source.training_schema.columns.iter();
     let exact: HashMap<_, _> = trained().zip(0..).collect();
     let loose: HashMap<_, _> = trained().map(|name| plain(name)).zip(0..).collect();
     let position = |name: &String| exact.get(name).or_else(|| loose.get(&plain(name))).copied();
@@ -161,7 +161,7 @@ mod tests {
     fn names_that_differ_only_in_case_keep_their_trained_places() {
         let file = Schema::new(["a", "X", "A"].map(|name| Field::new(name, DataType::Int64, true)).to_vec());
         let mut source = Source::from("any");
-        source.lineage.columns = ["A", "x", "a"].map(String::from).into();
+        source.training_schema.columns = ["A", "x", "a"].map(String::from).into();
         assert_eq!(wanted_names(&file, &source).unwrap(), ["A", "X", "a"]);
     }
 }

@@ -10,7 +10,7 @@ use epochflow_io::schema::convert;
 use super::blocks::{Block, Manifest};
 use super::cache::Rows;
 use super::projection::ColumnInput;
-use crate::data::arrays::Flaws;
+use crate::data::arrays::RejectedRows;
 use crate::{Error, Result};
 
 /// Reads blocks on one thread.
@@ -65,7 +65,7 @@ impl Manifest {
                 column.len()
             )));
         }
-        let mut flaws = Flaws { bad, ..Flaws::default() };
+        let mut rejected = RejectedRows { bad, ..RejectedRows::default() };
         let arrays = self.schema.fields().iter().zip(&projection.inputs).zip(&self.rules).map(
             |((field, input), rule)| {
                 let name = field.name();
@@ -80,12 +80,12 @@ impl Manifest {
                         self.path_schema.column(&file.path_columns, path_column, to, len)?
                     }
                 };
-                rule.apply(name, array, &mut flaws)
+                rule.apply(name, array, &mut rejected)
             },
         );
         let options = RecordBatchOptions::new().with_row_count(Some(len));
         let records =
             RecordBatch::try_new_with_options(self.schema.clone(), arrays.collect::<Result<_>>()?, &options)?;
-        Ok(Rows { records, flaws })
+        Ok(Rows { records, rejected })
     }
 }

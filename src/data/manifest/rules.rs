@@ -12,7 +12,9 @@ use epochflow_io::columns;
 use epochflow_io::nesting::{items, rows_with_nulls, widths};
 use epochflow_io::schema::{cast_strictly, item_type, with_item_type};
 
-use crate::data::arrays::{Flaws, NULL, cast_numbers, checked_size, not_classes, vectors, wrong_width};
+use crate::data::arrays::{
+    NULL, RejectedRows, cast_numbers, checked_size, not_classes, vectors, wrong_width,
+};
 use crate::data::source::{Constraint, Nulls, Source};
 use crate::{Error, Result};
 
@@ -104,7 +106,12 @@ impl Rule {
         self.skips
     }
 
-    pub(super) fn apply(&self, name: &str, mut array: ArrayRef, flaws: &mut Flaws) -> Result<ArrayRef> {
+    pub(super) fn apply(
+        &self,
+        name: &str,
+        mut array: ArrayRef,
+        rejected: &mut RejectedRows,
+    ) -> Result<ArrayRef> {
         if let Some(filler) = &self.filler
             && !rows_with_nulls(&array).is_empty()
         {
@@ -112,11 +119,11 @@ impl Rule {
         }
         let nulls = if self.skips || self.refuses { rows_with_nulls(&array) } else { Vec::new() };
         if self.skips {
-            flaws.skipped.extend(nulls.iter().filter(|row| !flaws.bad.contains_key(row)));
+            rejected.skipped.extend(nulls.iter().filter(|row| !rejected.bad.contains_key(row)));
         }
         let mut refuse = |row: usize, problem: &str| {
-            if !flaws.skipped.contains(&row) {
-                flaws.bad.entry(row).or_insert_with(|| format!("column {name:?} {problem}"));
+            if !rejected.skipped.contains(&row) {
+                rejected.bad.entry(row).or_insert_with(|| format!("column {name:?} {problem}"));
             }
         };
         nulls.into_iter().for_each(|row| refuse(row, NULL));

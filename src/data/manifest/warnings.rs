@@ -33,7 +33,7 @@ fn class_warnings(path_schema: &PathSchema, source: &Source) -> Vec<String> {
         ));
     }
     if let [only] = &path_schema.classes[..]
-        && source.lineage.classes.is_none()
+        && source.training_schema.classes.is_none()
     {
         warnings.push(format!("all images have the class {only:?}, so the label 0; for more, give the folder that holds the classes"));
     }

@@ -119,7 +119,7 @@ impl Samples {
         self.device
     }
 
-    pub(crate) fn delivered(self, device_batch: Option<Arc<DeviceBatch>>) -> Self {
+    pub(crate) fn with_device_batch(self, device_batch: Option<Arc<DeviceBatch>>) -> Self {
         Self {
             device: device_batch.as_ref().map_or(Device::Cpu, |device_batch| device_batch.device),
             device_batch,

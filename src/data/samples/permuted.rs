@@ -52,7 +52,7 @@ impl Permuted {
     }
 
     /// Returns the rows at these positions of the new order.
-    pub(crate) fn piece(&self, range: Range<usize>) -> Result<Samples> {
+    pub(crate) fn slice(&self, range: Range<usize>) -> Result<Samples> {
         if self.is_all_permuted {
             let columns =
                 self.permuted.iter().flatten().map(|permuted| permuted.slice(range.start, range.len()));

@@ -52,12 +52,12 @@ pub struct Source {
     pub(crate) held_out: bool,
     /// Whether the files may lack named columns, since a prediction needs no labels.
     pub(crate) may_lack_columns: bool,
-    pub(crate) lineage: Lineage,
+    pub(crate) training_schema: TrainingSchema,
 }
 
 /// What the training data has fixed for all that is read after it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Lineage {
+pub(crate) struct TrainingSchema {
     /// The image folders in the order of their labels.
     pub(crate) classes: Option<Vec<String>>,
     /// The names of the columns, in order.
@@ -150,7 +150,7 @@ impl Source {
             store_options: Secrets::default(),
             held_out: false,
             may_lack_columns: false,
-            lineage: Lineage::default(),
+            training_schema: TrainingSchema::default(),
         }
     }
 

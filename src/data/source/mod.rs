@@ -7,9 +7,9 @@ mod nulls;
 mod settings;
 
 pub(super) use self::budget::Budget;
-pub(crate) use self::builder::Lineage;
 pub(super) use self::builder::Location;
 pub use self::builder::Source;
+pub(crate) use self::builder::TrainingSchema;
 pub use self::csv::Csv;
 pub(super) use self::nulls::Constraint;
 pub use self::nulls::Nulls;

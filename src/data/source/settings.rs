@@ -74,7 +74,7 @@ impl Source {
     }
 
     /// Also reads `extra`, if only some columns are read.
-    pub(crate) fn widened(mut self, extra: &[String]) -> Self {
+    pub(crate) fn with_extra_columns(mut self, extra: &[String]) -> Self {
         if let Some(columns) = &mut self.columns {
             columns.extend_from_slice(extra);
         }
@@ -109,7 +109,7 @@ impl Source {
     }
 
     /// Reads the same columns from other files.
-    pub(crate) fn relocated(self, paths: &[PathBuf]) -> Self {
+    pub(crate) fn with_paths(self, paths: &[PathBuf]) -> Self {
         Self { location: Location::Files(paths.to_vec()), ..self }
     }
 }

@@ -8,7 +8,7 @@ use tch::{Kind, Tensor};
 
 use crate::data::arrays::{NULL, cast_numbers, checked_size, not_classes, vectors, wrong_width};
 use crate::data::samples::{Request, Samples};
-use crate::device::{fill_floats, tensor_from_bytes, upload, vectorised};
+use crate::device::{FloatWriter, tensor_from_bytes, upload, vectorised, write_floats};
 use crate::{Error, Result};
 
 impl Samples {
@@ -83,10 +83,10 @@ impl Samples {
         if found != width && rows > 0 {
             return Err(Error::data(format!("{columns:?} {}", wrong_width(found, width))));
         }
-        fill_floats(&[rows as i64, width as i64], |floats| {
+        write_floats(&[rows as i64, width as i64], |floats| {
             let mut at = 0;
             for (name, part) in parts.iter().filter(|(_, part)| !part.values.is_empty()) {
-                write_rows(name, part, &mut floats[at..], width)?;
+                write_rows(name, part, floats, at, width)?;
                 at += part.width();
             }
             Ok(())
@@ -160,13 +160,23 @@ impl Flattened {
 }
 
 /// Writes each row of `part` as floats, `stride` apart.
-fn write_rows(name: &str, part: &Flattened, floats: &mut [f32], stride: usize) -> Result<()> {
+fn write_rows(
+    name: &str,
+    part: &Flattened,
+    floats: &mut FloatWriter,
+    offset: usize,
+    stride: usize,
+) -> Result<()> {
     macro_rules! write_rows {
         ($values:expr, $arrow:ty) => {{
             let values = $values.as_primitive::<$arrow>().values();
             vectorised(
                 #[inline(always)]
                 || {
+                    if part.width() == stride {
+                        return floats.extend(values.iter().map(|&value| value as f32));
+                    }
+                    let floats = &mut floats.zero_rest()[offset..];
                     if part.width() == 1 {
                         return floats
                             .iter_mut()

@@ -14,7 +14,7 @@ use image::imageops::{FilterType, resize};
 use image::{DynamicImage, GrayImage, ImageFormat, ImageReader, Limits};
 use memchr::memmem::rfind;
 
-use crate::data::arrays::Flaws;
+use crate::data::arrays::RejectedRows;
 use crate::data::samples::Samples;
 use crate::{Error, Result};
 
@@ -49,27 +49,27 @@ impl Pixels {
     }
 
     /// Returns the samples with the column decoded, and zeros in its bad rows.
-    pub(crate) fn decode(self, samples: &Samples, column: &str) -> Result<(Samples, Flaws)> {
+    pub(crate) fn decode(self, samples: &Samples, column: &str) -> Result<(Samples, RejectedRows)> {
         if !(1..=IMAGE_BYTES).contains(&self.len()) {
             return Err(Error::settings(format!(
                 "images cannot be decoded to {self:?}; choose another size"
             )));
         }
-        let mut flaws = Flaws::default();
-        let Some(encoded) = encoded(samples.column(column)?) else { return Ok((samples.clone(), flaws)) };
+        let mut rejected = RejectedRows::default();
+        let Some(encoded) = encoded(samples.column(column)?) else { return Ok((samples.clone(), rejected)) };
         let mut pixels = vec![0; self.len() as usize * samples.len()];
         for (row, (value, target)) in encoded.iter().zip(pixels.chunks_mut(self.len() as usize)).enumerate() {
             let decoded = value.ok_or_else(|| "is null".to_owned()).and_then(|value| {
                 catch_decoder_panic(|| Ok(self.decode_one(value, target)))
                     .unwrap_or_else(|panic| Err(panic.to_string()))
             });
-            flaws.bad.extend(
+            rejected.bad.extend(
                 decoded.err().map(|problem| (row, format!("column {column:?} {problem}; replace the image"))),
             );
         }
         let shape = [self.channels, self.height, self.width].map(i64::from);
         let values = nest(Arc::new(UInt8Array::from(pixels)), &shape)?;
-        Ok((samples.replace_records(samples.records_with(column, values)?)?, flaws))
+        Ok((samples.replace_records(samples.records_with(column, values)?)?, rejected))
     }
 
     fn decode_one(self, value: &[u8], target: &mut [u8]) -> Result<(), String> {

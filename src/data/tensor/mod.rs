@@ -10,5 +10,5 @@ mod prefetch;
 
 pub(crate) use self::codes::{Code, Codes};
 pub use self::images::Pixels;
-pub(crate) use self::non_finite::Suspect;
+pub(crate) use self::non_finite::NonFiniteInput;
 pub(crate) use self::outputs::column_of;

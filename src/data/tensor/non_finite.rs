@@ -10,11 +10,11 @@ use crate::device::all_finite;
 
 impl Samples {
     /// Finds a value that could explain a loss that is not finite: an infinite one, or else a NaN.
-    pub(crate) fn suspect(&self) -> Option<Suspect> {
+    pub(crate) fn suspect(&self) -> Option<NonFiniteInput> {
         let columns = self.records().schema_ref().fields().iter().zip(self.records().columns());
         let suspects = columns.filter_map(|(field, column)| {
             let (row, value) = not_finite(column)?;
-            Some(Suspect { row: self.identity(row).1, column: field.name().clone(), value })
+            Some(NonFiniteInput { row: self.identity(row).1, column: field.name().clone(), value })
         });
         suspects.min_by_key(|suspect| suspect.value.is_nan())
     }
@@ -22,7 +22,7 @@ impl Samples {
 
 /// An input that is infinite or NaN.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Suspect {
+pub(crate) struct NonFiniteInput {
     /// The row's number in the manifest.
     pub(crate) row: u64,
     pub(crate) column: String,

@@ -12,7 +12,7 @@ use crate::device::{SideStream, upload};
 impl DeviceBatch {
     /// Uploads from `samples` the tensors that the model has asked of `earlier`, unless it has begun to ask
     /// for this batch's.
-    pub(crate) fn anticipate(&self, samples: &Samples, earlier: &Self, stream: &SideStream) -> Result<()> {
+    pub(crate) fn prefetch(&self, samples: &Samples, earlier: &Self, stream: &SideStream) -> Result<()> {
         let requests = earlier.requests.lock().unwrap().asked.clone();
         let mut state = self.requests.lock().unwrap();
         if state.asked.is_empty() {

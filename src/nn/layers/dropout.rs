@@ -2,7 +2,7 @@
 
 use tch::{Device, Kind, Tensor};
 
-use crate::device::{fill_floats, upload};
+use crate::device::{upload, write_floats};
 use crate::nn::micro_batch::MicroBatch;
 use crate::nn::vars::Vars;
 use crate::order::{GOLDEN_RATIO, MIXING, rng_state};
@@ -54,11 +54,10 @@ impl Dropout {
         let rngs = batch.rngs(&purpose);
         let width = input.numel() / batch.len();
         let mask = match input.device() {
-            Device::Cpu => fill_floats(&shape, |mask| {
-                for (row, mut rng) in mask.chunks_mut(width).zip(rngs) {
-                    for element in row {
-                        *element = if (rng.bits() >> 32) as u32 >= threshold { scale } else { 0.0 };
-                    }
+            Device::Cpu => write_floats(&shape, |mask| {
+                for mut rng in rngs {
+                    let draw = |_| if (rng.bits() >> 32) as u32 >= threshold { scale } else { 0.0 };
+                    mask.extend((0..width).map(draw));
                 }
                 Ok(())
             })?,

@@ -83,7 +83,7 @@ impl Weights {
         for (table, flat) in self.0.declared.tables.iter().zip(flats).filter(|(table, _)| wanted(&table.name))
         {
             let width = table.shape[1] as usize;
-            for shard in 0..flat.pieces() {
+            for shard in 0..flat.shards() {
                 let first = flat.range(shard).start / width;
                 flat.write(shard, |floats| {
                     floats.par_chunks_mut(width).enumerate().for_each(|(at, row)| {

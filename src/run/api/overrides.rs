@@ -53,7 +53,7 @@ impl Flags {
     fn override_data(&self, mut trainer: Trainer) -> Trainer {
         let phase = trainer.last_mut();
         if !self.train.is_empty() {
-            phase.pipeline.source = phase.pipeline.source.clone().relocated(&self.train);
+            phase.pipeline.source = phase.pipeline.source.clone().with_paths(&self.train);
             phase.held_out = None;
             phase.test = None;
         }

@@ -48,7 +48,7 @@ impl Saver {
         let (jobs, waiting) = bounded::<(SaveJob, Sender<PathBuf>)>(1);
         let queue = waiting.clone();
         supervisor.spawn("saver", move || {
-            crate::device::give_way();
+            crate::device::lower_thread_priority();
             // An earlier start may have saved what the store lacks.
             mirror.iter_mut().try_for_each(Mirror::update)?;
             for (SaveJob { snapshot, config, driver, kept_weights, logs }, written) in queue {

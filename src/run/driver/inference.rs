@@ -13,7 +13,7 @@ use super::opening::open_once_per_process;
 use super::plans::open_held_out;
 use super::scoring::score;
 use crate::cluster::WorkerContext;
-use crate::data::{Fitted, Lineage};
+use crate::data::{Fitted, TrainingSchema};
 use crate::plan::{DataflowSpec, Purpose, Settings};
 use crate::run::api::{Flags, Report, Trainer};
 use crate::run::directory;
@@ -54,9 +54,9 @@ fn work(
         Ok(prepared.map(|one| (one.fitted.clone(), one.columns.clone())).unwrap_or_default())
     })?;
     let (fitted, columns) = Arc::unwrap_or_clone(inherited);
-    let lineage = Lineage { classes: fitted.classes.values().next_back().cloned(), columns };
+    let training_schema = TrainingSchema { classes: fitted.classes.values().next_back().cloned(), columns };
     let mut plan = open_once_per_process(trainer, &group, || {
-        open_held_out(trainer.last(), held_out(trainer), purpose, lineage)
+        open_held_out(trainer.last(), held_out(trainer), purpose, training_schema)
     })?;
     plan.settings.init_weights = prepared.map(|one| one.model.clone());
     plan.settings.takes_whole_model = trainer.settings().init_weights.is_none();

@@ -115,11 +115,11 @@ impl Start {
     /// A resumed phase that follows its files starts from those that the checkpoint lists.
     fn open_manifest(&self, trainer: &Trainer, phase: usize, columns: &[String]) -> Result<Manifest> {
         let mut source = trainer.phases[phase].pipeline.source.clone();
-        source.lineage.columns = columns.to_vec();
+        source.training_schema.columns = columns.to_vec();
         match &self.resumed {
             Some((config, _)) if phase == self.first_phase() && (source.follows || config.follows) => {
                 source.follows = true;
-                source.lineage.classes = self.fitted.classes.get(&phase).cloned();
+                source.training_schema.classes = self.fitted.classes.get(&phase).cloned();
                 Manifest::replay(&source, None, &config.files, config.next_id)
             }
             _ => Manifest::open(&source),

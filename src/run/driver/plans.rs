@@ -1,6 +1,6 @@
 //! Turns a phase's sources into plans.
 
-use crate::data::{Lineage, Manifest};
+use crate::data::{Manifest, TrainingSchema};
 use crate::plan::{Plan, Purpose, Settings};
 use crate::run::api::{Intervals, Phase, Trainer};
 use crate::run::checkpoint::ResumeConfig;
@@ -26,7 +26,12 @@ impl PhasePlans {
             return Err(Error::data(format!("the training data has no rows{why}; check the path")));
         }
         let open = |source| {
-            open_held_out(phase, Some(source), &Purpose::Evaluate, training.manifest.next_source().lineage)
+            open_held_out(
+                phase,
+                Some(source),
+                &Purpose::Evaluate,
+                training.manifest.next_source().training_schema,
+            )
         };
         let held_out = match training.settings.validation_split {
             Some(_) => Some(one_pass(&training, &Purpose::Evaluate)),
@@ -61,15 +66,15 @@ pub(super) fn open_held_out(
     phase: &Phase,
     given: Option<&Source>,
     purpose: &Purpose,
-    lineage: Lineage,
+    training_schema: TrainingSchema,
 ) -> Result<Plan> {
     let mut source = given.unwrap_or(&phase.pipeline.source).clone();
     source.held_out = given.is_some();
-    source.lineage = lineage;
+    source.training_schema = training_schema;
     source.follows = false;
     source.may_lack_columns = matches!(purpose, Purpose::Predict { .. });
     let keys = if let Purpose::Predict { keys } = purpose { &keys[..] } else { &[] };
-    let mut plan = Plan::new(source.widened(keys))?;
+    let mut plan = Plan::new(source.with_extra_columns(keys))?;
     if plan.rows() == 0 {
         return Err(Error::data("the evaluation data has no rows; check the path"));
     }

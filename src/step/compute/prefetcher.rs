@@ -52,7 +52,7 @@ impl Prefetcher {
             let stream = self.stream.clone();
             self.executor.submit(move || {
                 let _span = span("copy ahead");
-                target.anticipate(&samples, &earlier, &stream)
+                target.prefetch(&samples, &earlier, &stream)
             });
             batch
         });
@@ -65,7 +65,7 @@ impl Prefetcher {
         self.finished = self.running.take().or(self.finished.take());
         for micro_batch in micro_batches {
             self.running = Some(prefetched.next().unwrap_or_else(|| DeviceBatch::new(self.device)));
-            micro_batch.samples = micro_batch.samples.clone().delivered(self.running.clone());
+            micro_batch.samples = micro_batch.samples.clone().with_device_batch(self.running.clone());
         }
     }
 }

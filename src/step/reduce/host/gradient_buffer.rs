@@ -45,7 +45,7 @@ impl GradientBuffer {
         let parameters = weights.parameters();
         let mut segments = Vec::new();
         let mut shards = vec![Vec::new(); parameters.len()];
-        for (shard, edges) in (0..flat.pieces()).map(|shard| (shard, flat.range(shard))) {
+        for (shard, edges) in (0..flat.shards()).map(|shard| (shard, flat.range(shard))) {
             let dense = parameters.iter().enumerate().filter(|(_, about)| about.table.is_none());
             let within = dense.filter_map(|(parameter, about)| {
                 let start = about.range.start.max(edges.start);
@@ -62,7 +62,7 @@ impl GradientBuffer {
         let published = Published {
             parts: vec![PartialSums::new(); parameters.len()],
             workers: vec![0; parameters.len()],
-            complete: vec![0; flat.pieces()],
+            complete: vec![0; flat.shards()],
         };
         Self { segments, shards, workers, published: RwLock::new(published) }
     }

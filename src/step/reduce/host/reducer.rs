@@ -43,7 +43,7 @@ impl HostReducer {
             .group
             .once_per_process(|| Ok(Arc::new(GradientBuffer::new(weights, group.topology.workers))))?;
         group.receive_weights_in_place(weights.flat());
-        let own = (group.rank..weights.flat().pieces()).step_by(group.world_size()).rev();
+        let own = (group.rank..weights.flat().shards()).step_by(group.world_size()).rev();
         Ok(Self {
             group: group.clone(),
             weights: weights.clone(),

@@ -1,0 +1,1 @@
+//! This crate is empty on purpose. Its manifest says why it exists.
