@@ -8,7 +8,9 @@ use crate::{Error, Result};
 /// Turns a micro-batch into a loss. A closure from `&MicroBatch` to `Result<Loss>` is a model too.
 ///
 /// Each compute thread builds its own model, and those of a process share their weights. So keep
-/// all state in parameters and buffers, and leave parameters to the optimizer.
+/// all state in parameters and buffers, and leave parameters to the optimizer. Writing a parameter in
+/// place ends the run with an error. A write through `Tensor::data` cannot be detected, and races with
+/// the other workers.
 ///
 /// ```
 /// use epochflow::prelude::*;

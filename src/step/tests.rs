@@ -9,11 +9,12 @@ use arrow::array::{ArrayRef, Float32Array, RecordBatch};
 use super::{Engine, LocalMicroBatch, StepContext, StepInfo, StepInput, Updater, Votes};
 use crate::audit::Ledger;
 use crate::cluster::WorkerContext;
-use crate::data::{Samples, SortKey, Source};
+use crate::data::SortKey;
 use crate::nn::{Factory, Init, Loss, MicroBatch, Vars};
 use crate::optim::Sgd;
 use crate::plan::{DataflowSpec, Plan, Purpose};
 use crate::state::TrainState;
+use crate::{Samples, Source};
 
 const ROWS: usize = 10;
 const MICRO_BATCHES: usize = 5;

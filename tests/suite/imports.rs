@@ -77,8 +77,8 @@ fn paths_in(code: &str) -> Vec<(Vec<String>, String)> {
     let mut at = 1;
     while at + 1 < tokens.len() {
         // `pub(in crate::run)` is no import.
-        if tokens[at + 1] == "::" && !["::", "in"].contains(&tokens[at - 1]) {
-            let is_use = tokens[at - 1] == "use";
+        let is_use = tokens[at - 1] == "use" && tokens[at] != ";";
+        if is_use || (tokens[at + 1] == "::" && !["::", "in"].contains(&tokens[at - 1])) {
             at = expand(&tokens, at, Vec::new(), is_use, &mut paths);
         } else {
             at += 1;

@@ -118,9 +118,13 @@ edition = "2024"
 clap = {{ version = "4", features = ["derive"] }}
 epochflow = {{ {dependency} }}
 
-# These bindings only forward to libtorch, and optimising them fully costs minutes.
-[profile.release.package.torch-sys]
-opt-level = 1
+# These crates do little of the work, and optimising them fully costs minutes.
+[profile.release.package]
+torch-sys.opt-level = 1
+moxcms.opt-level = 0
+object_store.opt-level = 0
+pxfm.opt-level = 0
+reqwest.opt-level = 0
 "#
     )
 }

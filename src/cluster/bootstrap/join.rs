@@ -40,9 +40,9 @@ fn start(
     let local = listener.local_addr()?;
     if token.0.is_empty() && !local.ip().is_loopback() && !cluster.quiet {
         print_warning(&format!(
-"process {} listens on {local} with no job token, so whoever can reach it can join; set EPOCHFLOW_TOKEN",
+            "process {} listens on {local} with no job token, so whoever can reach it can join; set EPOCHFLOW_TOKEN",
             topology.process
-));
+        ));
     }
     Connector::new(cluster, topology, token, listener)
 }

@@ -100,12 +100,16 @@ fn spawn_watchdog(supervisor: Arc<Supervisor>, shared: Arc<Shared>, gpu: usize) 
         while outcome.is_ok() && ended.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
             outcome = supervisor.check().and_then(|()| shared.check(started, supervisor.timeout));
         }
+        // The cause must be known before the abort makes other threads fail.
+        if let Err(error) = outcome {
+            supervisor.report(error);
+        }
         if let Some(nccl) = shared.nccl.get()
-            && (outcome.is_err() || supervisor.check().is_err() || shared.is_summing.load(Relaxed))
+            && (supervisor.check().is_err() || shared.is_summing.load(Relaxed))
         {
             nccl.abort();
         }
-        outcome
+        Ok(())
     });
     alive
 }

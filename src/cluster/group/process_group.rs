@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::local::LocalCalls;
 use super::nccl::NcclBackend;
-use crate::cluster::Topology;
+use crate::cluster::bootstrap::Topology;
 use crate::cluster::mesh::{Mesh, Message, MessageKind, MessageWriter, Payload, Sent, Tag, WORLD_CHANNEL};
 use crate::device::Flat;
 use crate::order::Key;

@@ -154,7 +154,7 @@ impl Supervisor {
     }
 
     /// Like [`fail`](Self::fail), but lets the cause of a broken connection come first.
-    fn report(&self, error: Error) {
+    pub(in crate::cluster) fn report(&self, error: Error) {
         if error.kind() == ErrorKind::Cluster {
             let is_running = |state: &mut State| state.failure.is_none();
             drop(self.changed.wait_timeout_while(self.state(), WAIT_FOR_CAUSE, is_running));

@@ -12,7 +12,8 @@ use crate::{Cluster, DeviceKind, Precision, Result};
 /// The command line that every pipeline shares. A flag that is given overrides the program's setting.
 ///
 /// Use [`from_args`](Self::from_args), or flatten it into your own arguments. If one of those has the
-/// name of one of these, the program ends with an error.
+/// name of one of these, the program ends with an error; but a shared flag that a later release adds
+/// gives way to yours.
 ///
 /// ```
 /// use epochflow::Flags;
