@@ -17,7 +17,8 @@ build: setup
 setup:
 	@$(SETUP)
 
-demo: build
+demo: setup
+	cargo build $(CARGO_FLAGS) --bin autoencoder
 	target/release/autoencoder -w 2 --epochs 10
 
 # A shell leaves the ~ in PREFIX=~/x alone.

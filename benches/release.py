@@ -77,7 +77,10 @@ def compare_speed(release: Programs, today: Programs, rounds: int) -> None:
     print("\n| median | | release | today | ratio | range of the turns' ratios |\n|---|---|---|---|---|---|")
     for title, job, layouts in jobs:
         for layout in layouts:
-            entrants = {"release": partial(job, release, *LAYOUTS[layout]), "today": partial(job, today, *LAYOUTS[layout])}
+            entrants = {
+                "release": partial(job, release, *LAYOUTS[layout]),
+                "today": partial(job, today, *LAYOUTS[layout]),
+            }
             theirs, ours = in_turns(f"{title}, {layout}", entrants, rounds).values()
             ratios = [now / before for now, before in zip(ours, theirs, strict=True)]
             medians = " | ".join(f"{statistics.median(rates):,.0f}" for rates in [theirs, ours])

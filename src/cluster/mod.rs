@@ -6,7 +6,6 @@ mod execute;
 mod group;
 mod mesh;
 pub(crate) mod proc_status;
-pub(crate) mod signals;
 mod sockets;
 mod supervise;
 

@@ -23,7 +23,7 @@ pub use tensor::Pixels;
 pub(crate) use arrays::{RejectedRows, sum_of_numbers};
 pub(crate) use epochflow_io::formats::record_checksum;
 pub(crate) use epochflow_io::storage::Bucket;
-pub(crate) use fit::{FEATURE, Summary};
+pub(crate) use fit::{FEATURE, FitSummary};
 pub(crate) use manifest::{FileRecord, Manifest, Reader};
 pub(crate) use samples::{DeviceBatch, Permuted, ScatteredChunk, SortKey};
 pub(crate) use source::TrainingSchema;

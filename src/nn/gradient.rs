@@ -10,7 +10,7 @@ pub(crate) enum Gradient {
     /// The gradient of a table on the host.
     Rows(Rows),
     /// The gradient of a table on a GPU. Each lookup gives its ids, repeats included, and a row for each id.
-    Uses(Vec<(Vec<u32>, Tensor)>),
+    Lookups(Vec<(Vec<u32>, Tensor)>),
 }
 
 /// Some rows of a table: their gradient, or their new weights.

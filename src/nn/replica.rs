@@ -85,7 +85,7 @@ impl Replica {
         for at in wanted.into_iter().filter(|&at| !delivered[at]) {
             deliver(at, at.checked_sub(first_table).and_then(|table| tables[table].take()))?;
         }
-        Ok(Outcome { heads: terms.shares()?, observation: None })
+        Ok(Outcome { heads: terms.head_losses()?, observation: None })
     }
 
     /// Scores the micro-batch, or predicts for it if there are `keys`.
@@ -97,7 +97,7 @@ impl Replica {
             let outputs = self.forward(|model| model.predict(batch))?;
             predictions = Some(batch.with_outputs(keys, outputs.0)?);
         } else {
-            heads = Terms::new(self.forward(|model| model.loss(batch))?.heads, batch)?.shares()?;
+            heads = Terms::new(self.forward(|model| model.loss(batch))?.heads, batch)?.head_losses()?;
         }
         let observation = Observation { measurements: batch.measurements.take(), predictions };
         Ok(Outcome { heads, observation: Some(observation) })

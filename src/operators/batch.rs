@@ -1,8 +1,8 @@
 //! Cuts the epoch's rows into batches, and batches into micro-batches.
 //!
 //! Order follows the chunks' sort keys, never arrival. Leftover rows carry over to the next timestamp,
-//! and only the epoch's last batch is short. Emits each micro-batch that has rows at (epoch, step),
-//! on the worker that trains it. Holds at most a batch besides the timestamp last taken up.
+//! and only the epoch's last batch is short. It emits each micro-batch that has rows at (epoch, step),
+//! on the worker that trains it. It holds at most a batch besides the timestamp last taken up.
 
 use std::collections::VecDeque;
 use std::ops::Range;

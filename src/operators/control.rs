@@ -145,10 +145,7 @@ impl Control {
             return Arc::new(Votes::default);
         }
         let pause_at = self.pause_at.get();
-        Arc::new(move || Votes {
-            pause: pause_at.is_due(&after),
-            interrupted: crate::cluster::signals::interrupted(),
-        })
+        Arc::new(move || Votes { pause: pause_at.is_due(&after), interrupted: crate::device::interrupted() })
     }
 
     pub(super) fn step_ended(&self, outcome: &Outcome) {

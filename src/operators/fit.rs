@@ -16,11 +16,11 @@ use super::offload::offload;
 use super::stash::{Stash, earliest};
 use super::stream::{SampleStream, Time};
 use crate::Samples;
-use crate::data::{Fit, SortKey, Summary};
+use crate::data::{Fit, FitSummary, SortKey};
 use crate::state::Step;
 
 /// A chunk's summary, after its sort key and its first id, which order the chunks of one timestamp.
-type Keyed = ((SortKey, u64), Summary);
+type Keyed = ((SortKey, u64), FitSummary);
 
 type NoSteps = CapacityContainerBuilder<Vec<Step>>;
 
@@ -29,7 +29,7 @@ pub(crate) fn summarise<'scope>(
     stream: SampleStream<'scope>,
     flow: &Flow<'scope>,
     fit: Arc<Fit>,
-    total: Rc<RefCell<Summary>>,
+    total: Rc<RefCell<FitSummary>>,
 ) -> StreamVec<'scope, Time, Step> {
     let ledger = flow.ledger.clone();
     let manifest = flow.spec.plan.manifest.clone();
@@ -39,7 +39,7 @@ pub(crate) fn summarise<'scope>(
         ledger.trained(samples.epoch(), &samples);
         let Some(&first_id) = samples.ids().first() else { return Ok(Vec::new()) };
         let summary =
-            Summary::of(&fit, &samples).map_err(|error| manifest.locate(error).within("the fit pass"))?;
+            FitSummary::of(&fit, &samples).map_err(|error| manifest.locate(error).within("the fit pass"))?;
         Ok(vec![((samples.sort_key, first_id), summary)])
     });
     let merged =

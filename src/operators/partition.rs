@@ -1,6 +1,6 @@
 //! The source: assigns each window's blocks to the workers, and reads this worker's.
 //!
-//! Emits a block at the time (epoch, window). Reads one window ahead of the one in use, or a few
+//! It emits a block at the time (epoch, window). Reads one window ahead of the one in use, or a few
 //! if they are too small to keep every reader busy. The next epoch is read ahead like any window,
 //! unless its files may change.
 
@@ -22,8 +22,6 @@ use crate::order::{SampleOrder, reader_of};
 use crate::state::Cursor;
 
 const MOST_WINDOWS_AHEAD: usize = 64;
-/// Each worker has this many readers for an object store, so that some decode while others wait for the network.
-const REMOTE_READERS: u64 = 4;
 
 impl<'scope> Flow<'scope> {
     /// Reads each epoch's blocks in that epoch's order, as fast as they are trained.
@@ -34,8 +32,7 @@ impl<'scope> Flow<'scope> {
             self.gates.note_row_changer();
         }
         let blocks = own_blocks(self);
-        let readers =
-            manifest.source.readers.unwrap_or(if manifest.is_remote() { REMOTE_READERS } else { 1 });
+        let readers = self.spec.plan.readers();
         if readers == 1 {
             return read(blocks, self);
         }

@@ -1,7 +1,7 @@
 //! Tells every worker which rows all workers have at a timestamp, once it is complete.
 //!
 //! Only counts travel. The order is that of the chunks' sort keys, never that of arrival, so stages
-//! may drop, add and move rows. Holds each timestamp's rows until the frontier has passed it.
+//! may drop, add and move rows. It holds each timestamp's rows until the frontier has passed it.
 
 use serde::{Deserialize, Serialize};
 use timely::dataflow::StreamVec;

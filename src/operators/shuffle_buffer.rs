@@ -1,9 +1,9 @@
 //! Permutes each window's rows, and sends each row to the worker that will train it.
 //!
-//! Takes blocks at (epoch, window) and emits pieces of the permuted window at (epoch, section). A
-//! piece is a future micro-batch unless a later stage changes the row count, and then `batch`
-//! moves rows again. Pieces are copied out on credit, so a stage that decodes or enlarges rows
-//! sees a few batches at a time. Holds the window in use and the next.
+//! It takes blocks at (epoch, window) and emits chunks of the permuted window at (epoch, section). A
+//! chunk is a future micro-batch unless a later stage changes the row count, and then `batch`
+//! moves rows again. Chunks are copied out on credit, so a stage that decodes or enlarges rows
+//! sees a few batches at a time. It holds the window in use and the next.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -148,8 +148,8 @@ struct Section {
     /// Only this worker's first section of a window brings the chunks.
     chunks: Vec<ScatteredChunk>,
     rows: Arc<[(u32, u32)]>,
-    /// Each piece's first position, and its range of `rows`.
-    pieces: Vec<(u64, Range<usize>)>,
+    /// Each chunk's first position, and its range of `rows`.
+    outputs: Vec<(u64, Range<usize>)>,
 }
 
 impl Regroup for Buffer {
@@ -200,14 +200,14 @@ impl Regroup for Buffer {
             rows_after: source.rows_at(all, section_end),
             ..*source
         };
-        let mut section = Section { chunks: Vec::new(), rows: rows.clone(), pieces: Vec::new() };
+        let mut section = Section { chunks: Vec::new(), rows: rows.clone(), outputs: Vec::new() };
         while positions.start < section_end {
             let row = positions.start % layout.batch_rows;
             let micro_batch = layout.micro_batch_of(layout.batch_rows, row);
             let len = (layout.micro_batch(layout.batch_rows, micro_batch).end - row)
                 .min(section_end - positions.start);
             if layout.worker_of(micro_batch) == self.index {
-                section.pieces.push((positions.start, *sent..*sent + len as usize));
+                section.outputs.push((positions.start, *sent..*sent + len as usize));
                 section.chunks.append(chunks);
                 *sent += len as usize;
             }
@@ -216,7 +216,7 @@ impl Regroup for Buffer {
         if positions.is_empty() {
             self.window = Window::default();
         }
-        (if section.pieces.is_empty() { Vec::new() } else { vec![section] }, source)
+        (if section.outputs.is_empty() { Vec::new() } else { vec![section] }, source)
     }
 
     fn reset(&mut self, ledger: &Ledger) {
@@ -234,15 +234,15 @@ impl Section {
         if !self.chunks.is_empty() {
             *current = Some(Permuted::new(self.chunks, self.rows.clone())?);
         }
-        let is_last = self.pieces.last().is_some_and(|(_, range)| range.end == self.rows.len());
+        let is_last = self.outputs.last().is_some_and(|(_, range)| range.end == self.rows.len());
         let window = current.as_ref().expect("a window's first section brings its chunks");
-        let piece = |(position, range)| {
+        let output = |(position, range)| {
             let mut samples = window.slice(range)?;
             samples.sort_key = SortKey::new(position);
             Ok(samples)
         };
-        let pieces = self.pieces.into_iter().map(piece).collect();
+        let outputs = self.outputs.into_iter().map(output).collect();
         current.take_if(|_| is_last);
-        pieces
+        outputs
     }
 }

@@ -71,6 +71,8 @@ impl Plan {
             ("the data", self.describe_data()),
             ("the way to read it", self.manifest.source.describe_rules()),
             ("--skip-bad-rows", self.manifest.source.most_bad_rows().to_string()),
+            // Each reader is an operator, and all workers must build the same dataflow.
+            ("--readers", self.readers().to_string()),
             ("--follow-files", self.manifest.source.follows.to_string()),
         ];
         facts

@@ -11,8 +11,15 @@ const ROW_OVERHEAD_BYTES: u64 = 32;
 /// The shuffle hands on an eighth of its buffer at a time, within these bounds and in whole batches.
 const SECTION_BYTES: (u64, u64) = (1 << 20, 8 << 20);
 const MOST_BATCHES_IN_SECTION: u64 = 16;
+/// Each worker has this many readers for an object store, so that some decode while others wait for the network.
+const REMOTE_READERS: u64 = 4;
 
 impl Plan {
+    /// The number of each worker's threads for reading.
+    pub(crate) fn readers(&self) -> u64 {
+        self.manifest.source.readers.unwrap_or(if self.manifest.is_remote() { REMOTE_READERS } else { 1 })
+    }
+
     pub(crate) fn key(&self) -> Key {
         Key::new(self.settings.seed)
     }

@@ -1,4 +1,4 @@
-//! Plain records of a run: where it stands, what it reports and what it saves. Their producers are in the modules above.
+//! Plain records of a run: where it stands, what it reports and what it saves. It imports none of their producers.
 //!
 //! Many of them are part of a checkpoint's `index.json`, so their serialized names must not change.
 

@@ -235,6 +235,7 @@ fn processes_that_differ_say_in_what() {
         ("--train one.jsonl", "the data is 6000 rows with"),
         ("-w 2", "has -n 2 -w 2"),
         ("--dropout 0.9", "--dropout is 0.2 on process 0 but 0.9 on process 1"),
+        ("--readers 2", "--readers is 1 on process 0 but 2 on process 1"),
         ("--out run", "process 1 has --out, but only process 0 uses it"),
     ] {
         let hosts = scratch.hosts(2);

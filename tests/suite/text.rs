@@ -95,8 +95,26 @@ fn windows_1252_is_detected_wherever_its_letters_are() {
             [format!("1|{word}")]
         );
     }
+    assert_eq!(
+        read(b"n,w\n1,\x84Spa\xdf\x93\n2,\x93CAF\xc9\x94\n", |source| source).unwrap(),
+        ["1|„Spaß“", "2|“CAFÉ”"]
+    );
     let json = latin1("{\"größe\": 3, \"ort\": \"Köln\"}\n");
     assert_eq!(read(json, |source| source.columns(["größe", "ort"])).unwrap(), ["3|Köln"]);
+}
+
+#[test]
+fn naming_windows_1252_on_a_resume_keeps_the_blocks_that_detection_gave() {
+    let scratch = Scratch::new();
+    let rows: String = (0..40).map(|value| format!("{value},café\n")).collect();
+    let source = Source::from(scratch.write("west.csv", latin1(&format!("value,word\n{rows}"))));
+    let train = |source: Source, out: &str, steps| {
+        let trainer = Witness::default().train(Pipeline::read(source).batch(4)).max_steps(steps);
+        bytes(&run(trainer.out(scratch.path(out)).resume(), 2).unwrap().weights)
+    };
+    train(source.clone(), "parts", 3);
+    train(source.clone().encoding("latin1"), "parts", 6);
+    assert_eq!(train(source.clone().encoding("windows-1252"), "parts", 10), train(source, "whole", 10));
 }
 
 #[test]

@@ -24,6 +24,8 @@ pub struct ReadOptions {
     pub csv: CsvOptions,
     /// The label of the encoding of CSV and JSON Lines.
     pub encoding: Option<String>,
+    /// Whether text that declares no encoding and is not UTF-8 is read as if Windows-1252 had been detected.
+    pub assumes_windows_1252: bool,
     /// The names or patterns of the columns to read as text.
     pub text_columns: Vec<String>,
     /// The most rows in one TFRecord.

@@ -1,4 +1,4 @@
-//! All of epochflow's unsafe code: raw tensor memory, what tch does not bind, CUDA and NCCL.
+//! All of epochflow's unsafe code: raw tensor memory, what tch does not bind, CUDA, NCCL and signal handlers.
 //!
 //! This crate is internal. Only what `epochflow` re-exports and documents is stable.
 //!
@@ -26,6 +26,7 @@ mod memory;
 mod nccl;
 mod product;
 mod shim;
+mod signals;
 mod writer;
 
 #[cfg(feature = "arrow2")]
@@ -44,4 +45,5 @@ pub use shim::{
     LIBTORCH_VERSION, batch_norm_backward, flush_denormals, for_each_in_parallel, install_allocator,
     prepare_compute_thread, script_buffers, share_memory, version,
 };
+pub use signals::{CatchSignals, interrupted};
 pub use writer::{FloatWriter, fill_floats, write_floats};

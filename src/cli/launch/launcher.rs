@@ -13,7 +13,7 @@ use super::outcome::{Outcome, interruption, is_final};
 use crate::cluster::MOST_PROCESSES;
 use crate::cluster::launched::{LAUNCH, Launch};
 use crate::cluster::schedulers::{MEET, PROCESS, PROCESSES, TOKEN};
-use crate::cluster::signals::{CatchSignals, interrupted};
+use crate::device::{CatchSignals, interrupted};
 use crate::{Error, ErrorKind, Result, Rng};
 
 const POLL: Duration = Duration::from_millis(10);
@@ -53,7 +53,7 @@ impl Arguments {
         }
         let variables = self.env.iter().map(|given| variable(given)).collect::<Result<_>>()?;
         let words = [std::env::current_dir()?.into()].into_iter().chain(self.program.clone()).collect();
-        let _signals = CatchSignals::new();
+        let _signals = CatchSignals::install();
         Launcher { arguments: self, ssh, variables, words, modified: None, launch: Launch::default() }.run()
     }
 }

@@ -6,7 +6,7 @@ use std::process::ExitStatus;
 use signal_hook::consts::SIGTERM;
 
 use super::hosts::Slot;
-use crate::cluster::signals::interrupted;
+use crate::device::interrupted;
 use crate::{Error, ErrorKind};
 
 pub(super) enum Outcome {

@@ -16,6 +16,8 @@ use super::topology::Topology;
 use crate::cluster::sockets::stop_pacing;
 use crate::{Error, Result};
 
+/// Raise this whenever the messages between processes change, so that builds of one version number refuse each other.
+const PROTOCOL: u32 = 2;
 const POLL: Duration = Duration::from_millis(2);
 /// How long one attempt to connect may block before the deadline is looked at again.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -64,7 +66,7 @@ impl<'a> Connector<'a> {
             workers: topology.workers,
             channel: 0,
             port: listener.local_addr()?.port(),
-            version: env!("CARGO_PKG_VERSION").to_owned(),
+            version: format!("{} (protocol {PROTOCOL})", env!("CARGO_PKG_VERSION")),
         };
         Ok(Self {
             cluster,

@@ -29,7 +29,8 @@ pub(crate) fn resolve_flag_clashes(command: Command) -> Command {
     command
 }
 
-/// A flag that loses its long name takes its id instead, so that users can still give it.
+/// A flag that loses its long name takes its id instead, so that users can still give it. clap can
+/// only remove all aliases at once, so one that clashes costs the flag the others too.
 fn give_up_names(mut flag: Arg, taken: &BTreeSet<String>) -> Arg {
     let is_long_taken = |long: &str| taken.contains(&format!("--{long}"));
     let is_short_taken = |short: char| taken.contains(&format!("-{short}"));

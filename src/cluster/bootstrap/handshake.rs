@@ -15,7 +15,7 @@ use std::net::TcpStream;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-/// The first bytes of a connection, which end with the protocol's version.
+/// The first bytes of a connection, which end with the handshake's version.
 const MAGIC: [u8; 16] = *b"epochflow link 3";
 /// The number of connections between two processes.
 pub(super) const CHANNELS: usize = 3;

@@ -70,7 +70,7 @@ impl ProcessGroup {
         let own = Arc::new(own);
         let processes = self.topology.processes;
         let part = |process: usize| own.len() * process / processes..own.len() * (process + 1) / processes;
-        let [scatter, gather] = [0, 1].map(|round| self.tag(MessageKind::Sum, call, round));
+        let [scatter, gather] = [0, 1].map(|half| self.tag(MessageKind::Sum, call, half));
         for process in self.other_processes() {
             let own = own.clone();
             let part = part(process);

@@ -11,4 +11,4 @@ mod summary;
 pub use self::fitted::{Fitted, Statistics, Vocabulary};
 pub(crate) use self::spec::FEATURE;
 pub use self::spec::Fit;
-pub(crate) use self::summary::Summary;
+pub(crate) use self::summary::FitSummary;

@@ -19,7 +19,7 @@ use crate::{Error, Result};
 const MOST_DISTINCT: usize = 1 << 24;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Summary {
+pub(crate) struct FitSummary {
     moments: BTreeMap<String, Vec<Moments>>,
     words: BTreeMap<String, Words>,
 }
@@ -55,7 +55,7 @@ impl Moments {
     }
 }
 
-impl Summary {
+impl FitSummary {
     pub(crate) fn of(fit: &Fit, samples: &Samples) -> Result<Self> {
         let mut summary = Self::default();
         let schema = samples.records().schema_ref();

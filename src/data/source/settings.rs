@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use encoding_rs::{Encoding, WINDOWS_1252};
 use epochflow_io::listing::check_paths;
 use epochflow_io::options::{CsvOptions, ListOptions, ReadOptions};
 
@@ -27,6 +28,7 @@ impl Source {
             format: self.format,
             csv: self.csv.clone(),
             encoding: self.encoding.clone(),
+            assumes_windows_1252: self.assumes_windows_1252,
             text_columns: self.text.clone(),
             prebatch_size: self.prebatch_size,
             skips_bad_rows: self.most_bad_rows() > 0,
@@ -47,6 +49,19 @@ impl Source {
             Location::Files(paths) => check_paths(paths),
             _ if self.follows => Err(Error::settings("--follow-files needs files; give --train")),
             _ => Ok(()),
+        }
+    }
+
+    /// Lets `--encoding windows-1252` resume a run that began without it. `rules` is that run's
+    /// [description](Self::describe_rules).
+    ///
+    /// Declared text is cut into other blocks than detected text, so the flag would change the sample order. Here it
+    /// only takes the place of the detector, which refuses a few files that the first release read as Windows-1252.
+    pub(crate) fn keep_blocks_of(&mut self, rules: &str) {
+        let declared = self.encoding.as_ref().and_then(|label| Encoding::for_label(label.as_bytes()));
+        if declared == Some(WINDOWS_1252) && !rules.contains("--encoding ") {
+            self.encoding = None;
+            self.assumes_windows_1252 = true;
         }
     }
 

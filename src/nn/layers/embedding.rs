@@ -155,8 +155,8 @@ impl Embedding {
         let own = self.0.clone();
         attach_backward(output, &[&self.0.anchor.lock().unwrap()], move |gradient| {
             let rows = gradient.f_index_select(0, &parts[1])?.f_mul_(&scales.f_unsqueeze(1)?)?;
-            if let Gradient::Uses(uses) =
-                own.gradient.lock().unwrap().get_or_insert(Gradient::Uses(Vec::new()))
+            if let Gradient::Lookups(uses) =
+                own.gradient.lock().unwrap().get_or_insert(Gradient::Lookups(Vec::new()))
             {
                 uses.push((ids.iter().map(|&id| id as u32).collect(), rows));
             }

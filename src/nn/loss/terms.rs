@@ -87,7 +87,7 @@ impl Terms {
 
     /// Returns each head's value. On a GPU this waits for the device, once for all heads, so call it after
     /// the backward pass.
-    pub(in crate::nn) fn shares(self) -> Result<Vec<HeadLoss>> {
+    pub(in crate::nn) fn head_losses(self) -> Result<Vec<HeadLoss>> {
         let Some(device) = self.0.first().map(|term| term.sum.device()) else { return Ok(Vec::new()) };
         let sums =
             self.0.iter().map(|term| term.sum.f_detach()?.f_to_kind(Kind::Double)?.f_to_device(device));

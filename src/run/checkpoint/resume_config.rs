@@ -35,7 +35,7 @@ pub(in crate::run) struct ResumeConfig {
     pub(in crate::run) columns: Vec<String>,
     pub(in crate::run) next_id: u64,
     pub(in crate::run) follows: bool,
-    rules: String,
+    pub(in crate::run) rules: String,
     /// All files of the last epoch are gone.
     #[serde(skip)]
     has_no_columns: bool,

@@ -10,7 +10,7 @@ use super::opening::Start;
 use super::plans::{PhasePlans, one_pass};
 use crate::Result;
 use crate::cluster::WorkerContext;
-use crate::data::{Fitted, Summary};
+use crate::data::{FitSummary, Fitted};
 use crate::operators::{build_dataflow, summarise};
 use crate::plan::{DataflowSpec, Purpose};
 use crate::run::api::Trainer;
@@ -39,7 +39,7 @@ pub(super) fn fit(
             let spec =
                 DataflowSpec::new(one_pass(&plans.training, &Purpose::Fit), Purpose::Fit, fitted.clone());
             let split = spec.plan.settings.validation_split;
-            let total = Rc::new(RefCell::new(Summary::default()));
+            let total = Rc::new(RefCell::new(FitSummary::default()));
             let dataflow = worker.next_dataflow_index();
             worker.dataflow::<u64, _, _>(|scope| {
                 build_dataflow(

@@ -116,14 +116,17 @@ impl Start {
     fn open_manifest(&self, trainer: &Trainer, phase: usize, columns: &[String]) -> Result<Manifest> {
         let mut source = trainer.phases[phase].pipeline.source.clone();
         source.training_schema.columns = columns.to_vec();
-        match &self.resumed {
-            Some((config, _)) if phase == self.first_phase() && (source.follows || config.follows) => {
-                source.follows = true;
+        if let Some((config, _)) = &self.resumed
+            && phase == self.first_phase()
+        {
+            source.keep_blocks_of(&config.rules);
+            source.follows |= config.follows;
+            if source.follows {
                 source.training_schema.classes = self.fitted.classes.get(&phase).cloned();
-                Manifest::replay(&source, None, &config.files, config.next_id)
+                return Manifest::replay(&source, None, &config.files, config.next_id);
             }
-            _ => Manifest::open(&source),
         }
+        Manifest::open(&source)
     }
 
     /// Fills in the settings that a resume leaves open, and returns warnings about those that it changes.

@@ -13,8 +13,8 @@ use super::run_json::run_json;
 use super::worker_loop::WorkerLoop;
 use super::{checks, fitting};
 use crate::cluster::launched::{Launch, Notice};
-use crate::cluster::signals::CatchSignals;
 use crate::cluster::{Topology, WorkerContext};
+use crate::device::CatchSignals;
 use crate::plan::Purpose;
 use crate::run::api::{Report, Trainer};
 use crate::run::checkpoint::Saver;
@@ -94,7 +94,7 @@ impl Shared {
         drop(start);
 
         let mut workers = WorkerLoop::new(worker, &self.trainer, opened.plans, first);
-        let _signals = CatchSignals::new();
+        let _signals = CatchSignals::install();
         let mut recorder = Recorder::default();
         let interruption = match group.rank {
             0 => self.coordinate(&mut workers, &mut recorder, opened.warnings, opened.seconds)?,

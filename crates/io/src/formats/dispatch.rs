@@ -92,7 +92,7 @@ fn open_text(
     options: &ReadOptions,
     spill: &Spill,
 ) -> Result<(Arc<dyn Fragment>, Format)> {
-    let text = Text::open(blob, options.encoding.as_deref(), spill)?;
+    let text = Text::open(blob, options, spill)?;
     if format.is_none() && text.is_binary() {
         return Err(unsupported("in no known format (UTF-16 with no byte order mark needs --encoding)"));
     }

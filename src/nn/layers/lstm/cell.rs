@@ -70,12 +70,12 @@ pub(super) fn forward(
     })?;
     attach_backward(output, &[weight, input], move |gradient| {
         let gradient = Floats::new(gradient.shallow_clone())?;
-        let mut for_weight = Aligned::zeros(cell.weight.len());
-        let for_input = fill_floats(&[steps, inputs, columns], |for_input| {
-            cell.backward(&saved, &gradient, &mut for_weight, for_input)
+        let mut d_weight = Aligned::zeros(cell.weight.len());
+        let d_input = fill_floats(&[steps, inputs, columns], |d_input| {
+            cell.backward(&saved, &gradient, &mut d_weight, d_input)
         })?;
-        let for_weight = Tensor::f_from_slice(&for_weight)?.f_view(&weight_shape[..])?;
-        Ok(vec![Some(for_weight), input_has_gradient.then_some(for_input)])
+        let d_weight = Tensor::f_from_slice(&d_weight)?.f_view(&weight_shape[..])?;
+        Ok(vec![Some(d_weight), input_has_gradient.then_some(d_input)])
     })
 }
 
@@ -135,8 +135,8 @@ impl Cell {
         &self,
         steps: &[Step],
         gradient: &[f32],
-        for_weight: &mut [f32],
-        for_input: &mut [f32],
+        d_weight: &mut [f32],
+        d_input: &mut [f32],
     ) -> Result<()> {
         let area = self.area();
         let given = self.inputs * self.columns;
@@ -160,10 +160,10 @@ impl Cell {
                     .for_each(|(slope, message)| *slope *= 1.0 - message * message);
             }
             let d_gates = Matrix::new(&d_gates, self.columns);
-            d_gates.add_product(Matrix::new(&step.stacked, self.columns).transposed(), for_weight)?;
+            d_gates.add_product(Matrix::new(&step.stacked, self.columns).transposed(), d_weight)?;
             d_stacked.fill(0.0);
             weight.transposed().add_product(d_gates, &mut d_stacked)?;
-            for_input[at * given..][..given].copy_from_slice(&d_stacked[..given]);
+            d_input[at * given..][..given].copy_from_slice(&d_stacked[..given]);
         }
         Ok(())
     }

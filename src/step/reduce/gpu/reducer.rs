@@ -93,7 +93,7 @@ impl Reducer for GpuReducer {
     fn add(&mut self, _: usize, parameter: usize, gradient: Option<Gradient>) -> Result<()> {
         match (gradient, self.tables.get_mut(&parameter)) {
             (Some(Gradient::Dense(gradient)), None) => self.dense.add(parameter, &gradient)?,
-            (Some(Gradient::Uses(uses)), Some(table)) => table.uses.extend(uses),
+            (Some(Gradient::Lookups(uses)), Some(table)) => table.uses.extend(uses),
             (None, _) => {}
             _ => unreachable!("only tables have rows, and they are on the GPU"),
         }

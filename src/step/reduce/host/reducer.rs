@@ -136,7 +136,7 @@ impl Reducer for HostReducer {
         let part = gradient.map(|gradient| match gradient {
             Gradient::Dense(tensor) => Floats::new(tensor).map(PartialSum::Dense),
             Gradient::Rows(rows) => Ok(PartialSum::Table(rows)),
-            Gradient::Uses(_) => unreachable!("the tables are on the host"),
+            Gradient::Lookups(_) => unreachable!("the tables are on the host"),
         });
         self.subtrees[parameter].add(micro_batch, part.transpose()?);
         if self.subtrees[parameter].micro_batches() == self.micro_batches {

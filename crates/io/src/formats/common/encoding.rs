@@ -46,13 +46,12 @@ pub(super) fn detect(file: &Blob) -> Result<&'static Encoding> {
     let mut has_utf8 = false;
     for block in scan::blocks(file, whole_lines) {
         let block = block?;
-        has_utf8 |= block.utf8_chunks().any(|part| !part.valid().is_ascii());
         // No encoding that the detector knows has a byte below '0' within a character.
-        let mut words = block.split_inclusive(|&byte| byte < b'0').filter(|word| !word.is_ascii());
-        while sample.len() < SAMPLE_BYTES
-            && let Some(word) = words.next()
-        {
-            sample.extend_from_slice(word);
+        for word in block.split_inclusive(|&byte| byte < b'0').filter(|word| !word.is_ascii()) {
+            has_utf8 |= str::from_utf8(word).is_ok();
+            if sample.len() < SAMPLE_BYTES {
+                sample.extend_from_slice(word);
+            }
         }
     }
     let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);

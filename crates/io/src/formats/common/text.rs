@@ -9,6 +9,7 @@ use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 use super::lines::{count_lines, whole_lines};
 use super::{encoding, scan};
 use crate::limits::RECORD_BYTES;
+use crate::options::ReadOptions;
 use crate::storage::{Blob, Spill};
 use crate::{Error, Result};
 
@@ -23,6 +24,8 @@ pub(crate) struct Text {
     blob: Blob,
     /// The encoding of `blob`. Unless declared, it is detected at the first bytes that are not UTF-8.
     encoding: OnceLock<Result<&'static Encoding>>,
+    /// Whether such bytes are taken for Windows-1252 without asking the detector.
+    assumes_windows_1252: bool,
     /// The start of `blob`, which is dropped once the file is scanned.
     head: Bytes,
     /// The offset of the first row.
@@ -46,13 +49,21 @@ impl TextBlock {
 }
 
 impl Text {
-    pub(crate) fn open(file: Blob, label: Option<&str>, spill: &Spill) -> Result<Self> {
-        let (blob, encoding) = match encoding::decode_declared(&file, label, spill)? {
+    pub(crate) fn open(file: Blob, options: &ReadOptions, spill: &Spill) -> Result<Self> {
+        let (blob, encoding) = match encoding::decode_declared(&file, options.encoding.as_deref(), spill)? {
             Some(decoded) => (decoded, OnceLock::from(Ok(UTF_8))),
             None => (file, OnceLock::new()),
         };
         let head = blob.read_up_to(0, HEAD_BYTES)?;
-        Ok(Self { blob, encoding, head, rows_start: 0, skipped_lines: 0, blocks: Vec::new() })
+        Ok(Self {
+            blob,
+            encoding,
+            assumes_windows_1252: options.assumes_windows_1252,
+            head,
+            rows_start: 0,
+            skipped_lines: 0,
+            blocks: Vec::new(),
+        })
     }
 
     pub(crate) fn is_binary(&self) -> bool {
@@ -148,7 +159,8 @@ impl Text {
         if str::from_utf8(&stored).is_ok() {
             return Ok(stored);
         }
-        let encoding = self.encoding.get_or_init(|| encoding::detect(&self.blob)).clone()?;
+        let find = || if self.assumes_windows_1252 { Ok(WINDOWS_1252) } else { encoding::detect(&self.blob) };
+        let encoding = self.encoding.get_or_init(find).clone()?;
         Ok(if encoding == UTF_8 {
             stored
         } else {
@@ -176,7 +188,7 @@ impl Text {
 
     pub(crate) fn warnings(&self) -> Vec<String> {
         let guess = "is not UTF-8, so it is read as Windows-1252; --encoding names another";
-        Vec::from_iter(self.is_windows_1252().then(|| guess.to_owned()))
+        Vec::from_iter((self.is_windows_1252() && !self.assumes_windows_1252).then(|| guess.to_owned()))
     }
 }
 
@@ -192,7 +204,8 @@ mod tests {
         let decoded = "café crème,1\n".repeat(200_000).into_bytes();
         for (label, scanned) in [(None, &stored), (Some("windows-1252"), &decoded)] {
             let spill = Spill::default();
-            let mut text = Text::open(spill.keep(&stored[..]).unwrap(), label, &spill).unwrap();
+            let options = ReadOptions { encoding: label.map(str::to_owned), ..ReadOptions::default() };
+            let mut text = Text::open(spill.keep(&stored[..]).unwrap(), &options, &spill).unwrap();
             let fingerprint = text.scan(whole_lines, |bytes| (count_lines(bytes), ()), |_, ()| Ok(()));
             assert_eq!(fingerprint.unwrap(), XxHash3_64::oneshot(scanned));
             assert_eq!(text.blocks[0].rows as usize, (2 << 20) / (scanned.len() / 200_000));
