@@ -8,7 +8,7 @@ DATA ?= ../shared/data
 PREFIX ?= $(HOME)/.local
 PROGRAMS := epochflow epochflow-tools autoencoder classifier wide_and_deep river
 
-.PHONY: build setup demo install test test-release test-data test-cluster test-adoption test-manual lint bench
+.PHONY: build setup demo install test test-release test-data test-cluster test-adoption test-manual fuzz lint bench
 .NOTPARALLEL:
 
 build: setup
@@ -52,6 +52,12 @@ test-manual: build
 	@$(SETUP) --tools test
 	.venv/bin/python scripts/manual.py --data "$(DATA)"
 
+# The tests of `make test` whose names begin with fuzz_, on many more cases.
+CASES ?= 100000
+SEED ?= 1
+fuzz: setup
+	EPOCHFLOW_FUZZ_CASES=$(CASES) EPOCHFLOW_FUZZ_SEED=$(SEED) cargo test $(CARGO_FLAGS) --workspace --all-features --tests -- ::fuzz_ --nocapture
+
 lint:
 	@$(SETUP) --tools test lint
 	cargo fmt --all --check
@@ -71,3 +77,4 @@ bench: build
 	.venv/bin/python benches/traffic.py
 	.venv/bin/python benches/flat.py --mnist "$(DATA)/mnist"
 	.venv/bin/python benches/workloads.py
+	.venv/bin/python benches/growth.py

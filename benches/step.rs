@@ -17,16 +17,25 @@ struct Arguments {
     #[arg(long)]
     batches: usize,
 
+    /// Use Adam, and 32 parameters that are so large together
+    #[arg(long)]
+    adam: bool,
+
     #[command(flatten)]
     flags: Flags,
 }
 
 const BATCH: usize = 64;
 
-fn run(Arguments { bytes, batches, flags }: Arguments) -> Result<()> {
+fn run(Arguments { bytes, batches, adam, flags }: Arguments) -> Result<()> {
     let model = move |vars: &Vars| {
-        let weight = vars.parameter("weight", &[bytes / 4], Init::Constant(0.0));
-        Ok(move |_: &MicroBatch| Loss::global(&weight.get(0)))
+        let count = if adam { 32 } else { 1 };
+        let weights: Vec<_> = (0..count)
+            .map(|at| vars.parameter(&format!("weight{at}"), &[bytes / 4 / count], Init::Constant(0.0)))
+            .collect();
+        Ok(move |_: &MicroBatch| {
+            Loss::global(&weights[1..].iter().fold(weights[0].get(0), |sum, weight| sum + weight.get(0)))
+        })
     };
     let rows = RecordBatch::try_from_iter([(
         "value",
@@ -34,7 +43,7 @@ fn run(Arguments { bytes, batches, flags }: Arguments) -> Result<()> {
     )])?;
     Pipeline::read(Source::batches([rows]))
         .batch(BATCH as u64)
-        .train(model, Sgd::new(1e-3))
+        .train(model, if adam { Recipe::new(Adam::new(1e-3)) } else { Recipe::new(Sgd::new(1e-3)) })
         .run(flags)
         .map(drop)
 }

@@ -50,7 +50,7 @@ def wait_until(done: Callable[[], bool], what: str) -> float:
 
 def steps(directory: Path) -> int:
     path = directory / "steps.jsonl"
-    return path.read_text().count("\n") if path.exists() else 0
+    return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
 def check_same(directory: Path, whole: Path, *others: str) -> None:

@@ -8,8 +8,10 @@ import argparse
 import gzip
 import importlib.util
 import json
+import os
 import re
 import struct
+import subprocess
 import sys
 import tempfile
 from dataclasses import replace
@@ -26,16 +28,17 @@ from turns import Entrants, compare
 from workloads import write_clicks
 
 CUDA = ["--device", "cuda"]
+CASES = "examples/gpu_cases"
 STEPS = 3
 # Small enough for the CPU. Adam's first steps magnify rounding, so the rates are low.
 CHECKED: dict[str, list[object]] = {
     "autoencoder": ["--batch-size", 100, "--lr", 1e-5],
     "classifier": ["--batch-size", 50, "--eval-batches", 1],
     "wide_and_deep": ["--batch-size", 100, "--deep_hidden_units", 32, "--eval-batches", 1, "--eval-batch-size", 100],
-    "river": ["--segments", 4, "--pretrain-steps", 0, "--validation-days", 0, "--recurrent-dropout", 0.1],
+    "river": ["--segments", 4, "--pretrain-steps", 1, "--validation-days", 0, "--recurrent-dropout", 0.1],
 }
 # cuDNN's convolutions are in TF32.
-TOLERANCE = {"f32": 2e-3, "f16": 2e-2, "bf16": 5e-2}
+TOLERANCE = {"f32": 2e-3, "tf32": 5e-3, "f16": 2e-2, "bf16": 5e-2}
 
 
 def losses(programs: Programs, program: str, data: list[object], *starts: tuple[int, list[object]]) -> list[float]:
@@ -62,6 +65,7 @@ def small_clicks(folder: Path) -> list[object]:
 def check_results(programs: Programs, gpus: int, clicks: list[object]) -> None:
     ways: dict[str, list[tuple[int, list[object]]]] = {
         "one worker": [(1, [*CUDA])],
+        "one worker, in tf32": [(1, [*CUDA, "--precision", "tf32"])],
         "a worker for each GPU, in bf16": [(1, [*CUDA, "-w", gpus, "--precision", "bf16"])],
         "two processes, in f16": [(2, [*CUDA, "--precision", "f16"])],
         "workers that share a GPU, then the CPU, then a process for each GPU": [
@@ -78,6 +82,50 @@ def check_results(programs: Programs, gpus: int, clicks: list[object]) -> None:
             error = max(abs(one / other - 1) for one, other in zip(found, expected, strict=True))
             print(f"{program}, {way}: the losses are within {error:.1e} of the CPU's", flush=True)
             check(error < TOLERANCE[next((name for name in TOLERANCE if name in starts[0][1]), "f32")], "that is close")
+
+
+def write_rnn(path: Path) -> None:
+    import torch
+
+    class Recurrent(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.lstm = torch.nn.LSTM(8, 8, 2, batch_first=True)
+
+        def forward(self, rows: torch.Tensor) -> torch.Tensor:
+            outputs: torch.Tensor = self.lstm(rows)[0]
+            return outputs
+
+    torch.manual_seed(0)
+    torch.jit.script(Recurrent()).save(str(path))
+
+
+def check_cases(programs: Programs, gpus: int, folder: Path) -> None:
+    """Checks what the four programs do not use: NVRTC, attention, cuDNN's RNNs, bad classes and generators."""
+
+    def ended(program: str, *flags: object, status: int = 0) -> "subprocess.CompletedProcess[str]":
+        words = list(map(str, [programs.directory / program, *flags]))
+        variables = os.environ | programs.variables
+        done = subprocess.run(words, env=variables, capture_output=True, text=True, timeout=DEADLINE_SECONDS)
+        check(done.returncode == status, f"{words} ends with {status}, after: {done.stdout}{done.stderr}")
+        return done
+
+    def case(name: str, *flags: object) -> tuple[float, str]:
+        with tempfile.TemporaryDirectory() as out:
+            messages = ended(CASES, "--case", name, *flags, "--out", out).stderr
+            return json.loads((Path(out) / "epochs.jsonl").read_text())["loss"], messages
+
+    print(ended("epochflow-tools", "probe", "cuda").stdout, end="")
+    write_rnn(folder / "rnn.pt")
+    module: list[object] = ["--module", folder / "rnn.pt"]
+    for name, precision, flags in [("kernels", "f32", []), ("kernels", "bf16", []), ("rnn", "f32", module), ("rnn-in-eval", "f32", module)]:
+        loss, messages = case(name, *flags, *CUDA, "--precision", precision)
+        error = abs(loss / case(name, *flags)[0] - 1)
+        print(f"{name} in {precision}: the loss is within {error:.1e} of the CPU's", flush=True)
+        check(error < TOLERANCE[precision] and messages.count("contiguous chunk") <= 1, "that is close, and quiet")
+    check("classes outside" in ended(CASES, "--case", "bad-class", *CUDA, status=2).stderr, "a bad class is named")
+    first, second = (sorted(ended(CASES, "--case", "draws", *CUDA, "-w", gpus).stdout.split()) for _ in range(2))
+    check(first == second and len(set(first)) == len(first), "each GPU draws its own numbers, and again the same")
 
 
 def check_failures(programs: Programs) -> None:
@@ -148,7 +196,7 @@ def benchmark(programs: Programs, gpus: int, rounds: int, device: str, scale: fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--programs", type=Path, default=Programs().directory, help="the directory of the four programs"
+        "--programs", type=Path, default=Programs().directory, help="the directory of the built programs"
     )
     parser.add_argument("--rounds", type=int, default=3, help="of the benchmark; 0 only checks")
     parser.add_argument("--gpus", type=int, help="by default all")
@@ -170,9 +218,12 @@ def main() -> None:
         args.gpus = torch.cuda.device_count() or sys.exit("error: PyTorch finds no GPU; check nvidia-smi")
         print(f"{args.gpus} × {torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     if args.gpus == 1:
-        print("With one GPU, NCCL is not used, and so not checked.")
+        print("With one GPU, NCCL is checked only on a sum of one rank.")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(args.gpus))))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[: args.gpus])
     with tempfile.TemporaryDirectory() as name:
         check_results(programs, args.gpus, small_clicks(Path(name)))
+        check_cases(programs, args.gpus, Path(name))
     check_failures(programs)
     print("All checks passed.", flush=True)
     if args.rounds:

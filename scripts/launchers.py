@@ -65,6 +65,12 @@ def ssh(folder: Path) -> None:
         run(folder / "log", *launch, *PROGRAM, "--out", odd)
         (folder / odd).rename(folder / "ssh")
 
+        # These are more logins than sshd takes at once, and only ssh knows the host's name.
+        (folder / "config").write_text("Host alias\nHostName 127.0.0.1\n")
+        (folder / "many").write_text("alias slots=24\n")
+        many = [EPOCHFLOW, "launch", "-h", "many", "--ssh", client.replace("none", "config"), "--"]
+        run(folder / "log", *many, AUTOENCODER, "--max-steps", 1, "--batch-size", 48)
+
         pids = folder / "pids"
         with running(folder / "log", *launch, "sh", "-c", "echo $$ >> pids; exec sleep 600") as launcher:
             wait_until(lambda: pids.exists() and len(pids.read_text().split()) == 3, "all start")

@@ -8,6 +8,8 @@ mod long_table;
 mod model;
 mod prepared;
 
+use std::io::Write;
+
 use basin::Basin;
 use clap::Parser;
 use clap::builder::Resettable;
@@ -67,7 +69,8 @@ fn read(Arguments { table, flags, segments, pretrain_steps, .. }: &mut Arguments
     let basin = match &if eval.is_empty() { train } else { eval }[..] {
         [] => {
             if flags.cluster.process_index() == 0 {
-                eprintln!("note: the data is generated");
+                // A full or closed standard error is no reason to stop.
+                let _ = writeln!(std::io::stderr(), "note: the data is generated");
             }
             let (source, distances) = generated::basin((*segments).into())?;
             table.split_date.get_or_insert(generated::SPLIT_DATE);

@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::feature_file::Settings;
-use crate::results::Log;
+use crate::results::{Log, note};
 
 /// Shared flags, and NVIDIA's names for them.
 const ALIASES: [(&str, &str); 8] = [
@@ -104,7 +104,7 @@ pub struct Legacy {
 }
 
 impl Legacy {
-    /// Prints the notices, and writes the arguments down. Only process 0 has a log.
+    /// Prints the notices, and notes the arguments. Only process 0 has a log.
     pub fn begin(&self, flags: &Flags, settings: &Settings) -> Result<Option<Log>> {
         if self.benchmark && self.benchmark_warmup_steps >= self.benchmark_steps {
             return Err(Error::user(
@@ -137,7 +137,7 @@ impl Legacy {
         ];
         for (is_given, notice) in notices {
             if is_given {
-                eprintln!("note: {notice}");
+                note(&format!("note: {notice}"));
             }
         }
         let beside_model = || self.model_dir.as_deref().or(flags.out.as_deref()).unwrap_or(Path::new("."));
@@ -193,21 +193,21 @@ impl Legacy {
                 ))
             })?;
             if rates.len() < self.benchmark_steps as usize {
-                eprintln!("warning: the data ended early, so only {} steps count", counted.len());
+                note(&format!("warning: the data ended early, so only {} steps count", counted.len()));
             }
-            (warmup..)
-                .zip(counted)
-                .try_for_each(|(step, &rate)| log.log(&[0, step], &[("samplesps", rate)]))?;
+            (warmup..).zip(counted).for_each(|(step, &rate)| log.log(&[0, step], &[("samplesps", rate)]));
             let key = if infers { "infer_throughput" } else { "train_throughput" };
-            return log.log(&[], &[(key, counted.iter().sum::<f64>() / counted.len() as f64)]);
+            log.log(&[], &[(key, counted.iter().sum::<f64>() / counted.len() as f64)]);
+            return log.save();
         }
-        let Some(last) = report.evaluations.last() else { return Ok(()) };
+        let Some(last) = report.evaluations.last() else { return log.save() };
         let maps = [("map", "map_infer"), ("map_with_leak", "map_with_leak_infer")];
         let maps = maps
             .into_iter()
             .filter_map(|(name, key)| Some((if infers { key } else { name }, last.metric(name)?)));
         let others = ["auc", "accuracy"].into_iter().filter_map(|name| Some((name, last.metric(name)?)));
-        log.log(&[], &maps.chain(others).chain([("loss", last.loss)]).collect::<Vec<_>>())
+        log.log(&[], &maps.chain(others).chain([("loss", last.loss)]).collect::<Vec<_>>());
+        log.save()
     }
 
     fn arguments(&self, flags: &Flags, settings: &Settings, log_filename: &Path) -> Value {

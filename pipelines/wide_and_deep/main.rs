@@ -17,7 +17,7 @@ use feature_file::{FeatureFile, Settings, Training};
 use generated::Clicks;
 use legacy::Legacy;
 use model::WideAndDeep;
-use results::Scores;
+use results::{Scores, note};
 
 /// Trains a Wide & Deep model. With no --train, on half a million generated clicks of Outbrain's shape.
 ///
@@ -112,8 +112,8 @@ fn run(Arguments { features, training, legacy, mut flags }: Arguments) -> Result
         trainer = trainer.map_predictions(move |predictions| scores.add(predictions));
     }
     if is_generated && flags.cluster.process_index() == 0 {
-        eprintln!(
-            "note: the data is generated; planted_map is the MAP of the scores that its clicks were drawn from"
+        note(
+            "note: the data is generated; planted_map is the MAP of the scores that its clicks were drawn from",
         );
     }
 

@@ -1,7 +1,7 @@
 //! The files that NVIDIA's trainer writes: `args.json`, a log in dllogger's format, and `scores.txt`.
 
 use std::fs::{self, File};
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -9,49 +9,80 @@ use std::time::Instant;
 use epochflow::arrow::array::RecordBatch;
 use epochflow::prelude::*;
 use serde_json::{Value, json};
+use tempfile::NamedTempFile;
 
 use crate::model::PROBABILITY;
 
 const SCORES: &str = "scores.txt";
 
-fn unwritable(path: &Path) -> impl Fn(std::io::Error) -> Error {
-    move |cause| Error::user(format!("cannot write {path:?}: {cause}; check the path and the disk"))
+fn unwritable(path: &Path) -> impl Fn(io::Error) -> Error {
+    // The kind decides the exit status: a full disk may pass, and a wrong path does not.
+    move |cause| {
+        io::Error::new(cause.kind(), format!("cannot write {path:?}: {cause}; check the path and the disk"))
+            .into()
+    }
 }
 
+/// Prints a line on standard error. A full or closed one is no reason to stop.
+pub fn note(text: &str) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// Creates a file beside `path`, which is removed unless it is given that name.
+fn unfinished(path: &Path) -> Result<NamedTempFile> {
+    let file = tempfile::Builder::new().make_in(path.with_file_name(""), |path| File::create_new(path));
+    file.map_err(unwritable(path))
+}
+
+/// The log and the arguments. They replace those of an earlier start only when this one has succeeded.
 pub struct Log {
-    file: Option<(PathBuf, File)>,
+    /// The paths of the arguments and of the log.
+    paths: Option<[PathBuf; 2]>,
+    texts: [String; 2],
     started: Instant,
 }
 
 impl Log {
-    /// Opens the log, which only prints if there is no directory. As with dllogger, each start begins the
-    /// file afresh.
+    /// Makes sure that the files can be written. The log only prints if there is no directory.
     pub fn open(directory: Option<&Path>, name: &Path, arguments: &Value) -> Result<Self> {
-        let mut log = Self { file: None, started: Instant::now() };
+        let paths = directory.map(|directory| [directory.join("args.json"), directory.join(name)]);
+        let texts = [format!("{arguments:#}\n"), String::new()];
+        let mut log = Self { paths, texts, started: Instant::now() };
+        log.write(&json!("PARAMETER"), arguments);
         if let Some(directory) = directory {
-            let path = directory.join(name);
-            let saved = directory.join("args.json");
-            fs::create_dir_all(directory)
-                .and_then(|()| fs::write(&saved, format!("{arguments:#}\n")))
-                .map_err(unwritable(&saved))?;
-            let file = File::create(&path).map_err(unwritable(&path))?;
-            log.file = Some((path, file));
-            log.write(&json!("PARAMETER"), arguments)?;
+            fs::create_dir_all(directory).map_err(unwritable(directory))?;
         }
+        log.write_unfinished()?;
         Ok(log)
     }
 
-    /// Writes and prints one line. `step` is empty for the summary.
-    pub fn log(&mut self, step: &[usize], data: &[(&str, f64)]) -> Result<()> {
-        let datetime = self.write(&json!(step), &data.iter().copied().collect())?;
-        let step = if let [first, second] = step { format!("({first}, {second})") } else { "()".to_owned() };
-        let pairs: String = data.iter().map(|(key, value)| format!(" {key} : {value}")).collect();
-        // A closed standard output is no error.
-        let _ = writeln!(std::io::stdout(), "DLL {datetime} - {step}{pairs}");
+    pub fn save(&self) -> Result<()> {
+        for (path, file) in self.write_unfinished()? {
+            file.persist(path).map_err(|cause| unwritable(path)(cause.error))?;
+        }
         Ok(())
     }
 
-    fn write(&mut self, step: &Value, data: &Value) -> Result<String> {
+    fn write_unfinished(&self) -> Result<Vec<(&PathBuf, NamedTempFile)>> {
+        let mut files = Vec::new();
+        for (path, text) in self.paths.iter().flatten().zip(&self.texts) {
+            let mut file = unfinished(path)?;
+            file.as_file_mut().write_all(text.as_bytes()).map_err(unwritable(path))?;
+            files.push((path, file));
+        }
+        Ok(files)
+    }
+
+    /// Writes and prints one line. `step` is empty for the summary.
+    pub fn log(&mut self, step: &[usize], data: &[(&str, f64)]) {
+        let datetime = self.write(&json!(step), &data.iter().copied().collect());
+        let step = if let [first, second] = step { format!("({first}, {second})") } else { "()".to_owned() };
+        let pairs: String = data.iter().map(|(key, value)| format!(" {key} : {value}")).collect();
+        // A closed standard output is no error.
+        let _ = writeln!(io::stdout(), "DLL {datetime} - {step}{pairs}");
+    }
+
+    fn write(&mut self, step: &Value, data: &Value) -> String {
         let now = chrono::Local::now();
         let datetime = now.format("%Y-%m-%d %H:%M:%S%.6f%:z").to_string();
         let line = json!({
@@ -62,10 +93,8 @@ impl Log {
             "step": step,
             "data": data,
         });
-        if let Some((path, file)) = &mut self.file {
-            file.write_all(format!("DLLL {line}\n").as_bytes()).map_err(unwritable(path))?;
-        }
-        Ok(datetime)
+        self.texts[1] += &format!("DLLL {line}\n");
+        datetime
     }
 }
 
@@ -73,7 +102,7 @@ impl Log {
 #[derive(Clone)]
 pub struct Scores {
     path: PathBuf,
-    unfinished: Arc<Mutex<Option<BufWriter<tempfile::NamedTempFile>>>>,
+    unfinished: Arc<Mutex<Option<BufWriter<NamedTempFile>>>>,
 }
 
 impl Scores {
@@ -83,14 +112,10 @@ impl Scores {
 
     /// Appends the scores, and passes the predictions on unchanged.
     pub fn add(&self, predictions: &Samples) -> Result<RecordBatch> {
-        let mut unfinished = self.unfinished.lock().unwrap();
-        let file = match &mut *unfinished {
+        let mut opened = self.unfinished.lock().unwrap();
+        let file = match &mut *opened {
             Some(file) => file,
-            none => {
-                let file = tempfile::Builder::new()
-                    .make_in(self.path.with_file_name(""), |path| File::create_new(path));
-                none.insert(BufWriter::new(file.map_err(unwritable(&self.path))?))
-            }
+            none => none.insert(BufWriter::new(unfinished(&self.path)?)),
         };
         let scores = Vec::<f32>::try_from(predictions.tensor(PROBABILITY)?)?;
         scores.iter().try_for_each(|score| writeln!(file, "{score}")).map_err(unwritable(&self.path))?;

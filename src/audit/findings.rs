@@ -2,20 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
 use super::ledger::hash;
 use crate::data::Manifest;
-use crate::state::{Account, Audit, Epoch, Tally};
+use crate::state::{Account, Audit, Epoch, Finding, Tally};
 use crate::{Error, ErrorKind, Result};
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub(crate) enum Finding {
-    /// What is left of a block after all accounts are subtracted. There should be nothing.
-    Remainder(u32),
-    Total(Account),
-    BadRows(u32),
-}
 
 /// All findings of one epoch, over all workers.
 #[derive(Default)]

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::data::{Manifest, RejectedRows};
 use crate::order::{BlockIndex, Key};
-use crate::state::{Account, Balances, LedgerEntry, Tally, add_tallies};
+use crate::state::{Account, Balances, Finding, LedgerEntry, Tally, add_tallies};
 use crate::{Result, Samples};
 
 /// An epoch's tallies, kept apart by whether a resume would make them again.
@@ -130,12 +130,30 @@ impl Ledger {
         );
     }
 
-    /// Takes out an epoch's balances, with the planned counts of `blocks` entered.
-    pub(crate) fn close(&self, epoch: u64, blocks: impl Iterator<Item = u32>) -> Balances {
-        self.enter_tallies(epoch, None, Account::Planned, blocks.map(|block| (block, self.count(block))));
-        let mut counts = self.epochs.lock().unwrap().remove(&epoch).unwrap_or_default();
-        add_tallies(&mut counts.settled, counts.batched.into_values().flatten().chain(counts.unbatched));
-        counts.settled
+    /// Takes out this worker's part of an epoch's findings, with the planned counts of `blocks` entered.
+    ///
+    /// A block whose rows all stayed on this worker balances here, and so is left out.
+    pub(crate) fn close(&self, epoch: u64, blocks: impl Iterator<Item = u32>) -> Vec<(Finding, Tally)> {
+        let counts = self.epochs.lock().unwrap().remove(&epoch).unwrap_or_default();
+        let planned = blocks.map(|block| ((Account::Planned, block), self.count(block)));
+        let entered = counts.batched.into_values().chain([counts.unbatched, counts.settled]).flatten();
+        let mut totals = Balances::new();
+        let mut remainders = Vec::<Tally>::new();
+        let mut findings = Vec::new();
+        for ((account, block), (rows, hashes)) in planned.chain(entered) {
+            add_tallies(&mut totals, [((account, 0), (rows, hashes))]);
+            if account == Account::Bad {
+                findings.push((Finding::BadRows(block), (rows, hashes)));
+            }
+            let sign = if matches!(account, Account::Planned | Account::Added) { 1 } else { -1 };
+            remainders.resize(remainders.len().max(block as usize + 1), Tally::default());
+            remainders[block as usize].0 += sign * rows;
+            remainders[block as usize].1 += Wrapping(sign) * hashes;
+        }
+        let remainders = (0..).map(Finding::Remainder).zip(remainders);
+        findings.extend(remainders.filter(|(_, tally)| *tally != Tally::default()));
+        findings.extend(totals.into_iter().map(|((account, _), tally)| (Finding::Total(account), tally)));
+        findings
     }
 
     fn count(&self, block: u32) -> Tally {

@@ -4,6 +4,6 @@ mod findings;
 mod ledger;
 mod tracker;
 
-pub(crate) use findings::{Finding, Findings};
+pub(crate) use findings::Findings;
 pub use ledger::Ledger;
 pub(crate) use tracker::EpochTracker;

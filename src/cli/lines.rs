@@ -8,6 +8,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use crate::run::checkpoint::newest_log_checksums;
 use crate::run::directory::RUN;
 use crate::{Error, Result};
 
@@ -42,13 +43,32 @@ pub(super) fn is_audit_error(error: &str) -> bool {
     error.starts_with("the audit of")
 }
 
-/// Hands one line at a time to `take`, which may say what is wrong with it.
+/// Returns the logs that differ from what the run wrote, or that a resume has found so.
+pub(super) fn damaged_logs(run: &Path) -> Result<Vec<String>> {
+    let mut damaged = Vec::new();
+    for (name, log) in newest_log_checksums(run)? {
+        if log.was_damaged || !log.checksum.matches(&run.join(&name))? {
+            damaged.push(name);
+        }
+    }
+    Ok(damaged)
+}
+
+/// Hands one line of the log `name` at a time to `take`, which may say what is wrong with it. In a log that is
+/// `known_damaged`, such lines are passed over.
 ///
 /// Returns true if the last line was cut short, by a kill or because it is being written. It is left out.
 pub(super) fn each_line<T: DeserializeOwned>(
-    path: &Path,
+    run: &Path,
+    name: &str,
+    known_damaged: &[String],
     mut take: impl FnMut(T) -> Result<(), String>,
 ) -> Result<bool> {
+    let path = &run.join(name);
+    let is_damaged = known_damaged.iter().any(|known| known == name);
+    if is_damaged && !path.exists() {
+        return Ok(false);
+    }
     let unreadable = |cause| Error::file("read", path, cause);
     let mut reader = BufReader::new(File::open(path).map_err(unreadable)?);
     let mut line = Vec::new();
@@ -59,7 +79,9 @@ pub(super) fn each_line<T: DeserializeOwned>(
         serde_json::from_slice(whole)
             .map_err(|cause| cause.to_string().replace(" at line 1 column ", " at column "))
             .and_then(&mut take)
-            .map_err(|cause| damaged(format!("{path:?}, line {number}"), cause))?;
+            .or_else(|cause| {
+                if is_damaged { Ok(()) } else { Err(damaged(format!("{path:?}, line {number}"), cause)) }
+            })?;
     }
     Ok(!line.is_empty())
 }

@@ -1,4 +1,4 @@
-//! What the subcommands print on standard output.
+//! What the subcommands print.
 
 use std::fmt::Display;
 use std::io::Write;
@@ -10,4 +10,9 @@ pub(super) fn say(text: impl Display) {
     if writeln!(std::io::stdout(), "{}", printable(&text.to_string()).replace('\n', "\\n")).is_err() {
         crate::exit::exit_now(0);
     }
+}
+
+/// Prints a line of the launcher's own among those of its processes.
+pub(super) fn log_launch(text: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stderr(), "[launch] {}", crate::error::printable(&text.to_string()));
 }

@@ -2,13 +2,11 @@
 //!
 //! Each finding is a line `subject: text`, and the first failure is the error.
 
-use std::fs;
-
 use clap::Subcommand;
 use tch::{Device, Kind, Tensor};
 
 use super::output::say;
-use crate::device::{Nccl, count_gpus, driver_version, use_device};
+use crate::device::{Nccl, count_gpus, driver_version, loaded_library, use_device};
 use crate::{Error, Result};
 
 #[derive(clap::Args)]
@@ -31,10 +29,8 @@ impl Arguments {
     pub(super) fn run(self) -> Result<()> {
         match self.subject {
             Subject::Cpu => {
-                let maps = fs::read_to_string("/proc/self/maps")?;
-                let line = maps.lines().find(|line| line.ends_with("/libtorch_cpu.so"));
-                if let Some(file) = line.and_then(|line| Some(&line[line.find('/')?..])) {
-                    say(file);
+                if let Some(file) = loaded_library("libtorch_cpu.so") {
+                    say(file.display());
                 }
                 multiply(Device::Cpu)
             }
@@ -63,6 +59,15 @@ fn try_cuda(needed: Option<i32>) -> Result<()> {
         say(format!("GPU {gpu}: multiplies matrices"));
     }
     use_device(Device::Cuda(0))?;
+    // libtorch compiles the kernel of `prod` when it is first used.
+    let product = Tensor::f_full([3], 2.0, (Kind::Float, Device::Cuda(0))).and_then(|twos| twos.f_prod(None));
+    let product = product.map_err(|cause| {
+        let cause = Error::from(cause).to_string();
+        let cause = cause.lines().find(|line| line.contains("error")).unwrap_or_default();
+        Error::settings(format!("NVRTC cannot compile ({cause}); reinstall torch with its dependencies"))
+    })?;
+    expect_sum(&product, 8.0)?;
+    say("NVRTC: compiles a kernel");
     let nccl = Nccl::join(&Nccl::unique_id()?, 0, 1, 0)?;
     let ones = [Tensor::f_ones([4], (Kind::Float, Device::Cuda(0)))?];
     Nccl::all_reduce(&[(&nccl, &ones)]).and_then(|()| nccl.finish())?;

@@ -17,10 +17,11 @@ use timely::worker::Worker;
 
 use super::bootstrap::{Connections, join};
 use super::context::{CONFIG_KEY, WorkerContext};
-use super::launched::Notice;
+use super::launched::Heartbeat;
 use super::mesh::Mesh;
 use super::supervise::{Activities, ControlLink, Diagnostics, Outboxes, Supervisor, Tracing};
 use super::{Cluster, Topology};
+use crate::device::ReportCrashes;
 use crate::panics;
 use crate::{Error, Result};
 
@@ -77,6 +78,8 @@ impl Cluster {
     /// This part is not generic, so that Timely's start-up is compiled only once.
     fn execute_dyn(&self, work: Box<Work>) -> Result<()> {
         crate::device::install_allocator();
+        let _crashes = ReportCrashes::install();
+        let _heartbeat = self.launch().map(|_| Heartbeat::start(self.peer_timeout())).transpose()?;
         let joined = self.connect()?;
         let Joined { topology, mesh, supervisor, diagnostics, .. } = &joined;
         let closing = mesh.clone();
@@ -122,9 +125,6 @@ impl Cluster {
     fn connect(&self) -> Result<Joined> {
         let (topology, peers) = self.membership()?;
         panics::install_hook();
-        if self.launch().is_some() {
-            Notice::Pid(std::process::id()).send();
-        }
         let tracing = self.timeline.as_ref().map(|path| Tracing::new(path, topology));
         let tracing = tracing.transpose().map_err(|error| self.abandon(error))?;
         let (links, addresses) = join(self, topology, peers)?;
@@ -163,11 +163,7 @@ impl Cluster {
             return Ok((local.into_iter().map(AllocatorBuilder::Process).collect(), Box::new(())));
         }
         let counted = |link: &Connections| joined.mesh.count_writes_to(&link.data);
-        let sockets = joined
-            .links
-            .iter()
-            .map(|link| link.as_ref().map(counted).transpose())
-            .collect::<Result<_, _>>()?;
+        let sockets = joined.links.iter().map(|link| link.as_ref().map(counted)).collect();
         let (builders, network) =
             initialize_networking_from_sockets(local, sockets, joined.topology.process, self.workers, hooks)?;
         Ok((builders.into_iter().map(AllocatorBuilder::Tcp).collect(), Box::new(network)))

@@ -1,6 +1,7 @@
 //! Starting workers, connecting processes, their collectives, and ending all of them when one fails.
 
 mod bootstrap;
+mod comm_thread;
 mod context;
 mod execute;
 mod group;
@@ -13,6 +14,7 @@ pub use bootstrap::Cluster;
 pub(crate) use bootstrap::{
     MOST_PROCESSES, Topology, hostfile, launched, parse_arguments, resolve_flag_clashes, schedulers,
 };
+pub(crate) use comm_thread::CommThread;
 pub(crate) use context::WorkerContext;
 pub(crate) use group::{HostTensor, ProcessGroup};
 pub(crate) use mesh::{Message, MessageKind, MessageWriter, Sent, Tag};

@@ -9,6 +9,7 @@ use tch::{Device, nn};
 use super::model::Model;
 use super::vars::{Declared, Meter, Vars};
 use crate::data::Fitted;
+use crate::device::seed_device;
 use crate::order::Key;
 use crate::{Error, Result};
 
@@ -44,7 +45,7 @@ impl Factory {
 
         let store = nn::VarStore::new(device);
         let declared = RefCell::default();
-        seed(self.key.named("libtorch weights"));
+        seed(device, self.key.named("libtorch weights"))?;
         let model = (self.build)(&Vars::new(&store, self.key, &declared, &self.fitted));
 
         let declared: Declared = declared.into_inner();
@@ -57,12 +58,12 @@ impl Factory {
 
     /// Seeds libtorch's generator, so that its own dropout differs between steps and micro-batches, and is
     /// not changed by a resume.
-    pub(crate) fn seed_libtorch(&self, step: u64, micro_batch: usize) {
+    pub(crate) fn seed_libtorch(&self, device: Device, step: u64, micro_batch: usize) -> Result<()> {
         let _generator = GENERATOR.lock().unwrap_or_else(PoisonError::into_inner);
-        seed(self.key.named("libtorch").with(step).with(micro_batch as u64));
+        seed(device, self.key.named("libtorch").with(step).with(micro_batch as u64))
     }
 }
 
-fn seed(key: Key) {
-    tch::manual_seed((key.bits() >> 1) as i64);
+fn seed(device: Device, key: Key) -> Result<()> {
+    seed_device(device, key.bits() >> 1)
 }

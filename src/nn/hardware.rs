@@ -26,13 +26,15 @@ pub enum DeviceKind {
 #[non_exhaustive]
 #[doc(alias("autocast", "amp"))]
 pub enum Precision {
-    /// Single precision throughout.
+    /// Single precision, with PyTorch's default on GPUs: only cuDNN's convolutions and RNNs use TF32.
     #[default]
     F32,
     /// As PyTorch's autocast to bfloat16.
     Bf16,
     /// As its autocast to float16, with a loss scale that all workers agree on.
     F16,
+    /// As f32, but on GPUs the products use TF32 too.
+    Tf32,
 }
 
 /// The device and the precision that one worker computes with.
@@ -56,7 +58,7 @@ impl DeviceKind {
 impl Precision {
     pub(super) fn kind(self) -> Kind {
         match self {
-            Self::F32 => Kind::Float,
+            Self::F32 | Self::Tf32 => Kind::Float,
             Self::Bf16 => Kind::BFloat16,
             Self::F16 => Kind::Half,
         }

@@ -12,7 +12,7 @@ use super::loss::{HeadLoss, Terms};
 use super::micro_batch::MicroBatch;
 use super::model::Model;
 use super::vars::Table;
-use super::weights::Weights;
+use super::weights::{ReplicaBuffers, Weights};
 use crate::device::{self, Autocast};
 
 use crate::timeline::span;
@@ -23,7 +23,7 @@ pub(crate) struct Replica {
     weights: Weights,
     /// The parameters and the buffers are in the order of the weights' own lists.
     parameters: Vec<Tensor>,
-    buffers: Vec<Tensor>,
+    buffers: ReplicaBuffers,
     /// The embedding tables, whose anchors are the last of the parameters.
     tables: Vec<Arc<Table>>,
     placement: Placement,

@@ -21,10 +21,10 @@ use timely::progress::frontier::MutableAntichain;
 use super::control::Control;
 use super::credit::Gates;
 use super::flow::Flow;
-use crate::audit::{EpochTracker, Finding, Findings, Ledger};
+use crate::audit::{EpochTracker, Findings, Ledger};
 use crate::cluster::Supervisor;
 use crate::data::Manifest;
-use crate::state::{Account, Epoch, Step, Tally, Usage};
+use crate::state::{Epoch, Finding, Step, Tally, Usage};
 
 /// The epochs that have entered the collection and wait for their findings.
 type Pending = Rc<RefCell<VecDeque<Epoch>>>;
@@ -59,18 +59,7 @@ pub(super) fn audit(steps: StreamVec<'_, u64, Step>, inputs: Inputs) -> StreamVe
     let control = inputs.control.clone();
     let manifest = inputs.manifest.clone();
     let supervisor = inputs.supervisor.clone();
-    let entries = close_ledgers(steps, inputs, pending.clone());
-
-    let is_due = |(account, _): &(Account, u32)| matches!(account, Account::Planned | Account::Added);
-    let due = entries.clone().filter(is_due);
-    let settled = entries.clone().filter(move |entry| !is_due(entry));
-    let remainders = due.concat(settled.negate()).map(|(_, block)| Finding::Remainder(block));
-    let bad = entries
-        .clone()
-        .filter(|(account, _)| *account == Account::Bad)
-        .map(|(_, block)| Finding::BadRows(block));
-    let totals = entries.map(|(account, _)| Finding::Total(account));
-    let findings = remainders.concat(totals).concat(bad).consolidate();
+    let findings = close_ledgers(steps, inputs, pending.clone()).consolidate();
 
     let epochs = check(findings.inner.broadcast(), manifest, supervisor, pending);
     gather_usage(epochs).inspect(move |epoch| control.epoch_ended(epoch))
@@ -80,7 +69,7 @@ fn close_ledgers(
     steps: StreamVec<'_, u64, Step>,
     Inputs { control, ledger, gates, tracker, manifest, supervisor, epochs }: Inputs,
     pending: Pending,
-) -> VecCollection<'_, u64, (Account, u32), Tally> {
+) -> VecCollection<'_, u64, Finding, Tally> {
     let scope = steps.scope();
     let own_blocks = (scope.index() as u32..manifest.block_rows().len() as u32).step_by(scope.peers());
     let entries: StreamVec<u64, _> = steps.unary_frontier(Pipeline, "Ledger", |capability, info| {
@@ -92,10 +81,10 @@ fn close_ledgers(
             let closes = |epoch: u64| epoch < end && !frontier.less_equal(&epoch) && control.allows(epoch);
             while let Some(time) = next.as_mut().filter(|time| closes(***time)) {
                 let epoch = **time;
-                let balances = ledger.close(epoch, own_blocks.clone());
+                let findings = ledger.close(epoch, own_blocks.clone());
                 output
                     .session(&*time)
-                    .give_iterator(balances.into_iter().map(|(key, tally)| (key, epoch, tally)));
+                    .give_iterator(findings.into_iter().map(|(key, tally)| (key, epoch, tally)));
                 pending.borrow_mut().push_back(supervisor.or_abort(tracker.borrow_mut().close(epoch)));
                 time.downgrade(&(epoch + 1));
             }

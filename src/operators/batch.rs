@@ -47,7 +47,7 @@ impl<'scope> Batch<'scope> for SampleStream<'scope> {
             window: Some((from.window, from.batched_before)),
         };
         let first = (from.epoch, from.batched.div_ceil(plan.settings.batch_size));
-        let chunks = regroup(count_rows(self), Pipeline, flow, "Batch", first, batcher);
+        let chunks = regroup(count_rows(self, false), Pipeline, flow, "Batch", first, batcher);
 
         let supervisor = flow.worker.supervisor.clone();
         let to_trainer = Exchange::new(|(worker, _): &(usize, Samples)| *worker as u64);
@@ -116,7 +116,7 @@ impl Regroup for Batcher {
         source.cursor.batched_before = batched_before;
         for counts in inputs {
             for chunk in counts.own {
-                let position = self.taken + chunk.start;
+                let position = self.taken + chunk.ranges[0].start;
                 let len = chunk.samples.len();
                 let trained = self.sent.saturating_sub(position) as usize;
                 if trained < len {

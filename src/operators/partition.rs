@@ -22,6 +22,12 @@ use crate::order::{SampleOrder, reader_of};
 use crate::state::Cursor;
 
 const MOST_WINDOWS_AHEAD: usize = 64;
+/// A window with more blocks than this has tiny ones, so several make one job for a reader.
+const JOBS_IN_WINDOW: usize = 1024;
+const MOST_BLOCKS_IN_JOB: usize = 256;
+
+/// An epoch, and some blocks to read for it.
+type Blocks = (u64, Vec<u32>);
 
 impl<'scope> Flow<'scope> {
     /// Reads each epoch's blocks in that epoch's order, as fast as they are trained.
@@ -47,14 +53,14 @@ impl<'scope> Flow<'scope> {
     }
 }
 
-fn read<'scope>(blocks: StreamVec<'scope, Time, (u64, u32)>, flow: &Flow<'scope>) -> SampleStream<'scope> {
+fn read<'scope>(blocks: StreamVec<'scope, Time, Blocks>, flow: &Flow<'scope>) -> SampleStream<'scope> {
     let ledger = flow.ledger.clone();
     let key = flow.spec.plan.key();
     let stopped = flow.gates.stop_flag();
     let manifest = flow.spec.plan.manifest.clone();
     let training = flow.trains();
     let mut reader = Reader::new(manifest.clone());
-    offload(blocks, "Read", "reader", move |(epoch, block)| {
+    let mut read_one = move |epoch, block| {
         if stopped.load(Relaxed) {
             ledger.unread(epoch, block);
             return Ok(Vec::new());
@@ -66,11 +72,18 @@ fn read<'scope>(blocks: StreamVec<'scope, Time, (u64, u32)>, flow: &Flow<'scope>
             Samples::new(rows.records.clone(), first_id, SortKey::new(block.into()), epoch, key);
         samples.training = training;
         ledger.drop_rejected(samples, &rows.rejected)
+    };
+    offload(blocks, "Read", "reader", move |(epoch, blocks): Blocks| {
+        let mut chunks = Vec::with_capacity(blocks.len());
+        for block in blocks {
+            chunks.extend(read_one(epoch, block)?);
+        }
+        Ok(chunks)
     })
 }
 
-/// Emits this worker's (epoch, block) pairs, as credit allows.
-fn own_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, (u64, u32)> {
+/// Emits this worker's blocks, as credit allows.
+fn own_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, Blocks> {
     let plan = &flow.spec.plan;
     let workers = flow.scope.peers();
     let ledger = flow.ledger.clone();
@@ -115,7 +128,9 @@ fn own_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, (u64, u32)
                 drop(ahead);
 
                 let window = windows.pop_front().expect("an epoch's last window moves on to the next");
-                let mut own: Vec<_> = window.own.iter().map(|&block| (epoch, block)).collect();
+                let jobs =
+                    window.own.chunks((window.own.len() / JOBS_IN_WINDOW).clamp(1, MOST_BLOCKS_IN_JOB));
+                let mut own: Vec<_> = jobs.map(|blocks| (epoch, blocks.to_vec())).collect();
                 output.session(&*time).give_container(&mut own);
                 let position = SourcePosition {
                     rows_before: window.rows_before as f64,

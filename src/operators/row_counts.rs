@@ -3,6 +3,8 @@
 //! Only counts travel. The order is that of the chunks' sort keys, never that of arrival, so stages
 //! may drop, add and move rows. It holds each timestamp's rows until the frontier has passed it.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 use timely::dataflow::StreamVec;
 use timely::dataflow::channels::pact::{Exchange, Pipeline};
@@ -12,6 +14,11 @@ use super::stash::{Stash, earliest};
 use super::stream::{SampleStream, Time};
 use crate::Samples;
 use crate::data::SortKey;
+
+/// A chunk costs some kilobytes beside its values, so the chunks of single images or tiny files are joined.
+const MOST_PACKED_ROWS: usize = 16;
+const MOST_PACKED_BYTES: usize = 32 << 10;
+const CHUNKS_IN_PACK: usize = 256;
 
 /// The rows of one timestamp that has at least one.
 pub(super) struct RowCounts {
@@ -26,8 +33,8 @@ pub(super) struct RowCounts {
 pub(super) struct Chunk {
     /// How many chunks come before this one.
     pub(super) index: usize,
-    /// How many rows come before this one's.
-    pub(super) start: u64,
+    /// Where its rows stand among those of all workers. Only a chunk that was packed from several has several ranges.
+    pub(super) ranges: Vec<Range<u64>>,
     pub(super) samples: Samples,
 }
 
@@ -48,11 +55,14 @@ impl ChunkSize {
 
 #[derive(Default)]
 struct Received {
-    own: Vec<Samples>,
+    /// Each has the sizes of the chunks that it holds.
+    own: Vec<(Samples, Vec<ChunkSize>)>,
+    to_pack: Vec<Samples>,
     sizes: Vec<ChunkSize>,
 }
 
-pub(super) fn count_rows(stream: SampleStream<'_>) -> StreamVec<'_, Time, RowCounts> {
+/// With `packs`, small chunks are joined while they wait.
+pub(super) fn count_rows(stream: SampleStream<'_>, packs: bool) -> StreamVec<'_, Time, RowCounts> {
     let rank = stream.scope().index();
     let peers = stream.scope().peers();
     let sizes: StreamVec<Time, (usize, ChunkSize)> = stream.clone().unary(Pipeline, "Count", |_, _| {
@@ -72,7 +82,11 @@ pub(super) fn count_rows(stream: SampleStream<'_>) -> StreamVec<'_, Time, RowCou
         let mut stash = Stash::<Received>::new();
         move |(chunks, chunks_frontier), (sizes, sizes_frontier), output| {
             chunks.for_each(|message, chunks| {
-                stash.at(&message).own.extend(chunks.drain(..).filter(|chunk| !chunk.is_empty()));
+                let received = stash.at(&message);
+                chunks
+                    .drain(..)
+                    .filter(|chunk| !chunk.is_empty())
+                    .for_each(|chunk| received.add(chunk, rank, packs));
             });
             sizes.for_each(|message, sizes| {
                 stash.at(&message).sizes.extend(sizes.drain(..).map(|(_, size)| size))
@@ -88,19 +102,56 @@ pub(super) fn count_rows(stream: SampleStream<'_>) -> StreamVec<'_, Time, RowCou
 }
 
 impl Received {
-    fn count(mut self, time: Time, rank: usize) -> RowCounts {
-        self.sizes.sort_unstable();
-        self.own.sort_by_key(|chunk| ChunkSize::of(chunk, rank));
-        let mut own = self.own.into_iter();
-        let mut counts = RowCounts { time, rows: 0, ranks: Vec::new(), own: Vec::new() };
-        for (index, size) in self.sizes.into_iter().enumerate() {
-            if size.rank == rank {
-                let samples = own.next().expect("each of our sizes has a chunk");
-                counts.own.push(Chunk { index, start: counts.rows, samples });
-            }
-            counts.ranks.push(size.rank);
-            counts.rows += size.rows;
+    fn add(&mut self, chunk: Samples, rank: usize, packs: bool) {
+        if !(packs
+            && chunk.len() <= MOST_PACKED_ROWS
+            && chunk.records().get_array_memory_size() <= MOST_PACKED_BYTES)
+        {
+            return self.keep(chunk, rank);
         }
-        counts
+        self.to_pack.push(chunk);
+        if self.to_pack.len() == CHUNKS_IN_PACK {
+            let chunks = std::mem::take(&mut self.to_pack);
+            match Samples::concat(&chunks.iter().collect::<Vec<_>>()) {
+                Ok(pack) => {
+                    self.own.push((pack, chunks.iter().map(|chunk| ChunkSize::of(chunk, rank)).collect()))
+                }
+                // The shuffle reports chunks that do not fit together.
+                Err(_) => chunks.into_iter().for_each(|chunk| self.keep(chunk, rank)),
+            }
+        }
+    }
+
+    fn keep(&mut self, chunk: Samples, rank: usize) {
+        let size = ChunkSize::of(&chunk, rank);
+        self.own.push((chunk, vec![size]));
+    }
+
+    fn count(mut self, time: Time, rank: usize) -> RowCounts {
+        std::mem::take(&mut self.to_pack).into_iter().for_each(|chunk| self.keep(chunk, rank));
+        let Self { own, mut sizes, .. } = self;
+        sizes.sort_unstable();
+        let mut rows = 0;
+        let mut starts = Vec::with_capacity(sizes.len());
+        for size in &sizes {
+            starts.push(rows);
+            rows += size.rows;
+        }
+        // An operator may have repeated a chunk, and each copy needs a place of its own.
+        let mut copies = vec![0_u32; sizes.len()];
+        let mut index_of = |size: &ChunkSize| {
+            let first = sizes.partition_point(|other| other < size);
+            copies[first] += 1;
+            first + copies[first] as usize - 1
+        };
+        let place = |(samples, parts): (Samples, Vec<ChunkSize>)| {
+            let indices: Vec<_> = parts.iter().map(&mut index_of).collect();
+            let ranges =
+                indices.iter().map(|&index| starts[index]..starts[index] + sizes[index].rows).collect();
+            Chunk { index: indices[0], ranges, samples }
+        };
+        let mut own: Vec<_> = own.into_iter().map(place).collect();
+        own.sort_by_key(|chunk| chunk.index);
+        RowCounts { time, rows, ranks: sizes.iter().map(|size| size.rank).collect(), own }
     }
 }

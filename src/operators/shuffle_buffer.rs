@@ -41,7 +41,8 @@ impl<'scope> ShuffleBuffer<'scope> for SampleStream<'scope> {
         let mut scatter =
             Scatter { order: flow.spec.plan.order(), layout, index, local, next: (epoch, shuffled_before) };
 
-        let parts = offload(count_rows(self), "Scatter", "scatter", move |window| scatter.scatter(window));
+        let parts =
+            offload(count_rows(self, true), "Scatter", "scatter", move |window| scatter.scatter(window));
         flow.gates.row_changers_before_shuffle.set(Some(flow.gates.row_changers()));
         let buffer = Buffer {
             gates: flow.gates.clone(),
@@ -93,8 +94,9 @@ impl Scatter {
         let mut parts = vec![(self.index, Part::Positions(start..self.next.1))];
         for chunk in window.own {
             let mut targets = vec![Vec::new(); worker_rows.len()];
-            for (row, &offset) in positions[chunk.start as usize..][..chunk.samples.len()].iter().enumerate()
-            {
+            let offsets =
+                chunk.ranges.iter().flat_map(|rows| &positions[rows.start as usize..rows.end as usize]);
+            for (row, &offset) in offsets.enumerate() {
                 let position = start + u64::from(offset);
                 let worker =
                     layout.worker_of(layout.micro_batch_of(layout.batch_rows, position % layout.batch_rows));

@@ -9,6 +9,7 @@ use super::control::Control;
 use super::flow::Flow;
 use crate::Result;
 use crate::audit::{EpochTracker, Ledger};
+use crate::cluster::CommThread;
 use crate::plan::Plan;
 use crate::state::{DataflowState, PhaseStart, StateDestination, StateShard};
 use crate::step::Updater;
@@ -47,6 +48,12 @@ impl StateReader {
             None => Vec::new(),
         };
         Ok(StateShard { optimizer, ledger: self.ledger.save(cursor.epoch, &finished_blocks) })
+    }
+
+    /// Frees the gradients and the optimizer's state of a dataflow that has ended, so that the next one's do
+    /// not come on top. Returns what the next one takes over.
+    pub(crate) fn release(&mut self) -> Option<Arc<CommThread>> {
+        self.updater.take()?.lock().unwrap().comm.clone()
     }
 
     /// Returns the state that all workers have in common.

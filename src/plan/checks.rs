@@ -9,6 +9,8 @@ use crate::{Error, Result};
 const MOST_MICRO_BATCHES: u64 = 1 << 16;
 const MOST_PREFETCHED: u64 = 1024;
 const MOST_THREADS: u64 = 4096;
+/// More threads than this spend their time waiting for one another.
+const THREADS_PER_CORE: usize = 4;
 
 impl Plan {
     /// Returns what the user should be told, such as a file left out, or a buffer too small to mix the data.
@@ -21,7 +23,12 @@ impl Plan {
                 order.buffer_rows
             )
         });
-        self.manifest.warnings.iter().cloned().chain(mixing).collect()
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let crowding = self.settings.threads_per_worker.filter(|&threads| threads > THREADS_PER_CORE * cores);
+        let crowding = crowding.map(|threads| {
+            format!("--threads-per-worker is {threads}, and this host has {cores} cores, so steps may be very slow")
+        });
+        self.manifest.warnings.iter().cloned().chain(mixing).chain(crowding).collect()
     }
 
     pub(crate) fn check(&self) -> Result<()> {

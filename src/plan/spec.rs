@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::builder::Plan;
+use crate::cluster::CommThread;
 use crate::data::Fitted;
 use crate::nn::Weights;
 use crate::state::{Checkpoint, PhaseStart, StateShard, TrainState};
@@ -16,6 +17,8 @@ pub(crate) struct DataflowSpec {
     pub(crate) fitted: Arc<Fitted>,
     /// The weights of a paused run or of an earlier phase, to use instead of new ones.
     pub(crate) weights: Option<Weights>,
+    /// The connection between the GPUs of the dataflow before. NCCL may hang if one ends while another starts.
+    pub(crate) comm: Option<Arc<CommThread>>,
     pub(crate) phase_start: PhaseStart,
     pub(crate) restore: Option<Restore>,
 }
@@ -42,7 +45,16 @@ impl DataflowSpec {
     /// Describes a dataflow that starts at the beginning, with new weights and no driver.
     pub(crate) fn new(plan: Plan, purpose: Purpose, fitted: Arc<Fitted>) -> Self {
         let phase_start = PhaseStart::default();
-        Self { plan, purpose, has_driver: false, fitted, weights: None, phase_start, restore: None }
+        Self {
+            plan,
+            purpose,
+            has_driver: false,
+            fitted,
+            weights: None,
+            comm: None,
+            phase_start,
+            restore: None,
+        }
     }
 
     pub(crate) fn checkpoint(&self) -> Option<&Checkpoint> {

@@ -6,11 +6,12 @@
 //! | `driver` | Builds the dataflows, and decides when to evaluate, to save and to stop. |
 //! | `callbacks` | The user's part in those decisions. |
 //! | `checkpoint` | Writes and finds checkpoints. |
+//! | `directory` | The run directory's names, checksums and lock. |
 //! | `output` | The display, the logs and the predictions. |
 
 mod api;
 pub mod callbacks;
-mod checkpoint;
+pub(crate) mod checkpoint;
 pub(crate) mod directory;
 mod driver;
 mod output;

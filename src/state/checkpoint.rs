@@ -7,13 +7,13 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use safetensors::SafeTensors;
 use serde::{Deserialize, Serialize};
 use tch::Kind;
 
 use super::epoch::EpochTotals;
 use super::ledger::LedgerEntry;
 use super::position::{PhaseStart, TrainState};
+use super::tensor_files::TensorFiles;
 use crate::data::Fitted;
 use crate::nn::{Entry, Weights, to_safetensors};
 use crate::{Error, Result};
@@ -31,13 +31,12 @@ pub(crate) struct DataflowState {
     pub(crate) updates: BTreeMap<String, u64>,
 }
 
-/// A checkpoint that has been read. The tensors are safetensors files.
-#[derive(Clone, Serialize, Deserialize)]
+/// A checkpoint to go on from. Only process 0 has its tensors, which it broadcasts piece by piece.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Checkpoint {
     pub(crate) state: DataflowState,
-    pub(crate) weights: Bytes,
-    /// Each tensor of optimizer state is named `parameter.entry`.
-    pub(crate) optimizer: Bytes,
+    #[serde(skip)]
+    files: Option<TensorFiles>,
 }
 
 /// A checkpoint to write. Both files are lists of parts, so that no tensor is copied to join them.
@@ -103,24 +102,14 @@ impl Snapshot {
     }
 }
 
-pub(crate) struct OptimizerState<'a>(SafeTensors<'a>);
-
 impl Checkpoint {
-    pub(crate) fn optimizer_state(&self) -> Result<OptimizerState<'_>> {
-        SafeTensors::deserialize(&self.optimizer).map(OptimizerState).map_err(Error::data)
+    pub(crate) fn new(state: DataflowState, files: TensorFiles) -> Self {
+        Self { state, files: Some(files) }
     }
-}
 
-impl OptimizerState<'_> {
-    /// Fills `values` from one entry of a parameter's state, from `offset` on.
-    pub(crate) fn copy(&self, parameter: &str, entry: &str, offset: usize, values: &mut [f32]) -> Result<()> {
-        let stored = self.0.tensor(&format!("{parameter}.{entry}"));
-        let target = bytemuck::cast_slice_mut(values);
-        let bytes = stored.ok().and_then(|stored| stored.data().get(4 * offset..4 * offset + target.len()));
-        let missing =
-            || cannot_resume(format!("the checkpoint's optimizer kept no {entry:?} for {parameter:?}"));
-        target.copy_from_slice(bytes.ok_or_else(missing)?);
-        Ok(())
+    /// Only process 0 may call this.
+    pub(crate) fn files(&self) -> &TensorFiles {
+        self.files.as_ref().expect("process 0 has opened the checkpoint")
     }
 }
 

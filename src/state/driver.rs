@@ -5,6 +5,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::epoch::SavedEpoch;
+use super::step::Step;
+use super::untrained::Untrained;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct DriverState {
     /// The lines of `evaluations.jsonl`.
@@ -20,6 +24,15 @@ pub(crate) struct DriverState {
     /// An evaluation is due, and has not been made.
     #[serde(rename = "evaluates")]
     pub(crate) evaluation_due: bool,
+    /// An epoch whose line in the log and whose callbacks wait for that evaluation.
+    #[serde(default)]
+    pub(crate) epoch_due: Option<SavedEpoch>,
+    /// A checkpoint is due, or a callback has asked for one.
+    #[serde(default)]
+    pub(crate) checkpoint_due: bool,
+    /// This is `None` once a step has changed the weights.
+    #[serde(default)]
+    pub(crate) untrained: Option<Untrained>,
     /// The steps at the last evaluation that was due.
     pub(crate) evaluated: Option<u64>,
     /// A description of the data that the evaluations were made on.
@@ -42,6 +55,9 @@ impl DriverState {
             best: earlier.map(|earlier| earlier.best.clone()).unwrap_or_default(),
             stopped_by: None,
             evaluation_due: false,
+            epoch_due: None,
+            checkpoint_due: false,
+            untrained: Some(Untrained::default()),
             evaluated: None,
             held_out: None,
             kept: None,
@@ -49,6 +65,10 @@ impl DriverState {
             learning_rate,
             memory: BTreeMap::new(),
         }
+    }
+
+    pub(crate) fn add_step(&mut self, step: &Step) {
+        self.untrained = self.untrained.take().and_then(|untrained| untrained.after_step(step));
     }
 
     /// Forgets the decisions of callbacks that are gone, and those of all callbacks if the evaluation data

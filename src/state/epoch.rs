@@ -1,6 +1,6 @@
 //! The record of an epoch, and the running totals from which it is made.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::step::Step;
 
@@ -32,7 +32,7 @@ pub struct Epoch {
 }
 
 /// An epoch's balance: `planned + added − dropped − untrained` rows were trained, each once.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Audit {
     /// The rows in the data.
@@ -68,6 +68,30 @@ pub struct Usage {
     pub gradient_bytes_sent: u64,
     /// The number of writes to sockets.
     pub messages_sent: u64,
+}
+
+/// An epoch in a checkpoint. It is a type of its own so that this form is no part of the public API.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct SavedEpoch(#[serde(with = "EpochFields")] pub(crate) Epoch);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Epoch")]
+struct EpochFields {
+    epoch: u64,
+    phase: u64,
+    rows: u64,
+    steps: u64,
+    #[serde(deserialize_with = "nan_if_null")]
+    loss: f64,
+    heads: Vec<(String, f64)>,
+    seconds: f64,
+    workers: Vec<Usage>,
+    audit: Audit,
+    bad_places: String,
+}
+
+fn nan_if_null<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
+    Ok(Option::deserialize(input)?.unwrap_or(f64::NAN))
 }
 
 impl Epoch {

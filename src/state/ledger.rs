@@ -24,6 +24,15 @@ pub(crate) enum Account {
 /// A tally for each account and block.
 pub(crate) type Balances = BTreeMap<(Account, u32), Tally>;
 
+/// What an epoch's tallies are summed under, over all workers.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) enum Finding {
+    /// What is left of a block after all accounts are subtracted. There should be nothing.
+    Remainder(u32),
+    Total(Account),
+    BadRows(u32),
+}
+
 pub(crate) fn add_tallies(
     balances: &mut Balances,
     tallies: impl IntoIterator<Item = ((Account, u32), Tally)>,

@@ -10,16 +10,18 @@ mod ledger;
 mod loss_scale;
 mod position;
 mod step;
+mod tensor_files;
+mod untrained;
 
 pub(crate) use checkpoint::{
-    Checkpoint, DataflowState, OptimizerState, Snapshot, StateDestination, StateShard, StateSlice,
-    cannot_resume,
+    Checkpoint, DataflowState, Snapshot, StateDestination, StateShard, StateSlice, cannot_resume,
 };
 pub(crate) use driver::DriverState;
-pub(crate) use epoch::EpochTotals;
 pub use epoch::{Audit, Epoch, Usage};
+pub(crate) use epoch::{EpochTotals, SavedEpoch};
 pub use evaluation::Evaluation;
-pub(crate) use ledger::{Account, Balances, LedgerEntry, Tally, add_tallies};
+pub(crate) use ledger::{Account, Balances, Finding, LedgerEntry, Tally, add_tallies};
 pub(crate) use loss_scale::LossScale;
 pub(crate) use position::{Cursor, PhaseStart, TrainState};
 pub use step::Step;
+pub(crate) use tensor_files::TensorFiles;

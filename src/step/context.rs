@@ -2,13 +2,11 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
-
 use crate::cluster::{ProcessGroup, WorkerContext};
 use crate::nn::{Factory, Placement, Weights, name_matches};
 use crate::plan::DataflowSpec;
 use crate::state::cannot_resume;
-use crate::{Error, Result};
+use crate::{Precision, Result};
 
 pub(crate) struct StepContext {
     pub(super) worker: WorkerContext,
@@ -25,6 +23,9 @@ impl StepContext {
         let group = &worker.group;
         let settings = &spec.plan.settings;
         let device = settings.device.device(group.topology.earlier_on_host + group.local_rank())?;
+        if device.is_cuda() {
+            crate::device::use_tf32(settings.precision == Precision::Tf32)?;
+        }
         let weights = match &spec.weights {
             Some(weights) => weights.clone(),
             None => {
@@ -41,38 +42,50 @@ impl StepContext {
     }
 }
 
-/// Gives every process the checkpoint's weights, or else process 0's.
+/// Gives every process the weights of process 0.
 fn initial_weights(group: &ProcessGroup, spec: &DataflowSpec, factory: &Factory) -> Result<Weights> {
     let weights = group.once_per_process(|| {
         crate::device::keep_freed_memory();
         let weights = Weights::new(factory, group.world_size())?;
-        if let Some(checkpoint) = spec.checkpoint() {
-            weights.load_whole(&checkpoint.weights, |problem| {
-                cannot_resume(format!("in the checkpoint, {problem}"))
-            })?;
-        } else if group.topology.process == 0 {
+        if group.topology.process == 0 {
             initialize(&weights, spec)?;
         }
         Ok(weights)
     })?;
-    if spec.checkpoint().is_none() && group.topology.processes > 1 {
+    if group.topology.processes > 1 {
         group.check_equal(|| {
             let shapes = weights.shapes().enumerate();
             shapes
                 .map(|(at, (name, shape))| (format!("tensor {at}"), format!("{name:?} {shape:?}")))
                 .collect()
         })?;
-        let file = group.broadcast(|| Ok(Bytes::from(weights.encode()?.concat())))?;
-        group.once_per_process(|| match group.topology.process {
-            0 => Ok(()),
-            _ => weights.load_safetensors(&file, &[], Error::data),
-        })?;
+        broadcast_weights(group, &weights)?;
     }
     Ok(weights)
 }
 
-/// Draws the embedding tables, and loads the file of initial weights if there is one.
+fn broadcast_weights(group: &ProcessGroup, weights: &Weights) -> Result<()> {
+    let receives = group.topology.process > 0 && group.local_rank() == 0;
+    for (index, parameter) in weights.parameters().iter().enumerate() {
+        group.broadcast_in_pieces(
+            parameter.range.len(),
+            |floats| weights.piece(index, floats),
+            |floats, bytes| if receives { weights.set_piece(index, floats, bytes) } else { Ok(()) },
+        )?;
+    }
+    let buffers = group.broadcast(|| Ok(weights.buffers().collect::<Vec<_>>()))?;
+    if receives {
+        buffers.iter().enumerate().for_each(|(index, value)| weights.set_buffer(index, value.clone()));
+    }
+    group.local_barrier((), |_, _| Ok(())).map(drop)
+}
+
+/// Loads the checkpoint. Without one, it draws the embedding tables and loads any file of initial weights.
 fn initialize(weights: &Weights, spec: &DataflowSpec) -> Result<()> {
+    if let Some(checkpoint) = spec.checkpoint() {
+        let refuse = |problem| cannot_resume(format!("in the checkpoint, {problem}"));
+        return weights.load_whole(&checkpoint.files().weights()?, refuse);
+    }
     let settings = &spec.plan.settings;
     let is_new = |name: &str| settings.new_weights.iter().any(|pattern| name_matches(pattern, name));
     weights.draw_tables(|name| settings.init_weights.is_none() || is_new(name));

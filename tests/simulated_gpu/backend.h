@@ -15,13 +15,17 @@ using c10::DeviceIndex;
 
 // devices.cpp
 struct Counts {
-  std::atomic<long> host_waits{0}, pinned_copies{0}, operators{0};
+  std::atomic<long> host_waits{0}, pinned_copies{0}, operators{0}, tf32_products{0};
+  std::atomic<long> transferred_bytes{0}, device_bytes{0}, peak_device_bytes{0};
 };
 extern Counts counts;
 DeviceIndex device_count();
 // The device that `index` names, where -1 is the current one. Throws if there is no such device.
 Device cuda(DeviceIndex index = -1);
 bool on_default_stream(Device device);
+// As in CUDA, an assert in a kernel returns nothing, and makes all later work fail.
+void trigger_assert();
+void check_health();
 
 // memory.cpp
 c10::Allocator* device_allocator();

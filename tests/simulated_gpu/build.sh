@@ -4,7 +4,9 @@
 #
 #   SIMULATED_GPUS        how many devices there are (2)
 #   SIMULATED_DRIVER      the driver's version of CUDA (13000)
-#   SIMULATED_GPU_COUNTS  a file that gets the counts of waits, pinned copies and operators at exit
+#   SIMULATED_GPU_COUNTS  a file that gets the counts of waits, copies, operators and device memory at exit
+#   SIMULATED_GPU_FAULT   the number of the operator from which on all fail with an ECC error
+#   SIMULATED_MIG         if 1, the devices are instances of one card
 #   SIMULATED_NCCL_LOG    a file that gets a line for each init, abort and destroy
 set -euo pipefail
 

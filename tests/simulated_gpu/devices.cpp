@@ -15,6 +15,7 @@ namespace {
 
 using c10::Stream;
 
+std::atomic<bool> has_asserted{false};
 thread_local DeviceIndex current_device = 0;
 // Stream 0 is the default one.
 thread_local c10::StreamId current_streams[MAX_DEVICES] = {};
@@ -24,8 +25,11 @@ __attribute__((destructor)) void write_counts() {
   if (!path || !*path) return;
   FILE* file = std::fopen(path, "w");
   if (!file) return std::perror(path);
-  std::fprintf(file, "{\"host_waits\": %ld, \"pinned_copies\": %ld, \"operators\": %ld}\n",
-               counts.host_waits.load(), counts.pinned_copies.load(), counts.operators.load());
+  std::fprintf(file,
+               R"({"host_waits": %ld, "pinned_copies": %ld, "operators": %ld, "tf32_products": %ld, )"
+               R"("transferred_bytes": %ld, "peak_device_bytes": %ld})",
+               counts.host_waits.load(), counts.pinned_copies.load(), counts.operators.load(),
+               counts.tf32_products.load(), counts.transferred_bytes.load(), counts.peak_device_bytes.load());
   std::fclose(file);
 }
 
@@ -80,7 +84,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return on_device(reinterpret_cast<void*>(stream.id()), stream.device_index());
   }
   bool queryStream(const Stream&) const override { return true; }
-  void synchronizeStream(const Stream&) const override { ++counts.host_waits; }
+  void synchronizeStream(const Stream&) const override {
+    check_health();
+    ++counts.host_waits;
+  }
   void recordDataPtrOnStream(const c10::DataPtr& data, const Stream& stream) const override {
     checked(stream.device());
     checked(data.device());
@@ -131,6 +138,14 @@ Device cuda(DeviceIndex index) {
   if (index == -1) index = current_device;
   TORCH_CHECK(index >= 0 && index < device_count(), "CUDA error: invalid device ordinal");
   return Device(c10::kCUDA, index);
+}
+
+void trigger_assert() { has_asserted = true; }
+
+void check_health() {
+  static const char* fault = std::getenv("SIMULATED_GPU_FAULT");
+  TORCH_CHECK(!has_asserted, "CUDA error: device-side assert triggered");
+  TORCH_CHECK(!fault || counts.operators < std::atol(fault), "CUDA error: uncorrectable ECC error encountered");
 }
 
 bool on_default_stream(Device device) { return current_streams[device.index()] == 0; }

@@ -1,7 +1,7 @@
 // The functions of NVIDIA's driver that give its version, and tell one GPU from another.
 
+#include <cstdio>
 #include <cstdlib>
-#include <cstring>
 
 static int setting(const char* name, int otherwise) {
   const char* text = std::getenv(name);
@@ -23,7 +23,7 @@ extern "C" int cuDeviceGet(int* device, int ordinal) {
   return 0;
 }
 
-extern "C" int cuDeviceGetUuid_v2(char* uuid, int device) {
-  std::memset(uuid, device + 1, 16);
+extern "C" int cuDeviceGetPCIBusId(char* id, int length, int device) {
+  std::snprintf(id, length, "0000:%02x:00.0", setting("SIMULATED_MIG", 0) ? 0 : device);
   return 0;
 }

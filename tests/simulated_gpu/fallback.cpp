@@ -1,4 +1,5 @@
 // Every other operator: check the devices as CUDA does, then run the CPU's kernel on twins.
+#include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
@@ -93,7 +94,9 @@ class OnHost final : public c10::OperatorKernel {
     TORCH_CHECK(schema.name() != "aten::native_batch_norm_backward" ||
                     (args[5].isTensor() && args[5].toTensor().defined()),
                 "save_mean should always be defined");
+    check_health();
     ++counts.operators;
+    counts.tf32_products += product_ && at::globalContext().allowTF32CuBLAS();
     if (waits_) counts.host_waits += waits_(Arguments(args, count));
 
     Twins twins;
@@ -105,6 +108,7 @@ class OnHost final : public c10::OperatorKernel {
       else
         map_tensors(args[i], [&](const Tensor& tensor) { return twins.host(tensor); });
     }
+    if (schema.name() == "aten::nll_loss_forward") assert_classes(args);
     std::optional<c10::ScalarType> narrow = widen(schema, args);
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
     twins.write_back();
@@ -115,6 +119,15 @@ class OnHost final : public c10::OperatorKernel {
   }
 
  private:
+  // The CPU's kernel would throw at once.
+  static void assert_classes(IValue* args) {
+    Tensor classes = args[1].toTensor(), clamped = classes.clamp(0, args[0].toTensor().size(-1) - 1);
+    if (classes.ne(clamped).logical_and(classes.ne(args[4].toInt())).any().item<bool>()) {
+      trigger_assert();
+      args[1] = clamped;
+    }
+  }
+
   static bool is_generator(const c10::Argument& argument) {
     auto* optional = argument.type()->castRaw<c10::OptionalType>();
     return optional && optional->getElementType()->kind() == c10::TypeKind::GeneratorType;

@@ -80,6 +80,7 @@ Tensor& set_nothing(Tensor& self) {
 }
 
 void count_transfer(const Tensor& to, const Tensor& from, bool non_blocking) {
+  counts.transferred_bytes += to.nbytes();
   // Pinning is lost where CUDA stages the host's side in a pageable tensor: to gather strided
   // data, and to convert the type in a blocking copy.
   const Tensor& host = to.is_cuda() ? from : to;
@@ -98,6 +99,7 @@ void count_transfer(const Tensor& to, const Tensor& from, bool non_blocking) {
 
 Tensor& copy(Tensor& self, const Tensor& from, bool non_blocking) {
   if (from._is_zerotensor()) return self.zero_();
+  check_health();
   ++counts.operators;
   Twins twins;
   twins.host(self).copy_(twins.host(from));

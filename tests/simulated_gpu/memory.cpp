@@ -87,8 +87,14 @@ bool is_pinned(const void* address) {
 
 c10::DataPtr adopt(c10::Storage host, Device device) {
   void* address = on_device(host.data(), device.index());
-  return {address, new c10::Storage(std::move(host)),
-          [](void* owner) { delete static_cast<c10::Storage*>(owner); }, device};
+  long now = counts.device_bytes += host.nbytes(), peak = counts.peak_device_bytes;
+  while (now > peak && !counts.peak_device_bytes.compare_exchange_weak(peak, now)) {
+  }
+  const auto release = [](void* owner) {
+    std::unique_ptr<c10::Storage> storage(static_cast<c10::Storage*>(owner));
+    counts.device_bytes -= storage->nbytes();
+  };
+  return {address, new c10::Storage(std::move(host)), release, device};
 }
 
 void grow(const c10::Storage& storage, size_t bytes) {

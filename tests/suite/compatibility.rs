@@ -77,7 +77,8 @@ fn a_samples_draws_and_the_ids_of_its_children_are_these() {
 }
 
 /// The program that wrote `fixtures/format-1`: `whole` to its end, and `stopped` with `max_steps(10)`,
-/// which is within an epoch and a window. It has a part of each kind that a checkpoint holds. The data is generated.
+/// which is within an epoch and a window. It also wrote `format-2/stopped`, from the same data.
+/// It has a part of each kind that a checkpoint holds. The data is generated.
 fn trainer(data: &Path) -> Trainer {
     let model = |vars: &Vars| {
         let size = vars.fitted().vocabulary("city")?.size();
@@ -127,17 +128,26 @@ fn assert_keeps(new: &Value, old: &Value, at: &str) {
 }
 
 #[test]
-fn a_run_of_format_1_resumes_to_the_end_that_it_had() {
+fn a_run_of_each_format_resumes_to_the_end_that_it_had() {
     let scratch = Scratch::new();
     Running::start(Command::new("cp").arg("-R").arg(fixture("format-1/.")).arg(scratch.path("")))
         .wait()
         .succeeded();
-    assert_eq!(scratch.json("stopped/checkpoints/step-000000000010/index.json")["format"], 1);
+    Running::start(Command::new("cp").arg("-R").arg(fixture("format-2/stopped")).arg(scratch.path("second")))
+        .wait()
+        .succeeded();
+    for (name, format) in [("stopped", 1), ("second", 2)] {
+        assert_eq!(
+            scratch.json(&format!("{name}/checkpoints/step-000000000010/index.json"))["format"],
+            format
+        );
+        assert!(!scratch.tool(&format!("audit {name}")).succeeded().stdout.contains("damaged"));
+    }
     assert_says(scratch.tool("audit whole").succeeded().stdout, &["epoch 2"]);
     scratch.tool("report whole stopped").succeeded();
 
     let expected = Tensor::read_safetensors(scratch.path("whole/model.safetensors")).unwrap();
-    for (name, epochs) in [("stopped", 2), ("afresh", 3)] {
+    for (name, epochs) in [("stopped", 2), ("second", 2), ("afresh", 3)] {
         let report = run(trainer(&scratch.path("data")).out(scratch.path(name)), 2).unwrap();
         assert_eq!(report.epochs.len(), epochs, "{name}");
         assert!(report.warnings.iter().all(|warning| warning.contains("--shuffle-buffer")), "{report:?}");

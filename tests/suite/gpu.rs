@@ -1,12 +1,15 @@
 //! The CUDA path against the CPU's, on the simulated GPUs of `tests/simulated_gpu`.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{Arc, Barrier, Mutex};
 
 use epochflow::optim::schedule::Constant;
 use epochflow::optim::{Optimizer, Update};
 use epochflow::prelude::*;
 use epochflow::reports::Report;
+use epochflow::tch::Kind;
 use epochflow::{DeviceKind, Trainer};
 
 use crate::gradients::network;
@@ -23,7 +26,7 @@ pub fn libraries() -> PathBuf {
 }
 
 /// libtorch looks for CUDA once, so a test that uses it needs a process of its own.
-fn has_two_gpus() -> bool {
+fn is_copy_on_simulated_gpus() -> bool {
     is_copy_with(&[("LD_LIBRARY_PATH", &libraries())]) && {
         run(counting(1).train(|vars| network(vars, false), Sgd::new(0.0)).device(DeviceKind::Cuda), 1)
             .unwrap();
@@ -90,7 +93,7 @@ fn dense(recipe: impl Into<Recipe>) -> Trainer {
 
 #[test]
 fn batch_norm_dropout_groups_and_clipping_give_the_cpus_model() {
-    if has_two_gpus() {
+    if is_copy_on_simulated_gpus() {
         let recipe = || {
             Recipe::new(Sgd::new(0.02).momentum(0.9))
                 .group("1.*", Averaging, Constant)
@@ -109,7 +112,7 @@ fn batch_norm_dropout_groups_and_clipping_give_the_cpus_model() {
 
 #[test]
 fn tables_and_unused_parameters_give_the_cpus_model() {
-    if has_two_gpus() {
+    if is_copy_on_simulated_gpus() {
         check(|| {
             embeddings::trainer(
                 Recipe::new(Adam::adamw(0.01, 0.1))
@@ -135,7 +138,7 @@ fn tables_and_unused_parameters_give_the_cpus_model() {
 
 #[test]
 fn a_checkpoint_moves_between_gpus_and_the_cpu_and_a_torchscript_module_trains() {
-    if has_two_gpus() {
+    if is_copy_on_simulated_gpus() {
         let scratch = Scratch::new();
         let all: [&dyn Fn() -> Trainer; 2] =
             [&|| dense(Sgd::new(0.02).momentum(0.9)), &|| embeddings::trainer(Adam::new(0.01))];
@@ -153,7 +156,7 @@ fn a_checkpoint_moves_between_gpus_and_the_cpu_and_a_torchscript_module_trains()
 
 #[test]
 fn an_overflow_is_run_again_and_what_is_not_finite_is_named() {
-    if has_two_gpus() {
+    if is_copy_on_simulated_gpus() {
         let steep = |slope| precision::steep(slope, Sgd::new(1.0)).device(DeviceKind::Cuda);
         assert_eq!(precision::weight(&run(steep(100.0), 2).unwrap()), -100.0);
         assert_says(run(steep(1e30), 2).unwrap_err(), &["step 0", "the gradient of \"weight\""]);
@@ -214,8 +217,154 @@ fn nccl_is_aborted_when_a_peer_dies_and_a_missing_gpu_is_an_error() {
 
 #[test]
 fn padded_text_trains_as_on_the_cpu() {
-    if has_two_gpus() {
+    if is_copy_on_simulated_gpus() {
         let trainer = || crate::padding::bigrams().epochs(4);
         assert_alike(&run(trainer().device(DeviceKind::Cuda), 2).unwrap(), &run(trainer(), 1).unwrap());
+    }
+}
+
+fn on_simulated_gpus(scratch: &Scratch, variables: &str, flags: &str) -> Running {
+    let libraries = libraries();
+    let all =
+        format!("LD_LIBRARY_PATH={} TMPDIR=. SIMULATED_GPU_COUNTS=counts {variables}", libraries.display());
+    scratch.start_with(&all, &format!("--device cuda --batch-size 16 --max-steps 2 {flags}"))
+}
+
+#[test]
+fn a_fault_of_the_hardware_may_be_retried() {
+    let scratch = Scratch::new();
+    for operator in [1, 60, 120, 240] {
+        let ended = on_simulated_gpus(&scratch, &format!("SIMULATED_GPU_FAULT={operator}"), "").wait();
+        ended.failed(1, &["uncorrectable ECC error"]);
+    }
+    on_simulated_gpus(&scratch, "SIMULATED_GPUS=0", "").wait().failed(1, &["finds no GPU", "nvidia-smi"]);
+}
+
+#[test]
+fn only_tf32_lets_products_use_it_and_instances_of_one_card_sum_by_copies() {
+    let scratch = Scratch::new();
+    for precision in ["f32", "tf32"] {
+        on_simulated_gpus(&scratch, "", &format!("--precision {precision}")).wait().succeeded();
+        assert_eq!(scratch.json("counts")["tf32_products"] != 0, precision == "tf32");
+    }
+    on_simulated_gpus(&scratch, "SIMULATED_MIG=1 SIMULATED_NCCL_LOG=nccl", "-w 2").wait().succeeded();
+    assert!(!scratch.path("nccl").exists());
+    let ended = on_simulated_gpus(&scratch, "TMPDIR=absent", "-w 2").wait();
+    ended.failed(1, &["NCCL failed", "absent"]);
+}
+
+#[test]
+fn a_class_out_of_range_is_named_and_never_reaches_a_kernel() {
+    if is_copy_on_simulated_gpus() {
+        for kind in 0..3 {
+            let model = move |vars: &Vars| {
+                let logits = vars.parameter("logits", &[1, 5], Init::Constant(0.0));
+                Ok(move |batch: &MicroBatch| {
+                    let classes = batch.tensor("value")? - 1;
+                    let logits = logits.expand([batch.len() as i64, 5], false);
+                    match kind {
+                        0 => Loss::cross_entropy(&logits, &classes),
+                        1 => Loss::masked_cross_entropy(&logits, &classes, &classes.lt(100)),
+                        _ => Loss::weighted_cross_entropy(&logits, &classes, &logits.get(0).ones_like()),
+                    }
+                })
+            };
+            let trainer = counting(8).batch(8).train(model, Sgd::new(0.1)).device(DeviceKind::Cuda);
+            let error = run(trainer, 1).unwrap_err();
+            assert_eq!(error.exit_status(), 2);
+            assert_says(error, &["step 0", "3 classes outside 0 to 4"]);
+        }
+    }
+}
+
+#[test]
+fn each_gpu_draws_its_own_numbers_and_the_same_in_every_run() {
+    if is_copy_on_simulated_gpus() {
+        let draws = || {
+            let seen = Arc::new(Mutex::new(BTreeSet::new()));
+            let shared = seen.clone();
+            let both_seeded = Arc::new(Barrier::new(2));
+            let model = move |vars: &Vars| {
+                let weight = vars.parameter("weight", &[], Init::Constant(0.0));
+                let (seen, both_seeded) = (shared.clone(), both_seeded.clone());
+                Ok(move |batch: &MicroBatch| {
+                    both_seeded.wait();
+                    let draw = Tensor::randint(1 << 40, [], (Kind::Int64, batch.device()));
+                    seen.lock().unwrap().insert(draw.int64_value(&[]));
+                    Loss::global(&weight)
+                })
+            };
+            run(counting(12).batch(4).train(model, Sgd::new(0.0)).device(DeviceKind::Cuda), 2).unwrap();
+            seen.lock().unwrap().clone()
+        };
+        let first = draws();
+        assert_eq!((first.len(), &first), (6, &draws()));
+    }
+}
+
+/// Returns the simulation's counts and NCCL's log for a run in a copy of this binary, where it does not return.
+fn counts_of(variant: &str, trainer: impl FnOnce() -> Trainer) -> (serde_json::Value, String) {
+    const VARIANT: &str = "EPOCHFLOW_TEST_VARIANT";
+    match std::env::var(VARIANT) {
+        Ok(wanted) if wanted == variant => {
+            run(trainer().device(DeviceKind::Cuda), 2).unwrap();
+            std::process::exit(0);
+        }
+        Ok(_) => return Default::default(),
+        Err(_) => {}
+    }
+    let scratch = Scratch::new();
+    let mut copy = Command::new(std::env::current_exe().unwrap());
+    copy.args([std::thread::current().name().unwrap(), "--exact"]).current_dir(scratch.path(""));
+    copy.envs([(VARIANT, variant), ("SIMULATED_GPU_COUNTS", "counts"), ("SIMULATED_NCCL_LOG", "nccl")]);
+    Running::start(copy.env("LD_LIBRARY_PATH", libraries())).wait().succeeded();
+    (scratch.json("counts"), String::from_utf8(scratch.bytes("nccl")).unwrap())
+}
+
+#[test]
+fn a_new_phase_holds_no_second_optimizer_state_and_keeps_its_connection() {
+    let one_phase = || {
+        let model = |vars: &Vars| {
+            let table = Embedding::new(vars / "table", 1 << 17, 8, Init::Constant(0.0))?;
+            Ok(move |batch: &MicroBatch| Loss::per_row(&table.forward(&batch.tensor("value")?, batch)?))
+        };
+        counting(8).batch(4).train(model, Adam::new(0.1))
+    };
+    let (one, _) = counts_of("one", one_phase);
+    let (two, nccl) = counts_of("two", || one_phase().then(counting(8).batch(4), Adam::new(0.1)));
+    let [one, two] = [one, two].map(|counts| counts["peak_device_bytes"].as_f64().unwrap());
+    assert!(one > 2.0 * 3.0 * 4e6 && two < 1.02 * one, "{one} and {two}");
+    assert_eq!(nccl.matches("init").count(), 2, "{nccl}");
+}
+
+fn with_large_buffer(steps: i64, changes: bool) -> Trainer {
+    let model = move |vars: &Vars| {
+        let weight = vars.parameter("weight", &[], Init::Constant(1.0));
+        let table = vars.buffer("table", Tensor::ones([1 << 18], (Kind::Float, vars.device())));
+        Ok(move |_: &MicroBatch| {
+            if changes {
+                // This write bypasses the version counter.
+                let _ = table.data().get(7).f_mul_scalar_(2.0)?;
+            }
+            Loss::global(&(&weight * table.get(7)))
+        })
+    };
+    counting(2 * steps).batch(2).train(model, Sgd::new(0.1)).micro_batches(2)
+}
+
+#[test]
+fn a_constant_buffer_stays_on_its_gpu() {
+    let counts = [("2", 2), ("12", 12)]
+        .map(|(variant, steps)| counts_of(variant, || with_large_buffer(steps, false)).0);
+    let [few, many] = counts.map(|counts| counts["transferred_bytes"].as_u64().unwrap());
+    assert!(many - few < 10_000, "{few} and {many}");
+}
+
+#[test]
+fn a_large_buffer_that_changes_is_read_back() {
+    if is_copy_on_simulated_gpus() {
+        let report = run(with_large_buffer(4, true).device(DeviceKind::Cuda), 1).unwrap();
+        assert_eq!(report.weights.tensors().unwrap()["table"].double_value(&[7]), 16.0);
+        assert_alike(&report, &run(with_large_buffer(4, true), 1).unwrap());
     }
 }

@@ -96,8 +96,13 @@ fn one_label_here_and_nine_there_count_as_ten() {
 
 #[test]
 fn a_batch_with_no_labels_changes_nothing() {
-    let report = run(partly_labelled(|_| false).epochs(2), 2).unwrap();
-    assert_eq!((scalar(&report, "guess"), report.epochs[1].rows), (1.0, 20));
+    let scratch = crate::processes::Scratch::new();
+    let error = run(partly_labelled(|_| false).epochs(2).out(scratch.path("run")), 2).unwrap_err();
+    assert_says(error, &["nothing was trained", "no step had a term in its loss"]);
+    let saved =
+        Tensor::read_safetensors(scratch.path("run/checkpoints/step-000000000002/weights.safetensors"));
+    assert_eq!(saved.unwrap()[0].1.sum(None).double_value(&[]), 1.0);
+    assert_eq!(scratch.lines("run/epochs.jsonl")[1]["rows"], 20);
 }
 
 #[test]

@@ -119,6 +119,7 @@ fn a_signal_is_passed_on_through_a_wrapper_and_a_user_error_is_not_retried() {
     }
     let ended = launch(&scratch, "-n 2 --max-restarts 2", &["false"]).wait();
     assert!(ended.status == Some(1) && ended.stderr.matches("process 0 of 2").count() == 3, "{ended:?}");
+    assert_says(ended.stderr, &["restart 1 of 2\n", "restart 2 of 2 in 4s"]);
 }
 
 #[test]
@@ -192,4 +193,55 @@ fn sixteen_processes_of_four_workers_give_the_bytes_of_one_worker() {
     assert_eq!(scratch.json("many/run.json")["cluster"]["processes"], 16);
     assert!(scratch.bytes("many/model.safetensors") == scratch.bytes("alone/model.safetensors"));
     assert_eq!(scratch.samples("many"), scratch.samples("alone"));
+}
+
+#[test]
+fn a_straggler_or_a_lone_frozen_process_is_named_and_restarted_and_a_signal_ends_the_wait() {
+    let scratch = Scratch::new();
+    let straggler = "[ $EPOCHFLOW_PROCESS = 0 ] || [ -e tried ] || { : > tried; sleep 170; }";
+    let ended =
+        launch(&scratch, "-n 2 --timeout 1 --max-restarts 1", &["sh", "-c", straggler]).wait().succeeded();
+    assert_says(ended.stderr, &["process 1 on localhost did not end within 1s", "restart 1 of 1"]);
+
+    let training = "--epochs 1000 --batch-size 24 --timeout 5 --out run";
+    let launcher = train(&scratch, "-n 1 --max-restarts 5", training);
+    scratch.wait_for_a_step("run");
+    let first = pid(&scratch, "pid-0");
+    kill("STOP", &first);
+    wait_until(|| launcher.stderr().contains("restart 1"));
+    assert_says(launcher.stderr(), &["process 0 on localhost showed no life for 5s"]);
+    let before = steps(&scratch, "run");
+    wait_until(|| pid(&scratch, "pid-0") != first && steps(&scratch, "run") > before);
+    kill("STOP", &pid(&scratch, "pid-0"));
+    launcher.signal("TERM");
+    let ended = launcher.wait();
+    assert!(ended.status == Some(1) && !ended.stderr.contains("restart 2"), "{ended:?}");
+}
+
+#[test]
+fn silence_after_a_run_or_behind_a_filter_is_no_failure() {
+    let scratch = Scratch::new();
+    let scripts = [
+        r#""$0" --max-steps 1 --timeout 1; sleep 3"#,
+        r#""$0" --max-steps 1 --timeout 1 2>&1 | (head -2; sleep 3; cat) >&2"#,
+    ];
+    let launchers = scripts.map(|script| launch(&scratch, "-n 1", &["sh", "-c", script, AUTOENCODER]));
+    launchers.into_iter().for_each(|launcher| drop(launcher.wait().succeeded()));
+}
+
+#[test]
+fn logins_are_paced_and_an_alias_is_resolved() {
+    let scratch = Scratch::new();
+    // Like sshd, this drops a login if ten others are under way.
+    let ssh = r#"#!/bin/sh
+        [ "$1" = -G ] && exec echo hostname 127.0.0.1
+        : > login-$$; [ $(ls login-* | wc -l) -gt 10 ] && exit 255
+        sleep 0.3; rm login-$$; exec sh -c "$2""#;
+    let path = scratch.write("bin/ssh", ssh);
+    fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    scratch.write("hosts", "alias slots=24");
+    let mut command = Command::new(env!("CARGO_BIN_EXE_epochflow"));
+    command.current_dir(scratch.path("")).args(["launch", "--ssh", "bin/ssh", "-h", "hosts", "--"]);
+    let ended = Running::start(command.args(["printenv", "EPOCHFLOW_MEET"])).wait().succeeded();
+    assert_eq!(ended.stdout.matches("] 127.0.0.1:").count(), 24, "{ended:?}");
 }

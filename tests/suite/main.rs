@@ -5,7 +5,9 @@ mod bad_rows;
 mod callbacks;
 mod command_line;
 mod compatibility;
+mod damage;
 mod embeddings;
+mod endings;
 mod evaluation;
 mod failures;
 mod features;
@@ -21,6 +23,7 @@ mod kills;
 mod launcher;
 mod layers;
 mod layout;
+mod limits;
 #[cfg(feature = "object-stores")]
 mod object_stores;
 mod once;

@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use crate::formats::{FILES, by_label, digits, expected};
 use crate::processes::{CHECKOUT, Running, Scratch, wait_until};
+use crate::resume::{assert_same_run, checkpoints};
 use crate::support::*;
 
 struct Server {
@@ -33,6 +34,10 @@ impl Server {
             panic!("{:?}", _running.wait());
         }
         Self { address: format!("127.0.0.1:{}", port().trim()), _running }
+    }
+
+    fn variables(&self) -> String {
+        format!("AWS_ENDPOINT=http://{} AWS_ACCESS_KEY_ID=test AWS_SECRET_ACCESS_KEY=test", self.address)
     }
 
     fn s3(&self, key: &str) -> Source {
@@ -64,6 +69,9 @@ fn every_format_is_read_through_pages_errors_and_cuts() {
     for name in FILES {
         assert_eq!(digits(name, server.s3(name)).unwrap(), expected(0..23), "{name}");
     }
+    for marker in ["spark|v1.0|", "spark|label=0|", "spark|"] {
+        ask(&server.address, &format!("/mark/{marker}"));
+    }
     for name in ["spark", "spark/", "spark/label=*/*.parquet", "folders"] {
         assert_eq!(digits("", server.s3(name)).unwrap(), expected(by_label()), "{name}");
     }
@@ -76,7 +84,12 @@ fn every_format_is_read_through_pages_errors_and_cuts() {
             .unwrap(),
         expected(0..23)
     );
-    for path in ["data/pandas.parquet", "data/pandas.parquet?signature=secret", "web/pandas.parquet"] {
+    for path in [
+        "data/pandas.parquet",
+        "data/pandas.parquet?signature=secret",
+        "web/pandas.parquet",
+        "web/a%2Fb/pandas.parquet",
+    ] {
         assert_eq!(
             digits("", format!("http://{}/{path}", server.address).into()).unwrap(),
             expected(0..23),
@@ -90,6 +103,9 @@ fn every_format_is_read_through_pages_errors_and_cuts() {
     );
 
     assert_says(rows_of(server.s3("absent")).unwrap_err(), &["s3://data/absent", "holds no data files"]);
+    ask(&server.address, "/mark/odd||part.csv");
+    let error = rows_of(server.s3("odd/")).unwrap_err();
+    assert!(error.exit_status() == 2 && error.to_string().contains("odd//part.csv"), "{error}");
     let error = rows_of(format!("http://{}/data/absent?signature=secret", server.address)).unwrap_err();
     assert!(error.exit_status() == 2 && !error.to_string().contains("secret"), "{error}");
 }
@@ -148,8 +164,7 @@ fn a_run_outlives_its_disk_with_checkpoints_in_a_store() {
     let scratch = Scratch::new();
     let server =
         Server::start(scratch.write("objects/runs/first/notes.txt", "not ours").ancestors().nth(3).unwrap());
-    let variables =
-        format!("AWS_ENDPOINT=http://{} AWS_ACCESS_KEY_ID=test AWS_SECRET_ACCESS_KEY=test", server.address);
+    let variables = server.variables();
     let common = "--steps 9 --batch-size 24 --micro-batches 2 --log-samples --checkpoint-every 2";
     let train = |flags: &str| {
         scratch
@@ -169,11 +184,102 @@ fn a_run_outlives_its_disk_with_checkpoints_in_a_store() {
     assert_eq!(scratch.samples("a"), scratch.samples("whole"));
     train("--resume --out whole").failed(2, &["holds another run than"]);
     train("--resume --out c").succeeded();
-    assert_eq!(crate::resume::checkpoints(&scratch, "c"), crate::resume::checkpoints(&scratch, "a"));
+    assert_eq!(checkpoints(&scratch, "c"), checkpoints(&scratch, "a"));
     assert_eq!(
         rows_of(server.s3("runs/first/notes.txt").csv(epochflow::data::Csv::new().header(false)))
             .unwrap()
             .len(),
         1
     );
+}
+
+fn saving(scratch: &Scratch, server: &Server, flags: &str) -> Running {
+    let common = "--steps 9 --batch-size 24 --micro-batches 2 --log-samples --checkpoint-every 2 --resume";
+    scratch.start_with(&server.variables(), &format!("{common} {flags}"))
+}
+
+#[test]
+fn damage_on_the_disk_is_mended_from_the_store_and_never_reaches_it() {
+    let scratch = Scratch::new();
+    let server = Server::start(scratch.write("objects/empty", "").parent().unwrap());
+    let train = |flags: &str| {
+        saving(&scratch, &server, &format!("--checkpoint-store s3://data/run {flags}")).wait().succeeded()
+    };
+    let cut = |name: &str| scratch.write(name, &scratch.bytes(name)[..40]);
+    let cut_checkpoint = |name: &String| cut(&format!("run/checkpoints/{name}/weights.safetensors"));
+    saving(&scratch, &server, "--out whole").wait().succeeded();
+    train("--max-steps 2 --out run");
+    train("--max-steps 3 --out run");
+
+    cut_checkpoint(&checkpoints(&scratch, "run")[0]);
+    cut("run/steps.jsonl");
+    cut("run/samples/step-000000000000.parquet");
+    let fetched =
+        ["step-000000000002\" is damaged", "steps.jsonl\" is damaged, so it is fetched", "resuming after 3"];
+    assert_says(train("--max-steps 5 --out run").stderr, &fetched);
+
+    checkpoints(&scratch, "run").iter().for_each(|name| drop(cut_checkpoint(name)));
+    assert_says(train("--out run").stderr, &["fetched from the store", "resuming after 5"]);
+    assert_same_run(&scratch, "run");
+    assert!(!train("--out elsewhere").stderr.contains("damaged"));
+    assert_same_run(&scratch, "elsewhere");
+}
+
+/// The three wait side by side.
+#[test]
+fn an_outage_of_thirty_seconds_in_a_read_or_an_upload_and_a_slow_download_are_waited_out() {
+    let scratch = Scratch::new();
+    let data = fs::read(Path::new(CHECKOUT).join("pipelines/data/fashion-mnist.parquet")).unwrap();
+    scratch.write("objects/images.parquet", data);
+    scratch.write("objects/slow.csv", "a\n1\n2\n3\n4\n5\n6\n7\n8\n9\n10\n11\n");
+    let [reads, uploads] = [(); 2].map(|()| Server::start(&scratch.path("objects")));
+    ask(&uploads.address, "/away/PUT/partNumber=2/1");
+    let uploading = saving(
+        &scratch,
+        &uploads,
+        "--train objects/images.parquet --checkpoint-store s3://data/run --out uploaded",
+    );
+
+    // Opening the file is over by the first step.
+    let flags = "--train s3://data/images.parquet --cache-mb 0 --shuffle-buffer 100 --prefetch 0 --epochs 4 --batch-size 2000 --log-samples";
+    let reading =
+        scratch.start_with(&reads.variables(), &format!("{flags} --threads-per-worker 1 --out read"));
+    scratch.wait_for_a_step("read");
+    ask(&reads.address, "/away/GET/images.parquet/1");
+    let web = Server::start(&scratch.path("objects"));
+    assert_eq!(rows_of(format!("http://{}/web/slow/slow.csv", web.address)).unwrap().len(), 11);
+    reading.wait().succeeded();
+    uploading.wait().succeeded();
+    assert!([&reads, &uploads].iter().all(|server| ask(&server.address, "/counts")["outages"] == 1));
+
+    scratch
+        .start_with(&reads.variables(), &format!("{flags} --threads-per-worker 1 --out whole"))
+        .wait()
+        .succeeded();
+    assert_same_run(&scratch, "read");
+    fs::remove_dir_all(scratch.path("whole")).unwrap();
+    saving(&scratch, &uploads, "--train objects/images.parquet --out whole").wait().succeeded();
+    assert_same_run(&scratch, "uploaded");
+    let fetching = saving(
+        &scratch,
+        &uploads,
+        "--train objects/images.parquet --checkpoint-store s3://data/run --out fetched",
+    );
+    assert_says(fetching.wait().succeeded().stderr, &["had already finished"]);
+    assert_same_run(&scratch, "fetched");
+}
+
+#[test]
+fn a_wrong_address_and_missing_credentials_are_named_without_a_long_wait() {
+    let scratch = Scratch::new();
+    let closed = format!("http://{}", free_addresses(1)[0]);
+    let read = |variables: &str| {
+        scratch.start_with(
+            &format!("AWS_ENDPOINT={closed} AWS_METADATA_ENDPOINT={closed} {variables}"),
+            "--train s3://data/a",
+        )
+    };
+    let [keyless, public] = ["", "AWS_SKIP_SIGNATURE=true"].map(read);
+    keyless.wait().failed(2, &["no credentials", "AWS_SKIP_SIGNATURE=true"]);
+    public.wait().failed(1, &["check its address", "retry_timeout: 3s"]);
 }

@@ -143,8 +143,12 @@ impl Scratch {
 
     /// The autoencoder, at the end of a shell command such as `ulimit -f 8; exec`.
     pub fn start_after(&self, arguments: &str, prepare: &str) -> Running {
+        self.start_program_after(env!("CARGO_BIN_EXE_autoencoder"), arguments, prepare)
+    }
+
+    pub fn start_program_after(&self, program: &str, arguments: &str, prepare: &str) -> Running {
         let mut command = Command::new("bash");
-        command.args(["-c", &format!(r#"{prepare} "$0" "$@""#), env!("CARGO_BIN_EXE_autoencoder")]);
+        command.args(["-c", &format!(r#"{prepare} "$0" "$@""#), program]);
         Running::start(command.current_dir(self.0.path()).args(arguments.split_whitespace()))
     }
 
@@ -179,6 +183,10 @@ impl Scratch {
         self.start_cluster(processes, arguments)
             .into_iter()
             .for_each(|process| drop(process.wait().succeeded()));
+    }
+
+    pub fn wait_for_a_step(&self, run: &str) {
+        wait_until(|| fs::metadata(self.path(run).join("steps.jsonl")).is_ok_and(|about| about.len() > 0));
     }
 
     pub fn json(&self, name: &str) -> Value {
@@ -226,6 +234,7 @@ pub fn in_processes(
     let addresses = free_addresses(processes).join(" ");
     let start = |index| {
         let mut command = Command::new(std::env::current_exe().unwrap());
+        command.env_remove("RUST_BACKTRACE");
         Running::start(
             command.args([&test, "--exact", "--nocapture"]).env(ROLE, format!("{index} {addresses}")),
         )

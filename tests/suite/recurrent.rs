@@ -91,14 +91,17 @@ fn rmse_has_river_dls_values_and_with_no_error_or_no_target_changes_nothing() {
             let guess = vars.parameter("guess", &[1], Init::Constant(0.0));
             Ok(move |batch: &MicroBatch| {
                 let target = Tensor::from_slice(&target).index_select(0, &batch.tensor("value")?);
-                Loss::rmse(&guess.expand_as(&target), &target, batch)
+                // A run needs some term, so this one stands beside the head that is left out.
+                let other = Loss::global(&guess)?.weighted(0.0);
+                Ok(Loss::rmse(&guess.expand_as(&target), &target, batch)? + other)
             })
         };
         let report = run(counting(5).batch(5).train(model, Sgd::new(1.0)), 2).unwrap();
         let loss = report.epochs[0].loss;
         let guess = report.weights.tensors().unwrap()["guess"].double_value(&[0]);
         assert!(
-            (loss - expected).abs() < 1e-4 || (expected.is_nan() && report.epochs[0].heads.is_empty()),
+            (loss - expected).abs() < 1e-4
+                || (expected.is_nan() && report.epochs[0].heads.iter().all(|(name, _)| name != "rmse")),
             "{target:?}"
         );
         assert!(if expected > 0.0 { guess > 0.0 } else { guess == 0.0 }, "{target:?}");

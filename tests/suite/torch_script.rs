@@ -72,3 +72,26 @@ fn the_example_fine_tunes_a_backbone_from_pytorch() {
     let last = scratch.lines("run/evaluations.jsonl").pop().unwrap();
     assert!(last["phase"] == 1 && last["accuracy"].as_f64().unwrap() > 0.75, "{last}");
 }
+
+#[test]
+fn weights_load_from_shards_and_by_either_name_of_a_tie() {
+    let scratch = Scratch::new();
+    Tensor::write_safetensors(&[("head", Tensor::from_slice(&[1_f32, 2.0]))], scratch.path("1.safetensors"))
+        .unwrap();
+    Tensor::write_safetensors(&[("bias", Tensor::from_slice(&[3_f32]))], scratch.path("2.safetensors"))
+        .unwrap();
+    let load = |weight_map: &str| {
+        let index =
+            scratch.write("model.safetensors.index.json", format!(r#"{{"weight_map": {{{weight_map}}}}}"#));
+        let model = |vars: &Vars| {
+            let parameters = [("words", 2), ("bias", 1)]
+                .map(|(name, len)| vars.parameter(name, &[len], Init::Constant(0.0)));
+            vars.alias("head", "words");
+            Ok(move |_: &MicroBatch| Loss::global(&Tensor::cat(&parameters, 0).sum(None)))
+        };
+        run(counting(1).batch(1).train(model, Sgd::new(0.0)).init_weights(index), 1)
+    };
+    assert_eq!(load(r#""head": "1.safetensors", "bias": "2.safetensors""#).unwrap().epochs[0].loss, 6.0);
+    assert_says(load(r#""head": "1.safetensors""#).unwrap_err(), &["\"bias\" is missing"]);
+    assert_says(load(r#""head": "3.safetensors""#).unwrap_err(), &["cannot read", "3.safetensors"]);
+}

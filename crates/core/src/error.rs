@@ -38,9 +38,9 @@ pub enum ErrorKind {
     Audit,
     /// A peer did not join, died or fell silent.
     Cluster,
-    /// SIGINT or SIGTERM ended the run after a step.
+    /// SIGINT, SIGTERM or SIGUSR1 ended the run after a step.
     Interrupted,
-    /// The system failed to read or write.
+    /// The system failed to read or write, or a GPU failed.
     Io,
 }
 
@@ -71,8 +71,11 @@ impl Error {
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
         let message = message.to_string();
         // libtorch appends its C++ stack, which `unwrap` prints with the line breaks escaped.
-        let cause = message.split("Exception raised from ").next().unwrap_or_default();
+        let cause = ["Exception raised from ", "frame #0: "]
+            .into_iter()
+            .fold(&message[..], |text, stack| text.split(stack).next().unwrap_or_default());
         let cause = cause.trim_end().trim_end_matches("\\n");
+        let kind = if kind == ErrorKind::User && is_gpu_fault(cause) { ErrorKind::Io } else { kind };
         Self { kind, message: printable(cause), row: None }
     }
 
@@ -140,6 +143,14 @@ impl Error {
             None => self,
         }
     }
+}
+
+/// Returns whether libtorch reports a GPU that has failed, is lost or is busy, which a restart may cure.
+///
+/// That surfaces in any call, and as a panic where the model unwraps, so only the text tells.
+fn is_gpu_fault(message: &str) -> bool {
+    message.contains("CUDA error:")
+        && !["device-side assert", "out of memory"].iter().any(|own| message.contains(own))
 }
 
 /// Escapes what a terminal would obey rather than show. Line breaks stay.

@@ -6,6 +6,8 @@
 
 pub mod error;
 pub mod exit;
+pub mod fuzz;
+pub mod open_files;
 pub mod order;
 pub mod panics;
 pub mod timeline;

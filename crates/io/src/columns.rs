@@ -1,6 +1,9 @@
 //! Finding columns by name or pattern. A name that no column has exactly matches one that differs
 //! only in case and in spaces around it.
 
+use std::cell::{Cell, OnceCell};
+use std::collections::{HashMap, HashSet};
+
 use arrow::datatypes::Schema;
 use glob::{MatchOptions, Pattern};
 
@@ -16,55 +19,114 @@ pub fn alike(left: &str, right: &str) -> bool {
     folded(left).eq(folded(right))
 }
 
-fn matching(schema: &Schema, matches: impl Fn(&str) -> bool) -> Vec<usize> {
-    schema.fields().iter().enumerate().filter(|(_, field)| matches(field.name())).map(|(at, _)| at).collect()
+/// Finds columns in one schema, in a time that does not grow with it once there are many to find.
+pub struct Finder<'a> {
+    schema: &'a Schema,
+    searches: Cell<usize>,
+    by_folded_name: OnceCell<HashMap<String, Vec<usize>>>,
+}
+
+impl<'a> Finder<'a> {
+    /// So many searches cost about as much as building the index.
+    const SEARCHES_WITHOUT_INDEX: usize = 16;
+
+    pub fn new(schema: &'a Schema) -> Self {
+        Self { schema, searches: Cell::new(0), by_folded_name: OnceCell::new() }
+    }
+
+    pub fn find(&self, name: &str) -> Result<Option<usize>> {
+        let found = if self.searches.replace(self.searches.get() + 1) < Self::SEARCHES_WITHOUT_INDEX {
+            let exact = self.matching(|known| known == name);
+            if exact.is_empty() { self.matching(|known| alike(known, name)) } else { exact }
+        } else {
+            let similar = self.index().get(&folded(name).collect::<String>()).cloned().unwrap_or_default();
+            let exact: Vec<_> =
+                similar.iter().copied().filter(|&at| self.schema.field(at).name() == name).collect();
+            if exact.is_empty() { similar } else { exact }
+        };
+        match found[..] {
+            [] => Ok(None),
+            [only] => Ok(Some(only)),
+            _ => Err(Error::data(format!("two columns are called {name:?}; rename one"))),
+        }
+    }
+
+    /// Returns the columns that `wanted` names: a name, a pattern, or several separated by commas.
+    pub fn select(&self, wanted: &str) -> Result<Vec<usize>> {
+        if let Some(only) = self.find(wanted)? {
+            return Ok(vec![only]);
+        }
+        if wanted.contains(',') {
+            let parts: Result<Vec<_>> = wanted.split(',').map(|part| self.select(part.trim())).collect();
+            return Ok(parts?.concat());
+        }
+        let pattern = pattern(wanted).ok_or_else(|| missing(self.schema, wanted))?;
+        let mut found = [true, false].into_iter().map(|case_sensitive| {
+            self.matching(|name| {
+                pattern.matches_with(name.trim(), MatchOptions { case_sensitive, ..MatchOptions::new() })
+            })
+        });
+        found.find(|found| !found.is_empty()).ok_or_else(|| missing(self.schema, wanted))
+    }
+
+    /// Works like [`select`](Self::select), but with `may_lack` it passes over the names that no column has.
+    pub fn select_present(&self, wanted: &str, may_lack: bool) -> Result<Vec<usize>> {
+        match self.select(wanted) {
+            Err(_) if may_lack => {
+                Ok(wanted.split(',').flat_map(|part| self.select(part.trim()).unwrap_or_default()).collect())
+            }
+            found => found,
+        }
+    }
+
+    fn matching(&self, matches: impl Fn(&str) -> bool) -> Vec<usize> {
+        let fields = self.schema.fields().iter().enumerate();
+        fields.filter(|(_, field)| matches(field.name())).map(|(at, _)| at).collect()
+    }
+
+    fn index(&self) -> &HashMap<String, Vec<usize>> {
+        self.by_folded_name.get_or_init(|| {
+            let mut index = HashMap::<_, Vec<_>>::new();
+            for (at, field) in self.schema.fields().iter().enumerate() {
+                index.entry(folded(field.name()).collect()).or_default().push(at);
+            }
+            index
+        })
+    }
+}
+
+fn pattern(text: &str) -> Option<Pattern> {
+    text.contains(['*', '?', '[']).then(|| Pattern::new(text).ok())?
 }
 
 pub fn find(schema: &Schema, name: &str) -> Result<Option<usize>> {
-    let exact = matching(schema, |known| known == name);
-    match if exact.is_empty() { matching(schema, |known| alike(known, name)) } else { exact }[..] {
-        [] => Ok(None),
-        [only] => Ok(Some(only)),
-        _ => Err(Error::data(format!("two columns are called {name:?}; rename one"))),
-    }
+    Finder::new(schema).find(name)
 }
 
-/// Returns the columns that `wanted` names: a name, a pattern, or several separated by commas.
 pub fn select(schema: &Schema, wanted: &str) -> Result<Vec<usize>> {
-    if let Some(only) = find(schema, wanted)? {
-        return Ok(vec![only]);
-    }
-    if wanted.contains(',') {
-        let parts: Result<Vec<_>> = wanted.split(',').map(|part| select(schema, part.trim())).collect();
-        return Ok(parts?.concat());
-    }
-    let pattern = Pattern::new(wanted).map_err(|_| missing(schema, wanted))?;
-    let mut found = [true, false].into_iter().map(|case_sensitive| {
-        matching(schema, |name| {
-            pattern.matches_with(name.trim(), MatchOptions { case_sensitive, ..MatchOptions::new() })
-        })
-    });
-    found.find(|found| !found.is_empty()).ok_or_else(|| missing(schema, wanted))
+    Finder::new(schema).select(wanted)
 }
 
-/// Works like [`select`], but with `may_lack` it passes over the names that no column has.
-pub fn select_present(schema: &Schema, wanted: &str, may_lack: bool) -> Result<Vec<usize>> {
-    match select(schema, wanted) {
-        Err(_) if may_lack => {
-            Ok(wanted.split(',').flat_map(|part| select(schema, part.trim()).unwrap_or_default()).collect())
+/// The names that [`select`] could give for any of several arguments.
+pub struct NameSet {
+    folded: HashSet<String>,
+    patterns: Vec<Pattern>,
+}
+
+impl NameSet {
+    pub fn new(wanted: &[String]) -> Self {
+        let parts = || wanted.iter().flat_map(|one| one.split(',').chain([&one[..]]));
+        Self {
+            folded: parts().map(|part| folded(part).collect()).collect(),
+            patterns: parts().filter_map(|part| pattern(part.trim())).collect(),
         }
-        found => found,
     }
-}
 
-/// Whether [`select`] could give `name` for one of `wanted`.
-pub fn any_matches(wanted: &[String], name: &str) -> bool {
-    let loosely = MatchOptions { case_sensitive: false, ..MatchOptions::new() };
-    let mut parts = wanted.iter().flat_map(|one| one.split(',').chain([&one[..]]));
-    parts.any(|part| {
-        alike(part, name)
-            || Pattern::new(part.trim()).is_ok_and(|pattern| pattern.matches_with(name, loosely))
-    })
+    pub fn contains(&self, name: &str) -> bool {
+        let loosely = MatchOptions { case_sensitive: false, ..MatchOptions::new() };
+        (!self.folded.is_empty() && self.folded.contains(&folded(name).collect::<String>()))
+            || self.patterns.iter().any(|pattern| pattern.matches_with(name, loosely))
+    }
 }
 
 pub fn missing(schema: &Schema, wanted: &str) -> Error {

@@ -19,6 +19,15 @@ pub fn keep_freed_memory() {
     }
 }
 
+/// Gives free pages back to the system. Each thread has its own heap, so what one has freed is no use to another.
+pub fn release_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `malloc_trim` takes an integer and locks the allocator itself.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Makes the calling thread run mostly while others wait. Only Linux has a priority for each thread.
 pub fn lower_thread_priority() {
     #[cfg(target_os = "linux")]

@@ -17,26 +17,31 @@
 mod arrow2;
 mod autocast;
 mod autograd;
+mod crashes;
 mod cuda;
 mod driver;
 mod flat;
 mod host;
+mod libraries;
 mod matrix;
 mod memory;
 mod nccl;
 mod product;
 mod shim;
 mod signals;
+mod spinning;
 mod writer;
 
 #[cfg(feature = "arrow2")]
 pub use arrow2::from_arrow2;
 pub use autocast::Autocast;
 pub use autograd::{Saved, attach_backward, backward};
-pub use cuda::{SideStream, count_gpus, upload, use_device};
+pub use crashes::{CrashNote, ReportCrashes};
+pub use cuda::{SideStream, count_gpus, seed_device, upload, use_device, use_tf32};
 pub use driver::{driver_version, gpu_identity};
 pub use flat::{ALIGNMENT, Flat};
-pub use host::{all_finite, keep_freed_memory, lower_thread_priority, vectorised};
+pub use host::{all_finite, keep_freed_memory, lower_thread_priority, release_freed_memory, vectorised};
+pub use libraries::loaded_library;
 pub use matrix::{Aligned, Matrix};
 pub use memory::{Floats, bytes_of, overwrite, tensor_from_bytes};
 pub use nccl::Nccl;

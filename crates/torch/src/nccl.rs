@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 use epochflow_core::{Error, Result};
 use tch::{Device, Kind, Tensor};
 
-use crate::cuda::{SideStream, load};
+use crate::cuda::SideStream;
+use crate::libraries::load;
 
 // These numbers are from `nccl.h`.
 const FLOAT32: c_int = 7;
@@ -73,6 +74,7 @@ struct Api {
     abort: unsafe extern "C" fn(Comm) -> c_int,
     destroy: unsafe extern "C" fn(Comm) -> c_int,
     error_string: unsafe extern "C" fn(c_int) -> *const c_char,
+    last_error: unsafe extern "C" fn(Comm) -> *const c_char,
 }
 
 impl Api {
@@ -103,6 +105,7 @@ impl Api {
             abort: function!(b"ncclCommAbort"),
             destroy: function!(b"ncclCommDestroy"),
             error_string: function!(b"ncclGetErrorString"),
+            last_error: function!(b"ncclGetLastError"),
         })
     }
 
@@ -111,9 +114,15 @@ impl Api {
         if status == SUCCESS || status == IN_PROGRESS {
             return Ok(());
         }
-        // SAFETY: NCCL has a constant string for every number.
-        let text = unsafe { CStr::from_ptr((self.error_string)(status)) }.to_string_lossy();
-        Err(Error::cluster(format!("NCCL failed: {text}; NCCL_DEBUG=WARN has it say more")))
+        // SAFETY: both return static C strings, and the second does not read its argument.
+        let [text, reason] = unsafe {
+            [(self.error_string)(status), (self.last_error)(null_mut())]
+                .map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        let reason = if reason.is_empty() { String::new() } else { format!(" ({})", reason.trim_end()) };
+        Err(Error::cluster(format!(
+            "NCCL failed: {text}{reason}; with NCCL_DEBUG=WARN it says more on standard output"
+        )))
     }
 }
 

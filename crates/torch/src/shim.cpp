@@ -13,6 +13,9 @@
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/jit/api/module.h>
 
+#include <mutex>
+#include <set>
+
 namespace {
 
 using torch::autograd::variable_list;
@@ -62,6 +65,19 @@ struct RustHook final : torch::autograd::FunctionPreHook {
   void* closure;
   size_t index;
   Deliver deliver;
+};
+
+// Python shows each warning once. C++ would repeat some in every pass, such as cuDNN's about an RNN's weights.
+struct WarnOnce final : c10::WarningHandler {
+  void process(const c10::Warning& warning) override {
+    const std::lock_guard<std::mutex> lock(mutex);
+    if (seen.emplace(warning.source_location().file, warning.source_location().line).second) {
+      c10::WarningHandler::process(warning);
+    }
+  }
+
+  std::mutex mutex;
+  std::set<std::pair<std::string, uint32_t>> seen;
 };
 
 // Returns null, or else what went wrong. The text lasts until this thread's next failure.
@@ -137,6 +153,35 @@ const char* epochflow_use_gpu(int index) noexcept {
     cuda().setDevice(c10::Device(at::kCUDA, index));
     c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   });
+}
+
+const char* epochflow_seed_gpu(int index, uint64_t seed) noexcept {
+  return attempt([&] {
+    for (const auto device : {c10::Device(at::kCPU), c10::Device(at::kCUDA, index)}) {
+      at::Generator generator = at::globalContext().defaultGenerator(device);
+      const std::lock_guard<std::mutex> lock(generator.mutex());
+      generator.set_current_seed(seed);
+    }
+  });
+}
+
+// Writes the setting only to change it, since the threads that run products read it without a lock.
+const char* epochflow_use_tf32(bool is_wanted) noexcept {
+  static std::mutex mutex;
+  static bool is_ours = false;
+  return attempt([&] {
+    const std::lock_guard<std::mutex> lock(mutex);
+    if (is_wanted ? !at::globalContext().allowTF32CuBLAS() : is_ours) {
+      at::globalContext().setAllowTF32CuBLAS(is_wanted);
+      is_ours = is_wanted;
+    }
+  });
+}
+
+void epochflow_warn_once() noexcept {
+  // It is never destroyed, since threads may outlive static objects.
+  static auto* handler = new WarnOnce;
+  c10::WarningUtils::set_warning_handler(handler);
 }
 
 // Returns a stream beside this thread's current one, and its `cudaStream_t`.

@@ -34,6 +34,7 @@ unsafe extern "C" {
     fn epochflow_flush_denormals();
     fn epochflow_install_allocator();
     safe fn epochflow_keep_large_blocks();
+    safe fn epochflow_warn_once();
     fn epochflow_version(tensor: *const C_tensor) -> i64;
 }
 
@@ -61,13 +62,17 @@ pub fn install_allocator() {
 /// Gives the calling thread an intra-op pool of `threads` for libtorch's kernels.
 ///
 /// The thread flushes denormals, and the pool inherits that when it starts. After [`install_allocator`], the
-/// thread's largest tensors are kept for reuse when they are freed.
+/// thread's largest tensors are kept for reuse when they are freed. Each of libtorch's warnings is printed once.
 pub fn prepare_compute_thread(threads: usize) {
     flush_denormals();
     epochflow_keep_large_blocks();
+    epochflow_warn_once();
     // The first query makes a thread adopt the process-wide value, which must not happen later.
     tch::get_num_threads();
     tch::set_num_threads(i32::try_from(threads).unwrap_or(i32::MAX));
+    if threads > 1 {
+        crate::spinning::stop_spinning();
+    }
 }
 
 /// Makes `tensor` use the memory of `target`, a contiguous tensor of the same shape and type.

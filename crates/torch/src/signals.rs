@@ -1,4 +1,4 @@
-//! SIGINT and SIGTERM as a request to stop after the current step.
+//! SIGINT, SIGTERM and SIGUSR1 as a request to stop after the current step.
 
 use std::ffi::c_int;
 use std::sync::Mutex;
@@ -36,11 +36,13 @@ impl CatchSignals {
         if guards.count == 1 {
             let flags = SaFlags::SA_RESTART | SaFlags::SA_RESETHAND;
             let action = SigAction::new(SigHandler::Handler(note_signal), flags, SigSet::empty());
-            for signal in [Signal::SIGINT, Signal::SIGTERM] {
+            for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGUSR1] {
                 // SAFETY: the handler only stores to an atomic.
-                let old = unsafe { sigaction(signal, &action) }.expect("SIGINT and SIGTERM can be caught");
+                let old = unsafe { sigaction(signal, &action) }.expect("these signals can be caught");
                 // A shell makes its background jobs ignore the terminal's interrupts, and they must go on doing so.
-                if matches!(old.handler(), SigHandler::SigIgn) {
+                let is_ignored = matches!(old.handler(), SigHandler::SigIgn);
+                // A program that handles SIGUSR1 has its own meaning for it.
+                if is_ignored || (signal == Signal::SIGUSR1 && !matches!(old.handler(), SigHandler::SigDfl)) {
                     restore(signal, &old);
                 } else {
                     guards.replaced.push((signal, old));
@@ -62,7 +64,7 @@ impl Drop for CatchSignals {
     }
 }
 
-fn restore(signal: Signal, old: &SigAction) {
+pub(crate) fn restore(signal: Signal, old: &SigAction) {
     // SAFETY: the callers pass an action that the system gave them for this signal.
     let _ = unsafe { sigaction(signal, old) };
 }
@@ -73,7 +75,7 @@ mod tests {
     use std::process::Command;
     use std::sync::Arc;
 
-    use signal_hook::consts::{SIGINT, SIGTERM};
+    use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
     use signal_hook::{flag, low_level};
 
     use super::*;
@@ -90,6 +92,8 @@ mod tests {
                 "handle" => drop(flag::register(SIGTERM, handled.clone()).unwrap()),
                 "handled" | "unhandled" => assert_eq!(handled.load(Relaxed), word == "handled"),
                 "term" => low_level::raise(SIGTERM).unwrap(),
+                "handle-usr1" => drop(flag::register(SIGUSR1, handled.clone()).unwrap()),
+                "usr1" => low_level::raise(SIGUSR1).unwrap(),
                 "int" => low_level::raise(SIGINT).unwrap(),
                 _ => assert_eq!(interrupted(), word == "interrupted"),
             }
@@ -104,6 +108,8 @@ mod tests {
         for (trap, script, fatal_signal) in [
             ("", "catch calm term interrupted int release calm catch term interrupted", None),
             ("", "catch catch release term interrupted", None),
+            ("", "catch usr1 interrupted term", None),
+            ("", "handle-usr1 catch usr1 calm handled", None),
             ("", "catch term term", Some(SIGTERM)),
             ("", "catch release term", Some(SIGTERM)),
             ("", "handle catch term interrupted unhandled release term term calm handled", None),

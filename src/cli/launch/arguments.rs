@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{ArgAction, Args};
 
-use super::hosts::Ssh;
+use super::ssh::Ssh;
 
 #[derive(Args)]
 #[command(disable_help_flag = true)]
@@ -26,9 +26,10 @@ pub(in crate::cli) struct Arguments {
     #[arg(long, value_name = "N")]
     pub(super) min_processes: Option<usize>,
 
-    /// How long to wait for enough hosts
-    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
-    pub(super) timeout: u32,
+    /// How long to wait for enough hosts, for a sign of life, and for the last process to end
+    /// [default: 60, the program's own --timeout, and an hour]
+    #[arg(long, value_name = "SECONDS")]
+    pub(super) timeout: Option<u32>,
 
     /// A variable to pass on to the hosts, as NAME or NAME=VALUE. May be repeated
     #[arg(short = 'x', long, value_name = "NAME")]

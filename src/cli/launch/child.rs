@@ -12,12 +12,16 @@ use std::os::unix::process::CommandExt;
 use std::process::{self, ChildStdin, Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
-use super::hosts::{Slot, Ssh, cannot_run};
+use super::hosts::Slot;
+use super::ssh::{Ssh, cannot_run};
 use crate::Result;
 use crate::cluster::launched::Notice;
 
+/// The script's arguments are the notice of the login, the directory, the program and its arguments.
 const WATCHDOG: &str = concat!(
+    r#"printf '%s\n' "$1" >&2; shift; export EPOCHFLOW_LAUNCH_STDERR="$(readlink /proc/$$/fd/2 2>/dev/null)"; "#,
     r#"while IFS= read -r epochflow_line && [ -n "$epochflow_line" ]; do export "$epochflow_line"; done; "#,
     r#"cd "$1" || exit 2; shift; exec 3<&0 </dev/null; "#,
     r#"(while read -r pid; do read -r a a a a group a </proc/$pid/stat && [ "$group" = $$ ] || pid=$$; "#,
@@ -40,6 +44,25 @@ pub(super) struct Child {
 struct Notices {
     pid: u32,
     saved: Option<u64>,
+    has_logged_in: bool,
+    /// How long the process may be silent, while it sends heartbeats.
+    timeout: Option<Duration>,
+    silence: Duration,
+    /// Heartbeats are not read while the launcher's own output is blocked.
+    blocked_relays: usize,
+}
+
+impl Notices {
+    fn add(&mut self, notice: Notice) {
+        match notice {
+            Notice::Pid(pid) => self.pid = pid,
+            Notice::Saved(steps) => self.saved = Some(steps),
+            Notice::LoggedIn => self.has_logged_in = true,
+            Notice::Alive(milliseconds) => self.timeout = Some(Duration::from_millis(milliseconds)),
+            Notice::Left => self.timeout = None,
+        }
+        self.silence = Duration::ZERO;
+    }
 }
 
 impl Child {
@@ -51,8 +74,11 @@ impl Child {
         variables: &[String],
         words: &[OsString],
     ) -> Result<Self> {
-        let script =
-            ["-c", WATCHDOG, "sh"].map(OsStr::new).into_iter().chain(words.iter().map(OsString::as_os_str));
+        let logged_in = Notice::LoggedIn.line();
+        let script = ["-c", WATCHDOG, "sh", logged_in.trim_end()]
+            .map(OsStr::new)
+            .into_iter()
+            .chain(words.iter().map(OsString::as_os_str));
         let mut command = if slot.is_local() { Command::new("/bin/sh") } else { ssh.to(&slot.login) };
         if slot.is_local() {
             command.args(script);
@@ -91,6 +117,20 @@ impl Child {
     /// Returns the steps of the newest checkpoint that the process has reported.
     pub(super) fn saved(&self) -> Option<u64> {
         self.notices.lock().unwrap().saved
+    }
+
+    pub(super) fn is_logging_in(&mut self) -> bool {
+        self.status().is_none() && !self.notices.lock().unwrap().has_logged_in
+    }
+
+    /// Adds `time` to the process's silence. Returns the limit if that is now past it, or past `shorter`.
+    pub(super) fn add_silence(&self, time: Duration, shorter: Option<Duration>) -> Option<Duration> {
+        let mut notices = self.notices.lock().unwrap();
+        if notices.blocked_relays == 0 {
+            notices.silence += time;
+        }
+        let limit = notices.timeout?.min(shorter.unwrap_or(Duration::MAX));
+        (notices.silence > limit).then_some(limit)
     }
 
     /// Asks the process to stop after its step.
@@ -146,27 +186,27 @@ fn relay(
 ) -> JoinHandle<()> {
     thread::spawn(move || {
         let mut from = BufReader::new(from);
+        let label = format!("[{index}] ");
+        let mut line = Vec::new();
         loop {
-            let mut line = format!("[{index}] ").into_bytes();
-            let label = line.len();
-            if from.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).unwrap_or(0) == 0 {
-                return;
-            }
+            let read = from.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).unwrap_or(0);
             if let Some((at, notice)) = Notice::find(&line) {
-                match notice {
-                    Notice::Pid(pid) => notices.lock().unwrap().pid = pid,
-                    Notice::Saved(steps) => notices.lock().unwrap().saved = Some(steps),
-                }
+                notices.lock().unwrap().add(notice);
+                // The notice may have come in the middle of a line, which then goes on.
                 line.truncate(at);
-                if at == label {
+                if read > 0 && (at as u64) < LONGEST_LINE {
                     continue;
                 }
             }
-            if !line.ends_with(b"\n") {
-                line.push(b'\n');
+            if line.is_empty() {
+                return;
             }
+            let whole = [label.as_bytes(), line.strip_suffix(b"\n").unwrap_or(&line), b"\n"].concat();
+            line.clear();
+            notices.lock().unwrap().blocked_relays += 1;
             // The process must go on though nobody reads.
-            let _ = to.write_all(&line);
+            let _ = to.write_all(&whole);
+            notices.lock().unwrap().blocked_relays -= 1;
         }
     })
 }

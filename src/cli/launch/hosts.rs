@@ -1,20 +1,15 @@
-//! The launcher's hostfile, and the way to its hosts.
+//! The launcher's hostfile.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
-use std::io::{Read, Seek};
 use std::net::{TcpListener, TcpStream, ToSocketAddrs};
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use super::ssh::Ssh;
 use crate::cluster::schedulers::PORTS;
 use crate::cluster::{MOST_PROCESSES, hostfile};
 use crate::{Error, Result, Rng};
 
 const LOCAL: &str = "localhost";
-const CONNECT_SECONDS: u64 = 10;
 
 /// The place of one process.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,9 +30,9 @@ impl Slot {
     }
 
     /// Returns this host with the hostfile's port, or else with one that nothing listens on.
-    pub(super) fn rendezvous_address(&self, mut rng: Rng) -> String {
-        let host = self.login.rsplit('@').next().unwrap_or_default();
-        let host = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
+    pub(super) fn rendezvous_address(&self, ssh: &Ssh, mut rng: Rng) -> String {
+        let host = if self.is_local() { LOCAL.to_owned() } else { ssh.route(&self.login).host };
+        let host = if host.contains(':') { format!("[{host}]") } else { host };
         let is_free = |port: &u16| match self.is_local() {
             true => TcpListener::bind(("127.0.0.1", *port)).is_ok(),
             false => {
@@ -51,7 +46,7 @@ impl Slot {
     }
 }
 
-/// Reads a hostfile. Each line is `[user@]host[:port] [slots=N]`, which covers Timely's hostfiles and Open MPI's.
+/// Reads a hostfile. Each line is `[user@]host[:port] [slots=N]`, which covers Timely's hostfiles.
 pub(super) fn read(path: &Path) -> Result<Vec<Slot>> {
     let mut slots = Vec::new();
     for (number, line) in hostfile::read_lines(path)? {
@@ -82,57 +77,6 @@ fn parse(line: &str) -> Option<(Slot, usize)> {
     let fits = login.chars().all(|one| is_plain(one) || (login.ends_with(']') && "[:]".contains(one)))
         && !login.starts_with('-');
     (fits && words.next().is_none()).then(|| (Slot { login: login.replace(['[', ']'], ""), port }, count))
-}
-
-/// The words of the command that runs a line of shell on a host.
-pub(super) struct Ssh(pub(super) Vec<String>);
-
-impl Ssh {
-    pub(super) fn usual() -> String {
-        format!("ssh -T -o BatchMode=yes -o ConnectTimeout={CONNECT_SECONDS} -o ServerAliveInterval=15")
-    }
-
-    pub(super) fn to(&self, login: &str) -> Command {
-        let mut command = Command::new(&self.0[0]);
-        command.args(&self.0[1..]).arg(login);
-        command
-    }
-
-    /// Returns those of `logins` that do not answer, each with the last line of ssh's errors.
-    pub(super) fn unreachable(&self, logins: BTreeSet<&String>) -> Result<BTreeMap<String, String>> {
-        let start_check = |login: &String| {
-            let stderr = tempfile::tempfile()?;
-            let check = self
-                .to(login)
-                .arg("true")
-                .stdin(Stdio::null())
-                .stdout(Stdio::null())
-                .stderr(stderr.try_clone()?)
-                .spawn();
-            Ok((login.clone(), check.map_err(|cause| cannot_run(self.0[0].as_ref(), cause))?, stderr))
-        };
-        let checks = logins.into_iter().map(start_check).collect::<Result<Vec<_>>>()?;
-        let deadline = Instant::now() + Duration::from_secs(CONNECT_SECONDS + 2);
-        let mut lost = BTreeMap::new();
-        for (login, mut check, mut stderr) in checks {
-            while matches!(check.try_wait(), Ok(None)) && Instant::now() < deadline {
-                thread::sleep(Duration::from_millis(5));
-            }
-            let _ = check.kill();
-            if !check.wait()?.success() {
-                let text = stderr
-                    .rewind()
-                    .and_then(|()| std::io::read_to_string(stderr.take(1 << 16)))
-                    .unwrap_or_default();
-                lost.insert(login, text.lines().next_back().unwrap_or("no answer").to_owned());
-            }
-        }
-        Ok(lost)
-    }
-}
-
-pub(super) fn cannot_run(program: &OsStr, cause: std::io::Error) -> Error {
-    Error::settings(format!("cannot run {program:?}: {cause}; check --ssh"))
 }
 
 #[cfg(test)]

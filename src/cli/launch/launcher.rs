@@ -1,26 +1,30 @@
 //! The launcher's loop: choose hosts, start the processes, and watch them.
 
 use std::ffi::OsString;
-use std::io::Write;
-use std::process::ExitStatus;
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
+use epochflow_core::open_files;
+
 use super::arguments::Arguments;
 use super::child::Child;
-use super::hosts::{self, Slot, Ssh};
-use super::outcome::{Outcome, interruption, is_final};
+use super::hosts::{self, Slot};
+use super::outcome::{Outcome, interruption};
+use super::ssh::{LONGEST_LOGIN, Ssh};
+use super::watch::{POLL, Watch};
+use crate::cli::output::log_launch as log;
 use crate::cluster::MOST_PROCESSES;
 use crate::cluster::launched::{LAUNCH, Launch};
 use crate::cluster::schedulers::{MEET, PROCESS, PROCESSES, TOKEN};
 use crate::device::{CatchSignals, interrupted};
 use crate::{Error, ErrorKind, Result, Rng};
 
-const POLL: Duration = Duration::from_millis(10);
-/// How long the other processes have to end by themselves once one has failed.
-const GRACE: Duration = Duration::from_secs(8);
-/// The same time when a restart will follow.
-const GRACE_BEFORE_RESTART: Duration = Duration::from_millis(500);
+const DEFAULT_WAIT_FOR_HOSTS: Duration = Duration::from_secs(60);
+/// The pauses after errors with no checkpoint between them, which may come from an outage that takes its time.
+const BACKOFF: [Duration; 3] = [Duration::ZERO, Duration::from_secs(4), Duration::from_secs(16)];
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+/// A start that has lasted so long has not failed for the same cause as the one before.
+const LONG_ATTEMPT: Duration = Duration::from_secs(300);
 /// A hostfile is read once it has been left alone for this long.
 const HOSTFILE_DEBOUNCE: Duration = Duration::from_millis(500);
 
@@ -35,10 +39,6 @@ struct Launcher {
     launch: Launch,
 }
 
-fn log(text: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stderr(), "[launch] {}", crate::error::printable(&text.to_string()));
-}
-
 impl Arguments {
     pub(in crate::cli) fn run(self) -> Result<()> {
         let most = self.processes.unwrap_or(MOST_PROCESSES);
@@ -47,10 +47,7 @@ impl Arguments {
                 "choose -n from 1 to {MOST_PROCESSES}, and --min-processes from 1 to that"
             )));
         }
-        let ssh = Ssh(self.ssh.split_whitespace().map(str::to_owned).collect());
-        if ssh.0.is_empty() {
-            return Err(Error::settings("--ssh is empty; give a command"));
-        }
+        let ssh = Ssh::new(&self.ssh)?;
         let variables = self.env.iter().map(|given| variable(given)).collect::<Result<_>>()?;
         let words = [std::env::current_dir()?.into()].into_iter().chain(self.program.clone()).collect();
         let _signals = CatchSignals::install();
@@ -79,18 +76,29 @@ impl Launcher {
     fn run(mut self) -> Result<()> {
         let mut slots = self.wait_for_hosts(None)?;
         let mut failures = 0;
+        let mut backoff = BACKOFF.iter();
         loop {
             let may_restart = failures < self.arguments.max_restarts;
-            match self.attempt(&slots, may_restart)? {
+            let started = Instant::now();
+            let saved = self.launch.saved.unwrap_or(0);
+            let outcome = self.attempt(&slots, may_restart)?;
+            if self.launch.saved.unwrap_or(0) != saved || started.elapsed() > LONG_ATTEMPT {
+                backoff = BACKOFF.iter();
+            }
+            let failure = match outcome {
                 Outcome::Done => return Ok(()),
-                Outcome::Failed(error) if !may_restart || error.kind() != ErrorKind::Cluster => {
+                Outcome::Moving => None,
+                Outcome::Lost(error) => Some((error, Duration::ZERO)),
+                Outcome::Failed(error) => Some((error, *backoff.next().unwrap_or(&LONGEST_BACKOFF))),
+            };
+            if let Some((error, pause)) = failure {
+                if !may_restart || error.kind() != ErrorKind::Cluster {
                     return Err(error);
                 }
-                Outcome::Failed(error) => {
-                    failures += 1;
-                    log(format!("{error}; restart {failures} of {}", self.arguments.max_restarts));
-                }
-                Outcome::Moving => {}
+                failures += 1;
+                let when = if pause.is_zero() { String::new() } else { format!(" in {pause:?}") };
+                log(format!("{error}; restart {failures} of {}{when}", self.arguments.max_restarts));
+                wait_until(pause, interrupted);
             }
             let before = slots[0].login.clone();
             slots = self.wait_for_hosts(Some(&before))?;
@@ -139,7 +147,7 @@ impl Launcher {
 
     /// Retries until there are enough hosts. A wrong hostfile is final only at the first start.
     fn wait_for_hosts(&mut self, first_host: Option<&str>) -> Result<Vec<Slot>> {
-        let deadline = Instant::now() + Duration::from_secs(self.arguments.timeout.into());
+        let deadline = Instant::now() + self.timeout().unwrap_or(DEFAULT_WAIT_FOR_HOSTS);
         let mut has_logged = false;
         loop {
             let chosen = self.choose(first_host, &[]);
@@ -159,6 +167,10 @@ impl Launcher {
                 chosen => return chosen,
             }
         }
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        self.arguments.timeout.map(|seconds| Duration::from_secs(seconds.into()))
     }
 
     fn last_change(&self) -> Option<SystemTime> {
@@ -185,10 +197,12 @@ impl Launcher {
     }
 
     fn start(&self, slots: &[Slot]) -> Result<Vec<Child>> {
+        // Each process has a pipe for its input, its output and its errors.
+        open_files::make_room_for(slots.len(), 3)?;
         let mut secret = [0; 5];
         getrandom::fill(bytemuck::cast_slice_mut::<u64, _>(&mut secret)).map_err(std::io::Error::from)?;
         let token: String = secret[1..].iter().map(|word| format!("{word:016x}")).collect();
-        let rendezvous = slots[0].rendezvous_address(Rng::keyed(&secret[..1]));
+        let rendezvous = slots[0].rendezvous_address(&self.ssh, Rng::keyed(&secret[..1]));
         let start = |(index, slot): (usize, &Slot)| {
             let own = [
                 (PROCESS, &index.to_string()[..]),
@@ -205,66 +219,37 @@ impl Launcher {
                 slots.len(),
                 if slot.is_local() { format!("pid {}", child.id()) } else { format!("on {}", slot.login) }
             ));
-            Ok(child)
+            Ok((index, child))
         };
-        slots.iter().enumerate().map(start).collect()
+        let all = slots.iter().enumerate();
+        let waves = if slots[0].is_local() {
+            vec![all.collect()]
+        } else {
+            self.ssh.waves(all, |(_, slot)| &slot.login)
+        };
+        let mut children = Vec::<(usize, Child)>::new();
+        for wave in waves {
+            wait_until(LONGEST_LOGIN, || !children.iter_mut().any(|(_, child)| child.is_logging_in()));
+            children.extend(wave.into_iter().map(start).collect::<Result<Vec<_>>>()?);
+        }
+        children.sort_by_key(|(index, _)| *index);
+        Ok(children.into_iter().map(|(_, child)| child).collect())
     }
 
     fn attempt(&mut self, slots: &[Slot], may_restart: bool) -> Result<Outcome> {
         let mut children = self.start(slots)?;
-        let (ended, is_moving) = self.watch(&mut children, slots, may_restart);
+        let watch = Watch { slots, may_restart, timeout: self.timeout() };
+        let outcome = watch.run(&mut children, || self.has_other_hosts(slots));
         children.iter_mut().for_each(Child::kill);
-        let deadline = Instant::now() + Duration::from_secs(3);
-        while !children.iter_mut().all(Child::is_finished) && Instant::now() < deadline {
-            sleep(POLL);
-        }
+        wait_until(Duration::from_secs(3), || children.iter_mut().all(Child::is_finished));
         self.launch.saved = children[0].saved().or(self.launch.saved);
-        Ok(Outcome::of(&ended, slots, is_moving))
+        Ok(outcome)
     }
+}
 
-    /// Waits until all processes have ended, or have had their time after a failure.
-    ///
-    /// Returns those that have ended, in that order, and whether they were stopped to move to other hosts.
-    fn watch(
-        &mut self,
-        children: &mut [Child],
-        slots: &[Slot],
-        may_restart: bool,
-    ) -> (Vec<(usize, ExitStatus)>, bool) {
-        let mut ended = Vec::<(usize, ExitStatus)>::new();
-        let mut first_failure = None;
-        let mut is_stopping = false;
-        let mut is_moving = false;
-        while ended.len() < children.len() {
-            for (index, child) in children.iter_mut().enumerate() {
-                if let Some(status) = child.status()
-                    && ended.iter().all(|(known, _)| *known != index)
-                {
-                    ended.push((index, status));
-                }
-            }
-            if ended.iter().any(|(_, status)| !status.success()) {
-                first_failure.get_or_insert_with(Instant::now);
-            }
-            let restarts = (may_restart || is_moving)
-                && !interrupted()
-                && !ended.iter().any(|(_, status)| is_final(*status));
-            let grace = if restarts { GRACE_BEFORE_RESTART } else { GRACE };
-            if first_failure.is_some_and(|time| time.elapsed() > grace) {
-                break;
-            }
-            if !is_stopping && ended.is_empty() && !interrupted() && self.has_other_hosts(slots) {
-                log("the hosts have changed, so the run stops after its step and goes on with those");
-                is_moving = true;
-            }
-            if (is_moving || interrupted()) && !std::mem::replace(&mut is_stopping, true) {
-                if !is_moving {
-                    log("stopping after this step; a second signal ends all at once");
-                }
-                children.iter_mut().for_each(Child::terminate);
-            }
-            sleep(POLL);
-        }
-        (ended, is_moving)
+fn wait_until(longest: Duration, mut is_done: impl FnMut() -> bool) {
+    let deadline = Instant::now() + longest;
+    while !is_done() && Instant::now() < deadline {
+        sleep(POLL);
     }
 }

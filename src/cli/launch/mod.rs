@@ -5,5 +5,7 @@ mod child;
 mod hosts;
 mod launcher;
 mod outcome;
+mod ssh;
+mod watch;
 
 pub(super) use arguments::Arguments;

@@ -13,6 +13,8 @@ pub(super) enum Outcome {
     Done,
     /// The processes have stopped on request, to move to other hosts.
     Moving,
+    /// A process was killed, crashed or hung.
+    Lost(Error),
     Failed(Error),
 }
 
@@ -33,7 +35,8 @@ impl Outcome {
             (_, true) => Self::Failed(interruption()),
             // A process that was still starting dies of the request to stop.
             _ if is_moving && (status.code() == Some(1) || status.signal() == Some(SIGTERM)) => Self::Moving,
-            _ => Self::Failed(Error::cluster(what)),
+            _ if status.code() == Some(1) => Self::Failed(Error::cluster(what)),
+            _ => Self::Lost(Error::cluster(what)),
         }
     }
 }

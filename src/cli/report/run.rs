@@ -10,7 +10,7 @@ use super::html::counted;
 use super::logs::{self, EpochLine, EvaluationLine, Float, Scores, StepLine};
 use super::timing::Timing;
 use crate::Result;
-use crate::cli::lines::{Balance, each_line, is_audit_error};
+use crate::cli::lines::{Balance, damaged_logs, each_line, is_audit_error};
 use crate::run::directory::{EPOCHS, EVALUATION, EVALUATIONS, FAILURE, MODEL, STEPS, UNFINISHED};
 
 #[derive(Default)]
@@ -33,12 +33,15 @@ pub(super) struct EpochCounts {
     pub(super) claimed: Option<(u64, Balance)>,
     /// The rows of its steps that were not skipped.
     pub(super) trained: u64,
+    /// Whether the counts come from a damaged log, and so are no evidence against the run.
+    pub(super) is_doubtful: bool,
 }
 
 impl EpochCounts {
-    /// Returns `None` for an epoch that is not complete.
+    /// Returns `None` for an epoch that is not complete, or cannot be checked.
     pub(super) fn passed(&self) -> Option<bool> {
-        self.claimed.as_ref().map(|(rows, balance)| balance.passes(*rows, self.trained))
+        let passed = self.claimed.as_ref().map(|(rows, balance)| balance.passes(*rows, self.trained));
+        passed.filter(|&passed| passed || !self.is_doubtful)
     }
 }
 
@@ -143,8 +146,10 @@ impl Run {
     /// The steps are read last, so that they cover the other logs even while the run writes them.
     fn read_logs(&mut self, path: &Path) -> Result<()> {
         let mut evaluations = VecDeque::<EvaluationLine>::new();
-        let epochs_cut = each_line(&path.join(EPOCHS), |line| self.add_epoch(line))?;
-        let evaluations_cut = each_line(&path.join(EVALUATIONS), |line: EvaluationLine| {
+        let damaged = damaged_logs(path)?;
+        let may_have_gaps = damaged.iter().any(|name| name == STEPS);
+        let epochs_cut = each_line(path, EPOCHS, &damaged, |line| self.add_epoch(line))?;
+        let evaluations_cut = each_line(path, EVALUATIONS, &damaged, |line: EvaluationLine| {
             if let Some(last) = evaluations.back().filter(|last| last.steps > line.steps) {
                 return Err(format!(
                     "the evaluation after {} follows that after {}",
@@ -156,10 +161,20 @@ impl Run {
             Ok(())
         })?;
         self.add_evaluations(&mut evaluations);
-        let steps_cut = each_line(&path.join(STEPS), |line| {
+        let steps_cut = each_line(path, STEPS, &damaged, |line: StepLine| {
+            if may_have_gaps {
+                self.steps = line.step.min(u64::MAX - 1);
+            }
             self.add_step(line).map(|()| self.add_evaluations(&mut evaluations))
         })?;
 
+        let is_doubtful = may_have_gaps || damaged.iter().any(|name| name == EPOCHS);
+        self.epoch_counts.values_mut().for_each(|counts| counts.is_doubtful = is_doubtful);
+        self.notes.extend(damaged.iter().map(|log| {
+            format!(
+                "{log} is damaged, so the curves and counts from it may be wrong. The model is not affected."
+            )
+        }));
         let cut = [(STEPS, steps_cut), (EPOCHS, epochs_cut), (EVALUATIONS, evaluations_cut)];
         for (log, _) in cut.into_iter().filter(|(_, is_cut)| *is_cut) {
             self.notes.push(format!("The last line of {log} is cut short, and is left out."));
@@ -202,7 +217,7 @@ impl Run {
 
     /// Adds the evaluations that were made after the steps so far.
     fn add_evaluations(&mut self, waiting: &mut VecDeque<EvaluationLine>) {
-        let due = waiting.iter().take_while(|line| line.steps == self.steps).count();
+        let due = waiting.iter().take_while(|line| line.steps <= self.steps).count();
         for EvaluationLine { scores, .. } in waiting.drain(..due) {
             self.evaluation.total.add(self.samples, scores.loss.0);
             add_each(&mut self.evaluation.heads, scores.heads, self.samples, 1);
@@ -226,8 +241,10 @@ impl Run {
         }
         self.last_phase_epochs += u64::from(self.is_last(line.phase));
         Timing::add(&mut self.timing, &line);
-        self.epoch_counts
-            .insert(line.epoch, EpochCounts { claimed: Some((line.rows, line.audit)), trained: 0 });
+        self.epoch_counts.insert(
+            line.epoch,
+            EpochCounts { claimed: Some((line.rows, line.audit)), ..EpochCounts::default() },
+        );
         Ok(())
     }
 

@@ -12,6 +12,7 @@ fn cells(counts: &EpochCounts) -> Vec<String> {
     let verdict = match counts.passed() {
         Some(true) => badge("good", "passed"),
         Some(false) => badge("bad", "FAILED"),
+        None if counts.is_doubtful => badge("open", "log damaged"),
         None => badge("open", "not complete"),
     };
     let claimed = match &counts.claimed {

@@ -4,8 +4,9 @@
 //! the mesh. A connection that fails the [handshake](super::handshake) is dropped.
 
 use std::collections::VecDeque;
-use std::io;
+use std::io::{self, Write};
 use std::net::{TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -17,18 +18,18 @@ use crate::cluster::sockets::stop_pacing;
 use crate::{Error, Result};
 
 /// Raise this whenever the messages between processes change, so that builds of one version number refuse each other.
-const PROTOCOL: u32 = 2;
+const PROTOCOL: u32 = 3;
 const POLL: Duration = Duration::from_millis(2);
 /// How long one attempt to connect may block before the deadline is looked at again.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// Past this many connections that have not finished the handshake, the oldest is dropped.
 const MOST_PENDING: usize = 256;
 
-/// The connections to one peer.
+/// The connections to one peer. Threads share the sockets, since a copy would take another descriptor.
 pub(in crate::cluster) struct Connections {
-    pub(in crate::cluster) data: TcpStream,
-    pub(in crate::cluster) control: TcpStream,
-    pub(in crate::cluster) mesh: TcpStream,
+    pub(in crate::cluster) data: Arc<TcpStream>,
+    pub(in crate::cluster) control: Arc<TcpStream>,
+    pub(in crate::cluster) mesh: Arc<TcpStream>,
     /// The port that the peer listens on.
     pub(super) port: u16,
 }
@@ -162,9 +163,11 @@ impl<'a> Connector<'a> {
             stop_pacing(socket);
         }
         if self.cluster.report {
-            eprintln!("process {}: connected to process {}", self.own.process, peer.process);
+            let _ =
+                writeln!(io::stderr(), "process {}: connected to process {}", self.own.process, peer.process);
         }
-        let [data, control, mesh] = sockets.try_into().expect("each channel has a socket");
+        let sockets: [_; CHANNELS] = sockets.try_into().expect("each channel has a socket");
+        let [data, control, mesh] = sockets.map(Arc::new);
         Ok(Connections { data, control, mesh, port: peer.port })
     }
 

@@ -164,3 +164,50 @@ impl Incoming {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Shutdown, TcpListener};
+
+    use epochflow_core::fuzz::fuzz;
+
+    use super::*;
+
+    fn hello() -> Hello {
+        Hello { process: 1, processes: 2, workers: 3, channel: 2, port: 4, version: "5".to_owned() }
+    }
+
+    /// With no token anyone can sign, so the fields must be checked too.
+    #[test]
+    fn fuzz_signed_hellos() {
+        let token = Token(Vec::new());
+        let openings = [[7; OPENING_BYTES]; 2];
+        fuzz("a hello", &hello().sign(&token, "dials", &openings)[..HELLO_BYTES], |bytes| {
+            let proof = token.mac("dials", &openings, bytes).finalize().into_bytes();
+            let Ok(signed) = [bytes, &proof].concat().try_into() else { return false };
+            let hello = Hello::verify(&signed, &token, "dials", &openings);
+            hello
+                .inspect(|hello| assert!(hello.channel < CHANNELS && hello.process < hello.processes))
+                .is_some()
+        });
+    }
+
+    #[test]
+    fn fuzz_replayed_handshakes() {
+        let token = Token(b"secret".to_vec());
+        let openings = [opening().unwrap(), opening().unwrap()];
+        let recorded = [&openings[0][..], &hello().sign(&token, "dials", &openings)].concat();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        fuzz("a handshake", &recorded, |bytes| {
+            let mut stranger = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+            // A reset leaves no port waiting.
+            socket2::SockRef::from(&stranger).set_linger(Some(Default::default())).unwrap();
+            stranger.write_all(bytes).and_then(|()| stranger.shutdown(Shutdown::Write)).unwrap();
+            let mut incoming = Incoming::new(listener.accept().unwrap().0).unwrap();
+            (0..100).any(|_| match incoming.advance(&token, &hello()) {
+                Ok(Progress::Peer(_)) => panic!("a stranger has joined"),
+                progress => matches!(progress, Ok(Progress::WrongToken)),
+            })
+        });
+    }
+}

@@ -2,8 +2,11 @@
 
 use std::net::{TcpListener, ToSocketAddrs};
 
+use epochflow_core::open_files;
+
 use super::arguments::Cluster;
 use super::connector::{Connector, PeerConnections, cannot_listen};
+use super::handshake::CHANNELS;
 use super::rendezvous;
 use super::topology::{Peers, Topology};
 use crate::error::print_warning;
@@ -35,6 +38,7 @@ fn start(
     topology: Topology,
     listen: impl FnOnce() -> Result<TcpListener>,
 ) -> Result<Connector<'_>> {
+    open_files::make_room_for(topology.processes, CHANNELS as u64)?;
     let token = cluster.find_token()?;
     let listener = listen()?;
     let local = listener.local_addr()?;

@@ -59,7 +59,7 @@ fn send_addresses(connector: &Connector, address: &str) -> Result<(PeerConnectio
     if let Ok(bytes) = coding().serialize(&reply) {
         for peer in connections.iter().flatten() {
             // A peer that has gone is reported as soon as the connections are watched.
-            let _ = (&peer.control).write_all(&bytes);
+            let _ = (&*peer.control).write_all(&bytes);
         }
     }
     Ok((connections, reply?))
@@ -70,7 +70,7 @@ fn receive_addresses(connector: &Connector, address: &String) -> Result<(PeerCon
     connector.check_all_joined(&connections, |_| Some(address))?;
     let control = &connections[0].as_ref().expect("it has joined").control;
     control.set_read_timeout(Some(connector.time_left() + REPLY_GRACE))?;
-    let reply: Result<Vec<String>> = coding().deserialize_from(control).map_err(|_| {
+    let reply: Result<Vec<String>> = coding().deserialize_from(&**control).map_err(|_| {
         Error::cluster(format!("process 0 ({address:?}) ended or gave up before all had joined; see its output, or raise --timeout"))
     })?;
     let addresses = reply?;

@@ -20,6 +20,8 @@ use crate::order::Key;
 use crate::timeline::span;
 use crate::{Error, Result};
 
+const PIECE_FLOATS: usize = 1 << 20;
+
 /// One worker's handle to a group of all workers.
 ///
 /// Every worker must make the same collective calls in the same order, so a thread that runs beside
@@ -126,6 +128,24 @@ impl ProcessGroup {
             self.other_processes().for_each(|peer| self.send_values(peer, call, 0, encoded.clone()));
         }
         Ok(value)
+    }
+
+    /// Broadcasts `len` floats a few at a time, so that no process holds a second copy of them all.
+    ///
+    /// Worker 0 calls `read` for the bytes of each range, and every worker calls `take` with them.
+    pub(crate) fn broadcast_in_pieces(
+        &self,
+        len: usize,
+        read: impl Fn(Range<usize>) -> Result<Bytes>,
+        mut take: impl FnMut(Range<usize>, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        for start in (0..len).step_by(PIECE_FLOATS) {
+            let floats = start..len.min(start + PIECE_FLOATS);
+            take(floats.clone(), &self.broadcast(|| read(floats))?)?;
+            // Worker 0 must not run ahead, or the pieces would pile up in the others' inboxes.
+            self.gather(())?;
+        }
+        Ok(())
     }
 
     /// Gives worker 0 every worker's value, in the order of the ranks. The others get an empty list at once.

@@ -38,16 +38,15 @@ struct Connection {
 impl Mesh {
     /// Starts two threads for each peer. They end when the mesh is closed and the sockets are shut down.
     pub(in crate::cluster) fn start(
-        sockets: &[(usize, &TcpStream)],
+        sockets: &[(usize, &Arc<TcpStream>)],
         workers_on_host: usize,
         track: impl Fn(&str) -> Option<Track>,
     ) -> Result<Arc<Self>> {
         let traffic = Arc::<Traffic>::default();
-        let connections =
-            sockets.iter().map(|&(peer, socket)| Ok((peer, Connection::new(socket, &traffic)?)));
+        let connections = sockets.iter().map(|&(peer, socket)| (peer, Connection::new(socket, &traffic)));
         let mesh = Arc::new(Self {
             inbox: Inbox::new(workers_on_host),
-            connections: connections.collect::<Result<_>>()?,
+            connections: connections.collect(),
             traffic,
             receive_targets: Mutex::default(),
             buffers: BufferPool::default(),
@@ -55,7 +54,7 @@ impl Mesh {
         for &(peer, socket) in sockets {
             for (name, sends) in [(format!("send to {peer}"), true), (format!("receive from {peer}"), false)]
             {
-                let guard = DisconnectOnDrop { mesh: mesh.clone(), peer, socket: socket.try_clone()? };
+                let guard = DisconnectOnDrop { mesh: mesh.clone(), peer, socket: socket.clone() };
                 let track = track(&name);
                 thread::Builder::new().name(name).spawn(move || {
                     if let Some(track) = track {
@@ -100,7 +99,7 @@ impl Mesh {
     }
 
     /// Wraps one of Timely's sockets, so that its bytes are counted with the mesh's.
-    pub(in crate::cluster) fn count_writes_to(&self, socket: &TcpStream) -> io::Result<CountingStream> {
+    pub(in crate::cluster) fn count_writes_to(&self, socket: &Arc<TcpStream>) -> CountingStream {
         CountingStream::new(socket, &self.traffic)
     }
 
@@ -148,14 +147,10 @@ impl Mesh {
 }
 
 impl Connection {
-    fn new(socket: &TcpStream, traffic: &Arc<Traffic>) -> io::Result<Self> {
+    fn new(socket: &Arc<TcpStream>, traffic: &Arc<Traffic>) -> Self {
         keep_send_queue_short(socket);
-        let writer = MessageWriter { stream: CountingStream::new(socket, traffic)?, scratch: Vec::new() };
-        Ok(Self {
-            writer: Mutex::new(writer),
-            queue: Mutex::new(Some(VecDeque::new())),
-            queued: Condvar::new(),
-        })
+        let writer = MessageWriter { stream: CountingStream::new(socket, traffic), scratch: Vec::new() };
+        Self { writer: Mutex::new(writer), queue: Mutex::new(Some(VecDeque::new())), queued: Condvar::new() }
     }
 
     fn enqueue(&self, add: impl FnOnce(&mut VecDeque<SendJob>)) {
@@ -186,7 +181,7 @@ impl Connection {
 struct DisconnectOnDrop {
     mesh: Arc<Mesh>,
     peer: usize,
-    socket: TcpStream,
+    socket: Arc<TcpStream>,
 }
 
 impl Drop for DisconnectOnDrop {

@@ -108,15 +108,14 @@ pub(crate) struct Message {
 
 impl Message {
     pub(super) fn read(header: &Header, socket: &mut impl Read, pool: &BufferPool) -> io::Result<Self> {
-        let mut metadata = vec![0; header.metadata_bytes as usize];
-        socket.read_exact(&mut metadata)?;
+        let mut metadata = Vec::new();
+        read_growing(socket, &mut metadata, header.metadata_bytes as usize)?;
         let floats = header.floats as usize;
         if floats == 0 {
             return Ok(Self { metadata, buffer: None, floats });
         }
         let mut buffer = pool.lock().unwrap().pop().unwrap_or_default();
-        buffer.resize(floats.max(buffer.len()), 0.0);
-        socket.read_exact(bytemuck::cast_slice_mut(&mut buffer[..floats]))?;
+        read_growing(socket, &mut buffer, floats)?;
         Ok(Self { metadata, buffer: Some((buffer, pool.clone())), floats })
     }
 
@@ -129,10 +128,44 @@ impl Message {
     }
 }
 
+/// Fills the first `len` items of `buffer`. It grows only as they arrive, so a damaged length takes no memory.
+fn read_growing<T: Pod>(socket: &mut impl Read, buffer: &mut Vec<T>, len: usize) -> io::Result<()> {
+    const LEAST_GROWTH: usize = 1 << 20;
+    let mut filled = 0;
+    while filled < len {
+        let end = len.min(buffer.len().max(filled + filled.max(LEAST_GROWTH)));
+        buffer.reserve_exact(end.saturating_sub(buffer.len()));
+        buffer.resize(end.max(buffer.len()), T::zeroed());
+        socket.read_exact(bytemuck::cast_slice_mut(&mut buffer[filled..end]))?;
+        filled = end;
+    }
+    Ok(())
+}
+
 impl Drop for Message {
     fn drop(&mut self) {
         if let Some((buffer, pool)) = self.buffer.take() {
             pool.lock().unwrap().push(buffer);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use epochflow_core::fuzz::fuzz;
+
+    #[test]
+    fn fuzz_mesh_messages() {
+        let metadata = bincode::serialize(&(vec!["a".to_owned()], Some(Error::user("b")))).unwrap();
+        let header = Header { tag: Tag::zeroed(), metadata_bytes: metadata.len() as u64, floats: 3 };
+        let whole = [bytemuck::bytes_of(&header), &metadata, &[0; 12]].concat();
+        fuzz("a mesh message", &whole, |bytes| {
+            let Some((header, mut rest)) = bytes.split_at_checked(size_of::<Header>()) else { return false };
+            let header: Header = bytemuck::pod_read_unaligned(header);
+            let Ok(message) = Message::read(&header, &mut rest, &BufferPool::default()) else { return false };
+            assert_eq!(message.floats().len() as u64, header.floats);
+            message.metadata::<(Vec<String>, Option<Error>)>().is_ok()
+        });
     }
 }

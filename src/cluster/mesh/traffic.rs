@@ -36,13 +36,13 @@ impl Traffic {
 
 /// A socket whose writes are added to its process's traffic.
 pub(in crate::cluster) struct CountingStream {
-    pub(super) socket: TcpStream,
+    pub(super) socket: Arc<TcpStream>,
     pub(super) traffic: Arc<Traffic>,
 }
 
 impl CountingStream {
-    pub(super) fn new(socket: &TcpStream, traffic: &Arc<Traffic>) -> io::Result<Self> {
-        Ok(Self { socket: socket.try_clone()?, traffic: traffic.clone() })
+    pub(super) fn new(socket: &Arc<TcpStream>, traffic: &Arc<Traffic>) -> Self {
+        Self { socket: socket.clone(), traffic: traffic.clone() }
     }
 }
 
@@ -52,26 +52,26 @@ impl Write for CountingStream {
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
-        let written = self.socket.write_vectored(slices)?;
+        let written = (&*self.socket).write_vectored(slices)?;
         self.traffic.bytes.fetch_add(written as u64, Relaxed);
         self.traffic.writes.fetch_add(1, Relaxed);
         Ok(written)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.socket.flush()
+        (&*self.socket).flush()
     }
 }
 
 impl Read for CountingStream {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        self.socket.read(bytes)
+        (&*self.socket).read(bytes)
     }
 }
 
 impl Stream for CountingStream {
     fn try_clone(&self) -> io::Result<Self> {
-        Self::new(&self.socket, &self.traffic)
+        Ok(Self::new(&self.socket, &self.traffic))
     }
 
     fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {

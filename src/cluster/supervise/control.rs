@@ -1,8 +1,6 @@
 //! The control link to one peer. It has threads of its own, so a slow model never delays a heartbeat.
-//!
-//! A frame is its length as 8 bytes, little-endian, and then a [`Frame`] in bincode.
 
-use std::io::{self, Read, Write};
+use std::io;
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -29,18 +27,18 @@ impl ControlLink {
     /// Starts the link's two threads. They end once both sides have failed or finished.
     pub(in crate::cluster) fn start(
         self,
-        socket: &TcpStream,
+        socket: &Arc<TcpStream>,
         outbox: Receiver<Frame>,
     ) -> Result<[JoinHandle<()>; 2]> {
         let timeout = self.supervisor.timeout;
         socket.set_read_timeout(Some(timeout))?;
-        let writing = socket.try_clone()?;
+        let writing = socket.clone();
         let write = move || {
             // A failure to write shows at the reader too, which knows more about it.
             let _ = write_frames(&writing, &outbox, LONGEST_INTERVAL.min(timeout / 4));
             let _ = writing.shutdown(Shutdown::Write);
         };
-        let reading = socket.try_clone()?;
+        let reading = socket.clone();
         let read = move || {
             if let Err(cause) = self.read_frames(&reading) {
                 let name = format!("process {} ({:?})", self.peer, self.address);
@@ -56,13 +54,9 @@ impl ControlLink {
         Ok([named("send").spawn(write)?, named("recv").spawn(read)?])
     }
 
-    fn read_frames(&self, mut socket: &TcpStream) -> io::Result<()> {
+    fn read_frames(&self, socket: &TcpStream) -> io::Result<()> {
         loop {
-            let mut length = [0; 8];
-            socket.read_exact(&mut length)?;
-            let mut body = Vec::new();
-            socket.take(u64::from_le_bytes(length)).read_to_end(&mut body)?;
-            match bincode::deserialize(&body).map_err(io::Error::other)? {
+            match Frame::read(socket)? {
                 Frame::Heartbeat => {}
                 Frame::Warning(text) => self.diagnostics.print_warning(&text),
                 Frame::Events(events) => self.diagnostics.write_events(&events),
@@ -79,16 +73,14 @@ impl ControlLink {
     }
 }
 
-fn write_frames(mut socket: &TcpStream, outbox: &Receiver<Frame>, interval: Duration) -> io::Result<()> {
+fn write_frames(socket: &TcpStream, outbox: &Receiver<Frame>, interval: Duration) -> io::Result<()> {
     loop {
         let frame = match outbox.recv_timeout(interval) {
             Ok(frame) => frame,
             Err(RecvTimeoutError::Timeout) => Frame::Heartbeat,
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
         };
-        let body = bincode::serialize(&frame).map_err(io::Error::other)?;
-        socket.write_all(&(body.len() as u64).to_le_bytes())?;
-        socket.write_all(&body)?;
+        frame.write(socket)?;
         if matches!(frame, Frame::Failed(_) | Frame::Finished) {
             return Ok(());
         }

@@ -1,5 +1,7 @@
 //! What travels on the control links: heartbeats, the first error and diagnostics, but no collective.
 
+use std::io::{self, Read, Write};
+
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +18,23 @@ pub(in crate::cluster) enum Frame {
     Failed(Error),
     /// The sender's work is done. Nothing follows.
     Finished,
+}
+
+/// On the wire, a frame is its length as 8 bytes, little-endian, and then bincode.
+impl Frame {
+    pub(super) fn read(mut socket: impl Read) -> io::Result<Self> {
+        let mut length = [0; 8];
+        socket.read_exact(&mut length)?;
+        let mut body = Vec::new();
+        socket.take(u64::from_le_bytes(length)).read_to_end(&mut body)?;
+        bincode::deserialize(&body).map_err(io::Error::other)
+    }
+
+    pub(super) fn write(&self, mut socket: impl Write) -> io::Result<()> {
+        let body = bincode::serialize(self).map_err(io::Error::other)?;
+        socket.write_all(&(body.len() as u64).to_le_bytes())?;
+        socket.write_all(&body)
+    }
 }
 
 /// A queue of frames for each other process, in their order.
@@ -45,5 +64,21 @@ impl Outboxes {
     pub(super) fn send_to_process_0(&self, frame: Frame) {
         // A link that has ended has reported why.
         let _ = self.0[0].send(frame);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use epochflow_core::fuzz::fuzz;
+
+    use super::*;
+
+    #[test]
+    fn fuzz_control_frames() {
+        for frame in [Frame::Warning("slow".to_owned()), Frame::Failed(Error::user("wrong").at_row(3))] {
+            let mut whole = Vec::new();
+            frame.write(&mut whole).unwrap();
+            fuzz("a control frame", &whole, |bytes| Frame::read(bytes).is_ok());
+        }
     }
 }

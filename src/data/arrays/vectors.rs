@@ -118,7 +118,17 @@ pub(crate) fn sum_of_numbers(array: &ArrayRef) -> Option<f64> {
     match array.data_type() {
         vectors if is_spark(vectors) => sum_of_numbers(array.as_struct().column(3)),
         numbers if numbers.is_numeric() => {
-            Some(sum(cast(array, &DataType::Float64).ok()?.as_primitive::<Float64Type>()).unwrap_or(0.0))
+            // In pieces, the converted copy stays small.
+            const PIECE: usize = 1 << 20;
+            let mut pieces =
+                (0..array.len()).step_by(PIECE).map(|at| array.slice(at, PIECE.min(array.len() - at)));
+            pieces.try_fold(0.0, |total, piece| {
+                Some(
+                    total
+                        + sum(cast(&piece, &DataType::Float64).ok()?.as_primitive::<Float64Type>())
+                            .unwrap_or(0.0),
+                )
+            })
         }
         _ => sum_of_numbers(&items(array)?.0),
     }

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use epochflow_io::columns::{alike, any_matches};
+use epochflow_io::columns::{NameSet, alike};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::spec::{Fit, plain_name};
@@ -122,7 +122,10 @@ impl Fitted {
         }
         let known: Vec<_> =
             self.statistics.keys().chain(self.vocabularies.keys()).map(|name| plain_name(name)).collect();
-        let is_known = |one: &&str| known.iter().any(|name| any_matches(&[(*one).to_owned()], name));
+        let is_known = |one: &&str| {
+            let names = NameSet::new(&[(*one).to_owned()]);
+            known.iter().any(|name| names.contains(name))
+        };
         let mut parts =
             wanted.iter().filter(|one| !known.contains(&one.as_str())).flat_map(|one| one.split(','));
         if let Some(unknown) = parts.find(|one| !is_known(one)) {
@@ -130,7 +133,8 @@ impl Fitted {
                 "--refit {unknown:?} matches nothing that the initial weights were fitted on; they have {known:?}"
             )));
         }
-        let is_wanted = |name: &String| any_matches(wanted, plain_name(name));
+        let wanted = NameSet::new(wanted);
+        let is_wanted = |name: &String| wanted.contains(plain_name(name));
         if let Some(name) = self.vocabularies.keys().find(|name| is_wanted(name) && !has_new_weights) {
             return Err(Error::settings(format!(
                 "--refit numbers the words of {:?} anew; name the tensors that have a row for each in --new-weights",

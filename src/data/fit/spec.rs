@@ -1,7 +1,7 @@
 //! What to learn from the training data, as the user says it.
 
 use arrow::datatypes::Schema;
-use epochflow_io::columns;
+use epochflow_io::columns::Finder;
 
 use crate::Result;
 
@@ -85,11 +85,10 @@ impl Fit {
 
     /// Returns each column that is named, once, with the last transform that names it.
     pub(super) fn resolve(&self, schema: &Schema, may_lack: bool) -> Result<Vec<(usize, Transform)>> {
+        let finder = Finder::new(schema);
         let mut chosen = std::collections::BTreeMap::new();
         for (wanted, transform) in &self.0 {
-            chosen.extend(
-                columns::select_present(schema, wanted, may_lack)?.into_iter().map(|at| (at, *transform)),
-            );
+            chosen.extend(finder.select_present(wanted, may_lack)?.into_iter().map(|at| (at, *transform)));
         }
         Ok(chosen.into_iter().collect())
     }

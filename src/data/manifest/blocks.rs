@@ -8,18 +8,22 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef};
 use epochflow_io::limits::{BLOCKS, DECODED_BYTES};
+use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::cache::Cache;
 use super::opening::{self, OpenFile};
 use super::path_columns::PathSchema;
 use super::projection::{ColumnInput, Projection, common_columns};
-use super::record::FileRecord;
+use super::record::{FileRecord, fingerprint};
 use super::rules::{self, Rule};
 use super::warnings;
 use crate::data::source::Source;
 use crate::order::{BlockIndex, Key};
 use crate::{Error, Result};
+
+/// The listing of so many files has taken memory that is worth giving back.
+const MANY_FILES: usize = 10_000;
 
 pub(crate) struct Manifest {
     pub(crate) source: Source,
@@ -36,11 +40,20 @@ pub(crate) struct Manifest {
     pub(crate) warnings: Vec<String>,
 }
 
-pub(super) struct File {
-    pub(super) record: FileRecord,
-    /// The open file and its projection, or `None` if the file was removed during an epoch that began with
-    /// it.
-    pub(super) content: Option<(Arc<OpenFile>, Arc<Projection>)>,
+pub(super) enum File {
+    Present(Arc<OpenFile>, Arc<Projection>),
+    /// It was removed during an epoch that began with it.
+    Gone(Box<FileRecord>),
+}
+
+impl File {
+    pub(super) fn content(&self) -> Option<(&Arc<OpenFile>, &Projection)> {
+        if let Self::Present(opened, projection) = self { Some((opened, projection)) } else { None }
+    }
+
+    pub(super) fn gone_path(&self) -> Option<&str> {
+        if let Self::Gone(record) = self { Some(&record.path) } else { None }
+    }
 }
 
 pub(super) struct Block {
@@ -54,8 +67,9 @@ pub(super) struct Block {
 /// A file for a manifest. One with a record keeps that record's ids, and comes before all with none.
 pub(super) enum Member {
     New(Arc<OpenFile>),
-    Known(Arc<OpenFile>, FileRecord),
-    Gone(FileRecord),
+    /// A file, and its first id.
+    Known(Arc<OpenFile>, u64),
+    Gone(Box<FileRecord>),
 }
 
 impl Member {
@@ -73,7 +87,11 @@ impl Manifest {
         source.check()?;
         let found = opening::open(source, [].into_iter(), |_| true)?;
         let members = found.files.into_iter().map(|file| file.map(Member::New)).collect::<Result<_>>()?;
-        Self::assemble(source, members, 0, found.warnings)
+        let manifest = Self::assemble(source, members, 0, found.warnings)?;
+        if manifest.files.len() >= MANY_FILES {
+            crate::device::release_freed_memory();
+        }
+        Ok(manifest)
     }
 
     pub(super) fn assemble(
@@ -91,8 +109,8 @@ impl Manifest {
         let mut manifest = Self {
             source: source.clone(),
             schema: Arc::new(Schema::new(fields)),
-            files: Vec::new(),
-            blocks: Vec::new(),
+            files: Vec::with_capacity(members.len()),
+            blocks: Vec::with_capacity(members.len()),
             rules,
             path_schema,
             cache: Cache::new(source.budget.clone(), 0),
@@ -106,7 +124,7 @@ impl Manifest {
         for member in members {
             let (opened, first_id) = match member {
                 Member::New(opened) => (opened, manifest.next_id),
-                Member::Known(opened, record) => (opened, record.first_sample_id),
+                Member::Known(opened, first_id) => (opened, first_id),
                 Member::Gone(record) => {
                     manifest.add_gone(record);
                     continue;
@@ -147,7 +165,9 @@ impl Manifest {
         let to_check = opened.fragment.check(&projection.stored)?;
         let first_block = self.blocks.len();
         let mut id = first_id;
-        for (field, input) in self.schema.fields().iter().zip(&projection.inputs) {
+        let before = self.files.last().and_then(File::content);
+        let is_checked = before.is_some_and(|(before, _)| before.path_columns.is_like(&opened.path_columns));
+        for (field, input) in self.schema.fields().iter().zip(&projection.inputs).filter(|_| !is_checked) {
             if let ColumnInput::Path(name) = input {
                 self.path_schema.column(&opened.path_columns, name, field.data_type(), 1)?;
             }
@@ -175,27 +195,22 @@ impl Manifest {
         let blocks = &self.blocks[first_block..];
         let to_check =
             blocks.iter().position(|block| Some(block.group) == to_check).map(|at| (first_block + at) as u32);
-        let record = FileRecord::new(
-            &opened,
-            first_id,
-            blocks.iter().map(|block| block.ids.end - block.ids.start).collect(),
-        );
-        self.push(File { record, content: Some((opened, projection)) });
+        self.push(first_id..id, File::Present(opened, projection));
         Ok(to_check)
     }
 
-    fn add_gone(&mut self, record: FileRecord) {
+    fn add_gone(&mut self, record: Box<FileRecord>) {
         let mut id = record.first_sample_id;
         for &rows in &record.blocks {
             self.blocks.push(Block { file: self.files.len(), group: 0, first_row: 0, ids: id..id + rows });
             id += rows;
         }
-        self.push(File { record, content: None });
+        self.push(record.first_sample_id..id, File::Gone(record));
     }
 
-    fn push(&mut self, file: File) {
-        self.rows += file.record.rows();
-        self.next_id = self.next_id.max(file.record.first_sample_id + file.record.rows());
+    fn push(&mut self, ids: Range<u64>, file: File) {
+        self.rows += ids.end - ids.start;
+        self.next_id = self.next_id.max(ids.end);
         self.files.push(file);
     }
 
@@ -237,7 +252,7 @@ impl Manifest {
     }
 
     pub(super) fn opened(&self) -> impl Iterator<Item = &Arc<OpenFile>> {
-        self.files.iter().filter_map(|file| Some(&file.content.as_ref()?.0))
+        self.files.iter().filter_map(|file| Some(file.content()?.0))
     }
 
     /// Returns each file's format, with how it is read.
@@ -254,7 +269,12 @@ impl Manifest {
         else {
             return format!("sample {}", ids.start);
         };
-        let FileRecord { path, first_sample_id, .. } = &self.files[block.file].record;
+        let first_sample_id =
+            self.blocks[self.blocks.partition_point(|other| other.file < block.file)].ids.start;
+        let path = match &self.files[block.file] {
+            File::Present(opened, _) => &opened.path,
+            File::Gone(record) => &record.path[..],
+        };
         match (ids.start - first_sample_id, ids.end - 1 - first_sample_id) {
             (first, last) if first == last => format!("{path:?}, row {first}"),
             (first, last) => format!("{path:?}, rows {first} to {last}"),
@@ -278,21 +298,44 @@ impl Manifest {
     /// Returns a hash of the contents and the layout, which ignores where the files are.
     pub(crate) fn fingerprint(&self) -> u64 {
         let key = self.schema.fields().iter().fold(Key::new(0), |key, field| key.named(field.name()));
-        let key = self.files.iter().fold(key, |key, file| key.named(&file.record.fingerprint));
+        let key = self.files.iter().fold(key, |key, file| match file {
+            File::Present(opened, _) => key.named(&fingerprint(opened)),
+            File::Gone(record) => key.named(&record.fingerprint),
+        });
         self.blocks.iter().map(|block| block.ids.end).fold(key, Key::with).bits()
     }
 
-    pub(crate) fn to_json(&self) -> Value {
-        let columns = self
-            .schema
-            .fields()
-            .iter()
-            .map(|one| json!({"name": one.name(), "type": one.data_type().to_string()}));
-        json!({
-            "rows": self.rows(),
-            "blocks": self.blocks.len(),
-            "columns": columns.collect::<Vec<_>>(),
-            "files": self.files.iter().map(|file| file.record.to_json()).collect::<Vec<_>>(),
+    /// Makes the records one at a time, since keeping them would double the memory for each file.
+    pub(crate) fn records(&self) -> impl Iterator<Item = FileRecord> {
+        self.blocks.chunk_by(|left, right| left.file == right.file).map(|blocks| {
+            match &self.files[blocks[0].file] {
+                File::Present(opened, _) => {
+                    let rows = blocks.iter().map(|block| block.ids.end - block.ids.start);
+                    FileRecord::new(opened, blocks[0].ids.start, rows.collect())
+                }
+                File::Gone(record) => FileRecord::clone(record),
+            }
         })
+    }
+}
+
+/// The form in `run.json`. The files are written one at a time, since there may be millions.
+impl Serialize for Manifest {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Fields<'a> {
+            rows: u64,
+            blocks: usize,
+            columns: Vec<Value>,
+            #[serde(serialize_with = "files")]
+            files: &'a Manifest,
+        }
+        fn files<S: Serializer>(manifest: &Manifest, output: S) -> Result<S::Ok, S::Error> {
+            output.collect_seq(manifest.records().map(|record| record.to_json()))
+        }
+        let fields = self.schema.fields().iter();
+        let columns = fields.map(|one| json!({"name": one.name(), "type": one.data_type().to_string()}));
+        Fields { rows: self.rows(), blocks: self.blocks.len(), columns: columns.collect(), files: self }
+            .serialize(output)
     }
 }

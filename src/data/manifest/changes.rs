@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::blocks::{Manifest, Member};
+use super::blocks::{File, Manifest, Member};
 use super::opening::{self, OpenFile};
 use super::record::{FileRecord, identity};
 use crate::Result;
@@ -18,22 +18,18 @@ fn match_up(records: &[FileRecord], files: Vec<Arc<OpenFile>>) -> (Vec<Member>, 
         .rev()
         .for_each(|(at, file)| by_identity.entry(identity(file)).or_default().push(at));
     let mut files: Vec<_> = files.into_iter().map(Some).collect();
-    let members = records.iter().cloned().map(|record| {
+    let members = records.iter().map(|record| {
         let found =
             by_identity.get_mut(&(record.relative.clone(), record.fingerprint.clone())).and_then(Vec::pop);
         match found.and_then(|at| files[at].take()) {
-            Some(file) => Member::Known(file, record),
-            None => Member::Gone(record),
+            Some(file) => Member::Known(file, record.first_sample_id),
+            None => Member::Gone(Box::new(record.clone())),
         }
     });
     (members.collect(), files.into_iter().flatten().collect())
 }
 
 impl Manifest {
-    pub(crate) fn records(&self) -> Vec<FileRecord> {
-        self.files.iter().map(|file| file.record.clone()).collect()
-    }
-
     /// Rebuilds the manifest that had these `records`. Other files are left alone, and missing ones cannot be
     /// read.
     pub(crate) fn replay(
@@ -58,7 +54,7 @@ impl Manifest {
     /// left out, with a warning.
     pub(crate) fn rescan(&self, warnings: &mut Vec<String>) -> Result<Option<Self>> {
         let source = self.next_source();
-        let records = self.records();
+        let records: Vec<_> = self.records().collect();
         let mut leave_out = |error| warnings.push(format!("a file is left out for now: {error}"));
         let found = opening::open(&source, self.opened(), |_| true)?.files;
         let (mut members, mut new) = match_up(
@@ -107,12 +103,12 @@ impl Manifest {
         self.schema.fields().iter().map(|field| field.name().clone()).collect()
     }
 
+    pub(crate) fn first_gone(&self) -> Option<&str> {
+        self.files.iter().find_map(File::gone_path)
+    }
+
     /// Returns the path of a file that is gone, if one of `blocks` is in one.
     pub(crate) fn gone_among(&self, mut blocks: impl Iterator<Item = u32>) -> Option<&str> {
-        blocks
-            .find_map(|block| {
-                Some(&self.files[self.blocks[block as usize].file]).filter(|file| file.content.is_none())
-            })
-            .map(|file| &file.record.path[..])
+        blocks.find_map(|block| self.files[self.blocks[block as usize].file].gone_path())
     }
 }

@@ -1,5 +1,6 @@
 //! Lists a source's files, and opens them in parallel.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use epochflow_io::storage::Spill;
 use epochflow_io::table::{InMemory, UserTable};
 use rayon::prelude::*;
 
-use super::path_columns::{PathColumns, PathSchema};
+use super::path_columns::{ImagePath, PathColumns, PathSchema};
 use crate::data::source::{Location, Source};
 use crate::order::Key;
 use crate::{Error, Result};
@@ -26,12 +27,12 @@ const STACK_BYTES: usize = 64 << 20;
 
 /// One file, or one table of the user's.
 pub(super) struct OpenFile {
-    pub(super) path: String,
-    /// The path without the mount point.
-    pub(super) relative: String,
-    stamp: String,
+    pub(super) path: Arc<str>,
+    /// The length of the path's mount point.
+    mount_point: usize,
+    stamp: u64,
     pub(super) fragment: Arc<dyn Fragment>,
-    pub(super) format: String,
+    pub(super) format: Cow<'static, str>,
     pub(super) path_columns: PathColumns,
     /// A hash of the content, and of what the path says about the rows.
     pub(super) fingerprint: u64,
@@ -79,12 +80,12 @@ pub(super) fn open<'a>(
 
 fn in_memory(name: String, fragment: impl Fragment + 'static) -> Arc<OpenFile> {
     Arc::new(OpenFile {
-        relative: name.clone(),
-        path: name,
-        stamp: String::new(),
+        path: name.into(),
+        mount_point: 0,
+        stamp: 0,
         fingerprint: fragment.fingerprint(),
         fragment: Arc::new(fragment),
-        format: "Arrow in memory".to_owned(),
+        format: "Arrow in memory".into(),
         path_columns: PathColumns::default(),
     })
 }
@@ -95,7 +96,7 @@ fn open_files<'a>(
     known: impl Iterator<Item = &'a Arc<OpenFile>>,
     wanted: impl Fn(&str) -> bool + Sync,
 ) -> Result<OpenFiles> {
-    let known: HashMap<_, _> = known.map(|file| ((&file.path, file.stamp.clone()), file)).collect();
+    let known: HashMap<_, _> = known.map(|file| ((&file.path, file.stamp), file)).collect();
     let spill = Arc::<Spill>::default();
     let options = source.read_options();
     let Listing { groups, warnings } = Listing::new(paths, &source.list_options(), &spill)?;
@@ -126,11 +127,11 @@ fn open_file(group: &FileGroup, options: &ReadOptions, spill: &Arc<Spill>) -> Re
         catch_decoder_panic(|| formats::open(group, options, spill))?;
     let path_columns = PathColumns::of(file, format == Format::Image, options);
     let from_path = path_columns.partitions.iter().map(|(_, value)| value.as_deref().unwrap_or_default());
-    let from_path = from_path.chain(path_columns.image.iter().map(|(_, path)| &path[..]));
+    let from_path = from_path.chain(path_columns.image.iter().map(ImagePath::relative));
     let fingerprint = from_path.fold(Key::new(fragment.fingerprint()), Key::named).bits();
     Ok(OpenFile {
         path: file.path.clone(),
-        relative: file.relative().to_owned(),
+        mount_point: file.path.len() - file.relative().len(),
         stamp: group.stamp(),
         fragment,
         format: description,
@@ -140,6 +141,11 @@ fn open_file(group: &FileGroup, options: &ReadOptions, spill: &Arc<Spill>) -> Re
 }
 
 impl OpenFile {
+    /// Returns the path without the mount point.
+    pub(super) fn relative(&self) -> &str {
+        &self.path[self.mount_point..]
+    }
+
     /// Returns the stored columns, and then the path's columns that have other names.
     pub(super) fn schema(&self, path_schema: &PathSchema) -> SchemaRef {
         let stored = self.fragment.schema();

@@ -1,6 +1,8 @@
 //! Columns that a file's path gives: Hive's `name=value` directories, and an image's class.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
 
 use arrow::array::{ArrayRef, StringArray, UInt32Array};
 use arrow::compute::take;
@@ -19,9 +21,26 @@ const NO_VALUE: &str = "__HIVE_DEFAULT_PARTITION__";
 /// The columns that one file's path gives.
 #[derive(Default)]
 pub(super) struct PathColumns {
-    pub(super) partitions: Vec<(String, Option<String>)>,
-    /// An image's folder, and its path below the directory that the user gave.
-    pub(super) image: Option<(String, String)>,
+    pub(super) partitions: Box<[(String, Option<String>)]>,
+    pub(super) image: Option<ImagePath>,
+}
+
+/// An image's path, and the places of its parts. There may be millions, so the text is shared.
+pub(super) struct ImagePath {
+    path: Arc<str>,
+    class: Range<u32>,
+    relative: u32,
+}
+
+impl ImagePath {
+    fn class(&self) -> &str {
+        &self.path[self.class.start as usize..self.class.end as usize]
+    }
+
+    /// Returns the path below the directory that the user gave.
+    pub(super) fn relative(&self) -> &str {
+        &self.path[self.relative as usize..]
+    }
 }
 
 impl PathColumns {
@@ -45,14 +64,20 @@ impl PathColumns {
                 .then(|| (name, (value != NO_VALUE).then(|| decode(value))))
         });
         // As in torchvision, folders within a class's folder belong to it.
-        let class = directories
-            .get(if file.in_directory { file.depth.saturating_sub(2) } else { 0 })
-            .copied()
-            .unwrap_or_default();
+        let up = if file.in_directory { file.depth.saturating_sub(2) } else { 0 };
+        let end = file.path.rmatch_indices('/').nth(up).map_or(0, |(slash, _)| slash);
+        let class = (end - directories.get(up).map_or(0, |class| class.len())) as u32..end as u32;
+        let relative = (file.path.len() - file.relative().len()) as u32;
         Self {
             partitions: partitions.collect(),
-            image: is_image.then(|| (class.to_owned(), file.relative().to_owned())),
+            image: is_image.then(|| ImagePath { path: file.path.clone(), class, relative }),
         }
+    }
+
+    /// Returns whether the two differ in nothing but an image's own path.
+    pub(super) fn is_like(&self, other: &Self) -> bool {
+        self.partitions == other.partitions
+            && self.image.as_ref().map(ImagePath::class) == other.image.as_ref().map(ImagePath::class)
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &str> {
@@ -89,14 +114,13 @@ impl PathSchema {
             (name.clone(), data_type)
         });
         let folders: BTreeSet<_> =
-            all.flat_map(|path_columns| &path_columns.image).map(|(class, _)| class).collect();
+            all.flat_map(|path_columns| &path_columns.image).map(ImagePath::class).collect();
         let is_named = folders
             .iter()
             .any(|folder| folder.parse::<u32>().is_err() || (folder.starts_with('0') && folder.len() > 1));
-        let classes =
-            source.training_schema.classes.clone().unwrap_or_else(|| {
-                if is_named { folders.into_iter().cloned().collect() } else { Vec::new() }
-            });
+        let classes = source.training_schema.classes.clone().unwrap_or_else(|| {
+            if is_named { folders.into_iter().map(str::to_owned).collect() } else { Vec::new() }
+        });
         Self { types: types.collect(), classes }
     }
 
@@ -122,11 +146,11 @@ impl PathSchema {
             .rfind(|(known, _)| known == name)
             .map(|(_, value)| Ok(value.clone()));
         let value = partition.unwrap_or_else(|| {
-            let (class, path) = path_columns.image.as_ref().expect("it is among the names");
+            let image = path_columns.image.as_ref().expect("it is among the names");
             match name {
-                "label" => self.label(class),
-                "class" => Ok(class.clone()),
-                _ => Ok(path.clone()),
+                "label" => self.label(image.class()),
+                "class" => Ok(image.class().to_owned()),
+                _ => Ok(image.relative().to_owned()),
             }
             .map(Some)
         });

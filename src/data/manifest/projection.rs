@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use epochflow_io::columns;
-use epochflow_io::limits::NESTING;
+use epochflow_io::columns::{self, Finder, NameSet};
+use epochflow_io::limits::{COLUMNS, NESTING};
 use epochflow_io::schema::{canonical, depth, widen};
 
 use super::opening::OpenFile;
@@ -52,13 +52,13 @@ struct CommonColumn<'a> {
 
 impl<'a> CommonColumn<'a> {
     /// Widens the type to hold `own`, the column's type in the file at `path`.
-    fn widen(&mut self, own: &DataType, path: &'a str, source: &Source) -> Result<()> {
+    fn widen(&mut self, own: &DataType, path: &'a str, as_text: &NameSet) -> Result<()> {
         let Self { name, data_type, widened_by } = &*self;
         let refuse = |problem: String| Error::data(format!("{path:?}: column {name:?} {problem}"));
         if depth(own) > NESTING {
             return Err(refuse(format!("has over {NESTING} levels; leave it out")));
         }
-        let own = if columns::any_matches(&source.text, name) { DataType::Utf8 } else { canonical(own) };
+        let own = if as_text.contains(name) { DataType::Utf8 } else { canonical(own) };
         let wider = widen(data_type, &own).ok_or_else(|| {
             refuse(format!(
                 "is {own}, but {data_type} in {widened_by:?}; write them with one type, or name it in --text"
@@ -81,6 +81,16 @@ pub(super) fn common_columns(
     let Some(first) = files.first() else { return Ok(Default::default()) };
     let leading = first.schema(path_schema);
     let names = wanted_names(&leading, source).map_err(|error| first.explain(error))?;
+    if names.len() > COLUMNS {
+        let problem = format!(
+            "{} columns are past the limit of {COLUMNS}; read fewer, or write them as a list",
+            names.len()
+        );
+        return Err(first.explain(Error::data(problem)));
+    }
+    let in_first = Finder::new(&leading);
+    let wanted = NameSet::new(source.columns.as_deref().unwrap_or_default());
+    let as_text = NameSet::new(&source.text);
     let mut common: Vec<_> = names
         .into_iter()
         .map(|name| CommonColumn { name, data_type: DataType::Null, widened_by: &first.path })
@@ -94,19 +104,23 @@ pub(super) fn common_columns(
             projections.push(projections[projections.len() - 1].clone());
             continue;
         }
+        let finder = Finder::new(&schema);
         let find = |CommonColumn { name, .. }: &CommonColumn| {
-            columns::find(&schema, name)?.ok_or_else(|| columns::missing(&schema, name))
+            finder.find(name)?.ok_or_else(|| columns::missing(&schema, name))
         };
         let found =
             common.iter().map(find).collect::<Result<Vec<_>>>().map_err(|error| file.explain(error))?;
-        if let Some(extra) = extra_column(&schema, &leading, source) {
+        let mut names = schema.fields().iter().map(|field| field.name());
+        if let Some(extra) =
+            names.find(|name| wanted.contains(name) && matches!(in_first.find(name), Ok(None)))
+        {
             return Err(Error::data(format!(
                 "{:?}: column {extra:?} is asked for by a pattern, and {:?} lacks it; name the columns that all files have",
                 file.path, first.path
             )));
         }
         for (column, &at) in common.iter_mut().zip(&found) {
-            column.widen(schema.field(at).data_type(), &file.path, source)?;
+            column.widen(schema.field(at).data_type(), &file.path, &as_text)?;
         }
         projections.push(Arc::new(Projection::new(&schema, stored_count, &found)));
         last = Some((schema, stored_count));
@@ -115,18 +129,12 @@ pub(super) fn common_columns(
     Ok((fields.collect(), projections))
 }
 
-/// Finds a column of `schema` that a pattern asks for, and that the `first` file lacks.
-fn extra_column<'a>(schema: &'a Schema, first: &Schema, source: &Source) -> Option<&'a String> {
-    let wanted = source.columns.as_ref()?;
-    let mut names = schema.fields().iter().map(|field| field.name());
-    names.find(|name| columns::any_matches(wanted, name) && matches!(columns::find(first, name), Ok(None)))
-}
-
 /// Returns the names of the wanted columns. One that is asked for by name takes that spelling.
 fn wanted_names(first: &Schema, source: &Source) -> Result<Vec<String>> {
+    let finder = Finder::new(first);
     let mut chosen = match &source.columns {
         Some(wanted) => {
-            let select = |one: &String| columns::select_present(first, one, source.may_lack_columns);
+            let select = |one: &String| finder.select_present(one, source.may_lack_columns);
             wanted.iter().map(select).collect::<Result<Vec<_>>>()?.concat()
         }
         None => (0..first.fields().len()).collect(),
@@ -146,7 +154,7 @@ fn wanted_names(first: &Schema, source: &Source) -> Result<Vec<String>> {
     chosen.sort_by_cached_key(|&at| position(first.field(at).name()).unwrap_or(usize::MAX));
     let mut names: HashMap<_, _> = chosen.iter().map(|&at| (at, &first.field(at).name()[..])).collect();
     for name in source.columns.iter().flatten().flat_map(|one| one.split(',')).map(str::trim) {
-        if let Some(spelling) = columns::find(first, name)?.and_then(|at| names.get_mut(&at)) {
+        if let Some(spelling) = finder.find(name)?.and_then(|at| names.get_mut(&at)) {
             *spelling = name;
         }
     }

@@ -31,7 +31,7 @@ impl Reader {
         }
         let rows = Arc::new(manifest.decode(block, &mut self.state)?);
         if manifest.files[manifest.blocks[block as usize].file]
-            .content
+            .content()
             .iter()
             .all(|(file, _)| file.fragment.is_worth_caching())
         {
@@ -51,7 +51,7 @@ impl Manifest {
     fn conform(&self, block: &Block, state: &mut ReadState) -> Result<Rows> {
         let gone =
             || Error::data("the file is gone or changed on this host, and this epoch needs it; put it back");
-        let (file, projection) = self.files[block.file].content.as_ref().ok_or_else(gone)?;
+        let (file, projection) = self.files[block.file].content().ok_or_else(gone)?;
         let len = (block.ids.end - block.ids.start) as usize;
         let Decoded { columns, bad } = file.fragment.read(
             &projection.stored,

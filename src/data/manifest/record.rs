@@ -19,7 +19,7 @@ pub(crate) struct FileRecord {
 impl FileRecord {
     pub(super) fn new(file: &OpenFile, first_sample_id: u64, blocks: Vec<u64>) -> Self {
         let (relative, fingerprint) = identity(file);
-        Self { first_sample_id, path: file.path.clone(), relative, fingerprint, blocks }
+        Self { first_sample_id, path: file.path.to_string(), relative, fingerprint, blocks }
     }
 
     pub(crate) fn rows(&self) -> u64 {
@@ -33,5 +33,9 @@ impl FileRecord {
 
 /// Returns what tells one file from another, whatever the mount point.
 pub(super) fn identity(file: &OpenFile) -> (String, String) {
-    (file.relative.clone(), format!("{:016x}", file.fingerprint))
+    (file.relative().to_owned(), fingerprint(file))
+}
+
+pub(super) fn fingerprint(file: &OpenFile) -> String {
+    format!("{:016x}", file.fingerprint)
 }

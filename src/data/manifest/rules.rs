@@ -8,7 +8,7 @@ use arrow::array::{
 use arrow::compute::kernels::zip::zip;
 use arrow::compute::{is_null, take};
 use arrow::datatypes::{DataType, Field, Float64Type, Schema};
-use epochflow_io::columns;
+use epochflow_io::columns::{Finder, NameSet};
 use epochflow_io::nesting::{items, rows_with_nulls, widths};
 use epochflow_io::schema::{cast_strictly, item_type, with_item_type};
 
@@ -33,8 +33,12 @@ pub(super) struct Rule {
 pub(super) fn resolve(source: &Source, fields: &mut [Field]) -> Result<Vec<Rule>> {
     let schema = Schema::new(fields.to_vec());
     let mut rules = vec![Rule::default(); fields.len()];
+    let finder = Finder::new(&schema);
     for (wanted, constraint) in &source.constraints {
-        let chosen = match (columns::select_present(&schema, wanted, source.may_lack_columns), constraint) {
+        let is_missing = |part: &&str| finder.select(part.trim()).is_err();
+        let is_known = || wanted.split(',').filter(is_missing).all(|part| is_trained(source, part));
+        let may_lack = source.may_lack_columns && (!matches!(constraint, Constraint::Nulls(_)) || is_known());
+        let chosen = match (finder.select_present(wanted, may_lack), constraint) {
             (Ok(chosen), _) => chosen,
             // An expectation of a column that is not read has nothing to check.
             (Err(_), Constraint::Width(_) | Constraint::Classes(_)) => continue,
@@ -45,6 +49,19 @@ pub(super) fn resolve(source: &Source, fields: &mut [Field]) -> Result<Vec<Rule>
         }
     }
     Ok(rules)
+}
+
+/// Returns whether `wanted` may name a column of training, such as a label, which data to predict for lacks.
+fn is_trained(source: &Source, wanted: &str) -> bool {
+    let names = NameSet::new(&[wanted.to_owned()]);
+    match (&source.training_schema.columns[..], &source.columns) {
+        ([], None) => true,
+        ([], Some(read)) => {
+            NameSet::new(read).contains(wanted.trim())
+                || read.iter().flat_map(|one| one.split(',')).any(|one| names.contains(one.trim()))
+        }
+        (trained, _) => trained.iter().any(|name| names.contains(name)),
+    }
 }
 
 fn filler(nulls: &Nulls, field: &mut Field) -> Option<ArrayRef> {

@@ -8,6 +8,7 @@ use epochflow_io::options::{CsvOptions, ListOptions, ReadOptions};
 
 use super::builder::{Location, Source};
 use super::nulls::{Constraint, Nulls};
+use crate::error::without_secrets;
 use crate::{Error, Result};
 
 const MOST_READERS: u64 = 256;
@@ -94,6 +95,12 @@ impl Source {
             columns.extend_from_slice(extra);
         }
         self
+    }
+
+    /// Returns the paths as they may be logged. Rows that do not come from files have none.
+    pub(crate) fn paths_without_secrets(&self) -> Vec<String> {
+        let Location::Files(paths) = &self.location else { return Vec::new() };
+        paths.iter().map(|path| without_secrets(&path.to_string_lossy())).collect()
     }
 
     pub(crate) fn most_bad_rows(&self) -> u64 {

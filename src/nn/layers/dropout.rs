@@ -82,7 +82,10 @@ fn high_bits(rngs: impl Iterator<Item = Rng>, count: usize, device: Device) -> R
         .f_mul_scalar_(GOLDEN_RATIO as i64)?;
     let mut bits = upload(states, device)?.f_unsqueeze(1)?.f_add(&steps)?;
     for (shift, factor) in MIXING {
-        bits = bits.f_bitwise_xor_tensor_(&shifted(&bits, shift)?)?.f_mul_scalar_(factor as i64)?;
+        bits = bits.f_bitwise_xor_tensor_(&shifted(&bits, shift)?)?;
+        if factor != 1 {
+            bits = bits.f_mul_scalar_(factor as i64)?;
+        }
     }
     Ok(shifted(&bits, 32)?)
 }

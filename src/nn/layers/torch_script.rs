@@ -4,10 +4,12 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
+use std::sync::Once;
 
 use tch::{CModule, IValue, Kind, Tensor};
 
 use crate::device::script_buffers;
+use crate::error::print_warning;
 use crate::nn::micro_batch::MicroBatch;
 use crate::nn::vars::Vars;
 use crate::{Error, Result};
@@ -19,7 +21,8 @@ use crate::{Error, Result};
 /// process its dropout differs from run to run. A traced module
 /// stays in the mode that it was traced in.
 ///
-/// The file is a program, so load only one that you trust.
+/// The file is a program, so load only one that you trust. PyTorch has deprecated TorchScript, and does not
+/// support writing it under Python 3.14 and later. A `.pt2` file from `torch.export` is another format.
 #[derive(Debug)]
 #[doc(alias("CModule", "ScriptModule", "jit"))]
 pub struct TorchScript {
@@ -76,7 +79,21 @@ impl TorchScript {
 
     /// Keeps the module in `eval()` while the model trains: no dropout, and BatchNorm's statistics
     /// as they were exported. It then does not depend on the worker count.
+    ///
+    /// On a GPU, a module with an RNN turns cuDNN off for the process, with a warning.
     pub fn always_eval(self) -> Self {
+        let parameters = self.module.borrow().named_parameters().unwrap_or_default();
+        let is_rnn =
+            |(name, one): &(String, Tensor)| name.ends_with("weight_hh_l0") && one.device().is_cuda();
+        if parameters.iter().any(is_rnn) {
+            static ONCE: Once = Once::new();
+            ONCE.call_once(|| {
+                print_warning(
+                    "cuDNN is off, since its RNNs have no backward pass in eval(); convolutions are slower",
+                );
+                tch::Cuda::set_user_enabled_cudnn(false);
+            });
+        }
         Self { trains: false, ..self }
     }
 

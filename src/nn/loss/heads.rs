@@ -4,6 +4,7 @@ use std::ops::Add;
 
 use tch::{Kind, Reduction, Tensor};
 
+use super::classes::ClassCheck;
 use crate::metrics::doubles;
 use crate::nn::hardware::widened;
 use crate::nn::micro_batch::MicroBatch;
@@ -34,6 +35,7 @@ pub(in crate::nn) struct Head {
     pub(super) weight: f64,
     pub(super) sum: Tensor,
     pub(super) count: Count,
+    pub(super) classes: Option<ClassCheck>,
 }
 
 /// How to find the number that a head's sum is divided by.
@@ -91,8 +93,9 @@ impl Loss {
     /// The cross-entropy with a weight for each class, as PyTorch's `cross_entropy` computes it with
     /// `weight`.
     pub fn weighted_cross_entropy(logits: &Tensor, classes: &Tensor, class_weights: &Tensor) -> Result<Self> {
-        let terms = cross_entropy(logits, classes, Reduction::None)?;
-        Ok(Self::weighted_mean(&terms, &class_weights.f_take(classes)?)?.named("cross_entropy"))
+        let (classes, check) = ClassCheck::clamp(classes, logits, Some(class_weights))?;
+        let terms = cross_entropy(logits, &classes, Reduction::None)?;
+        Ok(Self::weighted_mean(&terms, &class_weights.f_take(&classes)?)?.of_classes(check))
     }
 
     /// A value that is the same in every micro-batch: a penalty on the weights, or a function of
@@ -137,9 +140,10 @@ impl Loss {
     /// The mean cross-entropy of `logits`, `[rows, classes]`, against class numbers, `[rows]`.
     #[doc(alias("CrossEntropyLoss", "sparse_categorical_crossentropy"))]
     pub fn cross_entropy(logits: &Tensor, classes: &Tensor) -> Result<Self> {
-        let sum = cross_entropy(logits, classes, Reduction::Sum)?;
+        let (classes, check) = ClassCheck::clamp(classes, logits, None)?;
+        let sum = cross_entropy(logits, &classes, Reduction::Sum)?;
         let terms = logits.f_select(1, 0)?;
-        Ok(Self::head("cross_entropy", sum, per_row(&terms)?))
+        Ok(Self::head("loss", sum, per_row(&terms)?).of_classes(check))
     }
 
     /// The mean cross-entropy over the places of the whole batch where `mask` is true: a loss per token.
@@ -163,8 +167,9 @@ impl Loss {
         let logits =
             logits.f_reshape([mask.numel() as i64, shape[places.len()]])?.f_index_select(0, &kept)?;
         let classes = classes.f_reshape([-1])?.f_index_select(0, &kept)?.f_to_kind(Kind::Int64)?;
+        let (classes, check) = ClassCheck::clamp(&classes, &logits, None)?;
         let sum = cross_entropy(&logits, &classes, Reduction::Sum)?;
-        Ok(Self::counted(&sum, kept.numel() as f64)?.named("cross_entropy"))
+        Ok(Self::counted(&sum, kept.numel() as f64)?.of_classes(check))
     }
 
     /// The mean binary cross-entropy of `logits` against targets from 0 to 1, of the same shape.
@@ -193,7 +198,12 @@ impl Loss {
     }
 
     fn head(name: &str, sum: Tensor, count: Count) -> Self {
-        Self { heads: vec![Head { name: name.to_owned(), weight: 1.0, sum, count }] }
+        Self { heads: vec![Head { name: name.to_owned(), weight: 1.0, sum, count, classes: None }] }
+    }
+
+    fn of_classes(mut self, check: Option<ClassCheck>) -> Self {
+        self.heads[0].classes = check;
+        self.named("cross_entropy")
     }
 }
 

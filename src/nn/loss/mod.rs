@@ -1,5 +1,6 @@
 //! Losses as sums and counts, so that the batch's loss is never a mean of means.
 
+mod classes;
 mod heads;
 mod terms;
 

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
+use super::classes::ClassCheck;
 use super::heads::{Count, Head};
 use crate::metrics::doubles;
 use crate::nn::micro_batch::{Counts, MicroBatch};
@@ -31,6 +32,7 @@ struct Term {
     divisor: f64,
     /// Its `value` is 0 until the sum has been read from the device.
     head: HeadLoss,
+    classes: Option<ClassCheck>,
 }
 
 impl Terms {
@@ -53,7 +55,7 @@ impl Terms {
         }
 
         let mut terms = Vec::new();
-        for Head { name, weight, sum, count } in heads {
+        for Head { name, weight, sum, count, classes } in heads {
             let divisor = match count {
                 Count::PerRow { rows, .. } if rows != batch.len() as i64 => {
                     return Err(Error::user(format!(
@@ -73,15 +75,17 @@ impl Terms {
             let terms_per_row = if let Count::PerRow { terms, .. } = count { Some(terms) } else { None };
             let batch_count = if let Count::Whole = count { batch.batch_rows() as f64 } else { divisor };
             let head = HeadLoss { name, weight, value: 0.0, batch_count, terms_per_row };
-            terms.push(Term { sum, divisor, head });
+            terms.push(Term { sum, divisor, head, classes });
         }
         Ok(Self(terms))
     }
 
     /// Returns the weighted sum of the terms times `scale`, or `None` if there are no terms.
     pub(in crate::nn) fn loss(&self, scale: f64) -> Result<Option<Tensor>> {
-        let terms =
-            self.0.iter().map(|Term { sum, divisor, head }| sum.f_mul_scalar(head.weight / divisor * scale));
+        let terms = self
+            .0
+            .iter()
+            .map(|Term { sum, divisor, head, .. }| sum.f_mul_scalar(head.weight / divisor * scale));
         Ok(terms.reduce(|loss, term| loss?.f_add(&term?)).transpose()?)
     }
 
@@ -89,9 +93,15 @@ impl Terms {
     /// the backward pass.
     pub(in crate::nn) fn head_losses(self) -> Result<Vec<HeadLoss>> {
         let Some(device) = self.0.first().map(|term| term.sum.device()) else { return Ok(Vec::new()) };
-        let sums =
-            self.0.iter().map(|term| term.sum.f_detach()?.f_to_kind(Kind::Double)?.f_to_device(device));
+        let checks = || self.0.iter().filter_map(|term| Some((term.classes.as_ref()?, &term.head.name)));
+        let sums = self.0.iter().map(|term| &term.sum).chain(checks().map(|(check, _)| &check.wrong));
+        let sums = sums.map(|sum| sum.f_detach()?.f_to_kind(Kind::Double)?.f_to_device(device));
         let sums = doubles(&Tensor::f_stack(&sums.collect::<Result<Vec<_>, _>>()?, 0)?)?;
+        if let Some(((check, head), &wrong)) =
+            checks().zip(&sums[self.0.len()..]).find(|(_, wrong)| **wrong > 0.0)
+        {
+            return Err(check.error(head, wrong));
+        }
         let with_value = |(term, sum): (Term, f64)| HeadLoss { value: sum / term.divisor, ..term.head };
         Ok(self.0.into_iter().zip(sums).map(with_value).collect())
     }

@@ -3,6 +3,7 @@
 use tch::Tensor;
 
 use crate::Rng;
+use crate::device::write_floats;
 
 /// The deviation of a standard normal distribution that is cut at ±2.
 const TRUNCATED_DEVIATION: f64 = 0.879_625_661_034_239_8;
@@ -33,9 +34,11 @@ pub enum Init {
 
 impl Init {
     pub(in crate::nn) fn draw(self, shape: &[i64], rng: Rng) -> Tensor {
-        let mut values = vec![0.0; shape.iter().product::<i64>() as usize];
-        self.fill(shape, rng, &mut values);
-        Tensor::from_slice(&values).view(shape).detach()
+        let drawn = write_floats(shape, |values| {
+            self.fill(shape, rng, values.zero_rest());
+            Ok(())
+        });
+        drawn.unwrap_or_else(|error| error.within(format!("a parameter of the shape {shape:?}")).raise())
     }
 
     /// Fills `values`, which may be only a part of a parameter of `shape`.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, RwLock};
 use rayon::prelude::*;
 use tch::{Device, Kind, Tensor, nn};
 
-use super::buffers::Buffer;
+use super::buffers::{Buffer, ReplicaBuffers};
 use super::handle::{Shared, Weights};
 use super::parameter::Parameter;
 use crate::device::{ALIGNMENT, Flat, share_memory};
@@ -101,7 +101,7 @@ impl Weights {
         store: &nn::VarStore,
         tables: &[Arc<Table>],
         placement: Placement,
-    ) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
+    ) -> Result<(Vec<Tensor>, ReplicaBuffers)> {
         fn shaped(named: &Named) -> impl Iterator<Item = (&str, Vec<i64>)> {
             named.iter().map(|(name, tensor)| (&name[..], tensor.size()))
         }
@@ -132,7 +132,7 @@ impl Weights {
             tensor.f_set_data(&own)?;
         }
         let tensors = |named: Named| named.into_iter().map(|(_, tensor)| tensor).collect();
-        Ok((tensors(parameters), tensors(buffers)))
+        Ok((tensors(parameters), ReplicaBuffers::new(tensors(buffers))))
     }
 }
 

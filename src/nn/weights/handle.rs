@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 
 use bytes::Bytes;
 use tch::{Kind, Tensor};
 
-use super::buffers::{self, Buffer};
+use super::buffers::{Buffer, ReplicaBuffers};
 use super::gpu::DeviceWeights;
 use super::parameter::Parameter;
 use super::safetensors::Entry;
@@ -151,16 +152,36 @@ impl Weights {
         Ok(())
     }
 
+    /// Returns a copy of some floats of a parameter. No GPU may have the weights yet.
+    pub(crate) fn piece(&self, parameter: usize, floats: Range<usize>) -> Result<Bytes> {
+        Ok(bytes_of(&self.piece_on_host(parameter, floats)?)?.into())
+    }
+
+    /// Overwrites some floats of a parameter. No GPU may have the weights yet.
+    pub(crate) fn set_piece(&self, parameter: usize, floats: Range<usize>, bytes: &[u8]) -> Result<()> {
+        let value = tensor_from_bytes(bytes, &[floats.len() as i64], Kind::Float)?;
+        Ok(self.piece_on_host(parameter, floats)?.f_copy_(&value)?)
+    }
+
+    fn piece_on_host(&self, parameter: usize, floats: Range<usize>) -> Result<Tensor> {
+        let start = self.parameters()[parameter].range.start + floats.start;
+        self.flat_of(parameter).view(start, &[floats.len() as i64])
+    }
+
+    pub(crate) fn buffers(&self) -> impl Iterator<Item = Bytes> {
+        self.0.buffers.iter().map(Buffer::get)
+    }
+
     pub(crate) fn set_buffer(&self, index: usize, value: Bytes) {
         self.0.buffers[index].set(value);
     }
 
-    pub(in crate::nn) fn restore_buffers(&self, tensors: &mut [Tensor]) -> Result<()> {
-        buffers::restore(&self.0.buffers, tensors)
+    pub(in crate::nn) fn restore_buffers(&self, replica: &mut ReplicaBuffers) -> Result<()> {
+        replica.restore(&self.0.buffers)
     }
 
-    pub(in crate::nn) fn changed_buffers(&self, tensors: &[Tensor]) -> Result<Vec<(usize, Bytes)>> {
-        buffers::changed(&self.0.buffers, tensors)
+    pub(in crate::nn) fn changed_buffers(&self, replica: &ReplicaBuffers) -> Result<Vec<(usize, Bytes)>> {
+        replica.changed(&self.0.buffers)
     }
 
     /// Returns the worker's copy on its GPU, or `None` on the CPU. The first call makes the copy, so every

@@ -12,6 +12,7 @@ mod handle;
 mod parameter;
 mod safetensors;
 
+pub(super) use self::buffers::ReplicaBuffers;
 pub(crate) use self::file::name_matches;
 pub(crate) use self::gpu::DeviceWeights;
 pub use self::handle::Weights;

@@ -27,7 +27,6 @@ pub struct Run<'a> {
     /// The type of the last callback for which the trait's default `on_step` ran.
     pub(in crate::run) default_on_step: Option<TypeId>,
     pub(in crate::run) state: &'a mut DriverState,
-    pub(in crate::run) checkpoint_wanted: &'a mut bool,
     pub(in crate::run) saver: Option<&'a mut Saver>,
     pub(in crate::run) weights: &'a Weights,
     pub(in crate::run) kept_weights: &'a mut Option<Bytes>,
@@ -76,7 +75,7 @@ impl Run<'_> {
         if self.saver.is_none() {
             return Err(needs_out());
         }
-        *self.checkpoint_wanted = true;
+        self.state.checkpoint_due = true;
         Ok(())
     }
 

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::data::FileRecord;
+use super::listing::Listing;
+use crate::data::Manifest;
 use crate::optim::Recipe;
 use crate::plan::{Plan, Settings};
 use crate::state::cannot_resume;
@@ -29,9 +29,9 @@ pub(in crate::run) struct ResumeConfig {
     later: Vec<(Option<f64>, Option<u64>)>,
     pub(in crate::run) keep: Option<usize>,
     own: BTreeMap<String, String>,
-    /// The manifest's fingerprint, which decides; the files only serve to say what changed.
+    /// The manifest's fingerprint, which decides; the listing only serves to say what changed.
     data: String,
-    pub(in crate::run) files: Vec<FileRecord>,
+    rows: u64,
     pub(in crate::run) columns: Vec<String>,
     pub(in crate::run) next_id: u64,
     pub(in crate::run) follows: bool,
@@ -65,7 +65,7 @@ impl ResumeConfig {
             keep,
             own: plan.settings.own.clone(),
             data: format!("{:016x}", plan.manifest.fingerprint()),
-            files: plan.manifest.records(),
+            rows: plan.manifest.rows(),
             columns: plan.manifest.column_names(),
             has_no_columns: plan.manifest.schema.fields().is_empty(),
             next_id: plan.manifest.next_id,
@@ -85,16 +85,26 @@ impl ResumeConfig {
         }
     }
 
-    /// Refuses a change that would break a guarantee, and warns of any other.
-    pub(in crate::run) fn check(&self, now: &Self) -> Result<Vec<String>> {
+    /// Refuses other files or columns than those of the checkpoint.
+    pub(in crate::run) fn check_data(
+        &self,
+        listing: &Listing,
+        now: &Self,
+        manifest: &Manifest,
+    ) -> Result<()> {
         if self.data != now.data && !now.has_no_columns {
             // A program may cut its data by its own settings.
             let own = self.own.iter().filter_map(|(name, before)| {
                 let after = now.own.get(name).filter(|after| *after != before)?;
                 Some(format!(", and {name} was {before} and is now {after}"))
             });
-            return Err(cannot_resume(self.change_of_data(now) + &own.collect::<String>()));
+            return Err(cannot_resume(listing.describe_change(manifest) + &own.collect::<String>()));
         }
+        Ok(())
+    }
+
+    /// Refuses a change of settings that would break a guarantee, and warns of any other.
+    pub(in crate::run) fn check(&self, now: &Self) -> Result<Vec<String>> {
         same("--seed", self.seed, now.seed)?;
         same("--batch-size", self.batch_size, now.batch_size)?;
         same(
@@ -102,8 +112,7 @@ impl ResumeConfig {
             self.validation_split.unwrap_or(0.0),
             now.validation_split.unwrap_or(0.0),
         )?;
-        let rows = self.files.iter().map(FileRecord::rows).sum();
-        same("--shuffle-buffer", self.shuffle_buffer.min(rows), now.shuffle_buffer.min(rows))?;
+        same("--shuffle-buffer", self.shuffle_buffer.min(self.rows), now.shuffle_buffer.min(self.rows))?;
         if let Some(micro_batches) = self.micro_batches {
             same("--micro-batches", micro_batches, now.micro_batches.unwrap_or(0))?;
             same(
@@ -132,37 +141,6 @@ impl ResumeConfig {
             ])
             .filter(|(_, before, after)| before != after);
         changed.map(|(name, before, after)| format!("{name} was {before}, and goes on as {after}")).collect()
-    }
-
-    fn change_of_data(&self, now: &Self) -> String {
-        let [before, after] = [self, now].map(Self::by_relative_path);
-        let added =
-            after.keys().filter(|name| !before.contains_key(*name)).map(|name| format!("{name:?} was added"));
-        let others = before.iter().filter_map(|(name, old)| match after.get(name) {
-            None => Some(format!("{name:?} was removed")),
-            Some(new) => (new != old).then(|| format!("{name:?} was rewritten")),
-        });
-        let changes: Vec<_> = added.chain(others).collect();
-        match changes.len() {
-            0 => "the columns to read, or the way to read them, have changed".to_owned(),
-            1..=3 => {
-                format!("{} (--follow-files takes such changes in at the next epoch)", changes.join(" and "))
-            }
-            count => format!(
-                "{}, and {} more files have changed (--follow-files takes such changes in)",
-                changes[..2].join(", "),
-                count - 2
-            ),
-        }
-    }
-
-    /// Returns each file's fingerprint by its path below the files' common directory, since the mount point may differ.
-    fn by_relative_path(&self) -> BTreeMap<&Path, &str> {
-        let paths = || self.files.iter().map(|file| Path::new(&file.path));
-        let mut above = paths().next().into_iter().flat_map(|first| first.ancestors().skip(1));
-        let root = above.find(|root| paths().all(|path| path.starts_with(root))).unwrap_or(Path::new(""));
-        let relative = paths().map(|path| path.strip_prefix(root).unwrap_or(path));
-        relative.zip(self.files.iter().map(|file| file.fingerprint.as_str())).collect()
     }
 }
 

@@ -1,31 +1,39 @@
-//! Writes checkpoints on a thread of its own, so that training does not wait for the disk.
+//! Writes checkpoints on one thread and uploads them on another, so that training waits for neither.
 
 use std::fs::File;
+use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex, Weak};
 
 use bytes::Bytes;
 use crossbeam_channel::{Receiver, Sender, bounded};
 
-use super::mirror::Mirror;
+use super::format::{Checksums, FORMAT, INDEX, Index, KEPT, OPTIMIZER, WEIGHTS};
+use super::listing;
+use super::mirror::{Mirror, Newest};
 use super::resume_config::ResumeConfig;
-use super::store::Store;
+use super::store::{Content, Store};
 use crate::cluster::Supervisor;
 use crate::cluster::launched::Notice;
-use crate::state::{DriverState, Snapshot};
+use crate::data::Manifest;
+use crate::run::directory::LogChecksums;
+use crate::state::{DataflowState, DriverState, Snapshot};
 use crate::{Error, Result};
 
 pub(in crate::run) struct SaveJob {
-    pub(in crate::run) snapshot: Snapshot,
+    /// Without one, the job revises the checkpoint that was written last.
+    pub(in crate::run) snapshot: Option<Snapshot>,
+    pub(in crate::run) is_best: bool,
     pub(in crate::run) config: ResumeConfig,
+    pub(in crate::run) manifest: Arc<Manifest>,
     pub(in crate::run) driver: DriverState,
     pub(in crate::run) kept_weights: Option<Bytes>,
+    pub(in crate::run) logs: LogChecksums,
     /// These files must be on the disk before the checkpoint is.
-    pub(in crate::run) logs: Vec<PathBuf>,
+    pub(in crate::run) unsynced: Vec<PathBuf>,
 }
 
-/// The thread ends when this is dropped and the last checkpoint is written. The run waits for that.
+/// The threads end when this is dropped and the last checkpoint is written and uploaded. The run waits for that.
 pub(in crate::run) struct Saver {
     supervisor: Arc<Supervisor>,
     jobs: Sender<(SaveJob, Sender<PathBuf>)>,
@@ -37,32 +45,56 @@ pub(in crate::run) struct Saver {
     last_is_best: bool,
 }
 
+/// The state of the thread that writes.
+struct Writer {
+    store: Store,
+    keep: usize,
+    /// Its lock keeps the uploader from opening a checkpoint that is being replaced or pruned.
+    newest: Arc<Mutex<Newest>>,
+    last: Option<(DataflowState, Checksums)>,
+    /// The manifest whose listing was saved last, and the listing's hash.
+    listed: (Weak<Manifest>, String),
+}
+
 impl Saver {
+    /// `logs` and `driver` are those of the moment at which this start begins.
     pub(in crate::run) fn start(
         supervisor: &Arc<Supervisor>,
-        store: Store,
-        mut mirror: Option<Mirror>,
+        (store, mirror): (Store, Option<Mirror>),
+        (logs, driver): (LogChecksums, Option<&DriverState>),
         is_launched: bool,
         keep: usize,
     ) -> Self {
+        let best = driver.map(|driver| driver.best.clone()).unwrap_or_default();
+        let newest = Arc::new(Mutex::new(Newest { logs, best }));
+        let announce = move |steps: Option<u64>| {
+            if let Some(steps) = steps.filter(|_| is_launched) {
+                Notice::Saved(steps).send();
+            }
+        };
+        let uploads = mirror.map(|mut mirror| {
+            let (uploads, wanted) = bounded(1);
+            let newest = newest.clone();
+            supervisor.spawn("uploader", move || {
+                crate::device::lower_thread_priority();
+                // An earlier start may have saved what the store lacks.
+                let mut rounds = std::iter::once(()).chain(wanted);
+                rounds.try_for_each(|()| mirror.upload(&newest, keep).map(announce))
+            });
+            uploads
+        });
+
         let (jobs, waiting) = bounded::<(SaveJob, Sender<PathBuf>)>(1);
         let queue = waiting.clone();
+        let mut writer = Writer { store, keep, newest, last: None, listed: Default::default() };
         supervisor.spawn("saver", move || {
             crate::device::lower_thread_priority();
-            // An earlier start may have saved what the store lacks.
-            mirror.iter_mut().try_for_each(Mirror::update)?;
-            for (SaveJob { snapshot, config, driver, kept_weights, logs }, written) in queue {
-                for log in logs {
-                    File::open(&log)
-                        .and_then(|file| file.sync_all())
-                        .map_err(|cause| Error::file("write", &log, cause))?;
-                }
-
-                let steps = snapshot.state.train.steps;
-                let folder = store.save(snapshot, config, driver, kept_weights, keep)?;
-                mirror.iter_mut().try_for_each(Mirror::update)?;
-                if is_launched {
-                    Notice::Saved(steps).send();
+            for (job, written) in queue {
+                let (steps, folder) = writer.write(job)?;
+                match &uploads {
+                    // A full queue means that an upload is still to begin, which will take this checkpoint.
+                    Some(uploads) => drop(uploads.try_send(())),
+                    None => announce(Some(steps)),
                 }
                 // Nobody need be waiting for it.
                 let _ = written.send(folder);
@@ -81,28 +113,62 @@ impl Saver {
 
     /// Queues a job. It replaces one that still waits for the disk, unless that is the best checkpoint.
     pub(in crate::run) fn save(&mut self, mut job: SaveJob) -> Result<()> {
-        if self.last_is_best {
+        if self.last_is_best || job.snapshot.is_none() {
             self.wait()?;
         }
-        job.logs.extend(self.waiting.try_recv().into_iter().flat_map(|(earlier, _)| earlier.logs));
-        job.logs.sort();
-        job.logs.dedup();
+        job.unsynced.extend(self.waiting.try_recv().into_iter().flat_map(|(earlier, _)| earlier.unsynced));
+        job.unsynced.sort();
+        job.unsynced.dedup();
         let (written, writing) = bounded(1);
         self.writing = Some(writing);
-        self.last_is_best = job.driver.best.values().any(|&best| best == job.snapshot.state.train.steps);
+        self.last_is_best = job.is_best;
         self.jobs.try_send((job, written)).expect("only we fill the queue, and we hold both ends");
         Ok(())
     }
 
     /// Waits until the last job is on the disk, and returns its folder.
     pub(in crate::run) fn wait(&mut self) -> Result<Option<PathBuf>> {
-        while let Some(writing) = &self.writing {
-            if let Ok(folder) = writing.recv_timeout(Duration::from_millis(50)) {
-                self.newest = Some(folder);
-                self.writing = None;
-            }
-            self.supervisor.check()?;
+        if let Some(writing) = self.writing.take() {
+            self.newest = Some(self.supervisor.wait_for(&writing)?);
         }
         Ok(self.newest.clone())
+    }
+}
+
+impl Writer {
+    /// Adds a checkpoint, and only then prunes. Returns its steps and its folder.
+    fn write(&mut self, job: SaveJob) -> Result<(u64, PathBuf)> {
+        let SaveJob { snapshot, config, manifest, driver, kept_weights, logs, unsynced, .. } = job;
+        for path in unsynced {
+            let synced = File::open(&path).and_then(|file| file.sync_all());
+            self.store.run.check()?;
+            synced.map_err(|cause| Error::file("write", &path, cause))?;
+        }
+        if !self.listed.0.ptr_eq(&Arc::downgrade(&manifest)) {
+            self.listed = (Arc::downgrade(&manifest), listing::save(&self.store.run, &manifest)?);
+        }
+
+        let (state, tensors) = match snapshot {
+            Some(Snapshot { state, weights, optimizer }) => {
+                (state, [weights, optimizer].map(Content::Pieces))
+            }
+            None => {
+                let (state, checksums) = self.last.take().expect("only a written checkpoint is revised");
+                (state, [WEIGHTS, OPTIMIZER].map(|name| Content::Unchanged(checksums[name].clone())))
+            }
+        };
+        let steps = state.train.steps;
+        let index = Index { format: FORMAT, config, state, driver, logs };
+        let encoded = serde_json::to_vec(&index).map_err(io::Error::from)?;
+        let mut files = vec![(INDEX, Content::Pieces(vec![encoded.into()]))];
+        files.extend([WEIGHTS, OPTIMIZER].into_iter().zip(tensors));
+        files.extend(kept_weights.map(|kept| (KEPT, Content::Pieces(vec![kept]))));
+
+        let mut newest = self.newest.lock().unwrap();
+        let (folder, checksums) = self.store.save(steps, files, &self.listed.1)?;
+        self.store.prune(self.keep, &index.driver.best)?;
+        *newest = Newest { logs: index.logs, best: index.driver.best };
+        self.last = Some((index.state, checksums));
+        Ok((steps, folder))
     }
 }

@@ -1,81 +1,57 @@
 //! Checkpoints on disk: a folder each, which appears whole or not at all.
-//!
-//! | file | content |
-//! |---|---|
-//! | `index.json` | `format`, `terms` (a [`ResumeConfig`]), `state` (a [`DataflowState`]) and `course` (a [`DriverState`]) |
-//! | `kept.safetensors` | the weights that the phase is to end with, if a callback has kept any |
-//! | `weights.safetensors`, `optimizer.safetensors` | the tensors, whole, whatever the worker count |
-//! | `checksums.json` | the XXH3-64 hash of each of those |
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
-use std::hash::Hasher;
 use std::io::{self, Write};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
-use twox_hash::XxHash3_64;
+use serde::Deserialize;
 
-use super::resume_config::ResumeConfig;
-use crate::run::directory::numbered;
-use crate::state::{Checkpoint, DataflowState, DriverState, Snapshot};
+use super::format::{
+    CHECKSUMS, Checksums, INDEX, LISTING, OpenCheckpoint, Saved, folder_name, is_damage, read_checksums,
+};
+use crate::run::directory::{CHECKPOINTS, Checksum, Hasher, LISTINGS, LogChecksums, RunDirectory, numbered};
 use crate::{Error, Result};
 
-const FORMAT: u64 = 1;
-const FILES: [&str; 3] = ["index.json", "weights.safetensors", "optimizer.safetensors"];
-const KEPT: &str = "kept.safetensors";
-pub(super) const CHECKSUMS: &str = "checksums.json";
 const UNFINISHED: &str = ".unfinished";
 /// This suffix marks a checkpoint while another of the same step takes its place.
 const REPLACED: &str = ".replaced";
 /// A link to the checkpoint that is never pruned.
 const BEST: &str = "best";
 
-#[derive(Serialize, Deserialize)]
-struct Index {
-    format: u64,
-    #[serde(rename = "terms")]
-    config: ResumeConfig,
-    state: DataflowState,
-    #[serde(rename = "course")]
-    driver: DriverState,
-}
-
-/// A checkpoint, with the settings of the run that saved it.
-pub(in crate::run) struct Saved {
-    pub(in crate::run) config: ResumeConfig,
-    pub(in crate::run) driver: DriverState,
-    pub(in crate::run) kept_weights: Option<Bytes>,
-    pub(in crate::run) checkpoint: Checkpoint,
+/// What goes into one file of a checkpoint.
+pub(super) enum Content {
+    Pieces(Vec<Bytes>),
+    /// The file with this hash in the checkpoint that is being replaced.
+    Unchanged(String),
 }
 
 /// The directory of a run's checkpoints.
-pub(in crate::run) struct Store(PathBuf);
+#[derive(Clone)]
+pub(in crate::run) struct Store {
+    pub(super) run: RunDirectory,
+}
 
 impl Store {
-    pub(in crate::run) fn new(directory: PathBuf) -> Self {
-        Self(directory)
+    pub(in crate::run) fn new(run: &RunDirectory) -> Self {
+        Self { run: run.clone() }
     }
 
     /// Returns the newest checkpoint that is whole. Any that are passed over are named in `warnings`.
     pub(in crate::run) fn newest(&self, warnings: &mut Vec<String>) -> Result<Option<(PathBuf, Saved)>> {
         let mut damaged = Vec::new();
         for (_, folder) in self.list()?.into_iter().rev() {
-            match read_checked(&folder) {
-                Ok(contents) => {
+            match OpenCheckpoint::open(&folder).and_then(OpenCheckpoint::verified) {
+                Ok(whole) => {
                     warnings.extend(damaged.iter().map(|one| format!("{one}, so it is passed over")));
-                    let saved = decode(contents).map_err(|error| error.within(format!("{folder:?}")))?;
+                    let saved = whole.decode(&self.run.join("")?);
+                    let saved = saved.map_err(|error| error.within(format!("{folder:?}")))?;
                     return Ok(Some((folder, saved)));
                 }
-                Err(cause)
-                    if matches!(
-                        cause.kind(),
-                        io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound
-                    ) =>
-                {
-                    let is_best = fs::read_link(self.0.join(BEST)).is_ok_and(|best| folder.ends_with(best));
+                Err(cause) if is_damage(&cause) => {
+                    let is_best = fs::read_link(self.path(BEST)?).is_ok_and(|best| folder.ends_with(best));
                     let best = if is_best { "best " } else { "" };
                     damaged.push(format!("the {best}checkpoint {folder:?} is damaged ({cause})"));
                 }
@@ -90,39 +66,78 @@ impl Store {
         }
     }
 
-    /// Adds a checkpoint, and only then removes those beyond the newest `keep` and the best.
-    pub(in crate::run) fn save(
+    /// Writes the checkpoint of `steps`, and returns its folder and its checksums.
+    pub(super) fn save(
         &self,
-        snapshot: Snapshot,
-        config: ResumeConfig,
-        driver: DriverState,
-        kept_weights: Option<Bytes>,
-        keep: usize,
-    ) -> Result<PathBuf> {
-        let steps = snapshot.state.train.steps;
-        let best = driver.best.clone();
-        let index = serde_json::to_vec(&Index { format: FORMAT, config, state: snapshot.state, driver })
-            .map_err(io::Error::from)?;
-        let contents = [vec![index.into()], snapshot.weights, snapshot.optimizer];
-        let files = FILES
-            .into_iter()
-            .zip(contents)
-            .chain(kept_weights.map(|kept_weights| (KEPT, vec![kept_weights])))
-            .collect();
-
-        let folder = self.0.join(name(steps));
-        self.write(&folder, files).map_err(|cause| {
-            let _ = fs::remove_dir_all(self.0.join(UNFINISHED));
-            Error::file("write", &folder, cause)
+        steps: u64,
+        files: Vec<(&str, Content)>,
+        listing: &str,
+    ) -> Result<(PathBuf, Checksums)> {
+        let folder = self.path(&folder_name(steps))?;
+        let mut checksums = Checksums::from([(LISTING.to_owned(), listing.to_owned())]);
+        self.install(steps, |unfinished| {
+            let write = || -> io::Result<()> {
+                for (name, content) in files {
+                    let hash = write_file(&unfinished.join(name), content, &folder.join(name))?;
+                    checksums.insert(name.to_owned(), hash);
+                }
+                let content = Content::Pieces(vec![serde_json::to_vec_pretty(&checksums)?.into()]);
+                write_file(&unfinished.join(CHECKSUMS), content, &folder).map(drop)
+            };
+            write().map(|()| true).map_err(|cause| Error::file("write", &folder, cause))
         })?;
-        self.link_best(&best)?;
-        let old = numbered(&self.0, "")?
-            .into_iter()
-            .rev()
-            .skip(keep)
-            .filter(|(steps, _)| !best.values().any(|best| best == steps));
-        old.chain(numbered(&self.0, REPLACED)?).try_for_each(|(_, old)| self.remove(&old))?;
-        Ok(folder)
+        Ok((folder, checksums))
+    }
+
+    /// Makes a folder the checkpoint of `steps`, if `fill` says that it has put a whole one there.
+    pub(super) fn install(&self, steps: u64, fill: impl FnOnce(&Path) -> Result<bool>) -> Result<bool> {
+        let folder = self.path(&folder_name(steps))?;
+        let failed = |cause| Error::file("write", &folder, cause);
+        let unfinished = folder.with_file_name(UNFINISHED);
+        let _ = fs::remove_dir_all(&unfinished);
+        let is_whole = fs::create_dir_all(&unfinished).map_err(failed).and_then(|()| fill(&unfinished));
+        self.run.check()?;
+        if !matches!(is_whole, Ok(true)) {
+            let _ = fs::remove_dir_all(&unfinished);
+            // An empty directory would pass for a run.
+            let _ = fs::remove_dir(folder.with_file_name(""));
+            return is_whole;
+        }
+        let rename = || {
+            File::open(&unfinished)?.sync_all()?;
+            self.run.check().map_err(io::Error::other)?;
+            if folder.exists() {
+                let replaced = folder.with_extension(&REPLACED[1..]);
+                let _ = fs::remove_dir_all(&replaced);
+                fs::rename(&folder, replaced)?;
+            }
+            fs::rename(&unfinished, &folder)?;
+            folder.ancestors().skip(1).take(2).try_for_each(|above| File::open(above)?.sync_all())
+        };
+        let renamed = rename().map_err(failed);
+        self.run.check().and(renamed).map(|()| true)
+    }
+
+    /// Removes the checkpoints beyond the newest `keep` and the best, and the listings that only they had.
+    pub(super) fn prune(&self, keep: usize, best: &BTreeMap<u64, u64>) -> Result<()> {
+        self.link_best(best)?;
+        let all = numbered(&self.path("")?, "")?;
+        let old =
+            all.into_iter().rev().skip(keep).filter(|(steps, _)| !best.values().any(|best| best == steps));
+        old.chain(numbered(&self.path("")?, REPLACED)?).try_for_each(|(_, old)| self.remove(&old))?;
+
+        let listings = self.run.join(LISTINGS)?;
+        let listings: Vec<_> = fs::read_dir(listings).into_iter().flatten().flatten().collect();
+        if listings.len() > 1 {
+            let checksums = self.list()?.into_iter().flat_map(|(_, folder)| read_checksums(&folder));
+            let used: BTreeSet<_> = checksums.filter_map(|mut checksums| checksums.remove(LISTING)).collect();
+            for path in listings.iter().map(fs::DirEntry::path) {
+                if !path.file_stem().is_some_and(|hash| used.contains(&*hash.to_string_lossy())) {
+                    let _ = fs::remove_file(path);
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Removes the checkpoints that were passed over for the one in `folder`.
@@ -139,36 +154,21 @@ impl Store {
         self.link_best(best)
     }
 
-    fn write(&self, folder: &Path, mut files: Vec<(&str, Vec<Bytes>)>) -> io::Result<()> {
-        let sums: BTreeMap<_, _> = files.iter().map(|(name, content)| (name, checksum(content))).collect();
-        files.push((CHECKSUMS, vec![serde_json::to_vec_pretty(&sums)?.into()]));
-        let unfinished = self.0.join(UNFINISHED);
-        let _ = fs::remove_dir_all(&unfinished);
-        fs::create_dir_all(&unfinished)?;
-        for (name, content) in files {
-            let mut file = File::create(unfinished.join(name))?;
-            content.iter().try_for_each(|part| file.write_all(part)).and_then(|()| file.sync_all())?;
-        }
-        File::open(&unfinished)?.sync_all()?;
-        if folder.exists() {
-            let replaced = folder.with_extension(&REPLACED[1..]);
-            let _ = fs::remove_dir_all(&replaced);
-            fs::rename(folder, replaced)?;
-        }
-        fs::rename(&unfinished, folder)?;
-        [self.0.clone(), self.0.join("..")].iter().try_for_each(|directory| File::open(directory)?.sync_all())
+    /// Lists the checkpoints, the oldest first.
+    pub(super) fn list(&self) -> Result<Vec<(u64, PathBuf)>> {
+        list(&self.path("")?)
     }
 
     fn link_best(&self, best: &BTreeMap<u64, u64>) -> Result<()> {
-        let link = self.0.join(BEST);
-        let unfinished = self.0.join(".best");
+        let link = self.path(BEST)?;
+        let unfinished = self.path(".best")?;
         let target = best
             .values()
             .next_back()
             .copied()
-            .map(name)
+            .map(folder_name)
             .map(PathBuf::from)
-            .filter(|target| self.0.join(target).exists());
+            .filter(|target| link.with_file_name(target).exists());
         if fs::read_link(&link).ok() == target {
             return Ok(());
         }
@@ -189,64 +189,59 @@ impl Store {
 
     /// Renames the folder before it is removed, so that a kill leaves no half of a checkpoint.
     fn remove(&self, folder: &Path) -> Result<()> {
-        let unfinished = self.0.join(UNFINISHED);
+        let unfinished = self.path(UNFINISHED)?;
         let _ = fs::remove_dir_all(&unfinished);
         fs::rename(folder, &unfinished)
             .and_then(|()| fs::remove_dir_all(&unfinished))
             .map_err(|cause| Error::file("remove", folder, cause))
     }
 
-    /// Lists the checkpoints, the oldest first.
-    fn list(&self) -> Result<Vec<(u64, PathBuf)>> {
-        let mut all: Vec<_> =
-            numbered(&self.0, REPLACED)?.into_iter().chain(numbered(&self.0, "")?).collect();
-        all.sort_by_key(|(steps, _)| *steps);
-        Ok(all)
+    fn path(&self, name: &str) -> Result<PathBuf> {
+        Ok(self.run.join(CHECKPOINTS)?.join(name))
     }
 }
 
-fn name(steps: u64) -> String {
-    format!("step-{steps:012}")
+fn list(directory: &Path) -> Result<Vec<(u64, PathBuf)>> {
+    let mut all: Vec<_> =
+        numbered(directory, REPLACED)?.into_iter().chain(numbered(directory, "")?).collect();
+    all.sort_by_key(|(steps, _)| *steps);
+    Ok(all)
 }
 
-fn checksum(parts: &[impl AsRef<[u8]>]) -> String {
-    let mut hasher = XxHash3_64::new();
-    parts.iter().for_each(|part| hasher.write(part.as_ref()));
-    format!("{:016x}", hasher.finish())
-}
-
-/// The contents of [`FILES`], and of [`KEPT`].
-type Contents = ([Vec<u8>; 3], Option<Vec<u8>>);
-
-fn read_checked(folder: &Path) -> io::Result<Contents> {
-    let sums: BTreeMap<String, String> = serde_json::from_slice(&fs::read(folder.join(CHECKSUMS))?)?;
-    let read = |name: &str| {
-        let content = fs::read(folder.join(name))?;
-        if sums.get(name) != Some(&checksum(&[&content])) {
-            return Err(io::Error::new(
-                io::ErrorKind::InvalidData,
-                format!("{name} does not match its checksum"),
-            ));
+/// Writes and syncs a file, and returns its hash. `earlier` is the file that it is to replace.
+fn write_file(path: &Path, content: Content, earlier: &Path) -> io::Result<String> {
+    match content {
+        Content::Pieces(pieces) => {
+            let mut file = File::create(path)?;
+            let mut hasher = Hasher::default();
+            for piece in pieces {
+                file.write_all(&piece)?;
+                hasher.add(&piece);
+            }
+            file.sync_all().map(|()| hasher.checksum().xxh3)
         }
-        Ok(content)
-    };
-    let [index, weights, optimizer] = FILES.map(read);
-    Ok(([index?, weights?, optimizer?], sums.contains_key(KEPT).then(|| read(KEPT)).transpose()?))
+        Content::Unchanged(hash) => {
+            // Not every file system has hard links.
+            if fs::hard_link(earlier, path).is_err() {
+                fs::copy(earlier, path)?;
+                File::open(path)?.sync_all()?;
+            }
+            Ok(hash)
+        }
+    }
 }
 
-fn decode(([index, weights, optimizer], kept_weights): Contents) -> Result<Saved> {
-    let index: serde_json::Value = serde_json::from_slice(&index).map_err(Error::data)?;
-    if index["format"] != FORMAT {
-        return Err(Error::data(format!(
-            "has format {}, and this build reads {FORMAT}; use a newer epochflow",
-            index["format"]
-        )));
+/// Returns what the newest checkpoint with a whole index notes of the logs. The run may be writing meanwhile.
+pub(crate) fn newest_log_checksums(run: &Path) -> Result<LogChecksums> {
+    #[derive(Deserialize)]
+    struct Index {
+        #[serde(default)]
+        logs: LogChecksums,
     }
-    let Index { config, state, driver, .. } = serde_json::from_value(index).map_err(Error::data)?;
-    Ok(Saved {
-        config,
-        driver,
-        kept_weights: kept_weights.map(Bytes::from),
-        checkpoint: Checkpoint { state, weights: weights.into(), optimizer: optimizer.into() },
-    })
+    let read = |(_, folder): (u64, PathBuf)| {
+        let index = fs::read(folder.join(INDEX)).ok()?;
+        let is_whole = read_checksums(&folder).ok()?.get(INDEX) == Some(&Checksum::of(&index[..]).ok()?.xxh3);
+        serde_json::from_slice(&index).ok().filter(|_| is_whole).map(|Index { logs }| logs)
+    };
+    Ok(list(&run.join(CHECKPOINTS))?.into_iter().rev().find_map(read).unwrap_or_default())
 }

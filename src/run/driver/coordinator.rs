@@ -1,18 +1,20 @@
 //! Worker 0's decisions at each pause: callbacks, evaluations, checkpoints and the end of a phase.
 //!
 //! They come in that order, so a checkpoint holds all that its step has led to, and a resume repeats
-//! none of it. What is due after an epoch's last step waits for that epoch's audit.
+//! none of it. What is due after an epoch's last step waits for that epoch's audit. So that a crash in an
+//! evaluation costs no work, the checkpoint is first written before it, with what is still due, and then revised.
 //!
 //! A checkpoint goes like this. `next_pause` names the step or time at which one is due, `worker_loop` hands
 //! that to every worker's `operators::control`, and that pauses training. Then `decide` calls `save`.
 
 use std::collections::VecDeque;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
 use super::following::FileFollower;
-use super::plans::resume_config;
+use super::plans::{PhasePlans, resume_config};
 use super::worker_loop::{HeldOut, Status, WorkerCommand, WorkerLoop};
 use crate::operators::{Command, Event, PauseTrigger};
 use crate::plan::Plan;
@@ -20,7 +22,7 @@ use crate::run::api::Intervals;
 use crate::run::callbacks::{CallbackList, Hook, Run};
 use crate::run::checkpoint::{SaveJob, Saver};
 use crate::run::output::Recorder;
-use crate::state::{DriverState, Epoch, Evaluation, Step, TrainState};
+use crate::state::{DriverState, Epoch, Evaluation, SavedEpoch, Step, TrainState};
 use crate::timeline::span;
 use crate::wording::counted;
 use crate::{Error, ErrorKind, Result};
@@ -40,7 +42,10 @@ pub(super) struct Coordinator<'a, 'b> {
     files: FileFollower,
     next_evaluation: PauseTrigger,
     next_checkpoint: PauseTrigger,
-    checkpoint_wanted: bool,
+    /// The phase has been evaluated in this start.
+    has_evaluated: bool,
+    /// The last checkpoint has today's tensors, since it was taken in this pause.
+    can_revise: bool,
     /// Something has happened that no checkpoint holds.
     has_unsaved_changes: bool,
     interrupted: bool,
@@ -75,7 +80,8 @@ impl<'a, 'b> Coordinator<'a, 'b> {
             files: FileFollower::default(),
             next_evaluation: PauseTrigger::default(),
             next_checkpoint: PauseTrigger::default(),
-            checkpoint_wanted: false,
+            has_evaluated: false,
+            can_revise: false,
             has_unsaved_changes,
             interrupted: false,
         }
@@ -92,6 +98,11 @@ impl<'a, 'b> Coordinator<'a, 'b> {
                 let error = interruption(now.steps, self.saver.is_some());
                 self.workers.command(WorkerCommand::Exit(Some(error.clone())))?;
                 return Ok(Some(error));
+            }
+            if let Some(untrained) = &self.state.untrained {
+                untrained
+                    .check()
+                    .map_err(|error| self.workers.trainer.in_phase(self.workers.phase(), error))?;
             }
             self.load_kept_weights()?;
             let next = self.workers.phase() + 1;
@@ -128,6 +139,7 @@ impl<'a, 'b> Coordinator<'a, 'b> {
     fn begin_phase(&mut self) -> Result<()> {
         let phase = self.workers.phase();
         self.workers.show_start(self.recorder);
+        self.has_evaluated = false;
         self.schedule_evaluation();
         let held_out = match self.workers.training.plan.settings.validation_split {
             Some(_) => None,
@@ -154,8 +166,14 @@ impl<'a, 'b> Coordinator<'a, 'b> {
             let status = self.workers.step(&mut events);
             for event in events.drain(..) {
                 match event {
-                    Event::Step(step) => self.recorder.step(pause.last_step.insert(step))?,
-                    Event::Epoch(epoch) => self.recorder.show_epoch(pause.epoch.insert(epoch)),
+                    Event::Step(step) => {
+                        self.state.add_step(&step);
+                        self.recorder.step(pause.last_step.insert(step))?;
+                    }
+                    Event::Epoch(epoch) => {
+                        self.state.untrained.iter_mut().for_each(|untrained| untrained.add_epoch(&epoch));
+                        self.recorder.show_epoch(pause.epoch.insert(epoch));
+                    }
                     Event::Interrupted => self.interrupted = true,
                 }
             }
@@ -170,9 +188,11 @@ impl<'a, 'b> Coordinator<'a, 'b> {
     /// Does all that is due at a pause. Returns whether the phase goes on.
     fn decide(&mut self, Pause { last_step, epoch }: Pause) -> Result<bool> {
         let now = self.workers.state();
-        self.has_unsaved_changes |= last_step.is_some() || epoch.is_some();
+        self.can_revise = false;
+        self.state.epoch_due = epoch.map(SavedEpoch).or(self.state.epoch_due.take());
+        self.has_unsaved_changes |= last_step.is_some() || self.state.epoch_due.is_some();
         self.state.evaluation_due |= self.next_evaluation.is_due(&now);
-        self.checkpoint_wanted |= epoch.is_some() || self.next_checkpoint.is_due(&now);
+        self.state.checkpoint_due |= self.state.epoch_due.is_some() || self.next_checkpoint.is_due(&now);
         self.schedule_evaluation();
         if let Some(step) = last_step {
             self.state.learning_rate = step.learning_rate;
@@ -188,13 +208,13 @@ impl<'a, 'b> Coordinator<'a, 'b> {
         // The last weights compete for the best too, unless the run only stops at --max-steps.
         self.state.evaluation_due |=
             self.has_run_its_length() && !self.callbacks[self.workers.phase()].is_empty();
-        let evaluation =
-            if std::mem::take(&mut self.state.evaluation_due) { self.evaluate_on_schedule()? } else { None };
-        if let Some(epoch) = epoch {
+        let evaluation = if self.state.evaluation_due { self.evaluate_on_schedule()? } else { None };
+        if let Some(SavedEpoch(epoch)) = self.state.epoch_due.take() {
+            self.has_unsaved_changes = true;
             self.recorder.log_epoch(&epoch, evaluation.as_ref())?;
             self.call(Hook::Epoch(&epoch))?;
         }
-        if std::mem::take(&mut self.checkpoint_wanted) || self.phase_is_over() {
+        if self.state.checkpoint_due || self.phase_is_over() {
             self.save()?;
         }
         Ok(!self.phase_is_over())
@@ -226,6 +246,7 @@ impl<'a, 'b> Coordinator<'a, 'b> {
 
     /// Takes a checkpoint, and takes it again if `on_checkpoint` has stopped the phase or chosen the best.
     fn save(&mut self) -> Result<()> {
+        self.state.checkpoint_due = false;
         if self.saver.is_none() || !std::mem::take(&mut self.has_unsaved_changes) {
             return Ok(());
         }
@@ -233,24 +254,50 @@ impl<'a, 'b> Coordinator<'a, 'b> {
         let best = self.state.best.clone();
         self.take_checkpoint()?;
         self.call(Hook::Checkpoint)?;
-        self.checkpoint_wanted = false;
+        self.state.checkpoint_due = false;
         if self.state.stopped_by != stopped_by || self.state.best != best {
             self.take_checkpoint()?;
         }
         Ok(())
     }
 
+    /// Waits until the work so far is on the disk, if a checkpoint is due anyway or no evaluation has
+    /// passed yet. Saving before every one would slow a run that evaluates often.
+    fn save_before_evaluation(&mut self) -> Result<()> {
+        let is_first = !std::mem::replace(&mut self.has_evaluated, true);
+        self.state.checkpoint_due |= self.phase_is_over();
+        if self.saver.is_some() && self.has_unsaved_changes && (self.state.checkpoint_due || is_first) {
+            let due = self.next_checkpoint;
+            self.take_checkpoint()?;
+            self.next_checkpoint = due;
+            self.wait_for_checkpoint()?;
+        }
+        Ok(())
+    }
+
+    fn wait_for_checkpoint(&mut self) -> Result<Option<PathBuf>> {
+        self.saver.as_mut().map_or(Ok(None), Saver::wait)
+    }
+
     fn take_checkpoint(&mut self) -> Result<()> {
-        let snapshot = self.workers.snapshot()?;
+        let revises = self.can_revise && self.wait_for_checkpoint()?.is_some_and(|folder| folder.exists());
+        let snapshot = if revises { None } else { Some(self.workers.snapshot()?) };
+        let steps = self.workers.state().steps;
         let WorkerLoop { training, trainer, plans, .. } = &*self.workers;
+        let (logs, unsynced) =
+            self.recorder.logs.as_mut().expect("a run that saves has logs").for_checkpoint()?;
         let job = SaveJob {
             snapshot,
+            is_best: self.state.best.values().any(|&best| best == steps),
             config: resume_config(&training.plan, self.workers.phase(), plans, trainer),
+            manifest: training.plan.manifest.clone(),
             driver: self.state.clone(),
             kept_weights: self.kept_weights.clone(),
-            logs: self.recorder.unsynced()?,
+            logs,
+            unsynced,
         };
         self.saver.as_mut().expect("only a run with a directory saves").save(job)?;
+        self.can_revise = true;
         self.schedule_checkpoint();
         Ok(())
     }
@@ -269,6 +316,16 @@ impl<'a, 'b> Coordinator<'a, 'b> {
     /// Returns `None` if a resumed run has no evaluation data.
     fn evaluate_on_schedule(&mut self) -> Result<Option<Evaluation>> {
         let steps = self.workers.state().steps;
+        let held_out = self.workers.plans[self.workers.phase()].held_out.as_ref();
+        let gone = held_out.and_then(|plan| plan.manifest.first_gone()).map(str::to_owned);
+        if held_out.is_some() {
+            self.save_before_evaluation()?;
+        }
+        self.state.evaluation_due = false;
+        if let Some(path) = gone {
+            self.recorder.warn(format!("an evaluation is left out, since {path:?} is gone"));
+            return Ok(None);
+        }
         let Some(evaluation) = self.validate(steps)? else { return Ok(None) };
         // An epoch whose last batch was emptied ends with no further step.
         if self.state.evaluated.replace(steps) != Some(steps) {
@@ -308,27 +365,26 @@ impl<'a, 'b> Coordinator<'a, 'b> {
         self.workers.command(WorkerCommand::LoadWeights(self.kept_weights.clone().unwrap_or_default()))
     }
 
-    /// Makes the final evaluation and saves the model. `first` is the state at which this start began.
+    /// Saves the model, and then makes the final evaluation. `first` is the state at which this start began.
     fn finish(&mut self, first: TrainState) -> Result<()> {
         let now = self.workers.state();
         self.workers.training.weights.check_finite()?;
+        self.wait_for_checkpoint()?;
+        self.recorder.save_model(&self.workers.training.weights)?;
+
         let steps = self.kept_steps().unwrap_or(now.steps);
-        let evaluation = match self.workers.plans[self.workers.phase()].test {
+        let phase = self.workers.phase();
+        let evaluation = match self.workers.plans[phase].test {
             Some(_) => Some(self.evaluate(HeldOut::Test, steps, "test")?),
             None => self.validate(steps)?,
         };
-        if let Some(saver) = &mut self.saver {
-            saver.wait()?;
+        let PhasePlans { test, held_out, .. } = &self.workers.plans[phase];
+        if let Some((evaluation, plan)) = evaluation.zip(test.as_ref().or(held_out.as_ref())) {
+            self.recorder.save_result(&evaluation, plan)?;
         }
         let had_finished = now.steps > 0 && now == first;
-        let stopped_by = self.state.stopped_by.as_deref();
-        self.recorder.finish(
-            &self.workers.training.weights,
-            evaluation.as_ref(),
-            now.steps,
-            had_finished,
-            stopped_by,
-        )
+        self.recorder.finish(now.steps, had_finished, self.state.stopped_by.as_deref());
+        Ok(())
     }
 
     fn call(&mut self, hook: Hook) -> Result<()> {
@@ -339,7 +395,6 @@ impl<'a, 'b> Coordinator<'a, 'b> {
             caller: String::new(),
             default_on_step: None,
             state: &mut self.state,
-            checkpoint_wanted: &mut self.checkpoint_wanted,
             saver: self.saver.as_mut(),
             weights: &self.workers.training.weights,
             kept_weights: &mut self.kept_weights,

@@ -6,7 +6,7 @@ use std::time::Instant;
 use differential_dataflow::consolidation::consolidate;
 
 use super::worker_loop::{WorkerCommand, WorkerLoop};
-use crate::data::{FileRecord, Manifest};
+use crate::data::Manifest;
 use crate::run::output::Recorder;
 use crate::wording::counted;
 use crate::{Error, Result};
@@ -22,7 +22,7 @@ impl FileFollower {
     pub(super) fn begin_phase(&mut self, workers: &WorkerLoop, recorder: &mut Recorder) -> Result<u64> {
         // Only the first phase's files have just been listed.
         self.listed = (workers.phase() == 0).then_some(0);
-        log_changes(&[], workers, recorder)
+        log_changes(None, workers, recorder)
     }
 
     /// Returns the new manifest, if an epoch is about to begin and its files have changed.
@@ -56,31 +56,39 @@ impl FileFollower {
         workers: &mut WorkerLoop,
         recorder: &mut Recorder,
     ) -> Result<u64> {
-        let before = workers.training.plan.manifest.records();
+        let before = workers.training.plan.manifest.clone();
         workers.command(WorkerCommand::ChangeFiles {
-            records: manifest.records(),
+            records: manifest.records().collect(),
             next_id: manifest.next_id,
             opened: Some(Arc::new(manifest)),
         })?;
         workers.show_start(recorder);
-        log_changes(&before, workers, recorder)
+        log_changes(Some(&before), workers, recorder)
     }
 }
 
 /// The manifest is a collection over epochs, and the log has its updates at each.
-fn log_changes(before: &[FileRecord], workers: &WorkerLoop, recorder: &mut Recorder) -> Result<u64> {
+fn log_changes(before: Option<&Manifest>, workers: &WorkerLoop, recorder: &mut Recorder) -> Result<u64> {
     let plan = &workers.training.plan;
-    let now = plan.manifest.records().into_iter().map(|file| (file, 1_i64));
-    let mut updates: Vec<_> = before.iter().map(|file| (file.clone(), -1)).chain(now).collect();
+    let phase = workers.phase() as u64;
+    let epoch = workers.state().cursor.epoch;
+    let now = plan.manifest.records().map(|file| (file, 1_i64));
+    let Some(before) = before else {
+        let mut lines = 0;
+        recorder.log_files(phase, epoch, now.inspect(|_| lines += 1))?;
+        return Ok(lines);
+    };
+    let mut updates: Vec<_> = before.records().map(|file| (file, -1)).chain(now).collect();
     consolidate(&mut updates);
-    if !before.is_empty() && !updates.is_empty() {
+    let lines = updates.len();
+    if lines > 0 {
         let added = updates.iter().filter(|(_, change)| *change > 0).count();
+        let rows = counted(plan.rows(), "row");
         recorder.say(&format!(
-            "the files have changed: {added} added and {} removed, which makes {}",
-            updates.len() - added,
-            counted(plan.rows(), "row")
+            "the files have changed: {added} added and {} removed, which makes {rows}",
+            lines - added
         ));
     }
-    recorder.log_files(workers.phase() as u64, workers.state().cursor.epoch, &updates)?;
-    Ok(updates.len() as u64)
+    recorder.log_files(phase, epoch, updates.into_iter())?;
+    Ok(lines as u64)
 }

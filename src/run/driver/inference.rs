@@ -1,9 +1,9 @@
 //! `--evaluate` and `--predict`: a saved model on held-out data, with no training.
 
-use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use serde_json::Value;
 use timely::worker::Worker;
@@ -16,8 +16,8 @@ use crate::cluster::WorkerContext;
 use crate::data::{Fitted, TrainingSchema};
 use crate::plan::{DataflowSpec, Purpose, Settings};
 use crate::run::api::{Flags, Report, Trainer};
-use crate::run::directory;
-use crate::run::output::{PredictionFiles, describe_evaluation, one_line};
+use crate::run::directory::{self, RunDirectory};
+use crate::run::output::{PredictionFiles, describe_evaluation, one_line, write_result};
 use crate::{Error, Result, Source};
 
 /// What process 0 has found on its disk.
@@ -27,7 +27,7 @@ struct Prepared {
     columns: Vec<String>,
     warnings: Vec<String>,
     predictions: Mutex<Option<PredictionFiles>>,
-    _lock: Option<File>,
+    directory: Option<RunDirectory>,
 }
 
 pub(super) fn run(trainer: Trainer, flags: &Flags) -> Result<Report> {
@@ -74,7 +74,7 @@ fn work(
         Some(prepared) if group.rank == 0 => prepared.predictions.lock().unwrap().take(),
         _ => None,
     };
-    let spec = DataflowSpec::new(plan, purpose.clone(), fitted);
+    let spec = DataflowSpec::new(plan.clone(), purpose.clone(), fitted);
     let (evaluation, weights) = score(worker, trainer, trainer.phases.len() - 1, spec, files)?;
     if group.rank == 0 {
         for warning in evaluation.warnings() {
@@ -84,8 +84,8 @@ fn work(
     }
     let mut evaluations = Vec::new();
     if *purpose == Purpose::Evaluate {
-        if let (0, Some(out)) = (group.rank, &trainer.out) {
-            directory::write_evaluation(out, &evaluation)?;
+        if let (0, Some(Prepared { directory: Some(directory), model, .. })) = (group.rank, prepared) {
+            write_result(directory, &evaluation, &plan, model)?;
         }
         say(describe_evaluation("evaluation", &evaluation));
         evaluations.push(evaluation);
@@ -123,8 +123,8 @@ fn prepare(trainer: &Trainer, flags: &Flags) -> Result<Prepared> {
         )));
     }
     let fitted = Arc::new(Fitted::load(&model)?);
-    let lock = trainer.out.as_deref().map(directory::lock).transpose()?;
-    let predictions = match &trainer.out {
+    let directory = trainer.out.as_deref().map(|out| RunDirectory::lock(out, Duration::ZERO)).transpose()?;
+    let predictions = match &directory {
         Some(out) if predicts => {
             Some(PredictionFiles::create(out, trainer.reshape.clone(), flags.replace_predictions)?)
         }
@@ -137,7 +137,7 @@ fn prepare(trainer: &Trainer, flags: &Flags) -> Result<Prepared> {
         model,
         fitted,
         predictions: Mutex::new(predictions),
-        _lock: lock,
+        directory,
     })
 }
 

@@ -11,10 +11,10 @@ use super::checks;
 use super::plans::{PhasePlans, resume_config};
 use crate::Result;
 use crate::cluster::ProcessGroup;
-use crate::data::{Fitted, Manifest};
+use crate::data::{FileRecord, Fitted, Manifest};
 use crate::plan::{DataflowSpec, Purpose, Restore};
 use crate::run::api::Trainer;
-use crate::run::checkpoint::{ResumeConfig, Saved};
+use crate::run::checkpoint::{Listing, ResumeConfig, Saved};
 use crate::run::directory;
 use crate::state::{Checkpoint, cannot_resume};
 
@@ -25,6 +25,11 @@ const SLOW: Duration = Duration::from_secs(10);
 #[derive(Serialize, Deserialize)]
 pub(super) struct Start {
     resumed: Option<(ResumeConfig, Arc<Checkpoint>)>,
+    /// The checkpoint's files, if the run follows them. Where their list is lost, it takes those that are there.
+    followed: Option<Vec<FileRecord>>,
+    /// Only process 0 compares the data with the checkpoint's. The others compare theirs with process 0's.
+    #[serde(skip)]
+    listing: Option<Listing>,
     pub(super) fitted: Arc<Fitted>,
     /// The columns in the order in which the model has been trained on them, if it has.
     columns: Vec<String>,
@@ -38,14 +43,20 @@ pub(super) struct Opened {
 }
 
 impl Start {
-    pub(super) fn new(trainer: &Trainer, saved: Option<&Saved>) -> Result<Self> {
-        if let Some(Saved { config, checkpoint, .. }) = saved {
-            return Ok(Self {
-                resumed: Some((config.clone(), Arc::new(checkpoint.clone()))),
-                fitted: Arc::new(Fitted::read(&checkpoint.weights[..])?),
-                columns: config.columns.clone(),
-            });
-        }
+    pub(super) fn resumed(trainer: &Trainer, saved: Saved) -> Result<Self> {
+        let Saved { config, listing, checkpoint, .. } = saved;
+        let phase = trainer.phases.get(checkpoint.state.phase_start.phase as usize);
+        let follows = config.follows || phase.is_some_and(|phase| phase.pipeline.source.follows);
+        Ok(Self {
+            fitted: Arc::new(Fitted::read(&checkpoint.files().weights_header()?[..])?),
+            columns: config.columns.clone(),
+            followed: if follows { listing.read() } else { None },
+            listing: Some(listing),
+            resumed: Some((config, Arc::new(checkpoint))),
+        })
+    }
+
+    pub(super) fn fresh(trainer: &Trainer) -> Result<Self> {
         let init_weights = trainer.settings().init_weights.as_deref();
         let mut fitted = init_weights.map(Fitted::load).transpose()?.unwrap_or_default();
         // A new run may have other classes, under a new head.
@@ -53,7 +64,13 @@ impl Start {
         fitted.forget(&trainer.refit, !trainer.settings().new_weights.is_empty())?;
         let columns =
             init_weights.and_then(directory::run_of).map(|(_, run_json)| directory::columns_in(&run_json));
-        Ok(Self { resumed: None, fitted: Arc::new(fitted), columns: columns.unwrap_or_default() })
+        Ok(Self {
+            resumed: None,
+            followed: None,
+            listing: None,
+            fitted: Arc::new(fitted),
+            columns: columns.unwrap_or_default(),
+        })
     }
 
     /// Returns how many phases an earlier start has begun.
@@ -123,7 +140,9 @@ impl Start {
             source.follows |= config.follows;
             if source.follows {
                 source.training_schema.classes = self.fitted.classes.get(&phase).cloned();
-                return Manifest::replay(&source, None, &config.files, config.next_id);
+            }
+            if let Some(files) = &self.followed {
+                return Manifest::replay(&source, None, files, config.next_id);
             }
         }
         Manifest::open(&source)
@@ -135,7 +154,9 @@ impl Start {
         let first = self.first_phase();
         config.fill_in(plans[first..].iter_mut().map(|plans| &mut plans.training.settings));
         let plan = &plans[first].training;
-        let warnings = config.check(&resume_config(plan, first, plans, trainer))?;
+        let now = resume_config(plan, first, plans, trainer);
+        self.listing.iter().try_for_each(|listing| config.check_data(listing, &now, &plan.manifest))?;
+        let warnings = config.check(&now)?;
         match plan.missing_file(checkpoint.state.train.cursor) {
             Some(path) => Err(cannot_resume(format!(
                 "{path:?} was removed or rewritten, and the epoch that was begun still needs it"

@@ -1,36 +1,58 @@
 //! The contents of `run.json`.
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::plans::PhasePlans;
 use super::worker_loop::WorkerLoop;
+use crate::data::Manifest;
 use crate::device::LIBTORCH_VERSION;
 use crate::error::without_secrets;
 use crate::run::api::Phase;
 use crate::run::directory::FORMAT;
 
+#[derive(Serialize)]
+pub(super) struct RunJson<'a> {
+    format: u64,
+    versions: Value,
+    command: Vec<String>,
+    settings: Value,
+    cluster: Value,
+    open_seconds: f64,
+    manifest: &'a Manifest,
+    earlier_phases: Vec<PhaseJson<'a>>,
+}
+
+#[derive(Serialize)]
+struct PhaseJson<'a> {
+    settings: Value,
+    manifest: &'a Manifest,
+}
+
 /// The last phase stands at the top level, since the flags act on that one.
-pub(super) fn run_json(workers: &WorkerLoop, open_seconds: f64) -> Value {
+pub(super) fn run_json<'a>(workers: &'a WorkerLoop, open_seconds: f64) -> RunJson<'a> {
     let mut phases: Vec<_> = workers.plans.iter().zip(&workers.trainer.phases).map(describe_phase).collect();
-    let last = phases.pop().expect("a run has a phase");
+    let PhaseJson { settings, manifest } = phases.pop().expect("a run has a phase");
     let topology = workers.context.group.topology;
-    json!({
-        "format": FORMAT,
-        "versions": {"epochflow": env!("CARGO_PKG_VERSION"), "libtorch": LIBTORCH_VERSION},
-        "command": std::env::args_os().map(|word| without_secrets(&word.to_string_lossy())).collect::<Vec<_>>(),
-        "settings": last["settings"],
-        "cluster": {
+    RunJson {
+        format: FORMAT,
+        versions: json!({"epochflow": env!("CARGO_PKG_VERSION"), "libtorch": LIBTORCH_VERSION}),
+        command: std::env::args_os().map(|word| without_secrets(&word.to_string_lossy())).collect(),
+        settings,
+        cluster: json!({
             "processes": topology.processes,
             "workers_per_process": topology.workers,
             "threads_per_worker": workers.training.plan.settings.threads(topology.workers_on_host),
-        },
-        "open_seconds": open_seconds,
-        "manifest": last["manifest"],
-        "earlier_phases": phases,
-    })
+        }),
+        open_seconds,
+        manifest,
+        earlier_phases: phases,
+    }
 }
 
-fn describe_phase((PhasePlans { training: plan, intervals, .. }, phase): (&PhasePlans, &Phase)) -> Value {
+fn describe_phase<'a>(
+    (PhasePlans { training: plan, intervals, .. }, phase): (&'a PhasePlans, &Phase),
+) -> PhaseJson<'a> {
     let mut settings = plan.resolved();
     settings["lr"] = json!(plan.settings.lr.unwrap_or(phase.recipe.main().learning_rate()));
     settings["eval_every"] = json!(intervals.steps);
@@ -38,5 +60,5 @@ fn describe_phase((PhasePlans { training: plan, intervals, .. }, phase): (&Phase
     settings["program"] = json!(plan.settings.own);
     settings["optimizer"] = json!(phase.recipe.describe());
     settings["init_weights"] = json!(plan.settings.init_weights.as_ref().map(|file| file.to_string_lossy()));
-    json!({"settings": settings, "manifest": plan.manifest.to_json()})
+    PhaseJson { settings, manifest: &plan.manifest }
 }

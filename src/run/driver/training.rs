@@ -1,7 +1,7 @@
 //! A training run: opens the run directory and the data, and starts each worker's loop.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use timely::worker::Worker;
@@ -18,7 +18,7 @@ use crate::device::CatchSignals;
 use crate::plan::Purpose;
 use crate::run::api::{Report, Trainer};
 use crate::run::checkpoint::Saver;
-use crate::run::directory;
+use crate::run::directory::RunDirectory;
 use crate::run::output::{Display, Recorder};
 use crate::state::DriverState;
 use crate::{Cluster, Error, Result};
@@ -32,6 +32,7 @@ struct Shared {
     /// Only process 0 has these two, until worker 0 takes them.
     start: Mutex<Option<Start>>,
     prepared: Mutex<Option<Prepared>>,
+    directory: Option<RunDirectory>,
     has_changed_directory: AtomicBool,
 }
 
@@ -49,12 +50,11 @@ pub(super) fn run(trainer: Trainer, cluster: &Cluster) -> Result<Report> {
     let shared = Arc::new(shared);
     let own = shared.clone();
     let outcome = cluster.execute(move |worker| own.work(worker));
-    // A stuck worker may still hold `shared`, and must not keep the directory locked.
-    drop(shared.prepared.lock().unwrap_or_else(PoisonError::into_inner).take());
-    if let (Err(error), Some(out)) = (&outcome, &shared.trainer.out)
-        && shared.has_changed_directory.load(Relaxed)
-    {
-        directory::note_failure(out, error);
+    if let Some(directory) = &shared.directory {
+        if let Some(error) = outcome.as_ref().err().filter(|_| shared.has_changed_directory.load(Relaxed)) {
+            directory.note_failure(error);
+        }
+        directory.unlock();
     }
     let (report, interruption) = outcome?.swap_remove(0);
     interruption.map_or(Ok(report), Err)
@@ -75,6 +75,9 @@ impl Shared {
         Ok(Self {
             trainer,
             is_launched: launch.is_some(),
+            directory: prepared
+                .as_ref()
+                .and_then(|prepared| Some(prepared.claim.as_ref()?.directory.clone())),
             start: Mutex::new(start),
             prepared: Mutex::new(prepared),
             has_changed_directory: AtomicBool::new(false),
@@ -90,7 +93,7 @@ impl Shared {
         let mut opened = start.open(&self.trainer, &group)?;
         let fitted = fitting::fit(worker, &self.trainer, &opened.plans, &start, &mut opened.warnings)?;
         let first = start.first_dataflow(&opened.plans, fitted);
-        // The checkpoint's tensors must be freed once the dataflow has loaded them.
+        // The checkpoint's files must be closed once the dataflow has loaded them, or pruning frees no space.
         drop(start);
 
         let mut workers = WorkerLoop::new(worker, &self.trainer, opened.plans, first);
@@ -113,17 +116,26 @@ impl Shared {
     ) -> Result<Option<Error>> {
         let callbacks = std::mem::take(&mut *self.trainer.callbacks.lock().unwrap());
         checks::phases_fit_the_model(&self.trainer, &workers.plans, &callbacks, &workers.training.weights)?;
-        let Prepared { claim, resumed, warnings } =
+        let Prepared { claim, resumed, mut warnings } =
             self.prepared.lock().unwrap().take().expect("process 0 has prepared");
         let mut saver = None;
+        let mut _crash_note = None;
         if let Some(claim) = claim {
             let state = resumed.as_ref().map(|(state, _)| state);
-            let (logs, store, mirror) =
-                claim.begin(&run_json(workers, open_seconds), &workers.state(), state)?;
+            _crash_note = Some(claim.directory.note_crashes()?);
+            let (mut logs, store, mirror) =
+                claim.begin(&run_json(workers, open_seconds), &workers.state(), state, &mut warnings)?;
             self.has_changed_directory.store(true, Relaxed);
+            let (checksums, _) = logs.for_checkpoint()?;
             recorder.logs = Some(logs);
             let keep = self.trainer.checkpoints.keep.unwrap_or(DEFAULT_CHECKPOINTS_KEPT);
-            saver = Some(Saver::start(&workers.context.supervisor, store, mirror, self.is_launched, keep));
+            saver = Some(Saver::start(
+                &workers.context.supervisor,
+                (store, mirror),
+                (checksums, state),
+                self.is_launched,
+                keep,
+            ));
         }
         if !self.trainer.quiet {
             recorder.display = Some(Display::new(self.trainer.out.clone()));
@@ -140,11 +152,8 @@ fn prepare(trainer: &mut Trainer, topology: Topology, launch: Option<Launch>) ->
     let mut claim = None;
     let mut saved = None;
     if let Some(out) = &trainer.out {
-        if is_restart {
-            directory::wait_for_lock(out);
-        }
-        let claimed =
-            Claim::new(out, trainer.checkpoints.resume, trainer.checkpoint_store.as_deref(), &mut warnings)?;
+        let store = trainer.checkpoint_store.as_deref();
+        let claimed = Claim::new(out, trainer.checkpoints.resume, is_restart, store, &mut warnings)?;
         claim = Some(claimed.0);
         saved = claimed.1;
     } else if is_restart {
@@ -157,7 +166,7 @@ fn prepare(trainer: &mut Trainer, topology: Topology, launch: Option<Launch>) ->
     }
     trainer.checkpoints.keep =
         trainer.checkpoints.keep.or(saved.as_ref().and_then(|saved| saved.config.keep));
-    let start = Start::new(trainer, saved.as_ref())?;
-    let resumed = saved.map(|saved| (saved.driver, saved.kept_weights));
+    let resumed = saved.as_ref().map(|saved| (saved.driver.clone(), saved.kept_weights.clone()));
+    let start = saved.map_or_else(|| Start::fresh(trainer), |saved| Start::resumed(trainer, saved))?;
     Ok((start, Prepared { claim, resumed, warnings }))
 }

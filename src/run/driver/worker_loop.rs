@@ -255,7 +255,8 @@ impl<'a> WorkerLoop<'a> {
     }
 
     fn rebuild(&mut self, plan: Plan, phase_start: PhaseStart, restore: Option<Restore>) {
-        let spec = DataflowSpec { phase_start, restore, ..self.spec(plan, Purpose::Train) };
+        let comm = self.training.state.release();
+        let spec = DataflowSpec { phase_start, restore, comm, ..self.spec(plan, Purpose::Train) };
         self.training = TrainingDataflow::build(self.worker, self.trainer, spec);
     }
 

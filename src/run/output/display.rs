@@ -146,7 +146,8 @@ impl Display {
             ));
         }
         if rows == 0 {
-            return self.line(&format!("warning: {title} trained nothing, since every row was dropped"));
+            let cause = if steps > 0 { "every step was skipped" } else { "every row was dropped" };
+            return self.line(&format!("warning: {title} trained nothing, since {cause}"));
         }
         let ending = if epoch.audit.untrained > 0 { " (in part)" } else { "" };
         let rate = rows as f64 / seconds;

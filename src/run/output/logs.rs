@@ -1,65 +1,77 @@
 //! The logs in the run directory, and the final model.
 
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
+use std::fs;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
+use super::log::{Log, LogOpener};
+use super::results;
 use super::sample_log::SampleLog;
 use super::tensorboard::SummaryWriter;
 use super::time_split::TimeSplit;
+use crate::Result;
 use crate::data::FileRecord;
 use crate::nn::Weights;
 use crate::run::directory::{
-    EPOCHS, EVALUATION, EVALUATIONS, FAILURE, FILES, MODEL, RUN, SAMPLES, STEPS, UNFINISHED, write_evaluation,
+    EPOCHS, EVALUATIONS, FAILURE, FILES, LogChecksums, MODEL, RunDirectory, STEPS, UNFINISHED,
 };
 use crate::state::{DriverState, Epoch, Evaluation, Step, TrainState};
-use crate::whole_file::{self, Synced};
-use crate::{Error, Result};
+use crate::whole_file::Synced;
+
+/// An open log takes lines even when its directory is gone, so a step checks for that this often.
+const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 pub(in crate::run) struct Logs {
-    path: PathBuf,
+    pub(super) directory: RunDirectory,
     steps: Log,
     epochs: Log,
     evaluations: Log,
     files: Log,
     samples: SampleLog,
     tensorboard: SummaryWriter,
-    has_stepped: bool,
-    _lock: File,
+    /// When a step last checked the directory.
+    checked: Option<Instant>,
 }
 
 impl Logs {
-    /// Opens the logs of a locked directory, and cuts off what an earlier start wrote after `start`.
+    /// Opens the logs, and cuts off what an earlier start wrote after `start`.
     pub(in crate::run) fn open(
-        path: PathBuf,
-        lock: File,
+        directory: &RunDirectory,
         start: &TrainState,
         resumed: Option<&DriverState>,
+        checksums: &LogChecksums,
+        warnings: &mut Vec<String>,
     ) -> Result<Self> {
         let below = |field: &'static str, end: u64| {
             move |_, line: &Value| line[field].as_u64().is_some_and(|number| number < end)
         };
         let evaluations = resumed.map_or(0, |state| state.evaluations);
         let files = resumed.map_or(0, |state| state.file_lines);
-        let _ = fs::remove_file(path.join(FAILURE));
+        let epoch_due = resumed.and_then(|state| state.epoch_due.as_ref());
+        let epochs = epoch_due.map_or(start.cursor.epoch, |due| due.0.epoch);
+        let _ = fs::remove_file(directory.join(FAILURE)?);
+        let mut opener = LogOpener { directory, checksums, warnings };
         Ok(Self {
-            steps: Log::open(path.join(STEPS), below("step", start.steps))?,
-            epochs: Log::open(path.join(EPOCHS), below("epoch", start.cursor.epoch))?,
-            evaluations: Log::open(path.join(EVALUATIONS), |index, _| index < evaluations)?,
-            files: Log::open(path.join(FILES), |index, _| index < files)?,
-            samples: SampleLog::new(path.join(SAMPLES), start.steps)?,
-            tensorboard: SummaryWriter::create(&path.join("tensorboard"), start.steps)?,
-            path,
-            has_stepped: false,
-            _lock: lock,
+            steps: opener.open(STEPS, Some(start.steps), below("step", start.steps))?,
+            epochs: opener.open(EPOCHS, None, below("epoch", epochs))?,
+            evaluations: opener.open(EVALUATIONS, Some(evaluations), |index, _| index < evaluations)?,
+            files: opener.open(FILES, Some(files), |index, _| index < files)?,
+            samples: SampleLog::open(&mut opener, start.steps)?,
+            tensorboard: SummaryWriter::create(&directory.join("tensorboard")?, start.steps)?,
+            directory: directory.clone(),
+            checked: None,
         })
     }
 
     pub(super) fn step(&mut self, step: &Step) -> Result<()> {
-        if !std::mem::replace(&mut self.has_stepped, true) {
-            whole_file::write(&self.path.join(UNFINISHED), b"", Synced::Later)?;
+        if self.checked.is_none() {
+            self.directory.write(UNFINISHED, Synced::Later, |_| Ok(()))?;
+        }
+        if self.checked.is_none_or(|checked| checked.elapsed() >= CHECK_EVERY) {
+            self.directory.check()?;
+            self.checked = Some(Instant::now());
         }
         self.samples.add(step)?;
         let norm = step.gradient_norm.map(|norm| ("gradient_norm", norm));
@@ -90,10 +102,13 @@ impl Logs {
         self.steps.append(&line)
     }
 
-    pub(super) fn unsynced(&mut self) -> Result<Vec<PathBuf>> {
+    /// Returns what a checkpoint of this moment notes of the logs, and the files that must be on the disk before it is.
+    pub(in crate::run) fn for_checkpoint(&mut self) -> Result<(LogChecksums, Vec<PathBuf>)> {
         self.samples.flush()?;
-        let logs = [&self.steps, &self.epochs, &self.evaluations, &self.files].map(|log| log.path.clone());
-        Ok(self.samples.unsynced.drain(..).chain(logs).chain([self.path.join(RUN)]).collect())
+        let logs = [&self.steps, &self.epochs, &self.evaluations, &self.files, &self.samples.index];
+        let checksums = logs.map(Log::checksum).into();
+        let paths = logs.map(|log| log.path.clone());
+        Ok((checksums, self.samples.unsynced.drain(..).chain(paths).collect()))
     }
 
     pub(super) fn epoch(&mut self, epoch: &Epoch, evaluation: Option<&Evaluation>) -> Result<()> {
@@ -132,66 +147,37 @@ impl Logs {
         self.evaluations.append(&line)
     }
 
-    pub(super) fn files(&mut self, phase: u64, epoch: u64, updates: &[(FileRecord, i64)]) -> Result<()> {
-        updates.iter().try_for_each(|(file, change)| {
+    pub(super) fn files(
+        &mut self,
+        phase: u64,
+        epoch: u64,
+        updates: impl Iterator<Item = (FileRecord, i64)>,
+    ) -> Result<()> {
+        self.files.append_all(updates.map(|(file, change)| {
             let mut line = file.to_json();
             line["epoch"] = json!(epoch);
             line["phase"] = json!(phase);
             line["change"] = json!(change);
-            self.files.append(&line)
-        })
+            line
+        }))
     }
 
     pub(super) fn plot(&mut self, name: &str, steps: u64, value: f64) -> Result<()> {
         self.tensorboard.add("own", steps.saturating_sub(1), [(name, value)], &[])
     }
 
-    pub(super) fn finish(&mut self, weights: &Weights, evaluation: Option<&Evaluation>) -> Result<()> {
+    pub(super) fn save_model(&mut self, weights: &Weights) -> Result<()> {
         self.samples.flush()?;
+        let pieces = weights.encode()?;
         // An earlier result would be that of another model.
-        let _ = fs::remove_file(self.path.join(EVALUATION));
-        weights.save(self.path.join(MODEL))?;
-        let _ = fs::remove_file(self.path.join(UNFINISHED));
-        evaluation.map_or(Ok(()), |evaluation| write_evaluation(&self.path, evaluation))
+        results::retire(&self.directory)?;
+        self.directory
+            .write(MODEL, Synced::Now, |file| pieces.iter().try_for_each(|piece| file.write_all(piece)))?;
+        let _ = fs::remove_file(self.directory.join(UNFINISHED)?);
+        Ok(())
     }
 }
 
 fn by_name(heads: &[(String, f64)]) -> Value {
     heads.iter().cloned().collect()
-}
-
-/// A file of JSON Lines, each written as it happens.
-struct Log {
-    path: PathBuf,
-    file: File,
-}
-
-impl Log {
-    /// Keeps the whole lines up to the first that `keep` turns down, given its index.
-    fn open(path: PathBuf, keep: impl Fn(u64, &Value) -> bool) -> Result<Self> {
-        let open = || {
-            let file = File::options().read(true).append(true).create(true).open(&path)?;
-            let mut reader = BufReader::new(&file);
-            let mut line = Vec::new();
-            let mut len = 0;
-            let mut index = 0;
-            while reader.read_until(b'\n', &mut line)? > 0
-                && line.ends_with(b"\n")
-                && serde_json::from_slice(&line).is_ok_and(|line| keep(index, &line))
-            {
-                len += line.len() as u64;
-                index += 1;
-                line.clear();
-            }
-            file.set_len(len).map(|()| file)
-        };
-        let file = open().map_err(|cause| Error::file("write", &path, cause))?;
-        Ok(Self { path, file })
-    }
-
-    fn append(&mut self, line: &Value) -> Result<()> {
-        self.file
-            .write_all(format!("{line}\n").as_bytes())
-            .map_err(|cause| Error::file("write", &self.path, cause))
-    }
 }

@@ -1,9 +1,11 @@
 //! What a run shows and writes, besides its checkpoints.
 
 mod display;
+mod log;
 mod logs;
 mod predictions;
 mod recorder;
+mod results;
 mod sample_log;
 mod tensorboard;
 mod time_split;
@@ -12,3 +14,4 @@ pub(super) use display::{Display, describe_evaluation, one_line};
 pub(super) use logs::Logs;
 pub(super) use predictions::{PredictionFiles, Reshape};
 pub(super) use recorder::Recorder;
+pub(super) use results::write_result;

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -12,6 +12,7 @@ use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
 use crate::panics::catch;
+use crate::run::directory::RunDirectory;
 use crate::{Error, Result, Samples};
 
 /// A row group waits in memory until it has this many bytes, and then ends its file.
@@ -20,6 +21,7 @@ const FILE_BYTES: usize = 64 << 20;
 pub(in crate::run) type Reshape = Arc<dyn Fn(&Samples) -> Result<RecordBatch> + Send + Sync>;
 
 pub(in crate::run) struct PredictionFiles {
+    directory: RunDirectory,
     reshape: Option<Reshape>,
     /// The schema of the first rows, which all others must have.
     schema: Option<SchemaRef>,
@@ -31,9 +33,13 @@ pub(in crate::run) struct PredictionFiles {
 }
 
 impl PredictionFiles {
-    pub(in crate::run) fn create(run: &Path, reshape: Option<Reshape>, replaces: bool) -> Result<Self> {
-        let finished = run.join("predictions");
-        let unfinished = run.join(".predictions");
+    pub(in crate::run) fn create(
+        directory: &RunDirectory,
+        reshape: Option<Reshape>,
+        replaces: bool,
+    ) -> Result<Self> {
+        let finished = directory.join("predictions")?;
+        let unfinished = directory.join(".predictions")?;
         if finished.exists() && !replaces {
             return Err(Error::settings(format!(
                 "{finished:?} holds earlier predictions; move it, or give --replace-predictions"
@@ -41,7 +47,8 @@ impl PredictionFiles {
         }
         let _ = fs::remove_dir_all(&unfinished);
         fs::create_dir(&unfinished).map_err(|cause| Error::file("create", &unfinished, cause))?;
-        Ok(Self { reshape, schema: None, rows: 0, finished, unfinished, files: 0, writer: None })
+        let directory = directory.clone();
+        Ok(Self { directory, reshape, schema: None, rows: 0, finished, unfinished, files: 0, writer: None })
     }
 
     pub(in crate::run) fn add(&mut self, samples: &Samples) -> Result<()> {
@@ -60,24 +67,26 @@ impl PredictionFiles {
             )));
         }
         self.rows += records.num_rows() as u64;
-        self.write(&records).map_err(|cause| Error::file("write", &self.finished, cause))
+        self.write(&records).map_err(|cause| self.failed(cause))
     }
 
     /// Puts the folder in place, and returns the number of rows in it.
     pub(in crate::run) fn finish(mut self) -> Result<u64> {
         let earlier = self.unfinished.with_extension("replaced");
         let renamed = self.close().and_then(|()| {
+            self.directory.check().map_err(io::Error::other)?;
             let _ = fs::remove_dir_all(&earlier);
             let _ = fs::rename(&self.finished, &earlier);
             fs::rename(&self.unfinished, &self.finished).inspect(|()| drop(fs::remove_dir_all(&earlier)))
         });
-        renamed.map(|()| self.rows).map_err(|cause| Error::file("write", &self.finished, cause))
+        renamed.map(|()| self.rows).map_err(|cause| self.failed(cause))
     }
 
     fn write(&mut self, records: &RecordBatch) -> io::Result<()> {
         let writer = match &mut self.writer {
             Some(writer) => writer,
             none => {
+                self.directory.check().map_err(io::Error::other)?;
                 let file = File::create(self.unfinished.join(format!("part-{:06}.parquet", self.files)))?;
                 let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
                 self.files += 1;
@@ -86,6 +95,10 @@ impl PredictionFiles {
         };
         writer.write(records)?;
         if writer.bytes_written() + writer.in_progress_size() >= FILE_BYTES { self.close() } else { Ok(()) }
+    }
+
+    fn failed(&self, cause: io::Error) -> Error {
+        cause.downcast().unwrap_or_else(|cause| Error::file("write", &self.finished, cause))
     }
 
     fn close(&mut self) -> io::Result<()> {

@@ -1,13 +1,15 @@
 //! Passes what happens on to the display and to the logs, where there are any.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use super::display::Display;
 use super::logs::Logs;
+use super::results::write_result;
 use crate::Result;
 use crate::data::FileRecord;
 use crate::nn::Weights;
+use crate::plan::Plan;
+use crate::run::directory::MODEL;
 use crate::state::{Epoch, Evaluation, Step};
 
 #[derive(Default)]
@@ -69,7 +71,7 @@ impl Recorder {
         &mut self,
         phase: u64,
         epoch: u64,
-        updates: &[(FileRecord, i64)],
+        updates: impl Iterator<Item = (FileRecord, i64)>,
     ) -> Result<()> {
         self.write(|logs| logs.files(phase, epoch, updates))
     }
@@ -78,25 +80,20 @@ impl Recorder {
         self.write(|logs| logs.plot(name, steps, value))
     }
 
-    /// Returns the files that must be on the disk before a checkpoint of this moment is.
-    pub(in crate::run) fn unsynced(&mut self) -> Result<Vec<PathBuf>> {
-        self.logs.as_mut().map_or(Ok(Vec::new()), Logs::unsynced)
+    pub(in crate::run) fn save_model(&mut self, weights: &Weights) -> Result<()> {
+        self.write(|logs| logs.save_model(weights))
+    }
+
+    /// Saves the result of the saved model on the data of `plan`.
+    pub(in crate::run) fn save_result(&mut self, evaluation: &Evaluation, plan: &Plan) -> Result<()> {
+        self.write(|logs| write_result(&logs.directory, evaluation, plan, &logs.directory.join(MODEL)?))
     }
 
     /// `had_finished` says that this start had nothing left to train.
-    pub(in crate::run) fn finish(
-        &mut self,
-        weights: &Weights,
-        evaluation: Option<&Evaluation>,
-        steps: u64,
-        had_finished: bool,
-        stopped_by: Option<&str>,
-    ) -> Result<()> {
-        self.write(|logs| logs.finish(weights, evaluation))?;
+    pub(in crate::run) fn finish(&mut self, steps: u64, had_finished: bool, stopped_by: Option<&str>) {
         if let Some(display) = self.display.take() {
             display.finish(steps, had_finished, stopped_by);
         }
-        Ok(())
     }
 
     fn show(&mut self, show: impl FnOnce(&mut Display)) {

@@ -1,6 +1,6 @@
-//! Which sample was in which step, as Parquet files that are named after their first step.
+//! Which sample was in which step, as Parquet files that are named after their first step, and their index.
 
-use std::fs;
+use std::fs::{self, File};
 use std::iter::repeat_n;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,16 +10,21 @@ use parquet::arrow::ArrowWriter;
 use parquet::basic::Encoding;
 use parquet::file::properties::WriterProperties;
 
-use crate::run::directory::numbered;
+use super::log::{Log, LogOpener};
+use crate::run::directory::{
+    Checksum, RunDirectory, SAMPLE_INDEX, SAMPLES, SampleFile, numbered, sample_file,
+};
 use crate::state::Step;
-use crate::whole_file::{self, Synced};
+use crate::whole_file::Synced;
+use crate::wording::counted;
 use crate::{Error, Result};
 
 /// A file is written when it has this many rows, at a checkpoint, and when the run ends.
 const FILE_ROWS: usize = 1 << 18;
 
 pub(super) struct SampleLog {
-    directory: PathBuf,
+    directory: RunDirectory,
+    pub(super) index: Log,
     /// The columns are the epoch, the step, the position and the id.
     columns: [Vec<u64>; 4],
     /// The files that may not be on the disk yet.
@@ -27,12 +32,41 @@ pub(super) struct SampleLog {
 }
 
 impl SampleLog {
-    /// Removes what an earlier start logged from `first_step` on.
-    pub(super) fn new(directory: PathBuf, first_step: u64) -> Result<Self> {
-        for later in numbered(&directory, ".parquet")?.split_off(&first_step).into_values() {
+    /// Removes what an earlier start logged from `first_step` on, and checks the rest.
+    pub(super) fn open(opener: &mut LogOpener, first_step: u64) -> Result<Self> {
+        let directory = opener.directory.clone();
+        let mut files = numbered(&directory.join(SAMPLES)?, ".parquet")?;
+        for later in files.split_off(&first_step).into_values() {
             fs::remove_file(&later).map_err(|cause| Error::file("remove", &later, cause))?;
         }
-        Ok(Self { directory, columns: Default::default(), unsynced: Vec::new() })
+        let is_earlier = |step: u64| step < first_step;
+        let mut index =
+            opener.open(SAMPLE_INDEX, None, |_, line| line["step"].as_u64().is_some_and(is_earlier))?;
+
+        let listed = File::open(&index.path).and_then(SampleFile::read_all);
+        let mut damaged = Vec::new();
+        for SampleFile { step, checksum } in
+            listed.map_err(|cause| Error::file("read", &index.path, cause))?
+        {
+            files.remove(&step);
+            let path = directory.join(sample_file(step))?;
+            if !checksum.matches(&path)? {
+                damaged.push(path);
+            }
+        }
+        if let Some(first) = damaged.first() {
+            opener.warnings.push(format!(
+                "the sample log has {} missing or damaged, which does not affect the model; the first is {first:?}",
+                counted(damaged.len(), "file")
+            ));
+        }
+        // Format 1 has no index, and a damaged one may have lost lines.
+        for (step, path) in files {
+            let checksum = File::open(&path).and_then(Checksum::of);
+            let checksum = checksum.map_err(|cause| Error::file("read", &path, cause))?;
+            index.append(&SampleFile { step, checksum })?;
+        }
+        Ok(Self { directory, index, columns: Default::default(), unsynced: Vec::new() })
     }
 
     pub(super) fn add(&mut self, step: &Step) -> Result<()> {
@@ -45,13 +79,12 @@ impl SampleLog {
     }
 
     pub(super) fn flush(&mut self) -> Result<()> {
-        let Some(first_step) = self.columns[1].first() else { return Ok(()) };
-        let path = self.directory.join(format!("step-{first_step:012}.parquet"));
+        let Some(&step) = self.columns[1].first() else { return Ok(()) };
+        let name = sample_file(step);
         let bytes = encode(std::mem::take(&mut self.columns)).map_err(std::io::Error::other)?;
-        fs::create_dir_all(&self.directory).map_err(|cause| Error::file("create", &self.directory, cause))?;
-        whole_file::write(&path, &bytes, Synced::Later)?;
-        self.unsynced.extend([path, self.directory.clone()]);
-        Ok(())
+        self.directory.write(&name, Synced::Later, |file| file.write_all(&bytes))?;
+        self.unsynced.extend([self.directory.join(name)?, self.directory.join(SAMPLES)?]);
+        self.index.append(&SampleFile { step, checksum: Checksum::of(&bytes[..])? })
     }
 }
 

@@ -131,7 +131,7 @@ impl Attempt {
     ) -> Result<()> {
         let Resources { context, updater, purpose, ledger, activity, .. } = &*self.resources;
         activity.begin();
-        context.factory.seed_libtorch(self.info.step(), index);
+        context.factory.seed_libtorch(context.placement.device, self.info.step(), index)?;
         let peers = Arc::new(OtherMicroBatches { attempt: self.clone(), index });
         let batch = MicroBatch::new(samples, self.info.step(), self.info.rows, peers);
         let outcome = match (updater, purpose) {

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use tch::Device;
+
 use super::gpu::GpuReducer;
 use super::host::HostReducer;
 use super::initial_state::InitialState;
 use super::reducer::{Reducer, SliceState, UpdateRule};
-use crate::cluster::Activity;
+use crate::cluster::{Activity, CommThread};
 use crate::data::Manifest;
 use crate::nn::{Gradient, Weights};
 use crate::optim::Recipe;
@@ -26,6 +28,7 @@ pub(in crate::step) enum Verdict {
 
 pub(crate) struct Updater {
     reducer: Box<dyn Reducer>,
+    pub(crate) comm: Option<Arc<CommThread>>,
     recipe: Recipe,
     /// Each parameter's group in the recipe.
     groups: Vec<usize>,
@@ -50,14 +53,21 @@ impl Updater {
         worker.group.check_equal(|| vec![("the optimizer".to_owned(), recipe.describe())])?;
         let names: Vec<_> = weights.parameters().iter().map(|parameter| parameter.name.as_str()).collect();
         let groups = recipe.assign(&names)?;
-        let initial = InitialState::new(spec, weights, &recipe, &groups)?;
+        let initial = InitialState::new(&worker.group, spec, weights, &recipe, &groups);
         weights.freeze((0..names.len()).map(|parameter| initial.is_frozen(parameter)).collect());
+        let comm = match context.placement.device {
+            Device::Cuda(gpu) if worker.group.world_size() > 1 => {
+                Some(spec.comm.clone().unwrap_or_else(|| Arc::new(CommThread::start(worker, gpu))))
+            }
+            _ => None,
+        };
         let reducer: Box<dyn Reducer> = match weights.on_device(context.placement)? {
-            Some(on_device) => Box::new(GpuReducer::new(context, on_device, &initial)?),
+            Some(on_device) => Box::new(GpuReducer::new(context, on_device, &initial, comm.clone())?),
             None => Box::new(HostReducer::new(context, &initial)?),
         };
         Ok(Self {
             reducer,
+            comm,
             counts: initial.counts,
             recipe,
             groups,

@@ -1,5 +1,6 @@
 //! Opens a file with the reader of its format.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use clap::ValueEnum;
@@ -23,7 +24,7 @@ pub struct OpenedFragment {
     pub fragment: Arc<dyn Fragment>,
     pub format: Format,
     /// The format and any compression in words, such as "csv in gzip".
-    pub description: String,
+    pub description: Cow<'static, str>,
 }
 
 /// Detects the format of `files` and reads their metadata. What has to be unpacked goes to `spill`.
@@ -33,7 +34,7 @@ pub fn open(files: &FileGroup, options: &ReadOptions, spill: &Arc<Spill>) -> Res
     // There may be millions of image files, so they are not read yet.
     if options.format.or(by_name) == Some(Format::Image) {
         let fragment = Arc::new(ImageFile(first.blob.clone()));
-        return Ok(OpenedFragment { fragment, format: Format::Image, description: "image".to_owned() });
+        return Ok(OpenedFragment { fragment, format: Format::Image, description: "image".into() });
     }
     first.blob.with_prefetch(|| {
         let (content, head) = detect::unpack_file(first, spill)?;
@@ -52,7 +53,7 @@ pub fn open(files: &FileGroup, options: &ReadOptions, spill: &Arc<Spill>) -> Res
         let (fragment, format) = open_as(format, content, &head, files, options, spill)?;
         let name = format.to_possible_value().expect("no format is hidden").get_name().to_owned();
         let description = if codec.is_empty() { name } else { format!("{name} in {codec}") };
-        Ok(OpenedFragment { fragment, format, description })
+        Ok(OpenedFragment { fragment, format, description: description.into() })
     })
 }
 

@@ -32,4 +32,9 @@ impl Fragment for ImageFile {
             |_| Ok(Arc::new(BinaryArray::from_iter_values([self.0.read(0..self.0.len())?])) as ArrayRef);
         columns.iter().map(image).collect::<Result<Vec<_>>>().map(Decoded::from)
     }
+
+    /// The system caches a local file, and a cached block would take several times a small image's size.
+    fn is_worth_caching(&self) -> bool {
+        self.0.is_remote()
+    }
 }

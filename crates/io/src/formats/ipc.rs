@@ -1,6 +1,6 @@
 //! Arrow IPC, as a file (Feather 2) or as a stream. Each record batch is a row group.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -26,6 +26,8 @@ pub(super) struct IpcFile {
     messages: Vec<Message>,
     /// The indices of the batches among the messages.
     batches: Vec<usize>,
+    /// The number of different ids among the dictionaries.
+    dictionaries: usize,
     /// The spilled blocks of each batch that has several, by row group and columns. Such a batch is decoded
     /// only once.
     split: Mutex<HashMap<(usize, Vec<usize>), SpilledBlocks>>,
@@ -50,11 +52,25 @@ enum Header {
     Batch {
         rows: u64,
         nodes: Vec<u64>,
+        is_compressed: bool,
     },
 }
 
 fn damaged(cause: impl std::fmt::Display) -> Error {
     crate::errors::damaged("Arrow", cause)
+}
+
+fn too_large() -> Error {
+    Error::data(format!("a batch unpacks to over {} GiB; write smaller batches", DECODED_BYTES >> 30))
+}
+
+fn read_schema(schema: ipc::Schema) -> Result<Schema> {
+    if !schema.endianness().equals_to_target_endianness() {
+        return Err(Error::data(
+            "its numbers are in another byte order; read and write it again with pyarrow",
+        ));
+    }
+    ipc::convert::try_fb_to_schema(schema).map_err(damaged)
 }
 
 fn count(value: i64) -> Result<u64> {
@@ -85,14 +101,18 @@ impl Message {
         }
         let message = parse(&head)?;
         let header = if let Some(schema) = message.header_as_schema() {
-            Header::Schema(ipc::convert::try_fb_to_schema(schema).map_err(damaged)?)
+            Header::Schema(read_schema(schema)?)
         } else if let Some(dictionary) = message.header_as_dictionary_batch() {
             Header::Dictionary { id: dictionary.id(), is_delta: dictionary.isDelta() }
         } else {
             let batch =
                 message.header_as_record_batch().ok_or_else(|| damaged("a message of an unknown kind"))?;
             let nodes = batch.nodes().into_iter().flatten().map(|node| count(node.length()));
-            Header::Batch { rows: count(batch.length())?, nodes: nodes.collect::<Result<_>>()? }
+            Header::Batch {
+                rows: count(batch.length())?,
+                nodes: nodes.collect::<Result<_>>()?,
+                is_compressed: batch.compression().is_some(),
+            }
         };
         let body_bytes = count(message.bodyLength())?;
         blob.slice(start..(start + header_bytes).saturating_add(body_bytes))?;
@@ -105,7 +125,7 @@ impl Message {
 
     /// Reads the message, and checks the unpacked sizes that its compressed buffers begin with. The decoder
     /// would allocate those unchecked.
-    fn load(&self, blob: &Blob) -> Result<(Block, Buffer)> {
+    fn load(&self, blob: &Blob, most_bytes: u64) -> Result<(Block, Buffer)> {
         let bytes = blob.read(self.start..self.end())?;
         let message = parse(&bytes)?;
         let body = &bytes[self.header_bytes as usize..];
@@ -115,11 +135,8 @@ impl Message {
             buffers.into_iter().flatten().filter(|buffer| buffer.length() >= 8).filter_map(|buffer| {
                 u64::try_from(i64::from_le_bytes(*body.get(buffer.offset() as usize..)?.first_chunk()?)).ok()
             });
-        if sizes.fold(0, u64::saturating_add) > 4 * DECODED_BYTES {
-            return Err(Error::data(format!(
-                "a batch unpacks to over {} GiB; write smaller batches",
-                (4 * DECODED_BYTES) >> 30
-            )));
+        if sizes.fold(0, u64::saturating_add) > most_bytes {
+            return Err(too_large());
         }
         Ok((Block::new(0, self.header_bytes as i32, self.body_bytes as i64), bytes.into()))
     }
@@ -131,7 +148,12 @@ impl IpcFile {
             if blob.read_up_to(0, 6)? == b"ARROW1"[..] { by_footer(&blob)? } else { by_scanning(&blob)? };
         let batches =
             (0..messages.len()).filter(|&at| matches!(messages[at].header, Header::Batch { .. })).collect();
+        let ids = messages.iter().filter_map(|message| match message.header {
+            Header::Dictionary { id, .. } => Some(id),
+            _ => None,
+        });
         Ok(Self {
+            dictionaries: ids.collect::<HashSet<_>>().len(),
             fingerprint: blob.fingerprint()?,
             blob,
             spill,
@@ -143,7 +165,7 @@ impl IpcFile {
     }
 
     fn group(&self, columns: &[usize], group: usize) -> RowGroup {
-        let Message { header: Header::Batch { rows, nodes }, body_bytes, .. } =
+        let Message { header: Header::Batch { rows, nodes, .. }, body_bytes, .. } =
             &self.messages[self.batches[group]]
         else {
             unreachable!("it is among the batches")
@@ -172,18 +194,26 @@ impl IpcFile {
     fn decode(&self, columns: &[usize], group: usize) -> Result<RecordBatch> {
         let mut decoder =
             FileDecoder::new(self.schema.clone(), MetadataVersion::V1).with_projection(columns.to_vec());
-        let mut dictionaries: Vec<(i64, &Message)> = Vec::new();
-        for message in &self.messages[..self.batches[group]] {
-            if let Header::Dictionary { id, is_delta } = message.header {
-                dictionaries.retain(|(known, _)| is_delta || *known != id);
-                dictionaries.push((id, message));
+        // The limit counts all buffers, though those of the columns that are left out are not unpacked.
+        let most_bytes =
+            if columns.len() == self.schema.fields().len() { DECODED_BYTES } else { 4 * DECODED_BYTES };
+        let mut dictionaries = Vec::new();
+        let mut whole = HashSet::new();
+        for message in self.messages[..self.batches[group]].iter().rev() {
+            match message.header {
+                _ if whole.len() == self.dictionaries => break,
+                Header::Dictionary { id, is_delta } if !whole.contains(&id) => {
+                    whole.extend((!is_delta).then_some(id));
+                    dictionaries.push(message);
+                }
+                _ => {}
             }
         }
-        for (_, message) in dictionaries {
-            let (block, bytes) = message.load(&self.blob)?;
+        for message in dictionaries.into_iter().rev() {
+            let (block, bytes) = message.load(&self.blob, most_bytes)?;
             decoder.read_dictionary(&block, &bytes).map_err(damaged)?;
         }
-        let (block, bytes) = self.messages[self.batches[group]].load(&self.blob)?;
+        let (block, bytes) = self.messages[self.batches[group]].load(&self.blob, most_bytes)?;
         decoder
             .read_record_batch(&block, &bytes)
             .map_err(damaged)?
@@ -209,8 +239,7 @@ fn by_footer(blob: &Blob) -> Result<(Schema, Vec<Message>)> {
     let bytes =
         blob.read(end.saturating_sub(u64::from(u32::from_le_bytes([a, b, c, d])).min(RECORD_BYTES))..end)?;
     let footer = ipc::root_as_footer(&bytes).map_err(|cause| damaged(cause.to_string().trim()))?;
-    let schema = ipc::convert::try_fb_to_schema(footer.schema().ok_or_else(|| damaged("it has no schema"))?)
-        .map_err(damaged)?;
+    let schema = read_schema(footer.schema().ok_or_else(|| damaged("it has no schema"))?)?;
     let blocks = footer.dictionaries().into_iter().chain(footer.recordBatches()).flatten();
     let messages = blocks
         .map(|block| Message::at(blob, count(block.offset())?)?.ok_or_else(|| damaged("a batch is missing")));
@@ -242,6 +271,14 @@ impl Fragment for IpcFile {
 
     fn row_groups(&self, columns: &[usize]) -> Vec<RowGroup> {
         (0..self.batches.len()).map(|group| self.group(columns, group)).collect()
+    }
+
+    fn check(&self, columns: &[usize]) -> Result<Option<usize>> {
+        let is_too_large = |(group, &at): (usize, &usize)| {
+            matches!(self.messages[at].header, Header::Batch { is_compressed: true, .. })
+                && self.group(columns, group).bytes > DECODED_BYTES
+        };
+        if self.batches.iter().enumerate().any(is_too_large) { Err(too_large()) } else { Ok(None) }
     }
 
     fn read(&self, columns: &[usize], group: usize, rows: Range<u64>, _: &mut ReadState) -> Result<Decoded> {

@@ -14,6 +14,8 @@ mod common;
 mod csv;
 mod detect;
 mod dispatch;
+#[cfg(test)]
+mod fuzz;
 mod idx;
 mod image;
 mod ipc;

@@ -53,7 +53,7 @@ fn table(
     let mut columns = Vec::new();
     for (name, content) in arrays {
         if names.len() == 1
-            || options.columns.as_ref().is_none_or(|wanted| columns::any_matches(wanted, &name))
+            || options.columns.as_ref().is_none_or(|wanted| columns::NameSet::new(wanted).contains(&name))
         {
             columns.extend(
                 content()

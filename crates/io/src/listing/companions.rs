@@ -2,51 +2,55 @@
 
 use std::collections::HashMap;
 
-use super::file::ListedFile;
+use super::file::{ListedFile, hash};
 use super::names;
 
 /// One file, or several that hold different columns of the same rows. The first names the group.
-pub struct FileGroup(Vec<ListedFile>);
+pub struct FileGroup {
+    first: ListedFile,
+    companions: Vec<ListedFile>,
+}
 
 impl FileGroup {
     pub fn first(&self) -> &ListedFile {
-        &self.0[0]
+        &self.first
     }
 
     pub(crate) fn companions(&self) -> &[ListedFile] {
-        &self.0[1..]
+        &self.companions
     }
 
     pub fn is_remote(&self) -> bool {
-        self.first().blob.is_remote()
+        self.first.blob.is_remote()
     }
 
-    /// Returns a text that changes when any of the files does.
-    pub fn stamp(&self) -> String {
-        self.0.iter().map(|file| &file.stamp[..]).collect()
+    /// Returns a number that changes when any of the files does.
+    pub fn stamp(&self) -> u64 {
+        self.companions.iter().fold(self.first.stamp, |stamp, file| hash((stamp, file.stamp)))
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.first.name() == name || self.companions.iter().any(|file| file.name() == name)
     }
 }
 
 /// Groups an IDX label file with its image file, and `y_3.npy` with `x_3.npy`.
 pub(super) fn group(files: Vec<ListedFile>) -> Vec<FileGroup> {
-    let mut groups = Vec::<FileGroup>::new();
-    let mut by_key = HashMap::new();
+    let mut groups = Vec::<FileGroup>::with_capacity(files.len());
+    let mut by_key = HashMap::<String, usize>::new();
     for file in files {
-        let key = match npy_stem(file.name()) {
-            Some(stem) => {
-                format!("{}*{}", file.directory(), &stem[npy_column(file.name()).len().min(stem.len())..])
-            }
-            None => file.path.clone(),
-        };
-        let fits = |&at: &usize| groups[at].0.iter().all(|other| other.name() != file.name());
-        match by_key.get(&key).copied().filter(fits) {
-            Some(at) => groups[at].0.push(file),
+        let shard = npy_stem(file.name()).map(|stem| {
+            format!("{}*{}", file.directory(), &stem[npy_column(file.name()).len().min(stem.len())..])
+        });
+        let found = by_key.get(shard.as_deref().unwrap_or(&file.path)).copied();
+        match found.filter(|&at| !groups[at].has(file.name())) {
+            Some(at) => groups[at].companions.push(file),
             None => {
                 let labels = names::label_files(file.name())
                     .into_iter()
                     .map(|name| format!("{}{name}", file.directory()));
-                by_key.extend(labels.chain([key]).map(|key| (key, groups.len())));
-                groups.push(FileGroup(vec![file]));
+                by_key.extend(labels.chain(shard).map(|key| (key, groups.len())));
+                groups.push(FileGroup { first: file, companions: Vec::new() });
             }
         }
     }

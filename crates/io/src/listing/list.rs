@@ -48,9 +48,10 @@ impl Listing {
             check_image_depths(&found)?;
             files.extend(found);
         }
-        files.sort_by(|left, right| Path::new(&left.path).cmp(Path::new(&right.path)));
+        files.sort_by(|left, right| Path::new(&*left.path).cmp(Path::new(&*right.path)));
         let mut seen = BTreeSet::new();
-        files.retain(|file| seen.insert(file.identity.clone()));
+        files.retain(|file| seen.insert(file.identity));
+        drop(seen);
 
         let named = |start| files.iter().find(|file| file.name().starts_with(start));
         if named("train-images").is_some()
@@ -60,6 +61,7 @@ impl Listing {
                 "{path:?} looks like the test set, and is read together with the training set"
             ));
         }
+        listing.warnings.splice(..0, disk.warning());
         listing.groups = companions::group(files);
         Ok(listing)
     }

@@ -4,10 +4,15 @@ use std::collections::BTreeSet;
 use std::fs::{self, Metadata};
 use std::path::{Path, PathBuf};
 
-use super::file::ListedFile;
+use epochflow_core::open_files;
+
+use super::file::{ListedFile, hash, identity};
 use super::names::{LAKES, is_leftover, is_pattern, label_files, lake_refusal};
-use crate::storage::{most_open_files, open_local};
+use crate::storage::open_local;
 use crate::{Error, Result};
+
+/// Each listing holds its files while the one before still does, and half of the limit is left for other uses.
+const LIMIT_PER_FILE: u64 = 4;
 
 pub(super) struct LocalLister {
     found: Vec<ListedFile>,
@@ -15,8 +20,9 @@ pub(super) struct LocalLister {
     visited: BTreeSet<PathBuf>,
     /// Directories that are known to be in no Delta, Iceberg or Hudi table.
     outside_lakes: BTreeSet<PathBuf>,
-    /// How many more files to keep open.
-    descriptors: u64,
+    /// The limit on open files, if the files are to be held.
+    limit: Option<u64>,
+    files: u64,
 }
 
 pub(super) fn without_scheme(path: &Path) -> &Path {
@@ -26,9 +32,20 @@ pub(super) fn without_scheme(path: &Path) -> &Path {
 impl LocalLister {
     /// With `hold`, the files stay readable when they are removed.
     pub(super) fn new(hold: bool) -> Self {
-        // Each listing holds its files while the one before still does.
-        let descriptors = if hold { most_open_files() / 4 } else { 0 };
-        Self { found: Vec::new(), visited: BTreeSet::new(), outside_lakes: BTreeSet::new(), descriptors }
+        let limit = hold.then(open_files::raise_limit);
+        Self { found: Vec::new(), visited: BTreeSet::new(), outside_lakes: BTreeSet::new(), limit, files: 0 }
+    }
+
+    /// Says so if there were too many files to hold them all.
+    pub(super) fn warning(&self) -> Option<String> {
+        let limit = self.limit.filter(|limit| self.files * LIMIT_PER_FILE > *limit)?;
+        Some(format!(
+            "with a limit of {limit} open files, --follow-files holds only {} of the {} files, so deleting \
+             another during an epoch ends the run; raise it to {} with ulimit -Hn",
+            limit / LIMIT_PER_FILE,
+            self.files,
+            self.files * LIMIT_PER_FILE
+        ))
     }
 
     pub(super) fn list(&mut self, path: &Path) -> Result<Vec<ListedFile>> {
@@ -93,12 +110,19 @@ impl LocalLister {
         })?;
         if metadata.is_file() {
             self.add_file(path, &metadata, depth, in_directory, resolved);
-        } else if self.visited.insert(resolved) {
+        } else if self.visited.insert(resolved.clone()) {
             let names =
                 fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
             let names: BTreeSet<_> = names.map_err(|cause| Error::file("list", path, cause))?;
             for name in names.iter().filter(|name| !is_leftover(&name.to_string_lossy())) {
-                self.add(&path.join(name), depth + 1, in_directory)?;
+                let entry = path.join(name);
+                // Resolving takes a system call for each part of a path, and only a link needs it.
+                match fs::symlink_metadata(&entry) {
+                    Ok(file) if file.is_file() => {
+                        self.add_file(&entry, &file, depth + 1, in_directory, resolved.join(name))
+                    }
+                    _ => self.add(&entry, depth + 1, in_directory)?,
+                }
             }
         }
         Ok(())
@@ -110,17 +134,18 @@ impl LocalLister {
         metadata: &Metadata,
         depth: usize,
         in_directory: bool,
-        identity: PathBuf,
+        resolved: PathBuf,
     ) {
-        let (blob, stamp) = open_local(path, metadata, self.descriptors > 0);
-        self.descriptors = self.descriptors.saturating_sub(1);
+        self.files += 1;
+        let is_held = self.limit.is_some_and(|limit| self.files * LIMIT_PER_FILE <= limit);
+        let (blob, stamp) = open_local(path, metadata, is_held);
         self.found.push(ListedFile {
-            path: path.to_string_lossy().into_owned(),
+            path: path.to_string_lossy().into(),
             depth,
             in_directory,
             blob,
-            stamp,
-            identity,
+            stamp: hash(stamp),
+            identity: identity(resolved),
         });
     }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use epochflow_core::error::without_secrets;
 use glob::{MatchOptions, Pattern};
 
-use super::file::ListedFile;
+use super::file::{ListedFile, hash, identity};
 use super::names::{LAKES, is_leftover, is_pattern, label_files, lake_refusal};
 use crate::storage::{Blob, Stores};
 use crate::{Error, Result};
@@ -17,17 +17,25 @@ pub(super) fn list(stores: &mut Stores, url: &str) -> Result<Vec<ListedFile>> {
     let is_web = origin.starts_with("http");
     let entry = |(key, blob, stamp): (String, Blob, String), depth, in_directory| {
         let url = format!("{origin}/{key}");
-        ListedFile { path: without_secrets(&url), depth, in_directory, blob, stamp, identity: url.into() }
+        ListedFile {
+            path: without_secrets(&url).into(),
+            depth,
+            in_directory,
+            blob,
+            stamp: hash(stamp),
+            identity: identity(url),
+        }
     };
     if is_web && (key.is_empty() || url.ends_with('/')) {
         return Err(Error::settings("a folder cannot be listed over HTTP; give each file's URL"));
     }
 
-    let file = if is_web || !(key.is_empty() || is_pattern(key)) { stores.file(origin, key)? } else { None };
+    let may_be_file = is_web || !(key.is_empty() || is_pattern(key) || url.ends_with('/'));
+    let file = if may_be_file { stores.file(origin, key, !is_web)? } else { None };
     if let Some(file) = file.filter(|(_, blob, _)| is_web || blob.len() > 0) {
         let (folder, name) = key.split_at(key.rfind('/').map_or(0, |at| at + 1));
         let mut labels =
-            label_files(name).into_iter().map(|name| stores.file(origin, &format!("{folder}{name}")));
+            label_files(name).into_iter().map(|name| stores.file(origin, &format!("{folder}{name}"), false));
         let labels = labels.find_map(Result::transpose).transpose()?;
         return Ok([file].into_iter().chain(labels).map(|file| entry(file, 1, false)).collect());
     } else if is_web {
@@ -37,6 +45,10 @@ pub(super) fn list(stores: &mut Stores, url: &str) -> Result<Vec<ListedFile>> {
     let fixed: Vec<_> =
         key.split('/').filter(|part| !part.is_empty()).take_while(|part| !is_pattern(part)).collect();
     let mut found = stores.list(origin, &fixed.join("/"))?;
+    if found.is_empty() && may_be_file {
+        // With nothing below the key, a denial was about the object itself.
+        stores.file(origin, key, false)?;
+    }
     refuse_lakes(stores, origin, &fixed, found.iter().map(|(key, ..)| &key[..]))?;
     if is_pattern(key) {
         let pattern = Pattern::new(key)
@@ -46,16 +58,21 @@ pub(super) fn list(stores: &mut Stores, url: &str) -> Result<Vec<ListedFile>> {
             Path::new(key).ancestors().any(|path| pattern.matches_path_with(path, options))
         });
     }
-    let files = found.into_iter().filter_map(|file| {
+    let mut files = Vec::new();
+    for file in found {
         let below: Vec<_> = file.0.split('/').skip(fixed.len()).collect();
-        // Some tools mark a folder with an empty object.
-        let is_folder =
-            file.1.len() == 0 && !below.last().is_some_and(|name| name.contains('.') && !name.contains('='));
-        let is_data = !is_folder && !below.iter().any(|name| is_leftover(name));
-        let depth = below.len().max(1);
-        is_data.then(|| entry(file, depth, !is_pattern(key)))
-    });
-    Ok(files.collect())
+        if below.iter().any(|name| is_leftover(name)) {
+            continue;
+        }
+        // Some tools mark a folder with an empty object. The listing drops the slash that ends such a key, so
+        // nothing is found under the name that it gives.
+        let is_named_as_file = below.last().is_some_and(|name| name.contains('.') && !name.contains('='));
+        if file.1.len() > 0 || (is_named_as_file && stores.file(origin, &file.0, true)?.is_some()) {
+            let depth = below.len().max(1);
+            files.push(entry(file, depth, !is_pattern(key)));
+        }
+    }
+    Ok(files)
 }
 
 /// Looks for a Delta, Iceberg or Hudi table below the prefix, and in the folders above it.

@@ -1,19 +1,19 @@
 //! Files on a disk.
 
 use std::fs::{File, Metadata};
+use std::hash::Hash;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::blob::{Backend, Blob, changed};
 use crate::{Error, Result};
 
 struct Local {
-    path: PathBuf,
+    path: Box<Path>,
     stamp: Stamp,
     /// The open file, if it is held. Others are opened for each read, so that thousands of files need no
     /// descriptor each.
@@ -26,22 +26,15 @@ fn stamp(metadata: &Metadata) -> Stamp {
     (metadata.len(), metadata.modified().ok())
 }
 
-/// Returns the file's bytes, and a text that changes when the file does. A file that is `held` stays readable
+/// Returns the file's bytes, and a value that changes when the file does. A file that is `held` stays readable
 /// when it is removed.
-pub(crate) fn open_local(path: &Path, metadata: &Metadata, held: bool) -> (Blob, String) {
+pub(crate) fn open_local(path: &Path, metadata: &Metadata, held: bool) -> (Blob, impl Hash + use<>) {
     let local = Local {
-        path: path.to_owned(),
+        path: path.into(),
         stamp: stamp(metadata),
         held: held.then(|| File::open(path).ok()).flatten(),
     };
-    (Blob::new(local, metadata.len()), format!("{:?}", stamp(metadata)))
-}
-
-/// Raises the process's limit on open files as far as it can, and returns that limit.
-pub(crate) fn most_open_files() -> u64 {
-    let limit = getrlimit(Resource::Nofile);
-    let is_raised = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).is_ok();
-    if is_raised { limit.maximum } else { limit.current }.unwrap_or(u64::MAX)
+    (Blob::new(local, metadata.len()), stamp(metadata))
 }
 
 impl Backend for Local {

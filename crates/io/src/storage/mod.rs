@@ -4,6 +4,10 @@ mod archive;
 mod blob;
 #[cfg_attr(not(feature = "object-stores"), path = "no_bucket.rs")]
 mod bucket;
+#[cfg(feature = "object-stores")]
+mod client;
+#[cfg(feature = "object-stores")]
+mod download;
 mod local;
 #[cfg(feature = "object-stores")]
 mod remote;
@@ -13,7 +17,7 @@ mod unpack;
 pub(crate) use self::archive::{Member, members};
 pub(crate) use self::blob::Blob;
 pub use self::bucket::Bucket;
-pub(crate) use self::local::{most_open_files, open_local};
+pub(crate) use self::local::open_local;
 #[cfg(feature = "object-stores")]
 pub(crate) use self::remote::Stores;
 pub use self::spill::Spill;

@@ -24,6 +24,10 @@ impl Bucket {
         match *self {}
     }
 
+    pub fn read(&self, _: &str) -> Result<Option<Vec<u8>>> {
+        match *self {}
+    }
+
     pub fn remove(&self, _: &str) -> Result<()> {
         match *self {}
     }

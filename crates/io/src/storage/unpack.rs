@@ -25,7 +25,7 @@ pub(crate) fn unpack(blob: &Blob, head: &[u8], spill: &Spill) -> Result<Option<U
     let progress = packed.consumed.clone();
     let (codec, content): (_, Box<dyn Read>) = match head {
         [0x1f, 0x8b, ..] => ("gzip", Box::new(MultiGzDecoder::new(packed))),
-        [0x78, 0x01 | 0x9c | 0xda, ..] => ("zlib", Box::new(ZlibDecoder::new(packed))),
+        [0x78, 0x01 | 0x5e | 0x9c | 0xda, ..] => ("zlib", Box::new(ZlibDecoder::new(packed))),
         [0x28, 0xb5, 0x2f, 0xfd, ..] => ("zstd", Box::new(zstd::Decoder::with_buffer(packed)?)),
         [b'B', b'Z', b'h', b'1'..=b'9', b'1' | 0x17, ..] => {
             ("bzip2", Box::new(bzip2::bufread::MultiBzDecoder::new(packed)))
@@ -34,7 +34,9 @@ pub(crate) fn unpack(blob: &Blob, head: &[u8], spill: &Spill) -> Result<Option<U
         _ => return Ok(None),
     };
     let (blob, damage) = spill.salvage(Bounded { content, progress, produced: 0 })?;
-    Ok(Some(Unpacked { blob, codec, damage }))
+    // The header of zlib's levels 2 to 5 is also the start of a text.
+    let is_text = head.starts_with(b"x^") && damage.is_some();
+    Ok((!is_text).then_some(Unpacked { blob, codec, damage }))
 }
 
 impl Spill {

@@ -4,7 +4,6 @@
 //! and take the same step, so no weights travel. The host waits for the GPU once here, for the
 //! gradient's norm, since a gradient that is not finite must not reach a weight.
 
-mod comm_thread;
 mod dense;
 mod reducer;
 mod table;

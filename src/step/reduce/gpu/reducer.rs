@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tch::{Device, Tensor};
+use tch::Tensor;
 
-use super::comm_thread::CommThread;
 use super::dense::DenseParameters;
 use super::table::GpuTable;
-use crate::cluster::ProcessGroup;
+use crate::cluster::{CommThread, ProcessGroup};
 use crate::metrics::doubles;
 use crate::nn::{DeviceWeights, Gradient};
 use crate::state::StateDestination;
@@ -20,7 +19,7 @@ use crate::{Error, Result};
 pub(in crate::step::reduce) struct GpuReducer {
     group: Arc<ProcessGroup>,
     /// A lone worker has no such thread.
-    comm: Option<CommThread>,
+    comm: Option<Arc<CommThread>>,
     dense: DenseParameters,
     /// The embedding tables, by their index among the parameters.
     tables: BTreeMap<usize, GpuTable>,
@@ -39,14 +38,14 @@ impl GpuReducer {
         context: &StepContext,
         on_device: DeviceWeights,
         initial: &InitialState,
+        comm: Option<Arc<CommThread>>,
     ) -> Result<Self> {
-        let StepContext { worker, group, weights, .. } = context;
-        let Device::Cuda(gpu) = on_device.flat.device() else { unreachable!("device weights are on a GPU") };
+        let StepContext { group, weights, .. } = context;
         let tables =
             on_device.tables.into_iter().map(|(at, table)| Ok((at, GpuTable::new(at, table, initial)?)));
         Ok(Self {
             group: group.clone(),
-            comm: (group.world_size() > 1).then(|| CommThread::start(worker, gpu)),
+            comm,
             dense: DenseParameters::new(weights, on_device.flat, initial)?,
             tables: tables.collect::<Result<_>>()?,
             missing: vec![0; weights.parameters().len()],

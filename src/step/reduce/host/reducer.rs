@@ -43,13 +43,14 @@ impl HostReducer {
             .group
             .once_per_process(|| Ok(Arc::new(GradientBuffer::new(weights, group.topology.workers))))?;
         group.receive_weights_in_place(weights.flat());
-        let own = (group.rank..weights.flat().shards()).step_by(group.world_size()).rev();
+        let own = (group.rank..weights.flat().shards()).step_by(group.world_size()).collect();
+        let dense = weights.parameters().iter().filter(|parameter| parameter.table.is_none()).count();
+        let mut shards = Shard::all(own, &gradients.segments, dense, initial)?;
+        shards.reverse();
         Ok(Self {
             group: group.clone(),
             weights: weights.clone(),
-            shards: own
-                .map(|index| Shard::new(index, &gradients.segments[index], initial))
-                .collect::<Result<_>>()?,
+            shards,
             gradients,
             tables: Tables::new(weights, group.rank, initial)?,
             attempt: 0,

@@ -20,10 +20,26 @@ pub(super) struct Shard {
 }
 
 impl Shard {
-    pub(super) fn new(index: usize, segments: &[Segment], initial: &InitialState) -> Result<Self> {
-        let state =
-            segments.iter().map(|segment| initial.state(segment.parameter, segment.in_parameter.clone()));
-        Ok(Self { index, state: state.collect::<Result<_>>()?, senders: Vec::new(), messages: Vec::new() })
+    /// Makes the shards with these ascending indices. `segments` has those of every shard. All workers must call it.
+    pub(super) fn all(
+        indices: Vec<usize>,
+        segments: &[Vec<Segment>],
+        parameters: usize,
+        initial: &InitialState,
+    ) -> Result<Vec<Self>> {
+        let mut own = indices.iter().flat_map(|&index| &segments[index]).peekable();
+        let mut states = Vec::new();
+        for parameter in 0..parameters {
+            let of_parameter = std::iter::from_fn(|| own.next_if(|segment| segment.parameter == parameter));
+            let slices: Vec<_> = of_parameter.map(|segment| segment.in_parameter.clone()).collect();
+            states.extend(initial.states(parameter, &slices)?);
+        }
+        let mut states = states.into_iter();
+        let shard = |index: usize| {
+            let state = states.by_ref().take(segments[index].len()).collect();
+            Self { index, state, senders: Vec::new(), messages: Vec::new() }
+        };
+        Ok(indices.into_iter().map(shard).collect())
     }
 
     /// Returns the squares of the summed gradient.

@@ -1,5 +1,8 @@
 //! The spellings of numbers and truth values.
 
+/// A cell of this many bytes is taken for text without a look.
+pub(super) const LONGEST_VALUE: usize = 400;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Number {
     Integer(i64),

@@ -10,10 +10,11 @@ use super::inference::{Conventions, Counts, Kind};
 use super::layout::Layout;
 use super::split::Records;
 use super::summary::Summary;
+use crate::columns::NameSet;
 use crate::formats::common::{NOT_UTF8, Text, to_nfc};
 use crate::fragment::{Decoded, Fragment, ReadState, RowGroup};
 use crate::options::{CsvOptions, ReadOptions};
-use crate::{Error, Result, columns};
+use crate::{Error, Result};
 
 pub(crate) struct CsvFile {
     text: Text,
@@ -56,6 +57,7 @@ fn infer_columns(
     options: &ReadOptions,
 ) -> Result<(SchemaRef, Vec<InferredColumn>)> {
     let names = column_names(layout, &options.csv)?;
+    let as_text = NameSet::new(&options.text_columns);
     let mut fields = Vec::new();
     let mut inferred = Vec::new();
     for (field, counts) in counts.iter().enumerate() {
@@ -66,7 +68,7 @@ fn infer_columns(
             continue;
         }
         let name = name.cloned().unwrap_or_else(|| format!("column{field}"));
-        if columns::any_matches(&options.text_columns, &name) {
+        if as_text.contains(&name) {
             kind = Kind::Text;
             ambiguity = None;
         }

@@ -5,7 +5,7 @@
 
 use arrow::datatypes::{DataType, TimeUnit};
 
-use super::cells::{Number, boolean, number, plain_integer};
+use super::cells::{LONGEST_VALUE, Number, boolean, number, plain_integer};
 use super::dates::timestamp;
 use crate::errors::excerpt;
 use crate::formats::common::is_missing;
@@ -75,7 +75,7 @@ impl Counts {
     }
 
     fn add_other(&mut self, cell: &[u8]) {
-        let could_be_number = cell.len() < 400
+        let could_be_number = cell.len() < LONGEST_VALUE
             && cell.last().is_some_and(|last| last.is_ascii_digit() || b".,fFyY".contains(last));
         let numbers = MARKS.map(|mark| could_be_number.then(|| number(cell, mark)).flatten());
         let differ = if numbers != [None; 2] {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::cells::{boolean, number, plain_integer};
+use super::cells::{LONGEST_VALUE, boolean, number, plain_integer};
 use super::dates::timestamp;
 use super::split::{Dialect, Field, Records};
 use crate::errors::excerpt;
@@ -29,6 +29,7 @@ struct Record<'a> {
     start: usize,
     end: usize,
     fields: Vec<Field<'a>>,
+    width: usize,
     stray_quote: bool,
 }
 
@@ -46,7 +47,8 @@ fn is_value(field: &Field) -> bool {
     let cell = field.raw;
     let is_date =
         || [DateOrder::DayFirst, DateOrder::MonthFirst].iter().any(|&order| timestamp(cell, order).is_some());
-    !is_missing(cell)
+    cell.len() < LONGEST_VALUE
+        && !is_missing(cell)
         && (number(cell, b'.').or(number(cell, b',')).is_some() || boolean(cell).is_some() || is_date())
 }
 
@@ -59,6 +61,7 @@ fn sample(bytes: &[u8], start: usize, dialect: Dialect) -> Vec<Record<'_>> {
             start: records.start,
             end: records.end,
             fields: records.fields.clone(),
+            width: records.width,
             stray_quote: records.stray_quote,
         });
     }
@@ -101,7 +104,8 @@ impl Layout {
         let width = if has_header { top.fields.len() } else { usual_width(&records[first..]).0 };
         if width > COLUMNS {
             return Err(Error::data(format!(
-                "it has {width} columns, past the limit of {COLUMNS}; check its line ends"
+                "it has {} columns, past the limit of {COLUMNS}; check its line ends",
+                records.iter().map(|record| record.width).max().unwrap_or(width)
             )));
         }
         let line = |record: &Record| count_lines(&bytes[..record.start]) + 1;
@@ -118,7 +122,7 @@ impl Layout {
 
     /// Says why a record is not one row of the table, if it is not.
     pub(super) fn malformed(&self, record: &Records) -> Option<String> {
-        let fields = record.fields.len();
+        let fields = record.width;
         let width = self.width;
         // Text with tabs seldom has quoting, so there a quote is a letter.
         if record.stray_quote && self.dialect.separator != b'\t' {

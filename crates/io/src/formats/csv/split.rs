@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use memchr::{memchr, memchr2};
 
 use crate::formats::common::whole_lines;
+use crate::limits::COLUMNS;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Dialect {
@@ -28,7 +29,10 @@ pub(super) struct Records<'a> {
     /// The offsets of the current record and of the next.
     pub(super) start: usize,
     pub(super) end: usize,
+    /// The record's fields. Past the limit on columns, one stands for all: the first that is not empty.
     pub(super) fields: Vec<Field<'a>>,
+    /// The number of fields, with those past the limit.
+    pub(super) width: usize,
     /// Whether the record has a quote that does not close at the end of a field. Such a quote counts as a
     /// letter.
     pub(super) stray_quote: bool,
@@ -46,6 +50,7 @@ impl Dialect {
             start: 0,
             end: 0,
             fields: Vec::new(),
+            width: 0,
             stray_quote: false,
             valueless: 0,
             incomplete: false,
@@ -79,7 +84,7 @@ impl Dialect {
     }
 }
 
-impl Records<'_> {
+impl<'a> Records<'a> {
     /// Moves to the next record that has anything but separators and spaces.
     pub(super) fn advance(&mut self) -> bool {
         while self.advance_one() {
@@ -112,6 +117,7 @@ impl Records<'_> {
         self.stray_quote = false;
         self.incomplete = false;
         self.fields.clear();
+        self.width = 0;
         let mut at = self.start;
         while self.start < bytes.len() {
             at = self.past_spaces(at, true);
@@ -119,7 +125,7 @@ impl Records<'_> {
                 let len =
                     bytes[at..].iter().position(|&byte| byte == separator || byte == b'\n' || byte == b'\r');
                 let end = len.map_or(bytes.len(), |len| at + len);
-                self.fields.push(Field { raw: bytes[at..end].trim_ascii_end(), quoted: false });
+                self.push(Field { raw: bytes[at..end].trim_ascii_end(), quoted: false });
                 end
             });
             if bytes.get(at) != Some(&separator) {
@@ -130,6 +136,15 @@ impl Records<'_> {
             at += 1;
         }
         false
+    }
+
+    fn push(&mut self, field: Field<'a>) {
+        self.width += 1;
+        match self.fields.get_mut(COLUMNS) {
+            None => self.fields.push(field),
+            Some(rest) if rest.raw.is_empty() => *rest = field,
+            Some(_) => {}
+        }
     }
 
     /// Takes a quoted field that starts at `at`, and gives its end.
@@ -150,7 +165,7 @@ impl Records<'_> {
             let end = self.past_spaces(found + 1, false);
             if bytes.get(end).is_none_or(|byte| [self.dialect.separator, b'\n', b'\r'].contains(byte)) {
                 self.incomplete |= end == bytes.len();
-                self.fields.push(Field { raw: &bytes[at + 1..found], quoted: true });
+                self.push(Field { raw: &bytes[at + 1..found], quoted: true });
                 return Some(end);
             }
             self.stray_quote = true;

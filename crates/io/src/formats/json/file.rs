@@ -4,17 +4,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
-use serde_json::{Map, Value};
 
-use super::arrays::build;
-use super::inference::{NOT_FINITE, Shape};
-use crate::errors::excerpt;
+use super::arrays::RowsBuilder;
+use super::inference::{Counter, Shape, Totals};
+use super::values::Object;
+use crate::columns::NameSet;
 use crate::formats::common::{NOT_UTF8, Text, whole_lines};
 use crate::fragment::{Decoded, Fragment, ReadState, RowGroup, first_bad_row};
 use crate::limits::COLUMNS;
 use crate::options::ReadOptions;
 use crate::schema::leaves;
-use crate::{Error, Result, columns};
+use crate::{Error, Result};
 
 pub(crate) struct JsonLinesFile {
     text: Text,
@@ -33,37 +33,11 @@ fn lines(bytes: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
         .filter(|(_, line)| !line.is_empty())
 }
 
-fn parse(line: &str) -> Result<Map<String, Value>, String> {
-    let problem = match serde_json::from_str(line)
-        .or_else(|cause| serde_json::from_str(&quote_not_finite(line)).map_err(|_| cause))
-    {
-        Ok(Value::Object(fields)) => return Ok(fields),
-        Ok(_) => "it is another kind of value".to_owned(),
-        Err(cause) => cause.to_string().replace("at line 1 column", "at byte"),
-    };
-    Err(format!("is not a JSON object ({problem}): {}; write one object on each line", excerpt(line)))
-}
-
-fn quote_not_finite(line: &str) -> String {
-    let mut quoted = String::new();
-    let mut rest = line;
-    let mut in_text = false;
-    while let Some(first) = rest.chars().next() {
-        let word = NOT_FINITE.iter().find(|word| !in_text && rest.starts_with(**word));
-        let escaped = if first == '\\' { rest.chars().nth(1).map_or(0, char::len_utf8) } else { 0 };
-        let (taken, after) = rest.split_at(word.map_or(first.len_utf8() + escaped, |word| word.len()));
-        quoted.extend(if word.is_some() { ["\"", taken, "\""] } else { ["", taken, ""] });
-        rest = after;
-        in_text = in_text != (first == '"');
-    }
-    quoted
-}
-
 /// What the scan finds in one block.
 #[derive(Default)]
 struct BlockSummary {
     shape: Shape,
-    values: u64,
+    totals: Totals,
     has_bad: bool,
 }
 
@@ -75,8 +49,8 @@ impl BlockSummary {
         for (_, line) in lines(bytes) {
             rows += 1;
             // A line with damaged bytes still counts towards the types and sizes. Reading makes it a bad row.
-            match parse(&String::from_utf8_lossy(line)) {
-                Ok(fields) => summary.values += summary.shape.add(&Value::Object(fields)),
+            match Object::check(&String::from_utf8_lossy(line)) {
+                Ok(object) => object.feed(Counter(&mut summary.shape, &mut summary.totals)),
                 Err(_) => summary.has_bad = true,
             }
         }
@@ -97,7 +71,7 @@ impl JsonLinesFile {
         let fingerprint = text.scan(whole_lines, BlockSummary::of, |block, found| {
             shape.merge(&found.shape);
             first_bad = first_bad.or(found.has_bad.then_some(block));
-            values.push(found.values);
+            values.push(found.totals.scalars);
             if shape.size() > COLUMNS {
                 return Err(Error::data(format!(
                     "its objects have over {COLUMNS} different keys; write such maps as lists"
@@ -105,7 +79,8 @@ impl JsonLinesFile {
             }
             Ok(())
         })?;
-        let as_asked = |field: &Arc<Field>| match columns::any_matches(&options.text_columns, field.name()) {
+        let as_text = NameSet::new(&options.text_columns);
+        let as_asked = |field: &Arc<Field>| match as_text.contains(field.name()) {
             true => Arc::new(Field::new(field.name(), DataType::Utf8, true)),
             false => field.clone(),
         };
@@ -139,30 +114,20 @@ impl Fragment for JsonLinesFile {
     fn read(&self, columns: &[usize], group: usize, _: Range<u64>, _: &mut ReadState) -> Result<Decoded> {
         let bytes = self.text.read(group)?;
         let mut decoded = Decoded::default();
-        let mut rows = Vec::new();
-        let mut offsets = Vec::new();
+        let mut line_at = self.text.line_finder(group, &bytes);
+        let mut rows = RowsBuilder::new(columns.iter().map(|&at| self.schema.fields()[at].clone()).collect());
         for (row, (offset, line)) in lines(&bytes).enumerate() {
-            let object = str::from_utf8(line).map_err(|_| NOT_UTF8.to_owned()).and_then(parse);
-            rows.push(object.map(Value::Object).unwrap_or_else(|problem| {
-                decoded.bad.insert(row, format!(" {problem}"));
-                Value::Null
-            }));
-            offsets.push(offset);
+            let object = str::from_utf8(line).map_err(|_| NOT_UTF8.to_owned()).and_then(Object::check);
+            let problem = match (rows.push(object.as_ref().ok())?, object) {
+                (_, Err(problem)) => format!(" {problem}"),
+                (Some((at, problem)), _) => {
+                    format!(", column {:?} {problem}", self.schema.field(columns[at]).name())
+                }
+                (None, Ok(_)) => continue,
+            };
+            decoded.bad.insert(row, format!("line {}{problem}", line_at(offset)));
         }
-        for field in columns.iter().map(|&at| self.schema.field(at)) {
-            let values: Vec<_> = rows.iter().map(|object| &object[field.name()]).enumerate().collect();
-            decoded.columns.push(build(field.data_type(), &values, &mut |row, value, expected| {
-                let value = excerpt(&value.as_str().map_or_else(|| value.to_string(), str::to_owned));
-                decoded.bad.entry(row).or_insert_with(|| {
-                    format!(", column {:?} has {value}, which is not {expected}; mend it", field.name())
-                });
-            })?);
-        }
-        let mut line = self.text.line_finder(group, &bytes);
-        decoded
-            .bad
-            .iter_mut()
-            .for_each(|(&row, problem)| *problem = format!("line {}{problem}", line(offsets[row])));
+        decoded.columns = rows.finish()?;
         Ok(decoded)
     }
 

@@ -1,9 +1,11 @@
 //! Infers a column's type from counts of its values.
 
-use std::collections::HashMap;
-
 use arrow::datatypes::{DataType, Field, Fields};
-use serde_json::Value;
+use serde::de::{MapAccess, SeqAccess};
+
+use super::keys::Keys;
+use super::values::{Feed, NOT_FINITE, Scalar, Sink, Skip};
+use crate::limits::COLUMNS;
 
 /// How often one column, field or list item held each kind of value.
 #[derive(Default)]
@@ -15,41 +17,70 @@ pub(super) struct Shape {
     lists: u64,
     pub(super) objects: u64,
     items: Option<Box<Shape>>,
-    /// The fields of its objects, each with the order in which it was first seen.
-    fields: HashMap<String, (usize, Shape)>,
+    /// The keys of its objects, and the shape of each.
+    keys: Keys,
+    fields: Vec<Shape>,
 }
 
-/// Python writes these bare, which is not JSON. They are read as if they were in quotes.
-pub(super) const NOT_FINITE: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
+#[derive(Default)]
+pub(super) struct Totals {
+    pub(super) scalars: u64,
+    fields: usize,
+}
 
-impl Shape {
-    /// Counts `value`, and returns the number of values in it.
-    pub(super) fn add(&mut self, value: &Value) -> u64 {
+/// Counts a value in a shape.
+pub(super) struct Counter<'a>(pub(super) &'a mut Shape, pub(super) &'a mut Totals);
+
+impl Sink for Counter<'_> {
+    fn scalar(self, value: Scalar) {
+        let Self(shape, totals) = self;
+        totals.scalars += 1;
         match value {
-            Value::Null => {}
-            Value::Bool(_) => self.booleans += 1,
-            Value::Number(number) if number.is_i64() => self.integers += 1,
-            Value::Number(_) => self.floats += 1,
-            Value::String(text) if NOT_FINITE.contains(&&text[..]) => self.floats += u64::from(text != "NaN"),
-            Value::String(_) => self.texts += 1,
-            Value::Array(items) => {
-                self.lists += 1;
-                let shape = self.items.get_or_insert_default();
-                return items.iter().map(|item| shape.add(item)).sum();
-            }
-            Value::Object(fields) => {
-                self.objects += 1;
-                return fields.iter().map(|(name, value)| self.field(name).add(value)).sum();
-            }
+            Scalar::Null => {}
+            Scalar::Boolean(_) => shape.booleans += 1,
+            Scalar::Number(number) if number.is_i64() => shape.integers += 1,
+            Scalar::Number(_) => shape.floats += 1,
+            Scalar::Text(text) if NOT_FINITE.contains(&text) => shape.floats += u64::from(text != "NaN"),
+            Scalar::Text(_) => shape.texts += 1,
         }
-        1
     }
 
-    fn field(&mut self, name: &str) -> &mut Self {
-        if !self.fields.contains_key(name) {
-            self.fields.insert(name.to_owned(), (self.fields.len(), Self::default()));
+    fn list<'de, A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        let Self(shape, totals) = self;
+        shape.lists += 1;
+        let item = shape.items.get_or_insert_default();
+        while items.next_element_seed(Feed(Counter(item, totals)))?.is_some() {}
+        Ok(())
+    }
+
+    fn object<'de, A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+        let Self(shape, totals) = self;
+        shape.objects += 1;
+        let mut key = String::new();
+        let mut next = 0;
+        while entries.next_key_seed(Feed(&mut key))?.is_some() {
+            // One field too many is enough to have the file refused.
+            if totals.fields > COLUMNS {
+                entries.next_value_seed(Feed(Skip))?;
+                continue;
+            }
+            let known = shape.fields.len();
+            let at = shape.field(&key, next);
+            next = at + 1;
+            totals.fields += shape.fields.len() - known;
+            entries.next_value_seed(Feed(Counter(&mut shape.fields[at], totals)))?;
         }
-        &mut self.fields.get_mut(name).expect("it was just put there").1
+        Ok(())
+    }
+}
+
+impl Shape {
+    /// Returns the index of a field, which it adds if that is new.
+    fn field(&mut self, key: &str, guess: usize) -> usize {
+        self.keys.find(key, guess).unwrap_or_else(|| {
+            self.fields.push(Self::default());
+            self.keys.push(key)
+        })
     }
 
     pub(super) fn merge(&mut self, other: &Self) {
@@ -62,26 +93,24 @@ impl Shape {
         if let Some(items) = &other.items {
             self.items.get_or_insert_default().merge(items);
         }
-        other.in_order().into_iter().for_each(|(name, shape)| self.field(name).merge(shape));
+        for (guess, (key, shape)) in other.keys.iter().zip(&other.fields).enumerate() {
+            let at = self.field(key, guess);
+            self.fields[at].merge(shape);
+        }
     }
 
-    fn in_order(&self) -> Vec<(&String, &Self)> {
-        let mut fields: Vec<_> = self.fields.iter().collect();
-        fields.sort_by_key(|(_, (order, _))| *order);
-        fields.into_iter().map(|(name, (_, shape))| (name, shape)).collect()
-    }
-
+    /// Counts the fields at all levels.
     pub(super) fn size(&self) -> usize {
-        1 + self
-            .items
-            .iter()
-            .map(|items| items.size())
-            .chain(self.fields.values().map(|(_, shape)| shape.size()))
-            .sum::<usize>()
+        let fields = self.fields.iter().map(|shape| 1 + shape.size());
+        fields.chain(self.items.iter().map(|items| items.size())).sum()
     }
 
     pub(super) fn fields(&self) -> Fields {
-        self.in_order().into_iter().map(|(name, shape)| Field::new(name, shape.data_type(), true)).collect()
+        self.keys
+            .iter()
+            .zip(&self.fields)
+            .map(|(name, shape)| Field::new(name, shape.data_type(), true))
+            .collect()
     }
 
     /// Returns the type of the most common kind. Of equal counts, the later kind wins.

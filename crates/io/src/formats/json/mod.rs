@@ -5,5 +5,7 @@
 mod arrays;
 mod file;
 mod inference;
+mod keys;
+mod values;
 
 pub(super) use self::file::JsonLinesFile;

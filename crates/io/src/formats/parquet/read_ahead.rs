@@ -1,6 +1,6 @@
 //! Serves the Parquet crate's many small reads from fewer large ones.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Read};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -23,18 +23,26 @@ struct Shared {
     blob: Blob,
     /// The least that a read fetches.
     ahead: u64,
-    /// The fetched bytes, each with its offset. The oldest is dropped when there are more than `most`.
-    held: Mutex<VecDeque<(u64, Bytes)>>,
+    /// The oldest of these is dropped when there are more than `most`.
+    held: Mutex<Held>,
     most: usize,
     /// The last failed read. The crate turns errors into text, and this one may say that a restart would
     /// help.
     failure: Mutex<Option<Error>>,
 }
 
+/// The fetched bytes by their offsets, and those offsets from the oldest on.
+struct Held {
+    by_offset: BTreeMap<u64, Bytes>,
+    order: VecDeque<u64>,
+}
+
 impl ReadAhead {
     /// Prepares to read `column_count` columns side by side, and fetches the `known` ranges now.
     pub(super) fn new(blob: &Blob, column_count: usize, known: &[Range<u64>]) -> Result<Self> {
-        let held = known.iter().map(|range| range.start).zip(blob.read_many(known)?).collect();
+        let by_offset: BTreeMap<_, _> =
+            known.iter().map(|range| range.start).zip(blob.read_many(known)?).collect();
+        let held = Held { order: by_offset.keys().copied().collect(), by_offset };
         let ahead = if blob.is_remote() {
             ((32 << 20) / column_count.max(1) as u64).clamp(64 << 10, 2 << 20)
         } else {
@@ -59,8 +67,11 @@ impl ReadAhead {
         let Shared { blob, ahead, held, most, failure } = &*self.0;
         let mut held = held.lock().unwrap();
         let end = start.saturating_add(len);
-        if let Some((from, bytes)) =
-            held.iter().rfind(|(from, bytes)| *from <= start && end <= from + bytes.len() as u64)
+        if let Some((from, bytes)) = held
+            .by_offset
+            .range(..=start)
+            .next_back()
+            .filter(|(from, bytes)| end <= **from + bytes.len() as u64)
         {
             return Ok(bytes.slice((start - from) as usize..));
         }
@@ -69,10 +80,14 @@ impl ReadAhead {
                 *failure.lock().unwrap() = Some(error.clone());
                 io::Error::other(error)
             })?;
-        if held.len() >= *most {
-            held.pop_front();
+        if held.by_offset.insert(start, bytes.clone()).is_none() {
+            held.order.push_back(start);
         }
-        held.push_back((start, bytes.clone()));
+        if held.order.len() > *most
+            && let Some(oldest) = held.order.pop_front()
+        {
+            held.by_offset.remove(&oldest);
+        }
         Ok(bytes)
     }
 }

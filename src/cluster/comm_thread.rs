@@ -1,15 +1,17 @@
-//! The thread that calls the allreduce, so that a backward pass never blocks on a peer.
+//! The thread that calls the allreduce on GPUs, so that a backward pass never blocks on a peer.
 
 use std::sync::{Arc, Mutex};
 
 use tch::{Device, Tensor};
 
+use super::context::WorkerContext;
+use super::group::ProcessGroup;
+use super::supervise::{Activity, Executor, Supervisor};
 use crate::Result;
-use crate::cluster::{Activity, Executor, ProcessGroup, Supervisor, WorkerContext};
 use crate::device::use_device;
 use crate::timeline::span;
 
-pub(super) struct CommThread {
+pub(crate) struct CommThread {
     supervisor: Arc<Supervisor>,
     executor: Executor,
     group: Arc<ProcessGroup>,
@@ -20,7 +22,7 @@ pub(super) struct CommThread {
 
 impl CommThread {
     /// Starts to connect the GPUs. All workers must call it.
-    pub(super) fn start(worker: &WorkerContext, gpu: usize) -> Self {
+    pub(crate) fn start(worker: &WorkerContext, gpu: usize) -> Self {
         let thread = Self {
             supervisor: worker.supervisor.clone(),
             executor: worker.executor("collective"),
@@ -38,7 +40,7 @@ impl CommThread {
     }
 
     /// Queues the sum of each tensor in place, and returns at once.
-    pub(super) fn all_reduce(&self, tensors: Vec<Tensor>) {
+    pub(crate) fn all_reduce(&self, tensors: Vec<Tensor>) {
         let group = self.group.clone();
         let in_flight = self.in_flight.clone();
         self.executor.submit(move || {
@@ -50,7 +52,7 @@ impl CommThread {
     }
 
     /// Waits until kernels see all sums that were queued.
-    pub(super) fn synchronize(&self) -> Result<()> {
+    pub(crate) fn synchronize(&self) -> Result<()> {
         let group = self.group.clone();
         let in_flight = self.in_flight.clone();
         let (done, finished) = crossbeam_channel::bounded(1);
