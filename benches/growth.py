@@ -6,8 +6,6 @@ Every program runs under a cap on its memory and its time. Run nothing else mean
 import argparse
 import io
 import os
-import resource
-import signal
 import statistics
 import subprocess
 import sys
@@ -25,7 +23,7 @@ from PIL import Image
 from programs import DEADLINE_SECONDS, Programs, epoch_lines
 
 PROGRAMS = Programs().directory
-CAP_BYTES = 5 << 30
+CAPS = ["prlimit", f"--data={5 << 30}", "timeout", DEADLINE_SECONDS]
 LINE_BYTES = 256 << 20
 MB = 1e6
 
@@ -36,19 +34,14 @@ class Cost:
     peak_bytes: int
 
 
-def cap() -> None:
-    resource.setrlimit(resource.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
-    signal.alarm(DEADLINE_SECONDS)
-
-
 def measure_all(folder: Path, commands: list[list[object]], status: int = 0) -> list[Cost]:
     """Runs programs side by side. A fork would count this script's memory, so `time` measures the peak."""
     started = time.monotonic()
     children = []
     for at, (program, *flags) in enumerate(commands):
-        words = ["/usr/bin/time", "-qf", "%M", "-o", f"peak{at}", PROGRAMS / str(program), *flags]
+        words = [*CAPS, "/usr/bin/time", "-qf", "%M", "-o", f"peak{at}", PROGRAMS / str(program), *flags]
         with (folder / f"log{at}").open("w") as log:
-            children.append(subprocess.Popen(list(map(str, words)), cwd=folder, stdout=log, stderr=log, preexec_fn=cap))
+            children.append(subprocess.Popen(list(map(str, words)), cwd=folder, stdout=log, stderr=log))
     costs = []
     for at, child in enumerate(children):
         if child.wait() != status:
@@ -67,7 +60,9 @@ def table(*headings: str) -> None:
 
 
 def row(*cells: object) -> None:
-    print("| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True)
+    print(
+        "| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
+    )
 
 
 def columns(folder: Path) -> None:
@@ -130,8 +125,21 @@ def files(folder: Path) -> None:
             if title == "row groups":
                 pq.write_table(one.take([0] * count), data, row_group_size=1)
             else:
-                link_many(data, count, *(("png", image.getvalue()) if title == "images" else ("pq", parquet.getvalue())))
-            cost = measure(Path(name), "autoencoder", "--train", data, "--max-steps", 1, "--cache-mb", 256 * (title == "images"), "--out", "run")
+                link_many(
+                    data, count, *(("png", image.getvalue()) if title == "images" else ("pq", parquet.getvalue()))
+                )
+            cost = measure(
+                Path(name),
+                "autoencoder",
+                "--train",
+                data,
+                "--max-steps",
+                1,
+                "--cache-mb",
+                256 * (title == "images"),
+                "--out",
+                "run",
+            )
             size = sum(path.stat().st_size for path in Path(name).glob("run/checkpoints/*/*"))
         base = base or cost.peak_bytes
         each = round((cost.peak_bytes - base) / count)
@@ -162,7 +170,13 @@ def resume(folder: Path) -> None:
     flags = ["--bytes", 500_000_000, "--adam", "--batches", 8, "--out", "run", "--resume", "-n", 4, "--meet"]
     peaks = []
     for steps in [3, 6]:
-        shared = ["examples/bench_step", *flags, f"127.0.0.1:{20_000 + os.getpid() % 9000 + steps}", "--max-steps", steps]
+        shared = [
+            "examples/bench_step",
+            *flags,
+            f"127.0.0.1:{20_000 + os.getpid() % 9000 + steps}",
+            "--max-steps",
+            steps,
+        ]
         peaks.append([cost.peak_bytes for cost in measure_all(folder, [[*shared, "-p", at] for at in range(4)])])
     table("peak MB with a model of 500 MB and Adam", "fresh", "resumed", "ratio")
     for at, (fresh, resumed) in enumerate(zip(*peaks, strict=True)):

@@ -9,6 +9,7 @@ import json
 import os
 import random
 import re
+import shutil
 import signal
 import statistics
 import subprocess
@@ -73,7 +74,9 @@ class Chaos:
             wait_until((self.run / "checkpoints/.unfinished").exists, "it saves")
         else:
             evaluations = self.stamp("evaluations.jsonl")
-            wait_until(lambda: self.last_step() % 20 == 19 or self.stamp("evaluations.jsonl") > evaluations, "it scores")
+            wait_until(
+                lambda: self.last_step() % 20 == 19 or self.stamp("evaluations.jsonl") > evaluations, "it scores"
+            )
             time.sleep(self.random.uniform(0, 0.05))
 
     def last_step(self) -> int:
@@ -91,6 +94,9 @@ class Chaos:
         """Process 0 stands still meanwhile, so that an older checkpoint is sure to be whole."""
         self.wait_for_step()
         wait_until(lambda: len(self.checkpoints()) >= 2, "it has two checkpoints")
+        # The disk is too small for all the damaged checkpoints that are kept.
+        for kept in self.run.glob("damaged/*-step-*"):
+            shutil.rmtree(kept)
         first = self.pids()[0]
         os.kill(first, signal.SIGSTOP)
         wait_until(lambda: ") T " in Path(f"/proc/{first}/stat").read_text(), "it stops")

@@ -106,7 +106,9 @@ def check_cases(programs: Programs, gpus: int, folder: Path) -> None:
     def ended(program: str, *flags: object, status: int = 0) -> "subprocess.CompletedProcess[str]":
         words = list(map(str, [programs.directory / program, *flags]))
         variables = os.environ | programs.variables
-        done = subprocess.run(words, env=variables, capture_output=True, text=True, timeout=DEADLINE_SECONDS)
+        done = subprocess.run(
+            words, env=variables, capture_output=True, text=True, check=False, timeout=DEADLINE_SECONDS
+        )
         check(done.returncode == status, f"{words} ends with {status}, after: {done.stdout}{done.stderr}")
         return done
 
@@ -118,7 +120,12 @@ def check_cases(programs: Programs, gpus: int, folder: Path) -> None:
     print(ended("epochflow-tools", "probe", "cuda").stdout, end="")
     write_rnn(folder / "rnn.pt")
     module: list[object] = ["--module", folder / "rnn.pt"]
-    for name, precision, flags in [("kernels", "f32", []), ("kernels", "bf16", []), ("rnn", "f32", module), ("rnn-in-eval", "f32", module)]:
+    for name, precision, flags in [
+        ("kernels", "f32", []),
+        ("kernels", "bf16", []),
+        ("rnn", "f32", module),
+        ("rnn-in-eval", "f32", module),
+    ]:
         loss, messages = case(name, *flags, *CUDA, "--precision", precision)
         error = abs(loss / case(name, *flags)[0] - 1)
         print(f"{name} in {precision}: the loss is within {error:.1e} of the CPU's", flush=True)

@@ -77,6 +77,8 @@ def faulty(environ, start_response):
                 raise ConnectionResetError
         if method == "POST" and environ["QUERY_STRING"].startswith("delete"):
             raise ConnectionResetError
+        if method == "PUT" and rest and rest[-1].startswith("index."):
+            counts[f"index of {rest[-2]}"] = 1
         counts.update(requests=1, pages="continuation-token" in environ["QUERY_STRING"], ranges="HTTP_RANGE" in environ)
         turn = counts["requests"] % 6
         if turn == 0:

@@ -75,11 +75,18 @@ impl Cluster {
         error
     }
 
+    /// Has a crash reported, and a launcher told that the process is alive, for as long as the result lives.
+    pub(crate) fn watch_process(&self) -> Result<impl Sized + use<>> {
+        Ok((
+            ReportCrashes::install(),
+            self.launch().map(|_| Heartbeat::shared(self.peer_timeout())).transpose()?,
+        ))
+    }
+
     /// This part is not generic, so that Timely's start-up is compiled only once.
     fn execute_dyn(&self, work: Box<Work>) -> Result<()> {
         crate::device::install_allocator();
-        let _crashes = ReportCrashes::install();
-        let _heartbeat = self.launch().map(|_| Heartbeat::start(self.peer_timeout())).transpose()?;
+        let _watched = self.watch_process()?;
         let joined = self.connect()?;
         let Joined { topology, mesh, supervisor, diagnostics, .. } = &joined;
         let closing = mesh.clone();

@@ -72,6 +72,26 @@ fn an_edit_that_leaves_a_log_readable_is_found_too() {
     let ended = scratch.tool("audit run");
     assert_says(&ended.stdout, &["epoch 0: cannot be checked again", "epoch 1: passed"]);
     ended.failed(2, &["steps.jsonl is damaged", "says nothing against the model"]);
+    fs::rename(scratch.path("run/checkpoints"), scratch.path("checkpoints")).unwrap();
+    scratch.tool("audit run").failed(2, &["steps.jsonl is damaged", "says nothing against the model"]);
+    fs::rename(scratch.path("checkpoints"), scratch.path("run/checkpoints")).unwrap();
+    ["run/steps.jsonl", "run/epochs.jsonl"].iter().for_each(|log| drop(scratch.write(log, "")));
+    scratch.tool("audit run").failed(2, &["is damaged"]);
+}
+
+#[test]
+fn a_resume_that_goes_back_keeps_the_later_model_and_checkpoint() {
+    let scratch = Scratch::new();
+    let trainer =
+        || Witness::default().train(counting(40).batch(8)).epochs(2).out(scratch.path("run")).resume();
+    run(trainer().max_steps(4), 1).unwrap();
+    run(trainer().keep_checkpoints(5), 1).unwrap();
+    let model = scratch.bytes("run/model.safetensors");
+    fs::remove_file(scratch.path("run/checkpoints/step-000000000010/checksums.json")).unwrap();
+    assert_says(run(trainer().max_steps(6), 1).unwrap().warnings.concat(), &["damaged/1-step-000000000010"]);
+    for name in ["model", "weights"] {
+        assert_eq!(scratch.bytes(&format!("run/damaged/1-step-000000000010/{name}.safetensors")), model);
+    }
 }
 
 #[test]

@@ -52,7 +52,7 @@ fn a_line_with_more_fields_than_the_limit_is_still_judged_by_all() {
 fn json_takes_a_keys_last_value_and_leaves_no_half_of_a_bad_line() {
     let scratch = Scratch::new();
     let lines = [
-        r#"{"a":[1,2],"b":{"c":"x"},"a":[3]}"#,
+        r#"{"a":[1,true],"b":{"c":"x"},"a":[3]}"#,
         r#"{"a":[4,5],"b":{"c":"y"},"#,
         r#"{"b":{"c":"z"},"a":{}}"#,
         r#"{"b":{"c":7}}"#,

@@ -283,3 +283,32 @@ fn a_wrong_address_and_missing_credentials_are_named_without_a_long_wait() {
     keyless.wait().failed(2, &["no credentials", "AWS_SKIP_SIGNATURE=true"]);
     public.wait().failed(1, &["check its address", "retry_timeout: 3s"]);
 }
+
+#[test]
+fn a_start_that_was_taken_over_spoils_nothing_and_a_damaged_log_displaces_no_whole_one() {
+    let scratch = Scratch::new();
+    let server = Server::start(scratch.write("objects/empty", "").parent().unwrap());
+    let store = "--checkpoint-store s3://data/run";
+    let start = |flags: &str| saving(&scratch, &server, &flags.replace("STORE", store));
+    start("STORE --max-steps 2 --out old").wait().succeeded();
+    let old = start("STORE --max-steps 4 --out old");
+    wait_until(|| ask(&server.address, "/counts")["index of step-000000000004"] == 1);
+    old.signal("STOP");
+    start("STORE --max-steps 4 --lr 0.01 --out new").wait().succeeded();
+    old.signal("CONT");
+    let ended = old.wait();
+    assert!(ended.status == Some(2) && ended.stderr.contains("taken it over"), "{ended:?}");
+    let fetched = start("STORE --max-steps 4 --out fetched").wait().succeeded();
+    assert!(!fetched.stderr.contains("damaged"), "{fetched:?}");
+    assert!(scratch.bytes("fetched/model.safetensors") == scratch.bytes("new/model.safetensors"));
+
+    let whole = scratch.bytes("new/steps.jsonl");
+    scratch.write("new/steps.jsonl", &whole[..200]);
+    start("--max-steps 6 --out new").wait().succeeded();
+    assert_says(
+        start("STORE --max-steps 6 --out new").wait().succeeded().stderr,
+        &["kept there as replaced/"],
+    );
+    let kept = server.s3("run/replaced/*steps.jsonl").columns(["step"]);
+    assert_eq!(rows_of(kept).unwrap(), ["0", "1", "2", "3"]);
+}

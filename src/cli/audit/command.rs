@@ -12,6 +12,7 @@ use super::files::Files;
 use super::samples::SampleLog;
 use crate::cli::lines::{Balance, damaged_logs, each_line, is_audit_error, no_run};
 use crate::cli::output::say;
+use crate::run::checkpoint::newest_log_checksums;
 use crate::run::directory::{EPOCHS, FAILURE, FILES, RUN, STEPS};
 use crate::wording::counted;
 use crate::{Error, ErrorKind, Result};
@@ -49,6 +50,8 @@ struct Logs {
     samples: SampleLog,
     /// The logs that are not as the run wrote them. What they say is no evidence against the run.
     damaged: Vec<String>,
+    /// Without them, as in a run of format 1, damage shows only in that the logs disagree.
+    has_checksums: bool,
 }
 
 /// Reads a whole log, without a last line that a kill has cut short.
@@ -59,6 +62,10 @@ fn lines<T: DeserializeOwned>(run: &Path, name: &str, damaged: &[String]) -> Res
         Ok(())
     })?;
     Ok(all)
+}
+
+fn trained(steps: &[StepLine]) -> u64 {
+    steps.iter().filter(|step| !step.skipped).map(|step| step.rows).fold(0, u64::saturating_add)
 }
 
 impl Arguments {
@@ -75,7 +82,12 @@ impl Arguments {
         let epochs = lines(run, EPOCHS, &damaged)?;
         let steps = lines(run, STEPS, &damaged)?;
         let files = Files::new(lines(run, FILES, &damaged)?);
-        let logs = Logs { files, samples: SampleLog::open(run)?, damaged };
+        let logs = Logs {
+            files,
+            samples: SampleLog::open(run, &damaged)?,
+            damaged: damaged.into_iter().filter(|name| [STEPS, EPOCHS, FILES].contains(&&name[..])).collect(),
+            has_checksums: !newest_log_checksums(run)?.is_empty(),
+        };
         match self.step {
             Some(step) => logs.show_step(step, &steps),
             None => {
@@ -122,7 +134,7 @@ impl Logs {
             by_epoch.entry(step.epoch).or_default().1.push(step);
         }
         let mut has_failed = is_audit_error(failure);
-        let mut unusable = BTreeSet::new();
+        let mut unusable: BTreeSet<_> = self.damaged.iter().cloned().collect();
         for (epoch, (line, steps)) in by_epoch {
             let verdict = self.verdict(line.as_ref(), &steps)?;
             let span = steps.first().zip(steps.last());
@@ -130,6 +142,13 @@ impl Logs {
                 span.map(|(first, last)| self.samples.damaged(first.step, last.step)).unwrap_or_default();
             if verdict.is_err() || line.is_none() {
                 damaged.extend(self.damaged.iter().cloned());
+            }
+            let balances = line.as_ref().is_some_and(|line| line.audit.passes(line.rows, line.rows));
+            if !self.has_checksums
+                && balances
+                && line.as_ref().is_some_and(|line| line.rows != trained(&steps))
+            {
+                damaged.insert(STEPS.to_owned());
             }
             match (damaged.first(), verdict) {
                 (Some(name), _) => {
@@ -160,8 +179,7 @@ impl Logs {
 
     /// Returns what can be said for an epoch, or what is wrong with it.
     fn verdict(&mut self, line: Option<&EpochLine>, steps: &[StepLine]) -> Result<Result<String, String>> {
-        let trained =
-            steps.iter().filter(|step| !step.skipped).map(|step| step.rows).fold(0, u64::saturating_add);
+        let trained = trained(steps);
         Ok(self.recheck(line, steps)?.and_then(|log| match line {
             None => Ok(format!("not complete, so no verdict: {} so far{log}", counted(trained, "row"))),
             Some(EpochLine { rows, audit, .. }) if audit.passes(*rows, trained) => {

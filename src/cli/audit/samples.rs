@@ -24,14 +24,16 @@ pub(super) struct SampleLog {
 }
 
 impl SampleLog {
-    /// Checks the files against their index, if they have one.
-    pub(super) fn open(run: &Path) -> Result<Self> {
+    /// Checks the files against their index, if they have one that is not damaged itself.
+    pub(super) fn open(run: &Path, damaged_logs: &[String]) -> Result<Self> {
         // A run that is going on writes a file before it lists it.
         let index = File::open(run.join(SAMPLE_INDEX)).and_then(SampleFile::read_all).unwrap_or_default();
         let found = numbered(&run.join(SAMPLES), ".parquet")?;
         let mut files: BTreeMap<_, _> = found.into_iter().map(|(step, path)| (step, Some(path))).collect();
-        for SampleFile { step, checksum } in index {
-            if files.contains_key(&step) && !checksum.matches(&run.join(sample_file(step)))? {
+        // With all of its files gone, the log has been removed on purpose.
+        let is_checked = !files.is_empty() && damaged_logs.iter().all(|name| name != SAMPLE_INDEX);
+        for SampleFile { step, checksum } in index.into_iter().filter(|_| is_checked) {
+            if !checksum.matches(&run.join(sample_file(step)))? {
                 files.insert(step, None);
             }
         }

@@ -123,6 +123,10 @@ impl Child {
         self.status().is_none() && !self.notices.lock().unwrap().has_logged_in
     }
 
+    pub(super) fn is_in_a_run(&self) -> bool {
+        self.notices.lock().unwrap().timeout.is_some()
+    }
+
     /// Adds `time` to the process's silence. Returns the limit if that is now past it, or past `shorter`.
     pub(super) fn add_silence(&self, time: Duration, shorter: Option<Duration>) -> Option<Duration> {
         let mut notices = self.notices.lock().unwrap();

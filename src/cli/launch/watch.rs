@@ -36,6 +36,7 @@ impl Watch<'_> {
         let mut ended = Vec::<(usize, ExitStatus)>::new();
         let mut since_failure = Duration::ZERO;
         let mut since_due = Duration::ZERO;
+        let mut was_working = false;
         let mut is_stopping = false;
         let mut is_moving = false;
         loop {
@@ -62,10 +63,15 @@ impl Watch<'_> {
                 return outcome;
             }
             if is_stopping || !ended.is_empty() {
-                let limit = self.timeout.unwrap_or(DEFAULT_TIME_TO_END);
+                // A process that still sends heartbeats may be on its way to a checkpoint.
+                let is_working = running.iter().any(|&index| children[index].is_in_a_run());
+                let limit = self.timeout.filter(|_| !is_working).unwrap_or(DEFAULT_TIME_TO_END);
                 let event = if is_stopping { "the request to stop" } else { "the first process's end" };
                 if (since_due..since_due + tick).contains(&LATE) {
                     log(format!("waiting up to {limit:?} from {event} for {}", self.name(running[0])));
+                }
+                if std::mem::replace(&mut was_working, is_working) && !is_working {
+                    since_due = Duration::ZERO;
                 }
                 since_due += tick;
                 if since_due > limit {
@@ -79,7 +85,7 @@ impl Watch<'_> {
             }
             if (is_moving || interrupted()) && !std::mem::replace(&mut is_stopping, true) {
                 if !is_moving {
-                    log("stopping after this step; a second signal ends all at once");
+                    log("stopping after this step; the same signal again ends all at once");
                 }
                 children.iter_mut().for_each(Child::terminate);
             }

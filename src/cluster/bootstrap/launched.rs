@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -50,7 +51,16 @@ pub(crate) enum Notice {
 pub(crate) struct Heartbeat(Option<(Sender<()>, JoinHandle<()>)>);
 
 impl Heartbeat {
-    pub(crate) fn start(timeout: Duration) -> Result<Self> {
+    /// Returns the process's one heartbeat.
+    pub(crate) fn shared(timeout: Duration) -> Result<Arc<Self>> {
+        static CURRENT: Mutex<Weak<Heartbeat>> = Mutex::new(Weak::new());
+        let mut current = CURRENT.lock().unwrap();
+        let heartbeat = current.upgrade().map_or_else(|| Self::start(timeout).map(Arc::new), Ok)?;
+        *current = Arc::downgrade(&heartbeat);
+        Ok(heartbeat)
+    }
+
+    fn start(timeout: Duration) -> Result<Self> {
         Notice::Pid(std::process::id()).send();
         // A filter in between may hold lines back, and a file would fill up with them.
         let stderr = fs::read_link("/proc/self/fd/2").ok();

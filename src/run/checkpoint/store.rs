@@ -12,7 +12,9 @@ use serde::Deserialize;
 use super::format::{
     CHECKSUMS, Checksums, INDEX, LISTING, OpenCheckpoint, Saved, folder_name, is_damage, read_checksums,
 };
-use crate::run::directory::{CHECKPOINTS, Checksum, Hasher, LISTINGS, LogChecksums, RunDirectory, numbered};
+use crate::run::directory::{
+    CHECKPOINTS, Checksum, Hasher, LISTINGS, LogChecksums, MODEL, RunDirectory, numbered,
+};
 use crate::{Error, Result};
 
 const UNFINISHED: &str = ".unfinished";
@@ -140,13 +142,23 @@ impl Store {
         Ok(())
     }
 
-    /// Removes the checkpoints that were passed over for the one in `folder`.
-    pub(in crate::run) fn go_back_to(&self, folder: &Path, best: &BTreeMap<u64, u64>) -> Result<()> {
+    /// Moves aside the checkpoints that were passed over for the one in `folder`, since some of their files may
+    /// be whole. A saved model goes with the newest, as this start would replace it, perhaps by an earlier one.
+    pub(in crate::run) fn go_back_to(
+        &self,
+        folder: &Path,
+        best: &BTreeMap<u64, u64>,
+        warnings: &mut Vec<String>,
+    ) -> Result<()> {
         let all = self.list()?;
-        all.iter()
-            .rev()
-            .take_while(|(_, later)| later != folder)
-            .try_for_each(|(_, later)| self.remove(later))?;
+        for (steps, later) in all.iter().rev().take_while(|(_, later)| later != folder) {
+            let kept = self.run.make_room_for(self.run.name_for_damaged(&folder_name(*steps)))?;
+            let model = self.run.join(MODEL)?;
+            let moved = fs::rename(later, &kept)
+                .and_then(|()| if model.exists() { fs::rename(&model, kept.join(MODEL)) } else { Ok(()) });
+            moved.map_err(|cause| Error::file("write", &kept, cause))?;
+            warnings.push(format!("the damaged checkpoint, and any saved model, is now in {kept:?}"));
+        }
         if folder.extension().is_some() {
             fs::rename(folder, folder.with_extension(""))
                 .map_err(|cause| Error::file("write", folder, cause))?;

@@ -29,7 +29,7 @@ pub(crate) const SAMPLE_INDEX: &str = "samples.jsonl";
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
 /// The lists of training files that checkpoints refer to.
 pub(crate) const LISTINGS: &str = "listings";
-/// The originals of logs that a resume found damaged.
+/// The logs and checkpoints that a resume found damaged.
 pub(crate) const DAMAGED: &str = "damaged";
 /// The logs of which a checkpoint has a checksum.
 pub(crate) const LOGS: [&str; 5] = [STEPS, EPOCHS, EVALUATIONS, FILES, SAMPLE_INDEX];

@@ -88,10 +88,15 @@ impl RunDirectory {
         self.check().and(written)
     }
 
+    /// Returns a name in `damaged` that is not taken.
+    pub(in crate::run) fn name_for_damaged(&self, name: &str) -> String {
+        let mut copies = (1_u64..).map(|number| format!("{DAMAGED}/{number}-{name}"));
+        copies.find(|copy| !self.path.join(copy).exists()).expect("the numbers do not end")
+    }
+
     /// Copies a damaged log to a new file in `damaged`, and returns that file's path.
     pub(in crate::run) fn keep_damaged(&self, name: &str) -> Result<PathBuf> {
-        let mut copies = (1_u64..).map(|number| format!("{DAMAGED}/{number}-{name}"));
-        let copy = copies.find(|copy| !self.path.join(copy).exists()).expect("the numbers do not end");
+        let copy = self.name_for_damaged(name);
         let original = self.join(name)?;
         self.write(&copy, Synced::Now, |file| io::copy(&mut File::open(original)?, file).map(drop))?;
         self.join(copy)

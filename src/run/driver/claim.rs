@@ -57,7 +57,7 @@ impl Claim {
             )));
         }
         if let Some((mirror, saved)) = mirror.as_ref().zip(saved.as_ref()) {
-            mirror.fetch_logs(saved, warnings)?;
+            mirror.fetch_description(saved)?;
         }
         let logs = saved.as_ref().map(|saved| saved.logs.clone()).unwrap_or_default();
         Ok((Self { directory, store, mirror, resumed, logs }, saved))
@@ -76,7 +76,8 @@ impl Claim {
             writeln!(file)
         })?;
         if let (Some(folder), Some(state)) = (&self.resumed, resumed) {
-            self.store.go_back_to(folder, &state.best)?;
+            self.store.go_back_to(folder, &state.best, warnings)?;
+            self.mirror.iter().try_for_each(|mirror| mirror.fetch_logs(start.steps, &self.logs, warnings))?;
         }
         let logs = Logs::open(&self.directory, start, resumed, &self.logs, warnings)?;
         Ok((logs, self.store, self.mirror))

@@ -14,6 +14,7 @@ impl Trainer {
 }
 
 fn run(trainer: Trainer, mut flags: Flags) -> Result<Report> {
+    let _watched = flags.cluster.watch_process()?;
     flags.cluster.quiet = trainer.quiet;
     let mut trainer = flags.apply_to(trainer);
     let whole_run = trainer.settings().clone();

@@ -50,7 +50,7 @@ impl SampleLog {
         {
             files.remove(&step);
             let path = directory.join(sample_file(step))?;
-            if !checksum.matches(&path)? {
+            if !checksum.matches(&path).unwrap_or(false) {
                 damaged.push(path);
             }
         }

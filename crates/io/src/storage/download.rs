@@ -19,7 +19,7 @@ use reqwest::header::{ETAG, LAST_MODIFIED};
 use super::blob::Blob;
 use super::client::{LONGEST_BACKOFF, LONGEST_OUTAGE, RUNTIME, unavailable, unusable, with_defaults};
 use super::spill::Spill;
-use crate::Result;
+use crate::{Error, Result};
 
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 
@@ -38,11 +38,18 @@ pub(super) fn download(
     *request.uri_mut() = Url::parse(url).map_err(unusable)?.as_str().parse().map_err(unusable)?;
 
     let mut first_failure = None;
+    let mut furthest = 0;
     loop {
-        let cause = match attempt(&client, request.clone(), spill) {
+        let mut received = 0;
+        let cause = match attempt(&client, request.clone(), spill, &mut received) {
             Ok(downloaded) => return downloaded,
             Err(cause) => cause,
         };
+        // An attempt that gets further than all before shows that the last outage is over.
+        if received > furthest {
+            furthest = received;
+            first_failure = None;
+        }
         let outage = first_failure.get_or_insert_with(Instant::now).elapsed();
         if outage > LONGEST_OUTAGE {
             return Err(unavailable(cause));
@@ -56,17 +63,24 @@ fn attempt(
     client: &HttpClient,
     request: HttpRequest,
     spill: &Spill,
+    received: &mut u64,
 ) -> Result<Result<(Blob, String)>, String> {
     let response = RUNTIME.block_on(client.execute(request)).map_err(|cause| cause.to_string())?;
-    if !response.status().is_success() {
-        return Err(response.status().to_string());
+    match response.status() {
+        status if status.is_success() => {}
+        status if status.is_server_error() || [408, 429].contains(&status.as_u16()) => {
+            return Err(status.to_string());
+        }
+        status => return Ok(Err(Error::data(format!("the server answers {status}; check the URL")))),
     }
     let version = response.headers().get(ETAG).or(response.headers().get(LAST_MODIFIED)).cloned();
-    let mut body = Body { parts: response.into_body().bytes_stream(), part: Bytes::new(), failure: None };
+    let mut body =
+        Body { parts: response.into_body().bytes_stream(), part: Bytes::new(), received: 0, failure: None };
     let kept = spill.keep(&mut body).map(|blob| {
         let stamp = format!("{} {version:?}", blob.len());
         (blob, stamp)
     });
+    *received = body.received;
     body.failure.map_or(Ok(kept), |cause| Err(cause.to_string()))
 }
 
@@ -74,6 +88,7 @@ fn attempt(
 struct Body {
     parts: BoxStream<'static, Result<Bytes, HttpError>>,
     part: Bytes,
+    received: u64,
     failure: Option<HttpError>,
 }
 
@@ -87,6 +102,7 @@ impl Read for Body {
             }
         }
         let len = self.part.len().min(target.len());
+        self.received += len as u64;
         target[..len].copy_from_slice(&self.part.split_to(len));
         Ok(len)
     }

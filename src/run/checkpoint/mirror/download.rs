@@ -10,25 +10,23 @@ use crate::run::checkpoint::format::{
     CHECKSUMS, Checksums, OpenCheckpoint, Saved, file_names, folder_name, is_damage,
 };
 use crate::run::checkpoint::listing::{self, Listing};
-use crate::run::directory::{Checksum, LOGS, RUN, SAMPLE_INDEX, SAMPLES, SampleFile, numbered, sample_file};
+use crate::run::directory::{
+    Checksum, LOGS, LogChecksums, RUN, SAMPLE_INDEX, SAMPLES, SampleFile, numbered, sample_file,
+};
 use crate::whole_file::Synced;
 use crate::{Error, Result};
 
 /// The name of a file until it is known to be whole.
-const UNFINISHED: &str = ".download";
+pub(super) const UNFINISHED: &str = ".download";
 
 impl Mirror {
     /// Fetches each checkpoint that is damaged here, and those that are missing unless ours go further.
     pub(in crate::run) fn fetch_checkpoints(&mut self, warnings: &mut Vec<String>) -> Result<()> {
         let mut local = BTreeMap::new();
         for (steps, folder) in self.local.list()? {
-            let damage = match OpenCheckpoint::open(&folder).and_then(OpenCheckpoint::verified) {
-                Ok(_) => None,
-                Err(cause) if is_damage(&cause) => {
-                    Some(format!("the checkpoint {folder:?} is damaged ({cause})"))
-                }
-                Err(cause) => return Err(Error::file("read", &folder, cause)),
-            };
+            // One that the disk cannot read is no better than a damaged one.
+            let damage = OpenCheckpoint::open(&folder).and_then(OpenCheckpoint::verified).err();
+            let damage = damage.map(|cause| format!("the checkpoint {folder:?} is damaged ({cause})"));
             local.insert(steps, damage);
         }
         let ours = local.iter().rev().find_map(|(&steps, damage)| damage.is_none().then_some(steps));
@@ -49,6 +47,7 @@ impl Mirror {
             };
             if !is_whole {
                 self.checkpoints.remove(&steps);
+                self.spoiled.insert(steps);
                 warnings.push(format!("the store's checkpoint {} is damaged", folder_name(steps)));
             } else if let Some(damage) = damage {
                 warnings.push(format!("{damage}, so it is fetched from the store"));
@@ -66,8 +65,9 @@ impl Mirror {
     /// Returns whether the store's copy was whole.
     fn fetch_checkpoint(&self, steps: u64, checksums: &Checksums) -> Result<bool> {
         self.local.install(steps, |folder| {
-            for file in file_names(checksums).chain([CHECKSUMS]) {
-                if !self.download(&in_checkpoint(steps, file), &folder.join(file))? {
+            let files = file_names(checksums).map(|file| (file, self.object_of(steps, file, checksums)));
+            for (file, object) in files.chain([(CHECKSUMS, in_checkpoint(steps, CHECKSUMS))]) {
+                if !self.download(&object, &folder.join(file))? {
                     return Ok(false);
                 }
             }
@@ -78,36 +78,51 @@ impl Mirror {
         })
     }
 
-    /// Fetches the logs and the listing of the checkpoint that the run goes on from, where ours do not match it.
-    pub(in crate::run) fn fetch_logs(&self, saved: &Saved, warnings: &mut Vec<String>) -> Result<()> {
-        let is_behind = self.fetched.contains(&saved.checkpoint.state.train.steps);
-        let mut mended = Vec::new();
-        let mut fetch = || {
+    /// Fetches what is needed to compare this start with the checkpoint that it would go on from.
+    pub(in crate::run) fn fetch_description(&self, saved: &Saved) -> Result<()> {
+        self.fetching(|| {
             if !self.local.run.join(RUN)?.exists() {
                 self.fetch_if(RUN, |_| Ok(true))?;
             }
             if let Listing::File { path, hash } = &saved.listing
                 && !listing::is_whole(path, hash)
             {
-                mended.extend(self.fetch_if(&listing::name(hash), |path| Ok(listing::is_whole(path, hash)))?);
+                self.fetch_if(&listing::name(hash), |path| Ok(listing::is_whole(path, hash)))?;
             }
+            Ok(())
+        })
+    }
+
+    /// Fetches the logs of the checkpoint of `steps`, where ours do not match it.
+    pub(in crate::run) fn fetch_logs(
+        &self,
+        steps: u64,
+        logs: &LogChecksums,
+        warnings: &mut Vec<String>,
+    ) -> Result<()> {
+        let is_behind = self.fetched.contains(&steps);
+        let mut mended = Vec::new();
+        self.fetching(|| {
             for name in LOGS {
-                mended.extend(match saved.logs.get(name) {
+                mended.extend(match logs.get(name) {
                     Some(log) => self.fetch_log(name, &log.checksum)?,
                     None => self.fetch_without_checksum(name, is_behind)?,
                 });
             }
-            mended.extend(self.fetch_samples(saved, is_behind)?);
-            Ok(())
-        };
-        let fetched = fetch().map_err(|error| self.name_store(error));
-        let _ = fs::remove_file(self.local.run.join(UNFINISHED)?);
+            self.fetch_samples(logs, is_behind).map(|files| mended.extend(files))
+        })?;
         // The files of a directory that was behind the store were only old.
         if !is_behind {
             warnings.extend(
                 mended.iter().map(|path| format!("{path:?} is damaged, so it is fetched from the store")),
             );
         }
+        Ok(())
+    }
+
+    fn fetching(&self, fetch: impl FnOnce() -> Result<()>) -> Result<()> {
+        let fetched = fetch().map_err(|error| self.name_store(error));
+        let _ = fs::remove_file(self.local.run.join(UNFINISHED)?);
         fetched
     }
 
@@ -149,15 +164,15 @@ impl Mirror {
         if is_wanted { self.fetch_if(name, |_| Ok(true)) } else { Ok(None) }
     }
 
-    fn fetch_samples(&self, saved: &Saved, is_behind: bool) -> Result<Vec<PathBuf>> {
+    fn fetch_samples(&self, logs: &LogChecksums, is_behind: bool) -> Result<Vec<PathBuf>> {
         let run = &self.local.run;
         let mut mended = Vec::new();
         let mut wanted = BTreeSet::new();
-        if let Some(index) = saved.logs.get(SAMPLE_INDEX) {
+        if let Some(index) = logs.get(SAMPLE_INDEX) {
             let lines = File::open(run.join(SAMPLE_INDEX)?).map(|file| file.take(index.checksum.bytes));
             for SampleFile { step, checksum } in lines.and_then(SampleFile::read_all).unwrap_or_default() {
                 wanted.insert(step);
-                if !checksum.matches(&run.join(sample_file(step))?)? {
+                if !checksum.matches(&run.join(sample_file(step))?).unwrap_or(false) {
                     mended.extend(self.fetch_if(&sample_file(step), |path| checksum.matches(path))?);
                 }
             }
@@ -188,7 +203,7 @@ impl Mirror {
     }
 
     /// Returns false if the store has no such object.
-    fn download(&self, name: &str, path: &Path) -> Result<bool> {
+    pub(super) fn download(&self, name: &str, path: &Path) -> Result<bool> {
         let Some(&len) = self.objects.get(name) else { return Ok(false) };
         let failed = |cause| Error::file("write", path, cause);
         let file = File::create(path).map_err(failed)?;

@@ -29,6 +29,8 @@ pub(in crate::run) struct Mirror {
     pub(super) has_uploaded: bool,
     /// The checkpoints that were fetched because the run directory lacked them.
     pub(super) fetched: BTreeSet<u64>,
+    /// The checkpoints that were fetched and found damaged, so none of their objects can be used again.
+    pub(super) spoiled: BTreeSet<u64>,
     /// How far each log has been uploaded.
     pub(super) uploaded_logs: LogChecksums,
     /// What was found damaged here after the start, and has been warned of.
@@ -53,6 +55,12 @@ pub(super) fn listing_hash(name: &str) -> Option<&str> {
 
 pub(super) fn in_checkpoint(steps: u64, file: &str) -> String {
     format!("{CHECKPOINTS}/{}/{file}", folder_name(steps))
+}
+
+/// Returns the name of a checkpoint's file that has this hash, such as `weights.HASH.safetensors`.
+pub(super) fn with_hash(steps: u64, file: &str, checksums: &Checksums) -> String {
+    let hash = checksums.get(file).map_or("", String::as_str);
+    in_checkpoint(steps, &file.replacen('.', &format!(".{hash}."), 1))
 }
 
 fn is_ours(name: &str) -> bool {
@@ -92,6 +100,7 @@ impl Mirror {
                 checkpoints,
                 has_uploaded: false,
                 fetched: BTreeSet::new(),
+                spoiled: BTreeSet::new(),
                 uploaded_logs: LogChecksums::new(),
                 damaged: BTreeSet::new(),
             };
@@ -150,6 +159,16 @@ impl Mirror {
         Err(Error::settings(
             "it was emptied, or a later start has taken it over, so this run ends and writes nothing more there",
         ))
+    }
+
+    /// Returns the object that holds a file of a checkpoint. Format 1 has no hashes in its names.
+    pub(super) fn object_of(&self, steps: u64, file: &str, checksums: &Checksums) -> String {
+        let hashed = with_hash(steps, file, checksums);
+        let is_stored =
+            self.checkpoints.get(&steps).is_some_and(|stored| stored.get(file) == checksums.get(file));
+        let plain =
+            Some(in_checkpoint(steps, file)).filter(|plain| is_stored && self.objects.contains_key(plain));
+        plain.filter(|_| !self.objects.contains_key(&hashed)).unwrap_or(hashed)
     }
 
     pub(super) fn put(&mut self, name: &str, content: impl Read, len: u64) -> Result<()> {

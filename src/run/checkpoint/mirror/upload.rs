@@ -1,21 +1,24 @@
 //! Brings the store up to the newest checkpoint on the disk.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::sync::Mutex;
 
-use super::objects::{Mirror, RUN_ID, checkpoint_of, in_checkpoint, listing_hash, sample_step};
+use super::download::UNFINISHED;
+use super::objects::{Mirror, RUN_ID, in_checkpoint, listing_hash, sample_step, with_hash};
 use crate::error::print_warning;
-use crate::run::checkpoint::format::{CHECKSUMS, LISTING, OpenCheckpoint, is_damage};
+use crate::run::checkpoint::format::{CHECKSUMS, Checksums, LISTING, OpenCheckpoint, file_names};
 use crate::run::checkpoint::listing;
 use crate::run::directory::{
     CHECKPOINTS, Checksum, LISTINGS, LogChecksums, RUN, SAMPLE_INDEX, SAMPLES, SampleFile, sample_file,
 };
 use crate::{Error, Result};
 
-/// A checkpoint is replaced in the store file by file, so another must be there meanwhile.
+/// The store is the backup, so it has another checkpoint if the newest turns out damaged.
 const FEWEST_KEPT: usize = 2;
+/// The folder for the logs that a damaged one has replaced.
+const REPLACED: &str = "replaced";
 
 /// What goes with the newest checkpoint on the disk.
 #[derive(Clone)]
@@ -62,6 +65,10 @@ impl Mirror {
         self.upload_samples(logs[SAMPLE_INDEX].checksum.bytes)?;
         for (name, log) in &logs {
             if self.uploaded_logs.get(name) != Some(log) {
+                self.check_not_taken_over()?;
+                if log.was_damaged && !self.has_uploaded {
+                    self.keep_stored_log(name)?;
+                }
                 self.put_if_whole(name, &log.checksum)?;
             }
         }
@@ -100,14 +107,16 @@ impl Mirror {
 
     fn upload_checkpoint(&mut self, steps: u64, checkpoint: io::Result<OpenCheckpoint>) -> Result<()> {
         let folder = in_checkpoint(steps, "");
-        let stored = self.checkpoints.get(&steps).cloned().unwrap_or_default();
-        if self.damaged.contains(&folder) || checkpoint.as_ref().is_ok_and(|ours| ours.checksums == stored) {
+        let is_stored = |ours: &OpenCheckpoint| {
+            self.checkpoints.get(&steps) == Some(&ours.checksums)
+                && ours.files.iter().all(|(name, file)| self.has(steps, name, file, &ours.checksums))
+        };
+        if self.damaged.contains(&folder) || checkpoint.as_ref().is_ok_and(is_stored) {
             return Ok(());
         }
         let OpenCheckpoint { checksums, files } = match checkpoint.and_then(OpenCheckpoint::verified) {
             Ok(whole) => whole,
-            Err(cause) if is_damage(&cause) => return self.warn_of_damage(&folder),
-            Err(cause) => return Err(Error::file("read", &self.local.run.join(folder)?, cause)),
+            Err(_) => return self.warn_of_damage(&folder),
         };
         // A listing that has been pruned belongs to a checkpoint that a newer one is about to replace.
         if let Some(hash) = checksums.get(LISTING)
@@ -117,13 +126,38 @@ impl Mirror {
         {
             self.put_file(&name, None)?;
         }
-        for (name, file) in files.into_iter().filter(|(name, _)| stored.get(*name) != checksums.get(*name)) {
-            self.put(&in_checkpoint(steps, name), &file, file.metadata()?.len())?;
+        for (name, file) in files {
+            if !self.has(steps, name, &file, &checksums) {
+                self.put(&with_hash(steps, name, &checksums), &file, file.metadata()?.len())?;
+            }
         }
         let encoded = serde_json::to_vec_pretty(&checksums).map_err(io::Error::from)?;
         self.check_not_taken_over()?;
         self.put(&in_checkpoint(steps, CHECKSUMS), &encoded[..], encoded.len() as u64)?;
         self.checkpoints.insert(steps, checksums);
+        self.spoiled.remove(&steps);
+        Ok(())
+    }
+
+    fn has(&self, steps: u64, name: &str, file: &File, checksums: &Checksums) -> bool {
+        let stored = self.objects.get(&self.object_of(steps, name, checksums));
+        !self.spoiled.contains(&steps) && file.metadata().is_ok_and(|about| stored == Some(&about.len()))
+    }
+
+    /// Copies the store's log aside if ours, which has lost lines to damage, does not begin with it.
+    fn keep_stored_log(&mut self, name: &str) -> Result<()> {
+        let path = self.local.run.join(UNFINISHED)?;
+        if self.download(name, &path)? {
+            let stored = Checksum::of(File::open(&path)?)?;
+            if !stored.matches(&self.local.run.join(name)?)? {
+                let copy = format!("{REPLACED}/{}-{name}", stored.xxh3);
+                self.bucket.put(&copy, File::open(&path)?)?;
+                print_warning(&format!(
+                    "{name} was damaged here, so the store's copy is kept there as {copy}"
+                ));
+            }
+            let _ = fs::remove_file(path);
+        }
         Ok(())
     }
 
@@ -133,18 +167,29 @@ impl Mirror {
             self.checkpoints.keys().rev().take(keep).chain(best.values()).copied().collect();
         self.checkpoints.retain(|steps, _| kept.contains(steps));
         let mut old = self.names_in(CHECKPOINTS);
-        old.retain(|name| checkpoint_of(name).is_some_and(|steps| !self.checkpoints.contains_key(&steps)));
+        let in_use: BTreeSet<_> = self
+            .checkpoints
+            .iter()
+            .flat_map(|(&steps, checksums)| {
+                let files = file_names(checksums).map(|file| self.object_of(steps, file, checksums));
+                files.chain([in_checkpoint(steps, CHECKSUMS)]).collect::<Vec<_>>()
+            })
+            .collect();
+        old.retain(|name| !in_use.contains(name));
         old.sort_by_key(|name| !name.ends_with(CHECKSUMS));
 
         let used: Vec<_> = self.checkpoints.values().filter_map(|checksums| checksums.get(LISTING)).collect();
         let is_unused =
             |name: &String| listing_hash(name).is_some_and(|hash| used.iter().all(|used| *used != hash));
         old.extend(self.names_in(LISTINGS).into_iter().filter(is_unused));
+        if !old.is_empty() {
+            self.check_not_taken_over()?;
+        }
         old.iter().try_for_each(|name| self.remove(name))
     }
 
     fn put_if_whole(&mut self, name: &str, checksum: &Checksum) -> Result<()> {
-        if checksum.matches(&self.local.run.join(name)?)? {
+        if checksum.matches(&self.local.run.join(name)?).unwrap_or(false) {
             self.put_file(name, Some(checksum.bytes))
         } else {
             self.warn_of_damage(name)

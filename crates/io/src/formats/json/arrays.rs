@@ -1,6 +1,7 @@
 //! Builds Arrow arrays from JSON values, as those are parsed.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{
@@ -30,8 +31,8 @@ struct State {
     depth: usize,
     /// The index of the column that is being read.
     column: usize,
-    /// The first column in this row with a value of another type, and what is wrong with it.
-    mismatch: Option<(usize, String)>,
+    /// The columns in this row with a value of another type, and what is wrong with the first in each.
+    mismatches: BTreeMap<usize, String>,
 }
 
 struct Builder {
@@ -51,7 +52,7 @@ enum Values {
 
 impl RowsBuilder {
     pub(super) fn new(columns: Fields) -> Self {
-        let state = State { room: DECODED_BYTES / 8, depth: 0, column: 0, mismatch: None };
+        let state = State { room: DECODED_BYTES / 8, depth: 0, column: 0, mismatches: BTreeMap::new() };
         Self { root: Builder::new(&DataType::Struct(columns)), state }
     }
 
@@ -67,7 +68,7 @@ impl RowsBuilder {
                 DECODED_BYTES >> 30
             )));
         }
-        Ok(self.state.mismatch.take())
+        Ok(std::mem::take(&mut self.state.mismatches).pop_first())
     }
 
     pub(super) fn finish(self) -> Result<Vec<ArrayRef>> {
@@ -128,9 +129,10 @@ impl Builder {
             Values::List { .. } => "a list",
             Values::Struct { .. } => "an object",
         };
-        if state.mismatch.as_ref().is_none_or(|(column, _)| state.column < *column) {
-            state.mismatch = Some((state.column, format!("has {found}, which is not {expected}; mend it")));
-        }
+        state
+            .mismatches
+            .entry(state.column)
+            .or_insert_with(|| format!("has {found}, which is not {expected}; mend it"));
     }
 
     fn truncate(&mut self, len: usize) {
@@ -245,6 +247,9 @@ impl Sink for Push<'_> {
             // Of a key that is given twice, the last value counts.
             if columns[at].valid.len() > row {
                 columns[at].truncate(row);
+                if state.depth == 1 {
+                    state.mismatches.remove(&at);
+                }
             }
             entries.next_value_seed(Feed(Push(&mut columns[at], state)))?;
         }
