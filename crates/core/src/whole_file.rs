@@ -18,7 +18,7 @@ pub fn write(path: &Path, bytes: &[u8], synced: Synced) -> Result<()> {
     write_with(path, synced, |file| file.write_all(bytes))
 }
 
-/// Like [`write`], for content that is too large to hold in one piece.
+/// Like [`write()`], for content that is too large to hold in one piece.
 pub fn write_with(
     path: &Path,
     synced: Synced,
