@@ -79,7 +79,7 @@ fn a_samples_draws_and_the_ids_of_its_children_are_these() {
 /// The program that wrote `fixtures/format-1`: `whole` to its end, and `stopped` with `max_steps(10)`,
 /// which is within an epoch and a window. It also wrote `format-2/stopped`, from the same data.
 /// It has a part of each kind that a checkpoint holds. The data is generated.
-fn trainer(data: &Path) -> Trainer {
+pub fn trainer(data: &Path) -> Trainer {
     let model = |vars: &Vars| {
         let size = vars.fitted().vocabulary("city")?.size();
         let cities = Embedding::new(vars / "cities", size, 3, Init::Normal(0.5))?;

@@ -11,7 +11,7 @@ use epochflow::prelude::*;
 use serde_json::Value;
 
 use crate::formats::{FILES, by_label, digits, expected};
-use crate::processes::{CHECKOUT, Running, Scratch, wait_until};
+use crate::processes::{CHECKOUT, Running, Scratch, is_copy_with, wait_until};
 use crate::resume::{assert_same_run, checkpoints};
 use crate::support::*;
 
@@ -311,4 +311,29 @@ fn a_start_that_was_taken_over_spoils_nothing_and_a_damaged_log_displaces_no_who
     );
     let kept = server.s3("run/replaced/*steps.jsonl").columns(["step"]);
     assert_eq!(rows_of(kept).unwrap(), ["0", "1", "2", "3"]);
+}
+
+#[test]
+fn a_store_of_format_1_resumes_and_goes_on_in_format_2() {
+    // The store's address and keys can only come from the environment.
+    let server =
+        std::env::var_os("EPOCHFLOW_TEST_COPY").is_none().then(|| Server::start(&fixture("format-1")));
+    let variables = server.as_ref().map(Server::variables).unwrap_or_default();
+    let variables = variables.split_whitespace().flat_map(|word| word.split_once('='));
+    if is_copy_with(&variables.map(|(name, value)| (name, Path::new(value))).collect::<Vec<_>>()) {
+        let scratch = Scratch::new();
+        let expected = Tensor::read_safetensors(fixture("format-1/whole/model.safetensors")).unwrap();
+        for (out, epochs) in [("first", 2), ("second", 0)] {
+            let trainer = crate::compatibility::trainer(&fixture("format-1/data"));
+            let report =
+                run(trainer.checkpoint_store("s3://data/stopped").out(scratch.path(out)), 2).unwrap();
+            assert!(
+                report.epochs.len() == epochs && !report.warnings.concat().contains("damaged"),
+                "{report:?}"
+            );
+            assert_eq!(scratch.samples(out), scratch.samples(fixture("format-1/whole").to_str().unwrap()));
+            let found = report.weights.tensors().unwrap();
+            expected.iter().for_each(|(name, tensor)| assert_close(&found[name], tensor, 1e-4, name));
+        }
+    }
 }
