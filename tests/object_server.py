@@ -11,6 +11,7 @@ ends after five minutes. It also has these routes:
     /counts                the counts so far
 """
 
+import io
 import json
 import logging
 import os
@@ -75,8 +76,11 @@ def faulty(environ, start_response):
                 counts["outages"] += 1
                 server.shutdown()
                 raise ConnectionResetError
-        if method == "POST" and environ["QUERY_STRING"].startswith("delete"):
-            raise ConnectionResetError
+    if method == "POST" and environ["QUERY_STRING"].startswith("delete"):
+        raise ConnectionResetError
+    # A client that is stopped in the middle of its request must not hold the others up.
+    environ["wsgi.input"] = io.BytesIO(environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0)))
+    with lock:
         if method == "PUT" and rest and rest[-1].startswith("index."):
             counts[f"index of {rest[-2]}"] = 1
         counts.update(requests=1, pages="continuation-token" in environ["QUERY_STRING"], ranges="HTTP_RANGE" in environ)

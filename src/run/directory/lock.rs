@@ -21,7 +21,16 @@ const LOCK: &str = ".lock";
 pub(in crate::run) struct RunDirectory {
     path: PathBuf,
     /// The open file also keeps the system from giving its inode to another. It is `None` once unlocked.
-    lock: Arc<Mutex<Option<File>>>,
+    lock: Arc<Mutex<Option<Lock>>>,
+}
+
+struct Lock(File);
+
+/// Closing would not be enough, since a child that another thread is starting has the file open for a moment.
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
 }
 
 impl RunDirectory {
@@ -39,7 +48,7 @@ impl RunDirectory {
             }
             std::thread::sleep(Duration::from_millis(100));
         }
-        Ok(Self { path: path.to_owned(), lock: Arc::new(Mutex::new(Some(file))) })
+        Ok(Self { path: path.to_owned(), lock: Arc::new(Mutex::new(Some(Lock(file)))) })
     }
 
     /// Lets go of the lock although a stuck thread may have a handle. That thread can then write no more.
@@ -50,7 +59,7 @@ impl RunDirectory {
     /// Fails unless the path still names the directory that was locked.
     pub(in crate::run) fn check(&self) -> Result<()> {
         let identity = |about: fs::Metadata| (about.dev(), about.ino());
-        let ours = self.lock.lock().unwrap().as_ref().and_then(|file| file.metadata().ok()).map(identity);
+        let ours = self.lock.lock().unwrap().as_ref().and_then(|lock| lock.0.metadata().ok()).map(identity);
         match fs::metadata(self.path.join(LOCK)).map(identity) {
             Ok(found) if ours == Some(found) => Ok(()),
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
