@@ -8,6 +8,7 @@ ends after five minutes. It also has these routes:
     /replace/KEY/OTHER     gives KEY the bytes of OTHER
     /mark/KEY              puts an empty object at KEY, where `|` stands for a slash
     /away/METHOD/TEXT/N    at the Nth request with that method and TEXT in its URL, refuses connections for 30 s
+    /hold/TEXT             keeps the next request with TEXT in its URL waiting until /release
     /counts                the counts so far
 """
 
@@ -29,6 +30,7 @@ from werkzeug.serving import make_server
 folder, port_file = map(Path, sys.argv[1:])
 s3, counts, lock = create_backend_app("s3"), Counter(), threading.Lock()
 outage = {"method": None}
+held, released = [], threading.Event()
 
 
 def put(key, content):
@@ -56,11 +58,15 @@ def faulty(environ, start_response):
     method = environ["REQUEST_METHOD"]
     if route == "web":
         return web(environ, start_response, rest)
-    if route in ("replace", "mark", "away", "counts"):
+    if route in ("replace", "mark", "away", "hold", "release", "counts"):
         if route == "replace":
             put(f"/{rest[0]}", (folder / rest[1]).read_bytes())
         elif route == "mark":
             put("/" + rest[0].replace("|", "/"), b"")
+        elif route == "hold":
+            held.append(rest[0])
+        elif route == "release":
+            released.set()
         elif route == "away":
             outage.update(method=rest[0], text=rest[1], left=int(rest[2]))
         body = json.dumps(counts).encode()
@@ -78,11 +84,13 @@ def faulty(environ, start_response):
                 raise ConnectionResetError
     if method == "POST" and environ["QUERY_STRING"].startswith("delete"):
         raise ConnectionResetError
+    if held and held[0] in environ["RAW_URI"]:
+        held.clear()
+        counts["held"] += 1
+        released.wait(120)
     # A client that is stopped in the middle of its request must not hold the others up.
     environ["wsgi.input"] = io.BytesIO(environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0)))
     with lock:
-        if method == "PUT" and rest and rest[-1].startswith("index."):
-            counts[f"index of {rest[-2]}"] = 1
         counts.update(requests=1, pages="continuation-token" in environ["QUERY_STRING"], ranges="HTTP_RANGE" in environ)
         turn = counts["requests"] % 6
         if turn == 0:

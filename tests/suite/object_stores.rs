@@ -241,7 +241,7 @@ fn an_outage_of_thirty_seconds_in_a_read_or_an_upload_and_a_slow_download_are_wa
     );
 
     // Opening the file is over by the first step.
-    let flags = "--train s3://data/images.parquet --cache-mb 0 --shuffle-buffer 100 --prefetch 0 --epochs 4 --batch-size 2000 --log-samples";
+    let flags = "--train s3://data/images.parquet --cache-mb 0 --shuffle-buffer 100 --prefetch 0 --epochs 7 --batch-size 2000 --log-samples";
     let reading =
         scratch.start_with(&reads.variables(), &format!("{flags} --threads-per-worker 1 --out read"));
     scratch.wait_for_a_step("read");
@@ -291,9 +291,11 @@ fn a_start_that_was_taken_over_spoils_nothing_and_a_damaged_log_displaces_no_who
     let store = "--checkpoint-store s3://data/run";
     let start = |flags: &str| saving(&scratch, &server, &flags.replace("STORE", store));
     start("STORE --max-steps 2 --out old").wait().succeeded();
+    ask(&server.address, "/hold/optimizer");
     let old = start("STORE --max-steps 4 --out old");
-    wait_until(|| ask(&server.address, "/counts")["index of step-000000000004"] == 1);
+    wait_until(|| ask(&server.address, "/counts")["held"] == 1);
     old.signal("STOP");
+    ask(&server.address, "/release");
     start("STORE --max-steps 4 --lr 0.01 --out new").wait().succeeded();
     old.signal("CONT");
     let ended = old.wait();
