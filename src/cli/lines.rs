@@ -8,7 +8,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::run::checkpoint::newest_log_checksums;
+use crate::run::directory::LogChecksums;
 use crate::run::directory::RUN;
 use crate::{Error, Result};
 
@@ -44,11 +44,11 @@ pub(super) fn is_audit_error(error: &str) -> bool {
 }
 
 /// Returns the logs that differ from what the run wrote, or that a resume has found so.
-pub(super) fn damaged_logs(run: &Path) -> Result<Vec<String>> {
+pub(super) fn damaged_logs(run: &Path, checksums: &LogChecksums) -> Result<Vec<String>> {
     let mut damaged = Vec::new();
-    for (name, log) in newest_log_checksums(run)? {
-        if log.was_damaged || !log.checksum.matches(&run.join(&name))? {
-            damaged.push(name);
+    for (name, log) in checksums {
+        if log.was_damaged || !log.checksum.matches(&run.join(name))? {
+            damaged.push(name.clone());
         }
     }
     Ok(damaged)

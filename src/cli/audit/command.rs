@@ -74,7 +74,8 @@ impl Arguments {
         if !run.join(RUN).exists() {
             return Err(no_run(run));
         }
-        let damaged = damaged_logs(run)?;
+        let checksums = newest_log_checksums(run)?;
+        let damaged = damaged_logs(run, &checksums)?;
         for name in &damaged {
             say(format!("warning: {:?} is damaged, so it may not say what the run did", run.join(name)));
         }
@@ -86,7 +87,7 @@ impl Arguments {
             files,
             samples: SampleLog::open(run, &damaged)?,
             damaged: damaged.into_iter().filter(|name| [STEPS, EPOCHS, FILES].contains(&&name[..])).collect(),
-            has_checksums: !newest_log_checksums(run)?.is_empty(),
+            has_checksums: !checksums.is_empty(),
         };
         match self.step {
             Some(step) => logs.show_step(step, &steps),

@@ -11,6 +11,7 @@ use super::logs::{self, EpochLine, EvaluationLine, Float, Scores, StepLine};
 use super::timing::Timing;
 use crate::Result;
 use crate::cli::lines::{Balance, damaged_logs, each_line, is_audit_error};
+use crate::run::checkpoint::newest_log_checksums;
 use crate::run::directory::{EPOCHS, EVALUATION, EVALUATIONS, FAILURE, MODEL, STEPS, UNFINISHED};
 
 #[derive(Default)]
@@ -146,7 +147,7 @@ impl Run {
     /// The steps are read last, so that they cover the other logs even while the run writes them.
     fn read_logs(&mut self, path: &Path) -> Result<()> {
         let mut evaluations = VecDeque::<EvaluationLine>::new();
-        let damaged = damaged_logs(path)?;
+        let damaged = damaged_logs(path, &newest_log_checksums(path)?)?;
         let may_have_gaps = damaged.iter().any(|name| name == STEPS);
         let epochs_cut = each_line(path, EPOCHS, &damaged, |line| self.add_epoch(line))?;
         let evaluations_cut = each_line(path, EVALUATIONS, &damaged, |line: EvaluationLine| {
