@@ -6,7 +6,7 @@ DATA ?= ../shared/data
 
 # Where `install` puts the programs.
 PREFIX ?= $(HOME)/.local
-PROGRAMS := epochflow epochflow-tools autoencoder classifier wide_and_deep river
+PROGRAMS := epochflow epochflow-tools autoencoder classifier wide_and_deep river finetune
 
 .PHONY: build setup demo install test test-release test-data test-cluster test-adoption test-manual fuzz lint bench
 .NOTPARALLEL:
@@ -36,7 +36,7 @@ test-release: setup
 	python3 scripts/releases.py cargo build $(CARGO_FLAGS) --workspace --all-features
 
 test-data:
-	@$(SETUP) --tools test
+	@$(SETUP) --tools test models
 	EPOCHFLOW_DATA="$(abspath $(DATA))" cargo test $(CARGO_FLAGS) --workspace --all-features --tests -- --ignored --test-threads 1 --nocapture
 
 test-cluster: build
@@ -49,7 +49,7 @@ test-adoption: build
 	.venv/bin/python scripts/adoption.py
 
 test-manual: build
-	@$(SETUP) --tools test
+	@$(SETUP) --tools test models
 	.venv/bin/python scripts/manual.py --data "$(DATA)"
 
 # The tests of `make test` whose names begin with fuzz_, on many more cases.
@@ -68,7 +68,7 @@ lint:
 	.venv/bin/python -m mypy
 
 bench: build
-	@$(SETUP) --tools test --petastorm
+	@$(SETUP) --tools test models --petastorm
 	cargo build $(CARGO_FLAGS) --example bench_table --example bench_step
 	.venv/bin/python benches/loading.py --petastorm .venv-petastorm/bin/python
 	.venv/bin/python benches/checkpoints.py --mnist "$(DATA)/mnist"
@@ -77,4 +77,5 @@ bench: build
 	.venv/bin/python benches/traffic.py
 	.venv/bin/python benches/flat.py --mnist "$(DATA)/mnist"
 	.venv/bin/python benches/workloads.py
+	.venv/bin/python benches/fine_tuning.py --banking77 "$(DATA)/banking77"
 	.venv/bin/python benches/growth.py

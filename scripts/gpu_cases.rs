@@ -1,4 +1,4 @@
-//! Small models that use what the four programs do not, for `scripts/gpu.py`.
+//! Small models that use what the programs do not, for `scripts/gpu.py`.
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -28,8 +28,11 @@ ELSEWHERE = {
     "target/release/autoencoder --device cuda": "it needs a GPU",
     "python scripts/gpu.py": "it needs a GPU",
 }
-# Outbrain's 120 epochs would each save 700 MB.
-SHORTENED = {"--out runs/outbrain": "--out runs/outbrain --epochs 1"}
+# Outbrain's 120 epochs would each save 700 MB, and MiniLM's two take minutes.
+SHORTENED = {
+    "--out runs/outbrain": "--out runs/outbrain --epochs 1",
+    "--epochs 2 --lr 3e-4": "--steps 3 --eval-batches 2",
+}
 # make and cargo work on the checkout, so that they build nothing twice.
 PRELUDE = """
 set -euo pipefail
@@ -45,6 +48,7 @@ def furnish(scratch: Path, data: Path) -> None:
     links = {name: CHECKOUT / name for name in ["target", "pipelines", ".venv"]}
     links |= {name: data / "adult" / name for name in ["adult.data", "adult.test"]}
     links |= {"river.csv": data / "river/river.csv", "distances.npz": data / "river/dist_matrix_real_4seg.npz"}
+    links |= {"banking77": data / "banking77", "examples": CHECKOUT / "examples"}
     for name, target in links.items():
         check(target.exists(), f"{target} exists")
         (scratch / name).symlink_to(target)

@@ -26,7 +26,11 @@ TOOLS = {
         "pyyaml",
         "flask",
         "flask-cors",
+        "transformers==5.27.1",
+        "pillow",
     ],
+    # Any other torchvision would bring another torch.
+    "models": ["torchvision==0.26.0", "timm", "pandas"],
     "lint": ["ruff==0.17.8", "mypy==2.5.0"],
 }
 CHECKOUT = Path(__file__).resolve().parent.parent

@@ -64,6 +64,8 @@ mod manual {
     struct Operators;
     #[doc = include_str!("../docs/pipelines.md")]
     struct Pipelines;
+    #[doc = include_str!("../docs/pytorch-models.md")]
+    struct PytorchModels;
 }
 
 /// What a run tells of itself. Later releases may add fields.

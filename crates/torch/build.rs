@@ -4,7 +4,7 @@ use std::{env, fs};
 
 /// The only version that tch builds with.
 const LIBTORCH_VERSION: &str = "2.11.0";
-const SOURCES: [&str; 2] = ["src/shim.cpp", "src/allocator.cpp"];
+const SOURCES: [&str; 4] = ["src/shim.cpp", "src/allocator.cpp", "src/intercept.cpp", "src/operator.cpp"];
 
 fn main() {
     println!("cargo::rustc-env=EPOCHFLOW_LIBTORCH_VERSION={LIBTORCH_VERSION}");
@@ -18,7 +18,7 @@ fn main() {
         panic!("no libtorch in {given} ({error}); run `make setup`, or `epochflow doctor`")
     });
 
-    for source in SOURCES {
+    for source in SOURCES.into_iter().chain(["src/attempt.h"]) {
         println!("cargo::rerun-if-changed={source}");
     }
     cc::Build::new()

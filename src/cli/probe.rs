@@ -1,12 +1,16 @@
-//! Tries libtorch or CUDA as a training program would, for `epochflow doctor`.
+//! Tries libtorch or CUDA as a training program would, for `epochflow doctor` and `epochflow import`.
 //!
 //! Each finding is a line `subject: text`, and the first failure is the error.
+
+use std::path::PathBuf;
 
 use clap::Subcommand;
 use tch::{Device, Kind, Tensor};
 
 use super::output::say;
+use crate::data::Tokenizer;
 use crate::device::{Nccl, count_gpus, driver_version, loaded_library, use_device};
+use crate::nn::check_exported;
 use crate::{Error, Result};
 
 #[derive(clap::Args)]
@@ -23,6 +27,10 @@ enum Subject {
         /// The major version of CUDA that libtorch was built for
         needed: Option<i32>,
     },
+    /// Prints only warnings about a folder of exported graphs
+    Exported { folder: PathBuf },
+    /// Prints nothing
+    Tokenizer { file: PathBuf },
 }
 
 impl Arguments {
@@ -35,6 +43,10 @@ impl Arguments {
                 multiply(Device::Cpu)
             }
             Subject::Cuda { needed } => try_cuda(needed),
+            Subject::Exported { folder } => {
+                check_exported(&folder).map(|warnings| warnings.into_iter().for_each(say))
+            }
+            Subject::Tokenizer { file } => Tokenizer::load(file).map(drop),
         }
     }
 }

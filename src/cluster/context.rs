@@ -9,6 +9,7 @@ use super::Topology;
 use super::group::ProcessGroup;
 use super::mesh::Mesh;
 use super::supervise::{Activities, Activity, Executor, Supervisor};
+use super::warnings::Warnings;
 use crate::Result;
 
 /// The key under which Timely's worker configuration holds the contexts of a process's workers.
@@ -21,6 +22,7 @@ pub(crate) struct WorkerContext {
     pub(crate) supervisor: Arc<Supervisor>,
     /// What the worker's own thread does while Timely runs an operator.
     pub(crate) scheduling: Arc<Activity>,
+    pub(crate) warnings: Arc<Warnings>,
     activities: Arc<Activities>,
 }
 
@@ -32,10 +34,12 @@ impl WorkerContext {
         supervisor: &Arc<Supervisor>,
         activities: &Arc<Activities>,
     ) -> Vec<Self> {
+        let warnings = Arc::<Warnings>::default();
         let context = |group: ProcessGroup| Self {
             scheduling: activities.add(group.rank, "an operator on Timely's thread"),
             group: Arc::new(group),
             supervisor: supervisor.clone(),
+            warnings: warnings.clone(),
             activities: activities.clone(),
         };
         ProcessGroup::world(topology, mesh).into_iter().map(context).collect()

@@ -85,7 +85,7 @@ impl Cluster {
 
     /// This part is not generic, so that Timely's start-up is compiled only once.
     fn execute_dyn(&self, work: Box<Work>) -> Result<()> {
-        crate::device::install_allocator();
+        crate::device::extend_libtorch();
         let _watched = self.watch_process()?;
         let joined = self.connect()?;
         let Joined { topology, mesh, supervisor, diagnostics, .. } = &joined;

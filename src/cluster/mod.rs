@@ -9,6 +9,7 @@ mod mesh;
 pub(crate) mod proc_status;
 mod sockets;
 mod supervise;
+mod warnings;
 
 pub use bootstrap::Cluster;
 pub(crate) use bootstrap::{

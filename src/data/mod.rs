@@ -1,7 +1,7 @@
-//! What goes with a [`Source`](crate::Source): formats, rules for nulls, images, series, tables of your own,
+//! What goes with a [`Source`](crate::Source): formats, rules for nulls, images, tokenizers, series, tables of your own,
 //! and the fit pass.
 
-// From the bottom up: arrays, source, samples, tensor, manifest, and then fit and series. The formats
+// From the bottom up: arrays, source, samples, tensor, manifest, and then fit, series and tokenizer. The formats
 // themselves are in the crate `epochflow-io`.
 mod arrays;
 mod fit;
@@ -10,6 +10,7 @@ pub(crate) mod samples;
 mod series;
 pub(crate) mod source;
 mod tensor;
+mod tokenizer;
 
 #[doc(inline)]
 pub use epochflow_io::options::{DateOrder, Format};
@@ -19,6 +20,7 @@ pub use fit::{Fit, Fitted, Statistics, Vocabulary};
 pub use series::{Panel, Sequences};
 pub use source::{Csv, Nulls};
 pub use tensor::Pixels;
+pub use tokenizer::{Tokenizer, TooLong};
 
 pub(crate) use arrays::{RejectedRows, sum_of_numbers};
 pub(crate) use epochflow_io::formats::record_checksum;
@@ -28,3 +30,4 @@ pub(crate) use manifest::{FileRecord, Manifest, Reader};
 pub(crate) use samples::{DeviceBatch, Permuted, ScatteredChunk, SortKey};
 pub(crate) use source::TrainingSchema;
 pub(crate) use tensor::{Code, Codes, NonFiniteInput, column_of};
+pub(crate) use tokenizer::Tokenized;

@@ -9,7 +9,7 @@ use tch::{Device, nn};
 use super::model::Model;
 use super::vars::{Declared, Meter, Vars};
 use crate::data::Fitted;
-use crate::device::seed_device;
+use crate::device::{GpuGeneratorLock, seed_device};
 use crate::order::Key;
 use crate::{Error, Result};
 
@@ -18,7 +18,7 @@ type Build = dyn Fn(&Vars) -> Result<Box<dyn Model>> + Send + Sync;
 /// Logs give metrics beside these fields, so no metric may have one of their names.
 const RESERVED_NAMES: [&str; 7] = ["rows", "bad_rows", "unscored_rows", "loss", "heads", "steps", "phase"];
 
-/// A thread holds this lock while it seeds libtorch's generator, or builds a model that draws from it.
+/// A thread holds this lock while it builds a model, which may draw from libtorch's global generator.
 static GENERATOR: Mutex<()> = Mutex::new(());
 
 /// The user's function that builds a model, with the seed and the fitted values that every build gets.
@@ -39,14 +39,19 @@ impl Factory {
     }
 
     /// Plain tch code draws from libtorch's one generator. So builds take turns, each from the
-    /// same seed.
-    pub(super) fn build(&self, device: Device) -> Result<(Box<dyn Model>, nn::VarStore, Declared)> {
+    /// same seed. Every build but a process's first gets what that one has declared.
+    pub(super) fn build(
+        &self,
+        device: Device,
+        first: Option<&Declared>,
+    ) -> Result<(Box<dyn Model>, nn::VarStore, Declared)> {
         let _generator = GENERATOR.lock().unwrap_or_else(PoisonError::into_inner);
+        let _gpu_generator = GpuGeneratorLock::new(device);
 
         let store = nn::VarStore::new(device);
         let declared = RefCell::default();
-        seed(device, self.key.named("libtorch weights"))?;
-        let model = (self.build)(&Vars::new(&store, self.key, &declared, &self.fitted));
+        seed_device(device, self.key.named("libtorch weights").bits() >> 1)?;
+        let model = (self.build)(&Vars::new(&store, self.key, &declared, first, &self.fitted));
 
         let declared: Declared = declared.into_inner();
         let mut names = BTreeSet::from(RESERVED_NAMES);
@@ -56,14 +61,8 @@ impl Factory {
         Ok((model?, store, declared))
     }
 
-    /// Seeds libtorch's generator, so that its own dropout differs between steps and micro-batches, and is
-    /// not changed by a resume.
-    pub(crate) fn seed_libtorch(&self, device: Device, step: u64, micro_batch: usize) -> Result<()> {
-        let _generator = GENERATOR.lock().unwrap_or_else(PoisonError::into_inner);
-        seed(device, self.key.named("libtorch").with(step).with(micro_batch as u64))
+    /// Returns the key of the random numbers that libtorch's operators draw in the model's passes.
+    pub(super) fn libtorch_key(&self) -> Key {
+        self.key.named("libtorch")
     }
-}
-
-fn seed(device: Device, key: Key) -> Result<()> {
-    seed_device(device, key.bits() >> 1)
 }

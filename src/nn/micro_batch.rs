@@ -1,13 +1,14 @@
 //! The samples that a model is given, and its sums over the step's other micro-batches.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
+use super::batch_norm_mode::BatchNormMode;
 use super::hardware::widened;
 use crate::device::{attach_backward, upload};
 use crate::metrics::doubles;
@@ -16,8 +17,7 @@ use crate::{Result, Samples};
 /// The samples that go through the model at once. It dereferences to its [`Samples`].
 pub struct MicroBatch {
     samples: Samples,
-    step: u64,
-    batch_rows: u64,
+    pub(super) position: Position,
     peers: Arc<dyn Peers>,
     /// The number of global sums that have been started.
     sums: Cell<u32>,
@@ -25,6 +25,22 @@ pub struct MicroBatch {
     uses: RefCell<BTreeMap<String, u32>>,
     /// The states that metrics have measured, each with the index of its metric.
     pub(super) measurements: RefCell<Vec<(usize, Vec<f64>)>>,
+    /// The modes that the recipe has chosen, by the address of a layer's buffer. `None` stands for having no buffers.
+    pub(super) batch_norm_modes: RefCell<BTreeMap<Option<usize>, BatchNormMode>>,
+    /// The mode of libtorch's other BatchNorm layers, while a layer runs that has a default for them.
+    pub(super) libtorch_batch_norm_mode: Cell<Option<BatchNormMode>>,
+    pub(crate) warnings: RefCell<BTreeSet<String>>,
+}
+
+/// Where a micro-batch stands in the run.
+#[derive(Clone, Copy)]
+pub(crate) struct Position {
+    pub(crate) step: u64,
+    /// Its index among the step's micro-batches.
+    pub(crate) index: usize,
+    pub(crate) batch_rows: u64,
+    /// Whether the number of micro-batches is set, so that they do not depend on the workers.
+    pub(crate) is_count_fixed: bool,
 }
 
 /// The other micro-batches of a step. Each call blocks until all of them have made it.
@@ -66,26 +82,28 @@ impl GlobalSum {
 }
 
 impl MicroBatch {
-    pub(crate) fn new(samples: Samples, step: u64, batch_rows: u64, peers: Arc<dyn Peers>) -> Self {
+    pub(crate) fn new(samples: Samples, position: Position, peers: Arc<dyn Peers>) -> Self {
         Self {
             samples,
-            step,
-            batch_rows,
+            position,
             peers,
             sums: Cell::new(0),
             uses: RefCell::default(),
             measurements: RefCell::default(),
+            batch_norm_modes: RefCell::default(),
+            libtorch_batch_norm_mode: Cell::default(),
+            warnings: RefCell::default(),
         }
     }
 
     /// Returns the step, counted from 0 over the whole run. In an evaluation it counts that pass's batches.
     pub fn step(&self) -> u64 {
-        self.step
+        self.position.step
     }
 
     /// Returns the number of rows in the whole batch, over all workers.
     pub fn batch_rows(&self) -> u64 {
-        self.batch_rows
+        self.position.batch_rows
     }
 
     /// Sums `part` over all micro-batches of the step, element by element. Gradients flow through.
@@ -117,6 +135,37 @@ impl MicroBatch {
 
     pub(super) fn is_alone(&self) -> bool {
         self.peers.is_alone()
+    }
+
+    pub(super) fn has_global_sums(&self) -> bool {
+        self.sums.get() > 0
+    }
+
+    /// Returns the mode that the recipe has chosen for the BatchNorm layer with this running mean.
+    pub(super) fn batch_norm_mode(&self, running_mean: Option<&Tensor>) -> Option<BatchNormMode> {
+        let modes = self.batch_norm_modes.borrow();
+        modes.get(&running_mean.map(|mean| mean.data_ptr().addr())).or(modes.get(&None)).copied()
+    }
+
+    /// Has the run show a warning, once.
+    pub(super) fn warn(&self, warning: &str) {
+        if !self.warnings.borrow().contains(warning) {
+            self.warnings.borrow_mut().insert(warning.to_owned());
+        }
+    }
+
+    /// Warns that the model depends on the workers, if it would. `cause` follows "since".
+    pub(super) fn warn_unless_count_is_fixed(&self, cause: &str) {
+        if !self.position.is_count_fixed && !self.is_alone() {
+            self.warn(&format!(
+                "the model depends on the number of workers, since {cause}; give --micro-batches N, with N at least \
+                 the most workers that you will use, for the same model on any number"
+            ));
+        }
+    }
+
+    pub(super) fn warn_of_local_batch_norm(&self) {
+        self.warn_unless_count_is_fixed("BatchNorm normalises each micro-batch by itself");
     }
 
     pub(super) fn count(&self, counts: Counts) -> Result<Counts> {

@@ -5,6 +5,7 @@
 
 // A model declares its tensors on `vars`, is made of `layers`, and maps a `micro_batch` to a `loss`. The
 // `factory` builds it, `weights` holds a process's one copy of its tensors, and a `replica` runs it on them.
+mod batch_norm_mode;
 mod factory;
 mod gradient;
 pub(crate) mod hardware;
@@ -17,7 +18,8 @@ mod replica;
 mod vars;
 mod weights;
 
-pub use layers::{Bags, BatchNorm, Dense, Dropout, Embedding, Lstm, TorchScript};
+pub use batch_norm_mode::BatchNormMode;
+pub use layers::{Bags, BatchNorm, Dense, Dropout, Embedding, Exported, Lstm, TorchScript};
 pub use loss::Loss;
 pub use micro_batch::MicroBatch;
 pub use model::Model;
@@ -25,10 +27,12 @@ pub use predictions::Predictions;
 pub use vars::{Convention, Init, Meter, Vars};
 pub use weights::Weights;
 
+pub(crate) use batch_norm_mode::BatchNormModes;
 pub(crate) use factory::Factory;
 pub(crate) use gradient::{Gradient, Rows, RowsRef};
 pub(crate) use hardware::Placement;
+pub(crate) use layers::check_exported;
 pub(crate) use loss::HeadLoss;
-pub(crate) use micro_batch::{Counts, Peers, SumTag};
+pub(crate) use micro_batch::{Counts, Peers, Position, SumTag};
 pub(crate) use replica::{Observation, Replica};
-pub(crate) use weights::{DeviceWeights, Entry, name_matches, to_safetensors};
+pub(crate) use weights::{Conversion, DeviceWeights, Entry, name_matches, to_safetensors, weights_file};

@@ -1,20 +1,23 @@
 //! One copy of the model, bound to its process's weights: the forward and the backward pass.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
+use super::batch_norm_mode::BatchNormMode;
 use super::factory::Factory;
 use super::gradient::Gradient;
 use super::hardware::Placement;
+use super::layers::handle_batch_norm;
 use super::loss::{HeadLoss, Terms};
-use super::micro_batch::MicroBatch;
+use super::micro_batch::{MicroBatch, Position};
 use super::model::Model;
 use super::vars::Table;
 use super::weights::{ReplicaBuffers, Weights};
 use crate::device::{self, Autocast};
-
+use crate::order::Key;
 use crate::timeline::span;
 use crate::{Error, Result, Samples};
 
@@ -27,6 +30,7 @@ pub(crate) struct Replica {
     /// The embedding tables, whose anchors are the last of the parameters.
     tables: Vec<Arc<Table>>,
     placement: Placement,
+    libtorch_key: Key,
 }
 
 /// What a micro-batch adds to its step, besides gradients.
@@ -45,26 +49,36 @@ pub(crate) struct Observation {
 
 impl Replica {
     pub(crate) fn new(factory: &Factory, weights: &Weights, placement: Placement) -> Result<Self> {
-        let (model, store, declared) = factory.build(placement.device)?;
+        let (model, store, declared) = factory.build(placement.device, Some(weights.declared()))?;
         let (parameters, buffers) = weights.bind(&store, &declared.tables, placement)?;
-        Ok(Self { model, weights: weights.clone(), parameters, buffers, tables: declared.tables, placement })
+        Ok(Self {
+            model,
+            weights: weights.clone(),
+            parameters,
+            buffers,
+            tables: declared.tables,
+            placement,
+            libtorch_key: factory.libtorch_key(),
+        })
     }
 
     /// Runs the forward and the backward pass.
     ///
     /// `deliver` is called once for each parameter, as early as possible: with the gradient of the loss
-    /// times `loss_scale`, or with `None` if the loss does not depend on it.
+    /// times `loss_scale`, or with `None` if the loss does not depend on it. With `may_defer`, a loss of one
+    /// counted head [leaves its division to the update](Terms::new).
     pub(crate) fn train(
         &mut self,
         batch: &MicroBatch,
         loss_scale: f64,
+        may_defer: bool,
         mut deliver: impl FnMut(usize, Option<Gradient>) -> Result<()>,
     ) -> Result<Outcome> {
         for (parameter, _) in self.parameters.iter().zip(self.weights.frozen()).filter(|(_, frozen)| *frozen)
         {
             let _ = parameter.f_set_requires_grad(false)?;
         }
-        let terms = Terms::new(self.forward(|model| model.loss(batch))?.heads, batch)?;
+        let terms = Terms::new(self.forward(batch, |model| model.loss(batch))?.heads, batch, may_defer)?;
 
         let _span = span("backward");
         let (wanted, frozen): (Vec<_>, Vec<_>) =
@@ -94,10 +108,11 @@ impl Replica {
         let mut heads = Vec::new();
         let mut predictions = None;
         if let Some(keys) = keys {
-            let outputs = self.forward(|model| model.predict(batch))?;
+            let outputs = self.forward(batch, |model| model.predict(batch))?;
             predictions = Some(batch.with_outputs(keys, outputs.0)?);
         } else {
-            heads = Terms::new(self.forward(|model| model.loss(batch))?.heads, batch)?.head_losses()?;
+            heads = Terms::new(self.forward(batch, |model| model.loss(batch))?.heads, batch, false)?
+                .head_losses()?;
         }
         let observation = Observation { measurements: batch.measurements.take(), predictions };
         Ok(Outcome { heads, observation: Some(observation) })
@@ -106,12 +121,22 @@ impl Replica {
     /// Calls the model, and fails if it has written a parameter in place.
     ///
     /// The check comes after the write, and cannot see one through `Tensor::data`, which has its own version counter.
-    fn forward<T>(&mut self, call: impl FnOnce(&dyn Model) -> Result<T>) -> Result<T> {
+    fn forward<T>(&mut self, batch: &MicroBatch, call: impl FnOnce(&dyn Model) -> Result<T>) -> Result<T> {
         let _span = span("forward");
         self.weights.restore_buffers(&mut self.buffers)?;
         let _autocast = Autocast::to(self.placement.precision.kind(), self.placement.device);
         let versions: Vec<_> = self.parameters.iter().map(device::version).collect();
-        let output = call(&*self.model)?;
+        *batch.batch_norm_modes.borrow_mut() = self.batch_norm_modes();
+        let Position { step, index, .. } = batch.position;
+        let key = self.libtorch_key.with(u64::from(batch.is_training())).with(step).with(index as u64);
+        let (output, has_drawn) =
+            device::intercept(key.bits(), &|one| handle_batch_norm(one, batch), || call(&*self.model));
+        let output = output?;
+        if has_drawn {
+            batch.warn_unless_count_is_fixed(
+                "libtorch's dropout and other random numbers follow the micro-batches",
+            );
+        }
         let changed = self
             .parameters
             .iter()
@@ -126,8 +151,19 @@ impl Replica {
         Ok(output)
     }
 
+    fn batch_norm_modes(&self) -> BTreeMap<Option<usize>, BatchNormMode> {
+        let modes = self.weights.batch_norm_modes();
+        let address = |buffer: usize| Some(self.buffers.tensors()[buffer].data_ptr().addr());
+        let layers = modes.buffers.iter().map(|&(buffer, mode)| (address(buffer), mode));
+        layers.chain(modes.others.map(|mode| (None, mode))).collect()
+    }
+
     /// Returns the buffers that the last micro-batch changed, each with its index in the weights' list.
     pub(crate) fn changed_buffers(&self) -> Result<Vec<(usize, bytes::Bytes)>> {
-        self.weights.changed_buffers(&self.buffers)
+        let mut changed = self.weights.changed_buffers(&self.buffers)?;
+        // PyTorch's modules count their batches outside `batch_norm`, so a frozen layer's count is dropped here.
+        let modes = self.weights.batch_norm_modes();
+        changed.retain(|(buffer, _)| !modes.freezes(*buffer));
+        Ok(changed)
     }
 }

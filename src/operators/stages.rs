@@ -7,7 +7,7 @@ use arrow::array::{BooleanArray, RecordBatch};
 use super::flow::Flow;
 use super::offload::offload;
 use super::stream::{SampleStream, Sealed};
-use crate::data::{Fit, Pixels};
+use crate::data::{Fit, Pixels, Tokenized, Tokenizer};
 use crate::panics::catch;
 use crate::plan::Purpose;
 use crate::{Result, Samples};
@@ -35,6 +35,14 @@ pub trait Stages<'scope>: Sealed {
         self,
         flow: &Flow<'scope>,
         expand: impl Fn(&Samples) -> Result<(RecordBatch, Vec<usize>)> + Send + 'static,
+    ) -> Self;
+
+    /// See [`Pipeline::tokenize`](crate::Pipeline::tokenize).
+    fn tokenize_samples(
+        self,
+        flow: &Flow<'scope>,
+        tokenizer: &Tokenizer,
+        columns: impl IntoIterator<Item = impl Into<String>>,
     ) -> Self;
 }
 
@@ -72,6 +80,31 @@ impl<'scope> Stages<'scope> for SampleStream<'scope> {
             ledger.dropped(&samples);
             ledger.added(&derived);
             Ok(derived)
+        })
+    }
+
+    fn tokenize_samples(
+        self,
+        flow: &Flow<'scope>,
+        tokenizer: &Tokenizer,
+        columns: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        let manifest = flow.spec.plan.manifest.clone();
+        let may_drop = tokenizer.drops_rows() || manifest.source.most_bad_rows() > 0;
+        let ledger = if may_drop { flow.ledger() } else { flow.ledger.clone() };
+        let warnings = flow.worker.warnings.clone();
+        let tokenizer = tokenizer.clone();
+        let columns: Vec<_> = columns.into_iter().map(Into::into).collect();
+        stage(self, flow, "tokenize", move |samples, name| {
+            let Tokenized { samples, rejected, too_long } = tokenizer.apply(&samples, &columns)?;
+            if let Some((row, warning)) = too_long {
+                let origin = samples.identity(row).1;
+                let topic = format!("{name} {}", samples.is_training());
+                warnings
+                    .raise_once(&topic, || format!("{} {warning}", manifest.name_rows(origin..origin + 1)));
+            }
+            let none = samples.slice(0, 0);
+            Ok(ledger.drop_rejected(samples, &rejected)?.pop().unwrap_or(none))
         })
     }
 }

@@ -47,6 +47,10 @@ impl Optimizer for Adagrad {
         check_positive("Adagrad's accumulator or its epsilon", self.initial_accumulator + self.epsilon)
     }
 
+    fn without_weight_decay(&self) -> Option<Box<dyn Optimizer>> {
+        Some(Box::new(self.clone()))
+    }
+
     fn update(&self, Update { weights, gradient, state, learning_rate, .. }: Update) {
         let sums = &mut *state[0];
         let rate = learning_rate as f32;

@@ -85,6 +85,10 @@ impl Optimizer for Adam {
         check_fraction("Adam's second beta", self.betas.1)
     }
 
+    fn without_weight_decay(&self) -> Option<Box<dyn Optimizer>> {
+        Some(Box::new(Self { weight_decay: 0.0, decoupled_decay: 0.0, ..*self }))
+    }
+
     fn update(&self, Update { weights, gradient, state, count, learning_rate }: Update) {
         let [first, second] = state else { unreachable!("Adam asks for two moments") };
         let (rate, epsilon) = self.corrected(count, learning_rate);

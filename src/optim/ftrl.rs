@@ -53,6 +53,10 @@ impl Optimizer for Ftrl {
         check_positive("FTRL's accumulator", self.initial_accumulator)
     }
 
+    fn without_weight_decay(&self) -> Option<Box<dyn Optimizer>> {
+        Some(Box::new(self.clone().l2(0.0)))
+    }
+
     fn update(&self, Update { weights, gradient, state, learning_rate, .. }: Update) {
         let [sums, linears] = state else { unreachable!("FTRL asks for two sums") };
         let rate = learning_rate as f32;

@@ -4,6 +4,7 @@
 
 mod adagrad;
 mod adam;
+mod assignment;
 mod checks;
 mod ftrl;
 mod optimizer;
@@ -16,6 +17,7 @@ mod tests;
 
 pub use adagrad::Adagrad;
 pub use adam::Adam;
+pub(crate) use assignment::Assignment;
 pub(crate) use checks::{check_fraction, check_learning_rate, check_positive};
 pub use ftrl::Ftrl;
 pub use optimizer::{Optimizer, TensorUpdate, Update};

@@ -43,6 +43,12 @@ pub trait Optimizer: Debug + Send + Sync + 'static {
         Ok(())
     }
 
+    /// Returns this optimizer with no weight decay and the same [`state`](Self::state), for
+    /// [`Recipe::no_decay`](super::Recipe::no_decay). The default, `None`, has the run refuse that.
+    fn without_weight_decay(&self) -> Option<Box<dyn Optimizer>> {
+        None
+    }
+
     /// Updates a slice of one parameter's weights. Do not rely on where slices begin and end.
     #[doc(alias("step", "apply_gradients"))]
     fn update(&self, update: Update<'_, '_>);

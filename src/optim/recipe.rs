@@ -1,17 +1,17 @@
-//! Parameter groups, each with its optimizer and schedule, and gradient clipping.
+//! Parameter groups, each with its optimizer and schedule, gradient clipping, and how BatchNorm trains.
 
 use std::sync::Arc;
 
 use super::checks::{check_learning_rate, check_positive};
 use super::optimizer::Optimizer;
 use super::schedule::{Constant, Progress, Schedule};
-use crate::nn::name_matches;
-use crate::{Error, Result};
+use crate::Result;
+use crate::nn::BatchNormMode;
 
 /// An optimizer with its schedule, parameter groups and gradient clipping. An optimizer alone converts to a
 /// recipe.
 ///
-/// Parameters are named in full or by patterns such as `encoder.*`. Where several groups match a
+/// Parameters are named in full or by patterns such as `encoder.*`, and a tied one by either name. Where several groups match a
 /// parameter, it belongs to the one added last. A pattern that matches nothing is an error.
 ///
 /// ```
@@ -22,34 +22,58 @@ use crate::{Error, Result};
 ///     .schedule(Decay::cosine(Length::Epochs(10.0)))
 ///     .group("head.*", Sgd::new(0.1), Constant)
 ///     .freeze("encoder.0.*")
+///     .no_decay(["*.bias", "*.norm.weight"])
 ///     .clip_norm(1.0);
 /// ```
 #[derive(Clone, Debug)]
 #[doc(alias("param_groups", "configure_optimizers"))]
 pub struct Recipe {
     /// The first is the main group, which has every parameter that no other group matches.
-    groups: Vec<Group>,
+    pub(super) groups: Vec<Group>,
+    /// The patterns of the parameters that have no weight decay.
+    pub(super) no_decay: Vec<String>,
+    pub(super) batch_norm: Vec<(String, BatchNormMode)>,
     pub(crate) clip_norm: Option<f64>,
     pub(crate) skip_non_finite: bool,
 }
 
 #[derive(Clone, Debug)]
-struct Group {
-    pattern: String,
-    /// The optimizer and its schedule, or `None` if the group is frozen.
-    rule: Option<(Arc<dyn Optimizer>, Arc<dyn Schedule>)>,
+pub(super) struct Group {
+    pub(super) pattern: String,
+    pub(super) rule: Rule,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Rule {
+    Train(Arc<dyn Optimizer>, Arc<dyn Schedule>),
+    Freeze,
+    /// The parameters go back to the main group.
+    Unfreeze,
+}
+
+impl Group {
+    fn trains(&self) -> Option<(&Arc<dyn Optimizer>, &dyn Schedule)> {
+        if let Rule::Train(optimizer, schedule) = &self.rule { Some((optimizer, &**schedule)) } else { None }
+    }
 }
 
 impl Recipe {
     /// Creates a recipe that uses `optimizer` for every parameter, at a constant rate.
     pub fn new(optimizer: impl Optimizer) -> Self {
-        Self { groups: Vec::new(), clip_norm: None, skip_non_finite: false }.group("*", optimizer, Constant)
+        Self {
+            groups: Vec::new(),
+            no_decay: Vec::new(),
+            batch_norm: Vec::new(),
+            clip_norm: None,
+            skip_non_finite: false,
+        }
+        .group("*", optimizer, Constant)
     }
 
     /// Sets the schedule of the main optimizer.
     #[doc(alias = "lr_scheduler")]
     pub fn schedule(mut self, schedule: impl Schedule) -> Self {
-        self.groups[0].rule = Some((self.main().clone(), Arc::new(schedule)));
+        self.groups[0].rule = Rule::Train(self.main().clone(), Arc::new(schedule));
         self
     }
 
@@ -58,15 +82,39 @@ impl Recipe {
     pub fn group(mut self, parameters: &str, optimizer: impl Optimizer, schedule: impl Schedule) -> Self {
         self.groups.push(Group {
             pattern: parameters.to_owned(),
-            rule: Some((Arc::new(optimizer), Arc::new(schedule))),
+            rule: Rule::Train(Arc::new(optimizer), Arc::new(schedule)),
         });
         self
     }
 
-    /// Leaves some parameters as they are, and computes no gradient for them. Buffers still change.
+    /// Leaves some parameters as they are, and computes no gradient for them. BatchNorm's running statistics
+    /// still change, unless [`batch_norm`](Self::batch_norm) freezes them too.
     #[doc(alias("requires_grad", "trainable"))]
     pub fn freeze(mut self, parameters: &str) -> Self {
-        self.groups.push(Group { pattern: parameters.to_owned(), rule: None });
+        self.groups.push(Group { pattern: parameters.to_owned(), rule: Rule::Freeze });
+        self
+    }
+
+    /// Gives some parameters back to the main optimizer, as in `freeze("*").unfreeze("head.*")`.
+    pub fn unfreeze(mut self, parameters: &str) -> Self {
+        self.groups.push(Group { pattern: parameters.to_owned(), rule: Rule::Unfreeze });
+        self
+    }
+
+    /// Turns weight decay off for some parameters. They keep their group's rate and schedule.
+    pub fn no_decay(mut self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.no_decay.extend(patterns.into_iter().map(Into::into));
+        self
+    }
+
+    /// Chooses the statistics that the BatchNorm layers of a name or a pattern train with. The last call that
+    /// matches a layer decides, and only `*` matches one that has no running statistics.
+    ///
+    /// It holds for [`BatchNorm`](crate::nn::BatchNorm) and for [`Exported`](crate::nn::Exported) models, which are
+    /// otherwise global, and for `tch::nn` and TorchScript, which are otherwise local.
+    #[doc(alias("SyncBatchNorm", "freeze_bn"))]
+    pub fn batch_norm(mut self, layers: &str, mode: BatchNormMode) -> Self {
+        self.batch_norm.push((layers.to_owned(), mode));
         self
     }
 
@@ -83,45 +131,29 @@ impl Recipe {
         Self { skip_non_finite: true, ..self }
     }
 
-    pub(crate) fn main(&self) -> &Arc<dyn Optimizer> {
+    fn main(&self) -> &Arc<dyn Optimizer> {
         self.optimizer(0).expect("the first group is never frozen")
     }
 
     pub(crate) fn uses_base_rate(&self) -> bool {
-        self.groups[0].rule.as_ref().is_some_and(|(_, schedule)| schedule.uses_base_rate())
+        self.groups[0].trains().is_some_and(|(_, schedule)| schedule.uses_base_rate())
     }
 
-    pub(crate) fn optimizer(&self, group: usize) -> Option<&Arc<dyn Optimizer>> {
-        self.groups[group].rule.as_ref().map(|(optimizer, _)| optimizer)
+    pub(super) fn optimizer(&self, group: usize) -> Option<&Arc<dyn Optimizer>> {
+        self.groups[group].trains().map(|(optimizer, _)| optimizer)
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        for (optimizer, schedule) in self.groups.iter().flat_map(|group| &group.rule) {
+        for (optimizer, schedule) in self.groups.iter().flat_map(Group::trains) {
             check_learning_rate(optimizer.learning_rate()).and(optimizer.check()).and(schedule.check())?;
         }
         self.clip_norm.map_or(Ok(()), |norm| check_positive("the norm to clip to", norm))
     }
 
-    /// Returns the index of each parameter's group.
-    pub(crate) fn assign(&self, names: &[&str]) -> Result<Vec<usize>> {
-        if let Some(Group { pattern, .. }) =
-            self.groups.iter().find(|group| !names.iter().any(|name| name_matches(&group.pattern, name)))
-        {
-            let some = &names[..names.len().min(4)];
-            return Err(Error::settings(format!(
-                "no parameter matches {pattern:?}; their names are like {some:?}"
-            )));
-        }
-        let group = |name: &&str| {
-            self.groups.iter().rposition(|group| name_matches(&group.pattern, name)).unwrap_or(0)
-        };
-        Ok(names.iter().map(group).collect())
-    }
-
     /// Returns each group's learning rate. `main` replaces the main optimizer's base rate.
     pub(crate) fn rates(&self, main: Option<f64>, progress: &Progress) -> Result<Vec<f64>> {
         let rate = |(at, group): (usize, &Group)| {
-            let Some((optimizer, schedule)) = &group.rule else { return Ok(0.0) };
+            let Some((optimizer, schedule)) = group.trains() else { return Ok(0.0) };
             let base = match main {
                 Some(base) if at == 0 => base,
                 _ => optimizer.learning_rate(),
@@ -135,12 +167,22 @@ impl Recipe {
     /// Returns the text that the run records, and compares between processes.
     pub(crate) fn describe(&self) -> String {
         let groups = self.groups.iter().map(|Group { pattern, rule }| match rule {
-            Some((optimizer, schedule)) => format!("{optimizer:?} with {schedule:?} for {pattern:?}"),
-            None => format!("{pattern:?} frozen"),
+            Rule::Train(optimizer, schedule) => format!("{optimizer:?} with {schedule:?} for {pattern:?}"),
+            Rule::Freeze => format!("{pattern:?} frozen"),
+            Rule::Unfreeze => format!("{pattern:?} unfrozen"),
         });
+        let no_decay = self.no_decay.iter().map(|pattern| format!("no decay for {pattern:?}"));
+        let batch_norm =
+            self.batch_norm.iter().map(|(pattern, mode)| format!("{mode:?} BatchNorm for {pattern:?}"));
         let clipping = self.clip_norm.map(|norm| format!("clipped to {norm}"));
         let skipping = self.skip_non_finite.then(|| "skipping what is not finite".to_owned());
-        groups.chain(clipping).chain(skipping).collect::<Vec<_>>().join(", ")
+        groups
+            .chain(no_decay)
+            .chain(batch_norm)
+            .chain(clipping)
+            .chain(skipping)
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 }
 

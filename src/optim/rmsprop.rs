@@ -60,6 +60,10 @@ impl Optimizer for RmsProp {
         check_weight_decay(self.weight_decay)
     }
 
+    fn without_weight_decay(&self) -> Option<Box<dyn Optimizer>> {
+        Some(Box::new(self.clone().weight_decay(0.0)))
+    }
+
     fn update(&self, Update { weights, gradient, state, learning_rate, .. }: Update) {
         let rate = learning_rate as f32;
         let gain = (1.0 - self.alpha) as f32;

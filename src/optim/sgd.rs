@@ -51,6 +51,10 @@ impl Optimizer for Sgd {
         check_fraction("SGD's momentum", self.momentum).and(check_weight_decay(self.weight_decay))
     }
 
+    fn without_weight_decay(&self) -> Option<Box<dyn Optimizer>> {
+        Some(Box::new(self.clone().weight_decay(0.0)))
+    }
+
     fn update(&self, Update { weights, gradient, state, learning_rate, .. }: Update) {
         let rate = learning_rate as f32;
         let momentum = self.momentum as f32;

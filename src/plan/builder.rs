@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::settings::Settings;
 use crate::data::Manifest;
+use crate::nn::weights_file;
 use crate::{DeviceKind, Error, Precision, Result, Source};
 
 /// Opened data, and the settings that every worker's operators follow.
@@ -102,13 +103,25 @@ impl Plan {
 
     /// See [`Trainer::init_weights`](crate::Trainer::init_weights).
     pub fn init_weights(mut self, file: impl Into<PathBuf>) -> Self {
-        self.settings.init_weights = Some(file.into());
+        self.settings.init_weights = Some(weights_file(&file.into()));
         self
     }
 
     /// See [`Trainer::new_weights`](crate::Trainer::new_weights).
     pub fn new_weights(mut self, pattern: &str) -> Self {
         self.settings.new_weights.push(pattern.to_owned());
+        self
+    }
+
+    /// See [`Trainer::rename_weights`](crate::Trainer::rename_weights).
+    pub fn rename_weights(mut self, from: &str, to: &str) -> Self {
+        self.settings.conversion.renames.push((from.to_owned(), to.to_owned()));
+        self
+    }
+
+    /// See [`Trainer::transpose_weights`](crate::Trainer::transpose_weights).
+    pub fn transpose_weights(mut self, pattern: &str) -> Self {
+        self.settings.conversion.transposed.push(pattern.to_owned());
         self
     }
 

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
+use crate::nn::Conversion;
 use crate::state::PhaseStart;
 use crate::{DeviceKind, Precision};
 
@@ -36,6 +37,8 @@ pub(crate) struct Settings {
     pub(crate) init_weights: Option<PathBuf>,
     #[serde(skip)]
     pub(crate) new_weights: Vec<String>,
+    #[serde(skip)]
+    pub(crate) conversion: Conversion,
     /// `init_weights` is the run's own model, so no tensor of it may be left over.
     #[serde(skip)]
     pub(crate) takes_whole_model: bool,
@@ -63,6 +66,7 @@ impl Default for Settings {
             threads_per_worker: None,
             init_weights: None,
             new_weights: Vec::new(),
+            conversion: Conversion::default(),
             takes_whole_model: false,
         }
     }
@@ -95,6 +99,7 @@ impl Settings {
             own: run.own.clone(),
             init_weights: run.init_weights.clone(),
             new_weights: run.new_weights.clone(),
+            conversion: run.conversion.clone(),
             ..self.with_compute_settings(run)
         }
     }

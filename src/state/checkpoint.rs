@@ -14,7 +14,6 @@ use super::epoch::EpochTotals;
 use super::ledger::LedgerEntry;
 use super::position::{PhaseStart, TrainState};
 use super::tensor_files::TensorFiles;
-use crate::data::Fitted;
 use crate::nn::{Entry, Weights, to_safetensors};
 use crate::{Error, Result};
 
@@ -94,11 +93,7 @@ impl Snapshot {
             }
             state.updates.insert(parameter, count);
         }
-        Ok(Self {
-            state,
-            weights: weights.encode()?,
-            optimizer: to_safetensors(tensors, &Fitted::default())?,
-        })
+        Ok(Self { state, weights: weights.encode()?, optimizer: to_safetensors(tensors, None)? })
     }
 }
 

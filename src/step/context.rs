@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::cluster::{ProcessGroup, WorkerContext};
-use crate::nn::{Factory, Placement, Weights, name_matches};
+use crate::nn::{Factory, Placement, Weights};
 use crate::plan::DataflowSpec;
 use crate::state::cannot_resume;
 use crate::{Precision, Result};
@@ -29,7 +29,7 @@ impl StepContext {
         let weights = match &spec.weights {
             Some(weights) => weights.clone(),
             None => {
-                initial_weights(group, spec, &factory).map_err(|error| error.within("building the model"))?
+                initial_weights(worker, spec, &factory).map_err(|error| error.within("building the model"))?
             }
         };
         Ok(Self {
@@ -43,13 +43,16 @@ impl StepContext {
 }
 
 /// Gives every process the weights of process 0.
-fn initial_weights(group: &ProcessGroup, spec: &DataflowSpec, factory: &Factory) -> Result<Weights> {
+fn initial_weights(worker: &WorkerContext, spec: &DataflowSpec, factory: &Factory) -> Result<Weights> {
+    let group = &worker.group;
     let weights = group.once_per_process(|| {
         crate::device::keep_freed_memory();
         let weights = Weights::new(factory, group.world_size())?;
         if group.topology.process == 0 {
-            initialize(&weights, spec)?;
+            initialize(&weights, spec)?.into_iter().for_each(|warning| worker.warnings.raise(warning));
         }
+        // The first build's own copy of the weights is in this thread's heap, which no compute thread uses.
+        crate::device::release_freed_memory();
         Ok(weights)
     })?;
     if group.topology.processes > 1 {
@@ -59,6 +62,7 @@ fn initial_weights(group: &ProcessGroup, spec: &DataflowSpec, factory: &Factory)
                 .map(|(at, (name, shape))| (format!("tensor {at}"), format!("{name:?} {shape:?}")))
                 .collect()
         })?;
+        group.check_equal(|| weights.fingerprints())?;
         broadcast_weights(group, &weights)?;
     }
     Ok(weights)
@@ -81,17 +85,18 @@ fn broadcast_weights(group: &ProcessGroup, weights: &Weights) -> Result<()> {
 }
 
 /// Loads the checkpoint. Without one, it draws the embedding tables and loads any file of initial weights.
-fn initialize(weights: &Weights, spec: &DataflowSpec) -> Result<()> {
+/// Returns warnings about that file.
+fn initialize(weights: &Weights, spec: &DataflowSpec) -> Result<Vec<String>> {
     if let Some(checkpoint) = spec.checkpoint() {
         let refuse = |problem| cannot_resume(format!("in the checkpoint, {problem}"));
-        return weights.load_whole(&checkpoint.files().weights()?, refuse);
+        return weights.load_whole(&checkpoint.files().weights()?, refuse).map(|()| Vec::new());
     }
     let settings = &spec.plan.settings;
-    let is_new = |name: &str| settings.new_weights.iter().any(|pattern| name_matches(pattern, name));
+    let is_new = |name: &str| settings.new_weights.iter().any(|pattern| weights.matches(pattern, name));
     weights.draw_tables(|name| settings.init_weights.is_none() || is_new(name));
     match &settings.init_weights {
-        Some(file) if settings.takes_whole_model => weights.load_trained(file),
-        Some(file) => weights.load(file, &settings.new_weights),
-        None => Ok(()),
+        Some(file) if settings.takes_whole_model => weights.load_trained(file).map(|()| Vec::new()),
+        Some(file) => weights.load(file, &settings.new_weights, &settings.conversion),
+        None => Ok(Vec::new()),
     }
 }

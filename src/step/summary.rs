@@ -57,6 +57,9 @@ pub(crate) struct Outcome {
     pub(crate) after: TrainState,
     pub(crate) votes: Votes,
     pub(crate) has_gradient: bool,
+    /// The factor that the gradient still lacks, since the micro-batches have deferred a division. It is `None` if
+    /// only some have, or for different heads. No factor can mend that gradient.
+    pub(super) correction: Option<f64>,
 }
 
 impl StepInfo {
@@ -99,11 +102,14 @@ impl Outcome {
         check_widths(summaries)?;
         let mut loss = 0.0;
         let mut heads = Vec::<(String, f64)>::new();
-        for head in Summary::in_order(summaries, |summary| &summary.heads).flatten() {
-            loss += head.weight * head.value;
+        let correction = correction(summaries);
+        let has_terms = correction != Some(0.0);
+        for head in Summary::in_order(summaries, |summary| &summary.heads).flatten().filter(|_| has_terms) {
+            let part = head.value * correction.unwrap_or(1.0);
+            loss += head.weight * part;
             match heads.iter_mut().find(|(name, _)| *name == head.name) {
-                Some((_, value)) => *value += head.value,
-                None => heads.push((head.name.clone(), head.value)),
+                Some((_, value)) => *value += part,
+                None => heads.push((head.name.clone(), part)),
             }
         }
         let info = summaries[0].info;
@@ -128,9 +134,21 @@ impl Outcome {
             pause: summaries.iter().any(|summary| summary.votes.pause),
             interrupted: summaries.iter().any(|summary| summary.votes.interrupted),
         };
-        let has_gradient = summaries.iter().any(|summary| summary.used.contains(&true));
-        Ok(Self { step, batch: info.batch, after: info.after, votes, has_gradient })
+        let has_gradient = has_terms && summaries.iter().any(|summary| summary.used.contains(&true));
+        Ok(Self { step, batch: info.batch, after: info.after, votes, has_gradient, correction })
     }
+}
+
+/// Returns an [`Outcome::correction`]. It is 0 if the deferred head has no terms in the whole batch.
+fn correction(summaries: &[&Summary]) -> Option<f64> {
+    let losses: Vec<_> = Summary::in_order(summaries, |summary| &summary.heads).collect();
+    let Some(deferred) = losses.iter().copied().flatten().find(|head| head.deferred_count.is_some()) else {
+        return Some(1.0);
+    };
+    let own_count =
+        |heads: &&Vec<HeadLoss>| heads.first().filter(|head| head.name == deferred.name)?.deferred_count;
+    let total: f64 = losses.iter().map(own_count).sum::<Option<_>>()?;
+    Some(if total == 0.0 { 0.0 } else { deferred.batch_count / total })
 }
 
 /// Rows that were padded to different widths would make a head a mean of means.

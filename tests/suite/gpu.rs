@@ -5,17 +5,18 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Barrier, Mutex};
 
+use epochflow::nn::BatchNormMode;
 use epochflow::optim::schedule::Constant;
 use epochflow::optim::{Optimizer, Update};
 use epochflow::prelude::*;
 use epochflow::reports::Report;
 use epochflow::tch::Kind;
-use epochflow::{DeviceKind, Trainer};
+use epochflow::{DeviceKind, Precision, Trainer};
 
 use crate::gradients::network;
 use crate::processes::{CHECKOUT, Running, Scratch, is_copy_with, python};
 use crate::support::*;
-use crate::{embeddings, precision, torch_script};
+use crate::{embeddings, exported, gradients, libtorch_layers, precision, recipes, torch_script};
 
 pub fn libraries() -> PathBuf {
     let built = Path::new(env!("CARGO_TARGET_TMPDIR")).join("simulated_gpu");
@@ -151,6 +152,32 @@ fn a_checkpoint_moves_between_gpus_and_the_cpu_and_a_torchscript_module_trains()
         python("pytorch_script.py", &["export".as_ref(), &scratch.path("")]);
         let module = || torch_script::trainer(scratch.path("body.pt"), |body| body).micro_batches(2);
         assert_alike(&run(module().device(DeviceKind::Cuda), 2).unwrap(), &run(module(), 1).unwrap());
+    }
+}
+
+#[test]
+fn exported_models_and_libtorchs_own_layers_keep_their_promises() {
+    if is_copy_on_simulated_gpus() {
+        check(|| exported::plain("steady"));
+        check(|| libtorch_layers::with_batch_norm(libtorch_layers::in_mode(BatchNormMode::Global)));
+        check(|| gradients::counted(true, Arc::default()).micro_batches(8));
+        check(|| recipes::partly_decaying(Adam::adamw(0.5, 0.5)));
+        let mixed = || exported::mixed(exported::file("whole.pt2"));
+        assert_alike(&run(mixed().device(DeviceKind::Cuda), 1).unwrap(), &run(mixed(), 1).unwrap());
+        let narrow =
+            run(exported::plain("steady").device(DeviceKind::Cuda).precision(Precision::Bf16), 2).unwrap();
+        assert!(
+            (narrow.epochs[0].loss / run(exported::plain("steady"), 1).unwrap().epochs[0].loss - 1.0).abs()
+                < 0.05
+        );
+
+        // Five workers share two GPUs, and so their generators. A GPU's draws are not the CPU's.
+        for trainer in [libtorch_layers::noisy, || exported::plain("body")] {
+            let on_gpus =
+                |workers| run(trainer().micro_batches(6).device(DeviceKind::Cuda), workers).unwrap();
+            assert_alike(&on_gpus(5), &on_gpus(1));
+            assert_warns(&run(trainer().device(DeviceKind::Cuda), 2).unwrap(), &["--micro-batches"]);
+        }
     }
 }
 

@@ -1,5 +1,9 @@
 //! The update is one worker's update on the whole batch.
 
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+use std::thread::ThreadId;
+
 use epochflow::Trainer;
 use epochflow::prelude::*;
 use epochflow::reports::Report;
@@ -228,4 +232,79 @@ fn a_count_that_is_summed_first_lets_micro_batches_run_one_at_a_time() {
     // The targets' mean is 15.
     let report = run(counting(20).train(model, Sgd::new(0.25)).micro_batches(5), 2).unwrap();
     assert!((scalar(&report, "guess") - 8.0).abs() < 1e-5);
+}
+
+#[test]
+fn a_gradient_penalty_through_dense_is_that_through_libtorchs_linear() {
+    let gradients = |is_ours: bool| {
+        let model = move |vars: &Vars| {
+            let layer = |name: &str, from, to| -> Box<dyn nn::Module> {
+                let init = Init::Uniform(0.5);
+                if is_ours {
+                    return Box::new(Dense::with_init(vars / name, from, to, init, Some(init)).unwrap());
+                }
+                let ws = (vars / name).parameter("weight", &[to, from], init);
+                Box::new(nn::Linear { ws, bs: Some((vars / name).parameter("bias", &[to], init)) })
+            };
+            let layers = [layer("first", 12, 16), layer("second", 16, 1)];
+            Ok(move |batch: &MicroBatch| {
+                let input = features(batch)?.0.set_requires_grad(true);
+                let score = layers[1].forward(&layers[0].forward(&input).tanh().relu());
+                let slope = Tensor::f_run_backward(&[score.sum(None)], &[&input], true, true)?.remove(0);
+                Loss::per_row(&(slope.square().sum_dim_intlist(1, true, None) + score))
+            })
+        };
+        run(counting(9).train(model, KeepGradient), 2).unwrap().weights.tensors().unwrap()
+    };
+    let found = gradients(true);
+    gradients(false).iter().for_each(|(name, tensor)| assert_close(&found[name], tensor, 1e-6, name));
+}
+
+/// Rows below 20 have no terms. With `is_mixed`, a micro-batch that has the row 30 has a second head.
+pub fn counted(is_mixed: bool, threads: Arc<Mutex<Vec<ThreadId>>>) -> Trainer {
+    let model = move |vars: &Vars| {
+        let threads = threads.clone();
+        let layer = Dense::new(vars / "layer", 12, 1)?;
+        Ok(move |batch: &MicroBatch| {
+            threads.lock().unwrap().push(std::thread::current().id());
+            let (input, target) = features(batch)?;
+            let errors = (layer.forward(&input)? - target).square();
+            let values = batch.floats("value", 1)?;
+            let loss = Loss::weighted_mean(&errors, &(values.remainder(3.0) * values.ge(20)))?;
+            if is_mixed && crate::support::values(batch).contains(&30) {
+                return Ok(loss + Loss::counted(&(errors * values.eq(30)).sum(None), 1.0)?.named("rare"));
+            }
+            Ok(loss)
+        })
+    };
+    let recipe = Recipe::new(Sgd::new(0.1).momentum(0.9).weight_decay(0.1)).clip_norm(0.7);
+    counting(64).shuffle_buffer(0).batch(16).train(model, recipe)
+}
+
+#[test]
+fn a_counted_loss_runs_one_micro_batch_at_a_time_and_gives_the_whole_batchs_step() {
+    for is_mixed in [false, true] {
+        let trainer = || counted(is_mixed, Default::default());
+        let whole = run(trainer(), 1).unwrap();
+        let threads = Arc::default();
+        let cut = run(counted(is_mixed, Arc::clone(&threads)).micro_batches(8), 1).unwrap();
+        // A micro-batch that waits keeps its thread, and with it its activations.
+        let threads: HashSet<_> = threads.lock().unwrap().iter().copied().collect();
+        assert_eq!(threads.len() == 1, !is_mixed);
+
+        let found = cut.weights.tensors().unwrap();
+        whole
+            .weights
+            .tensors()
+            .unwrap()
+            .iter()
+            .for_each(|(name, tensor)| assert_close(&found[name], tensor, 1e-6, name));
+        assert!((cut.epochs[0].loss - whole.epochs[0].loss).abs() < 1e-6 && cut.epochs[0].rows == 64);
+        for report in run_over_tcp(2, 2, |_| trainer().micro_batches(8))
+            .into_iter()
+            .chain([run(trainer().micro_batches(8), 3)])
+        {
+            assert!(bytes(&report.unwrap().weights) == bytes(&cut.weights));
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! All integration tests, in one binary because each takes long to link.
 
+mod architectures;
 mod audit;
 mod bad_rows;
 mod callbacks;
@@ -9,8 +10,10 @@ mod damage;
 mod embeddings;
 mod endings;
 mod evaluation;
+mod exported;
 mod failures;
 mod features;
+mod finetune;
 mod fit;
 mod following;
 mod formats;
@@ -23,6 +26,7 @@ mod kills;
 mod launcher;
 mod layers;
 mod layout;
+mod libtorch_layers;
 mod limits;
 #[cfg(feature = "object-stores")]
 mod object_stores;
@@ -32,6 +36,7 @@ mod oracle;
 mod padding;
 mod phases;
 mod precision;
+mod pretrained;
 mod processes;
 mod pytorch;
 mod real_data;
@@ -46,6 +51,7 @@ mod support;
 mod tagging;
 mod text;
 mod timing;
+mod tokenize;
 mod tools;
 mod torch_script;
 mod traffic;

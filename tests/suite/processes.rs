@@ -18,6 +18,7 @@ use crate::support::{DEADLINE, free_addresses};
 
 pub const WIDE_AND_DEEP: &str = env!("CARGO_BIN_EXE_wide_and_deep");
 pub const RIVER: &str = env!("CARGO_BIN_EXE_river");
+pub const FINETUNE: &str = env!("CARGO_BIN_EXE_finetune");
 pub const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// A child that is killed when the test lets go of it.
@@ -152,7 +153,7 @@ impl Scratch {
         Running::start(command.current_dir(self.0.path()).args(arguments.split_whitespace()))
     }
 
-    fn launch(&self, program: &str, arguments: &str) -> Running {
+    pub fn launch(&self, program: &str, arguments: &str) -> Running {
         let mut command = Command::new(program);
         Running::start(command.env_clear().current_dir(self.0.path()).args(arguments.split_whitespace()))
     }
@@ -262,4 +263,10 @@ pub fn python(script: &str, arguments: &[&Path]) -> Value {
     // Python needs the real libtorch, where a test has a simulated one.
     command.env("PYTHONPATH", Path::new(CHECKOUT).join("benches/peers")).env_remove("LD_LIBRARY_PATH");
     serde_json::from_str(&Running::start(&mut command).wait().succeeded().stdout).unwrap()
+}
+
+/// Runs a task of `hugging_face.py` on a folder.
+pub fn hugging_face(task: &str, folder: &Path, words: &[&str]) -> Value {
+    let words = words.iter().map(Path::new);
+    python("hugging_face.py", &[task.as_ref(), folder].into_iter().chain(words).collect::<Vec<_>>())
 }

@@ -4,8 +4,10 @@ use std::path::PathBuf;
 
 use epochflow::prelude::*;
 
-use crate::processes::{RIVER, Scratch, WIDE_AND_DEEP};
+use crate::finetune::{check_scores, finetune, import};
+use crate::processes::{RIVER, Scratch, WIDE_AND_DEEP, hugging_face};
 use crate::support::*;
+use crate::tokenize::check_tokenizers;
 
 fn data(name: &str) -> PathBuf {
     PathBuf::from(std::env::var_os("EPOCHFLOW_DATA").expect("run this through `make test-data`")).join(name)
@@ -212,4 +214,56 @@ fn the_river_network_halves_the_process_models_error() {
     scratch.run(RIVER, 1, flags).succeeded();
     println!("{}", scratch.json("run/eval.json"));
     assert!(scratch.json("run/eval.json")["rmse"].as_f64().unwrap() < 1.7);
+}
+
+/// Writes the first rows of three of Banking77's classes as JSON Lines.
+fn some_banking77(scratch: &Scratch) {
+    for (split, count) in [("train", 24), ("test", 8)] {
+        let mut reader = csv::Reader::from_path(data("banking77").join(format!("{split}.csv"))).unwrap();
+        let rows: Vec<(String, String)> = reader.deserialize().map(Result::unwrap).collect();
+        let lines = ["card_arrival", "exchange_rate", "lost_or_stolen_card"].iter().flat_map(|label| {
+            let rows = rows.iter().filter(move |row| row.1 == *label).take(count);
+            rows.map(|(text, label)| format!("{}\n", serde_json::json!({"text": text, "label": label})))
+        });
+        scratch.write(&format!("{split}.jsonl"), lines.collect::<String>());
+    }
+}
+
+#[test]
+#[ignore = "needs the real data sets, and models from the Hub"]
+fn real_weights_train_and_load_back_in_their_own_libraries() {
+    let scratch = Scratch::new();
+    hugging_face("prepare", &scratch.path(""), &[]);
+    some_banking77(&scratch);
+    for (model, task, data) in [
+        (
+            "sentence-transformers/all-MiniLM-L6-v2",
+            "text-classification --labels 3",
+            "--train train.jsonl --eval test.jsonl",
+        ),
+        ("distilbert/distilgpt2", "causal-lm", "--train train.jsonl --eval test.jsonl"),
+        ("timm/resnet18.a1_in1k", "image-classification --labels 3", "--train train --eval test"),
+    ] {
+        let name = model.split('/').next().unwrap();
+        import(&scratch, &format!("{model} --task {task} --out {name}")).succeeded();
+        let arguments =
+            format!("--model {name} {data} --steps 6 --batch-size 8 --lr 3e-4 -w 2 --out {name}-run");
+        finetune(&scratch, &arguments).succeeded();
+    }
+    let texts =
+        ["sentence-transformers-run:text-classification:test.jsonl", "distilbert-run:causal-lm:test.jsonl"];
+    check_scores(&scratch, &texts, 1e-5);
+    check_scores(&scratch, &["timm-run:timm:test"], 2e-3);
+}
+
+#[test]
+#[ignore = "needs tokenizers from the Hub"]
+fn real_tokenizers_give_the_tokens_of_transformers() {
+    check_tokenizers(&[
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "distilbert/distilgpt2",
+        "FacebookAI/roberta-base",
+        "FacebookAI/xlm-roberta-base",
+        "google-t5/t5-small",
+    ]);
 }

@@ -135,3 +135,25 @@ fn a_skipped_step_leaves_no_trace_but_in_the_logs_and_the_audit() {
         assert_eq!(skipped, [false, true, false]);
     }
 }
+
+pub fn partly_decaying(optimizer: impl epochflow::optim::Optimizer) -> epochflow::Trainer {
+    let model = |vars: &Vars| {
+        let all = ["weight", "bias", "gain"].map(|name| vars.parameter(name, &[2], Init::Constant(1.0)));
+        Ok(move |_: &MicroBatch| Loss::global(&(Tensor::cat(&all, 0) * 0.0 + 1.0).sum(None)))
+    };
+    counting(1).train(model, Recipe::new(optimizer).no_decay(["bias"]))
+}
+
+#[test]
+fn no_decay_needs_no_group_and_follows_the_rate() {
+    let trained = |trainer: epochflow::Trainer, rate| {
+        let mut flags = Flags::from(Cluster::workers(2));
+        flags.lr = rate;
+        let tensors = in_time(move || trainer.quiet().run(flags)).unwrap().weights.tensors().unwrap();
+        ["weight", "bias", "gain"].map(|name| tensors[name].double_value(&[0]))
+    };
+    assert_eq!(trained(partly_decaying(Adam::adamw(0.5, 0.5)), None), [0.75, 1.0, 0.75]);
+    assert_eq!(trained(partly_decaying(Sgd::new(0.5).weight_decay(0.5)), Some(0.25)), [0.875, 1.0, 0.875]);
+    assert_eq!(trained(partly_decaying(Adam::adamw(0.5, 0.5)), Some(0.0)), [1.0; 3]);
+    assert_says(run(partly_decaying(KeepGradient), 1).unwrap_err(), &["\"bias\"", "without_weight_decay"]);
+}

@@ -15,6 +15,7 @@ use epochflow::arrow::array::{ArrayRef, AsArray, BooleanArray, Int64Array, Recor
 use epochflow::arrow::datatypes::Int64Type;
 use epochflow::arrow::util::display::{ArrayFormatter, FormatOptions};
 use epochflow::nn::Weights;
+use epochflow::optim::{Optimizer, Update};
 use epochflow::prelude::*;
 use epochflow::reports::Report;
 use parquet::arrow::ArrowWriter;
@@ -205,4 +206,40 @@ pub fn assert_close(found: &Tensor, expected: &Tensor, tolerance: f64, what: &st
 pub fn assert_says(message: impl ToString, parts: &[&str]) {
     let message = message.to_string();
     assert!(parts.iter().all(|part| message.contains(part)), "{message:?} lacks one of {parts:?}");
+}
+
+/// Replaces each weight by its gradient, so that a test can read that exactly.
+#[derive(Debug)]
+pub struct KeepGradient;
+
+impl Optimizer for KeepGradient {
+    fn learning_rate(&self) -> f64 {
+        1.0
+    }
+
+    fn update(&self, update: Update) {
+        update.weights.copy_from_slice(update.gradient);
+    }
+}
+
+/// Tensors whose first dimension is indexed by a sample's `value`.
+pub struct Rows(Vec<(String, Tensor)>);
+
+impl Rows {
+    pub fn read(path: &Path) -> Self {
+        Self(Tensor::read_safetensors(path).unwrap())
+    }
+
+    pub fn of(&self, batch: &MicroBatch) -> BTreeMap<String, Tensor> {
+        let rows = Tensor::from_slice(values(batch));
+        let tensors =
+            self.0.iter().filter(|(_, all)| all.dim() > 0 && all.size()[0] > rows.max().int64_value(&[]));
+        tensors.map(|(name, all)| (name.clone(), all.index_select(0, &rows).to(batch.device()))).collect()
+    }
+}
+
+#[track_caller]
+pub fn assert_warns(report: &Report, parts: &[&str]) {
+    assert_eq!(report.warnings.len(), 1, "{:?}", report.warnings);
+    assert_says(&report.warnings[0], parts);
 }

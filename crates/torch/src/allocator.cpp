@@ -1,10 +1,10 @@
-// Keeps a compute thread's largest freed tensors for its next step.
+// Keeps a compute thread's largest freed tensors for its next step, and keeps the others from fragmenting the heap.
 //
 // glibc maps a block of 32 MiB or more afresh each time, whatever it is told, and every step would
 // then fault each page of a large gradient in again.
 
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/impl/alloc_cpu.h>
+#include <c10/core/alignment.h>
 
 #include <cstdlib>
 #include <deque>
@@ -20,6 +20,26 @@ constexpr size_t kLargeAlignment = 1 << 20;
 
 thread_local bool keeps_blocks = false;
 
+// posix_memalign splits small pieces off each block. Those stay in glibc's caches and keep their neighbours from
+// merging, so with tensors of changing sizes the heap grows far past what is in use.
+void* allocate_aligned(size_t bytes) {
+  if (bytes == 0) {
+    return nullptr;
+  }
+  void* block = bytes <= PTRDIFF_MAX ? std::malloc(bytes + c10::gAlignment) : nullptr;
+  TORCH_CHECK(block != nullptr, "not enough memory for ", bytes, " bytes");
+  // malloc aligns to more than a pointer's size, so the block's address fits in before the data.
+  auto* data = reinterpret_cast<void**>((reinterpret_cast<uintptr_t>(block) + c10::gAlignment) & -c10::gAlignment);
+  data[-1] = block;
+  return data;
+}
+
+void free_aligned(void* data) {
+  if (data != nullptr) {
+    std::free(static_cast<void**>(data)[-1]);
+  }
+}
+
 class KeepingAllocator final : public c10::Allocator {
  public:
   // The allocator is never destroyed, since tensors may outlive static objects.
@@ -29,7 +49,7 @@ class KeepingAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    void* data = keeps_blocks && bytes >= kLarge ? take(bytes) : c10::alloc_cpu(bytes);
+    void* data = keeps_blocks && bytes >= kLarge ? take(bytes) : allocate_aligned(bytes);
     return {data, data, &release, c10::Device(c10::kCPU)};
   }
 
@@ -65,7 +85,7 @@ class KeepingAllocator final : public c10::Allocator {
         return self.kept.push_back(data);
       }
     }
-    c10::free_cpu(data);
+    free_aligned(data);
   }
 
   std::mutex mutex;

@@ -40,7 +40,9 @@ unsafe extern "C" {
         closure: *mut c_void,
         backward: unsafe extern "C" fn(*mut c_void, *mut C_tensor, *mut *mut C_tensor) -> bool,
         release: unsafe extern "C" fn(*mut c_void),
+        is_differentiable: bool,
     ) -> bool;
+    safe fn epochflow_is_grad_enabled() -> bool;
     fn epochflow_hook(
         parameter: *const C_tensor,
         closure: *mut c_void,
@@ -79,13 +81,40 @@ pub fn attach_backward(
     inputs: &[&Tensor],
     backward: impl FnMut(&Tensor) -> Result<Vec<Option<Tensor>>> + Send + 'static,
 ) -> Result<Tensor> {
+    attach(output, inputs, Box::new(backward), false)
+}
+
+/// Like [`attach_backward`], but the function has a second derivative: while [`is_grad_enabled`], `backward` must
+/// compute its results from the inputs themselves, with operators that autograd records.
+pub fn attach_differentiable_backward(
+    output: Tensor,
+    inputs: &[&Tensor],
+    backward: impl FnMut(&Tensor) -> Result<Vec<Option<Tensor>>> + Send + 'static,
+) -> Result<Tensor> {
+    attach(output, inputs, Box::new(backward), true)
+}
+
+/// Returns whether autograd records this thread's operators.
+pub fn is_grad_enabled() -> bool {
+    epochflow_is_grad_enabled()
+}
+
+fn attach(output: Tensor, inputs: &[&Tensor], backward: Backward, is_differentiable: bool) -> Result<Tensor> {
     let pointers: Vec<_> = inputs.iter().map(|input| input.as_ptr()).collect();
-    let closure = Closure { inputs: inputs.len(), backward: Mutex::new(Box::new(backward)) };
+    let closure = Closure { inputs: inputs.len(), backward: Mutex::new(backward) };
     let closure = Box::into_raw(Box::new(closure)).cast();
     // SAFETY: the tensors are live, and the node owns the closure until it calls `release`.
     let attached = unsafe {
         let count = pointers.len();
-        epochflow_attach_backward(output.as_ptr(), pointers.as_ptr(), count, closure, call, release)
+        epochflow_attach_backward(
+            output.as_ptr(),
+            pointers.as_ptr(),
+            count,
+            closure,
+            call,
+            release,
+            is_differentiable,
+        )
     };
     if !attached {
         return Err(Error::user(format!("a {:?} tensor cannot have a gradient", output.kind())));

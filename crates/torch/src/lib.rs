@@ -22,10 +22,12 @@ mod cuda;
 mod driver;
 mod flat;
 mod host;
+mod intercept;
 mod libraries;
 mod matrix;
 mod memory;
 mod nccl;
+mod operator;
 mod product;
 mod shim;
 mod signals;
@@ -35,20 +37,22 @@ mod writer;
 #[cfg(feature = "arrow2")]
 pub use arrow2::from_arrow2;
 pub use autocast::Autocast;
-pub use autograd::{Saved, attach_backward, backward};
+pub use autograd::{Saved, attach_backward, attach_differentiable_backward, backward, is_grad_enabled};
 pub use crashes::{CrashNote, ReportCrashes};
 pub use cuda::{SideStream, count_gpus, seed_device, upload, use_device, use_tf32};
 pub use driver::{driver_version, gpu_identity};
 pub use flat::{ALIGNMENT, Flat};
 pub use host::{all_finite, keep_freed_memory, lower_thread_priority, release_freed_memory, vectorised};
+pub use intercept::{BatchNormCall, GpuGeneratorLock, intercept, without_batch_norm_handler};
 pub use libraries::loaded_library;
 pub use matrix::{Aligned, Matrix};
 pub use memory::{Floats, bytes_of, overwrite, tensor_from_bytes};
 pub use nccl::Nccl;
+pub use operator::{Formal, Operator, Value};
 pub use product::product;
 pub use shim::{
-    LIBTORCH_VERSION, batch_norm_backward, flush_denormals, for_each_in_parallel, install_allocator,
-    prepare_compute_thread, script_buffers, share_memory, version,
+    FixedModes, LIBTORCH_VERSION, batch_norm_backward, extend_libtorch, flush_denormals,
+    for_each_in_parallel, prepare_compute_thread, script_buffers, script_fixed_modes, share_memory, version,
 };
 pub use signals::{CatchSignals, interrupted};
 pub use writer::{FloatWriter, fill_floats, write_floats};

@@ -12,9 +12,13 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/jit/api/module.h>
+#include <torch/csrc/jit/passes/inliner.h>
+#include <torch/csrc/jit/runtime/graph_iterator.h>
 
 #include <mutex>
 #include <set>
+
+#include "attempt.h"
 
 namespace {
 
@@ -25,12 +29,13 @@ using Backward = bool (*)(void* closure, const at::Tensor* gradient, at::Tensor*
 using Release = void (*)(void* closure);
 
 struct RustBackward final : torch::autograd::Node {
-  RustBackward(void* closure, Backward backward, Release release)
-      : closure(closure, release), backward(backward) {}
+  RustBackward(void* closure, Backward backward, Release release, bool is_differentiable)
+      : closure(closure, release), backward(backward), is_differentiable(is_differentiable) {}
 
   variable_list apply(variable_list&& gradients) override {
-    TORCH_CHECK(!at::GradMode::is_enabled(),
-                "epochflow's layers have no second derivative; use those of tch::nn for that");
+    TORCH_CHECK(is_differentiable || !at::GradMode::is_enabled(),
+                "Embedding, Lstm, global sums and BatchNorm over the whole batch have no second derivative; use "
+                "the layers of tch::nn for that, with --batch-norm local");
     variable_list results(num_outputs());
     if (!gradients[0].defined()) {
       gradients[0] = input_metadata(0).zeros_like();
@@ -47,6 +52,8 @@ struct RustBackward final : torch::autograd::Node {
 
   std::unique_ptr<void, Release> closure;
   Backward backward;
+  // Whether `backward` lets autograd record it, when a second derivative is wanted.
+  bool is_differentiable;
 };
 
 // Lends a parameter's gradient as soon as it is whole. False means that it failed.
@@ -80,21 +87,6 @@ struct WarnOnce final : c10::WarningHandler {
   std::set<std::pair<std::string, uint32_t>> seen;
 };
 
-// Returns null, or else what went wrong. The text lasts until this thread's next failure.
-template <typename Work>
-const char* attempt(Work work) noexcept {
-  thread_local std::string message;
-  try {
-    work();
-    return nullptr;
-  } catch (const c10::Error& error) {
-    message = error.what_without_backtrace();
-  } catch (const std::exception& error) {
-    message = error.what();
-  }
-  return message.c_str();
-}
-
 c10::DeviceType type_of(bool cuda) { return cuda ? at::kCUDA : at::kCPU; }
 
 c10::impl::VirtualGuardImpl cuda() { return c10::impl::VirtualGuardImpl(at::kCUDA); }
@@ -105,9 +97,9 @@ extern "C" {
 
 // Takes ownership of `closure`, even when it fails.
 bool epochflow_attach_backward(const at::Tensor* output, const at::Tensor* const* inputs, size_t count,
-                               void* closure, Backward backward, Release release) noexcept {
+                               void* closure, Backward backward, Release release, bool is_differentiable) noexcept {
   try {
-    std::shared_ptr<RustBackward> node(new RustBackward(closure, backward, release),
+    std::shared_ptr<RustBackward> node(new RustBackward(closure, backward, release, is_differentiable),
                                        torch::autograd::deleteNode);
     variable_list variables;
     for (size_t i = 0; i < count; ++i) {
@@ -122,6 +114,8 @@ bool epochflow_attach_backward(const at::Tensor* output, const at::Tensor* const
     return false;
   }
 }
+
+bool epochflow_is_grad_enabled() noexcept { return at::GradMode::is_enabled(); }
 
 // The hook stays until `epochflow_unhook`.
 void epochflow_hook(const at::Tensor* parameter, void* closure, size_t index, Deliver deliver) noexcept {
@@ -268,6 +262,43 @@ void epochflow_script_buffers(const torch::jit::Module* module, void* closure,
   for (const auto& buffer : module->named_buffers()) {
     visit(closure, buffer.name.c_str(), new at::Tensor(buffer.value));
   }
+}
+
+// Finds whether a module that never reads `training`, as a trace does not, has dropout or BatchNorm that is
+// fixed to training or to evaluation. `modes` gets the two answers in that order.
+const char* epochflow_script_fixed_modes(const torch::jit::Module* module, bool* modes) noexcept {
+  return attempt([&] {
+    for (const auto& method : module->get_methods()) {
+      auto graph = method.graph()->copy();
+      torch::jit::Inline(*graph);
+      torch::jit::DepthFirstGraphNodeIterator nodes(graph);
+      while (const auto* node = nodes.next()) {
+        if (node->kind() == c10::prim::GetAttr && node->s(c10::attr::name) == "training") {
+          modes[0] = modes[1] = false;
+          return;
+        }
+        const auto* schema = node->maybeSchema();
+        const auto constant = [&](const char* name) {
+          const auto index = schema ? schema->argumentIndexWithName(name) : std::nullopt;
+          return index ? torch::jit::toIValue(node->input(*index)) : std::nullopt;
+        };
+        const auto is_above_zero = [&](const char* name) {
+          const auto value = constant(name);
+          return value && value->isDouble() && value->toDouble() > 0;
+        };
+        const auto train = constant("train");
+        if (train && train->isBool() && (is_above_zero("p") || is_above_zero("dropout"))) {
+          modes[train->toBool() ? 0 : 1] = true;
+        }
+        modes[0] |= is_above_zero("dropout_p");
+        if (node->kind() == c10::aten::batch_norm && !node->input(3)->mustBeNone()) {
+          if (const auto training = constant("training")) {
+            modes[training->toBool() ? 0 : 1] = true;
+          }
+        }
+      }
+    }
+  });
 }
 
 // Rust's rules forbid this mode on a thread that runs Rust. `flush_denormals` in shim.rs records why we use it.

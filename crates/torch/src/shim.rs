@@ -30,6 +30,7 @@ unsafe extern "C" {
         closure: *mut c_void,
         visit: unsafe extern "C" fn(*mut c_void, *const c_char, *mut C_tensor),
     );
+    fn epochflow_script_fixed_modes(module: *const c_void, modes: *mut bool) -> *const c_char;
     /// Changes the thread's floating-point mode, which Rust assumes is the default. See [`flush_denormals`].
     fn epochflow_flush_denormals();
     fn epochflow_install_allocator();
@@ -50,18 +51,20 @@ pub fn flush_denormals() {
     unsafe { epochflow_flush_denormals() };
 }
 
-/// Replaces libtorch's CPU allocator with one that can keep large blocks. Only the first call does anything.
+/// Replaces libtorch's CPU allocator with one that can keep large blocks, and registers the kernels of
+/// [`intercept`](crate::intercept()). Only the first call does anything.
 ///
-/// libtorch does not synchronise the replacement, so call this before starting any thread that makes
+/// libtorch does not synchronise either with its calls, so call this before starting any thread that makes
 /// tensors. Nothing here can keep out a thread that the user's program has started earlier.
-pub fn install_allocator() {
+pub fn extend_libtorch() {
+    crate::intercept::epochflow_install_interceptor();
     // SAFETY: the allocator is never destroyed, and the caller has no other thread in libtorch yet.
     unsafe { epochflow_install_allocator() };
 }
 
 /// Gives the calling thread an intra-op pool of `threads` for libtorch's kernels.
 ///
-/// The thread flushes denormals, and the pool inherits that when it starts. After [`install_allocator`], the
+/// The thread flushes denormals, and the pool inherits that when it starts. After [`extend_libtorch`], the
 /// thread's largest tensors are kept for reuse when they are freed. Each of libtorch's warnings is printed once.
 pub fn prepare_compute_thread(threads: usize) {
     flush_denormals();
@@ -138,11 +141,32 @@ pub fn script_buffers(module: &CModule) -> Vec<(String, Tensor)> {
         }
     }
 
-    const { assert!(size_of::<CModule>() == size_of::<*const c_void>()) };
     let mut found = Vec::new();
-    // SAFETY: the one field of a `CModule`, which tch keeps private, points to its live C++ module.
-    unsafe { epochflow_script_buffers(std::mem::transmute_copy(module), (&raw mut found).cast(), visit) };
+    // SAFETY: the module is live.
+    unsafe { epochflow_script_buffers(raw_module(module), (&raw mut found).cast(), visit) };
     found
+}
+
+/// Whether a graph has dropout or BatchNorm that stays in one mode, whatever the model is doing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FixedModes {
+    pub training: bool,
+    pub evaluation: bool,
+}
+
+/// Finds the modes that a trace has fixed. A scripted module has none.
+pub fn script_fixed_modes(module: &CModule) -> Result<FixedModes> {
+    let mut modes = [false; 2];
+    // SAFETY: the module is live, and there is room for two answers.
+    unsafe { outcome(epochflow_script_fixed_modes(raw_module(module), modes.as_mut_ptr())) }
+        .map_err(Error::user)?;
+    Ok(FixedModes { training: modes[0], evaluation: modes[1] })
+}
+
+fn raw_module(module: &CModule) -> *const c_void {
+    const { assert!(size_of::<CModule>() == size_of::<*const c_void>()) };
+    // SAFETY: the one field of a `CModule`, which tch keeps private, points to its C++ module.
+    unsafe { std::mem::transmute_copy(module) }
 }
 
 /// Runs `work` on every item, on the calling thread's intra-op pool.

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod doctor;
+mod import;
 mod libtorch;
 mod new;
 mod source;
@@ -28,6 +29,8 @@ enum Subcommand {
     New(new::Arguments),
     /// Check libtorch, the compilers and CUDA, and say how to mend what is broken
     Doctor(doctor::Arguments),
+    /// Turn a Hugging Face model into a folder that `finetune` and `nn::Exported` train
+    Import(import::Arguments),
     /// Show the format, columns, rows and blocks of data, and how well a buffer would shuffle it
     Inspect(PassedOn),
     /// Start a program's processes, here or over ssh, and again after a failure
@@ -58,6 +61,7 @@ fn main() -> ExitCode {
     let outcome = match Subcommand::parse_from(&words) {
         Subcommand::New(arguments) => arguments.run(),
         Subcommand::Doctor(arguments) => arguments.run(),
+        Subcommand::Import(arguments) => arguments.run(),
         // The arguments are passed on as they were typed, since parsing drops a `--`.
         _ => tools().and_then(|mut tools| Err(tools.args(&words[1..]).exec().to_string())),
     };

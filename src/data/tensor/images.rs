@@ -10,8 +10,8 @@ use epochflow_io::errors::catch_decoder_panic;
 use epochflow_io::formats::NpyCells;
 use epochflow_io::limits::IMAGE_BYTES;
 use epochflow_io::nesting::nest;
-use image::imageops::{FilterType, resize};
-use image::{DynamicImage, GrayImage, ImageFormat, ImageReader, Limits};
+use image::imageops::{FilterType, crop_imm, resize};
+use image::{DynamicImage, GrayImage, ImageBuffer, ImageFormat, ImageReader, Limits, Pixel};
 use memchr::memmem::rfind;
 
 use crate::data::arrays::RejectedRows;
@@ -24,18 +24,56 @@ pub struct Pixels {
     channels: u32,
     height: u32,
     width: u32,
+    /// The size that an image is scaled to before its centre is cut out.
+    resize: Option<Resize>,
+    bicubic: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Resize {
+    Exact { height: u32, width: u32 },
+    ShorterSide(u32),
 }
 
 impl Pixels {
     /// Decodes to `[1, height, width]`. Colours are weighed as in Pillow.
     #[doc(alias = "grayscale")]
     pub fn grey(height: u32, width: u32) -> Self {
-        Self { channels: 1, height, width }
+        Self { channels: 1, ..Self::rgb(height, width) }
     }
 
     /// Decodes to `[3, height, width]`. Any transparency is dropped.
     pub fn rgb(height: u32, width: u32) -> Self {
-        Self { channels: 3, height, width }
+        Self { channels: 3, height, width, resize: None, bicubic: false }
+    }
+
+    /// Scales each image to this size instead, and then cuts out its centre.
+    #[doc(alias = "CenterCrop")]
+    pub fn crop_from(self, height: u32, width: u32) -> Self {
+        Self { resize: Some(Resize::Exact { height, width }), ..self }
+    }
+
+    /// Scales each image in proportion, until its shorter side has this length, and then cuts out its centre.
+    #[doc(alias("Resize", "shortest_edge"))]
+    pub fn crop_from_shorter_side(self, side: u32) -> Self {
+        Self { resize: Some(Resize::ShorterSide(side)), ..self }
+    }
+
+    /// Scales with a bicubic filter.
+    pub fn bicubic(self) -> Self {
+        Self { bicubic: true, ..self }
+    }
+
+    /// Returns the height and the width that an image is scaled to, rounded down as in torchvision.
+    fn scaled_size(self, height: u32, width: u32) -> (u64, u64) {
+        let shorter = u64::from(height.min(width).max(1));
+        match self.resize {
+            None => (self.height.into(), self.width.into()),
+            Some(Resize::Exact { height, width }) => (height.into(), width.into()),
+            Some(Resize::ShorterSide(side)) => {
+                [height, width].map(|length| u64::from(length) * u64::from(side) / shorter).into()
+            }
+        }
     }
 
     fn len(self) -> u64 {
@@ -50,7 +88,9 @@ impl Pixels {
 
     /// Returns the samples with the column decoded, and zeros in its bad rows.
     pub(crate) fn decode(self, samples: &Samples, column: &str) -> Result<(Samples, RejectedRows)> {
-        if !(1..=IMAGE_BYTES).contains(&self.len()) {
+        let (least_height, least_width) = self.scaled_size(1, 1);
+        let is_covered = least_height >= self.height.into() && least_width >= self.width.into();
+        if !(1..=IMAGE_BYTES).contains(&self.len()) || !is_covered {
             return Err(Error::settings(format!(
                 "images cannot be decoded to {self:?}; choose another size"
             )));
@@ -97,22 +137,43 @@ impl Pixels {
         limits.max_alloc = Some(IMAGE_BYTES);
         reader.limits(limits);
         let image = reader.decode().map_err(|cause| format!("cannot be decoded ({cause})"))?;
-        let fits = (image.height(), image.width()) == (self.height, self.width);
-        let width = self.width;
-        let height = self.height;
-        let interleaved = if self.channels == 3 {
-            if fits {
-                image.into_rgb8()
-            } else {
-                resize(&image.into_rgb8(), width, height, FilterType::Triangle)
-            }
-            .into_raw()
-        } else {
-            if fits { grey(image) } else { resize(&grey(image), width, height, FilterType::Triangle) }
-                .into_raw()
-        };
+        let interleaved =
+            if self.channels == 3 { self.fit(image.into_rgb8()) } else { self.fit(grey(image)) }?;
         self.deinterleave(&interleaved, target);
         Ok(())
+    }
+
+    /// Scales and crops an image to this shape.
+    fn fit<P: Pixel<Subpixel = u8> + 'static>(
+        self,
+        mut image: ImageBuffer<P, Vec<u8>>,
+    ) -> Result<Vec<u8>, String> {
+        let (height, width) = self.scaled_size(image.height(), image.width());
+        if self.resize.is_some() && height.saturating_mul(width) > IMAGE_BYTES / 16 {
+            return Err(format!("is too narrow to be scaled to {height} × {width}"));
+        }
+        let size = (width as u32, height as u32);
+        if image.dimensions() != size {
+            image = resize(
+                &image,
+                size.0,
+                size.1,
+                if self.bicubic { FilterType::CatmullRom } else { FilterType::Triangle },
+            );
+        }
+        if size != (self.width, self.height) {
+            // torchvision rounds a half to the even side.
+            let margin = |spare: u32| (f64::from(spare) / 2.0).round_ties_even() as u32;
+            image = crop_imm(
+                &image,
+                margin(size.0 - self.width),
+                margin(size.1 - self.height),
+                self.width,
+                self.height,
+            )
+            .to_image();
+        }
+        Ok(image.into_raw())
     }
 
     /// Copies from `[height, width, channels]` to `[channels, height, width]`.

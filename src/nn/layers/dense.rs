@@ -2,7 +2,8 @@
 
 use tch::{Kind, Tensor, nn};
 
-use crate::device::{Autocast, Saved, attach_backward, product};
+use super::embedding::Embedding;
+use crate::device::{Autocast, Saved, attach_differentiable_backward, is_grad_enabled, product};
 use crate::nn::vars::{Convention, Init, Vars};
 use crate::{Error, Result};
 
@@ -50,6 +51,15 @@ impl Dense {
         })
     }
 
+    /// Creates a layer from an embedding's width to its rows, whose weight is that embedding's table. It has no bias.
+    /// The embedding must be [dense](Embedding::dense).
+    #[doc(alias("tie_word_embeddings", "lm_head"))]
+    pub fn tied(vars: Vars, embedding: &Embedding) -> Result<Self> {
+        let (original, weight) = embedding.dense_weight()?;
+        vars.tie("weight", original);
+        Ok(Self { name: vars.name(), weight: weight.shallow_clone(), bias: None })
+    }
+
     /// Maps `[..., inputs]` to `[..., outputs]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let mut shape = input.size();
@@ -83,12 +93,23 @@ impl Dense {
 
         let inputs: Vec<_> = [input, &self.weight].into_iter().chain(&self.bias).collect();
         let wanted = [0, 1, 2].map(|at| inputs.get(at).is_some_and(|input| input.requires_grad()));
-        attach_backward(output, &inputs, move |dy| {
+        let recorded = [input, &self.weight].map(Tensor::shallow_clone);
+        attach_differentiable_backward(output, &inputs, move |dy| {
             let dy = dy.f_contiguous()?;
+            let d_bias = wanted[2].then(|| dy.f_sum_dim_intlist(0, false, None)).transpose()?;
+            if is_grad_enabled() {
+                let [input, weight] = &recorded;
+                saved.get()?;
+                return Ok(vec![
+                    wanted[0].then(|| dy.f_mm(weight)).transpose()?,
+                    wanted[1].then(|| dy.f_tr()?.f_mm(input)).transpose()?,
+                    d_bias,
+                ]);
+            }
             Ok(vec![
                 wanted[0].then(|| product(&dy, &weight, None)).transpose()?,
                 wanted[1].then(|| product(&dy.f_tr()?, saved.get()?, None)).transpose()?,
-                wanted[2].then(|| dy.f_sum_dim_intlist(0, false, None)).transpose()?,
+                d_bias,
             ])
         })
     }

@@ -31,22 +31,24 @@ use crate::{Error, Result};
 /// }
 /// ```
 #[doc(alias = "EmbeddingBag")]
-pub struct Embedding(Arc<Table>);
+pub struct Embedding {
+    name: String,
+    shape: [i64; 2],
+    storage: Storage,
+}
+
+enum Storage {
+    Sparse(Arc<Table>),
+    Dense(Tensor),
+}
 
 impl Embedding {
     /// Creates a table for the ids from 0 to `rows - 1`.
     pub fn new(vars: Vars, rows: i64, width: i64, init: Init) -> Result<Self> {
-        let name = vars.path().path("weight");
-        if !(1..=u32::MAX.into()).contains(&rows) || !(1..=1 << 20).contains(&width) {
-            return Err(Error::settings(format!(
-                "the table {name:?} has {rows} rows of {width}; choose from 1 to {} rows of 1 to {}",
-                u32::MAX,
-                1 << 20
-            )));
-        }
+        let name = Self::checked_name(&vars, rows, width)?;
         let table = Arc::new(Table {
             key: vars.key_of(&name),
-            name,
+            name: name.clone(),
             shape: [rows, width],
             init,
             host_weights: OnceLock::new(),
@@ -55,7 +57,41 @@ impl Embedding {
             gradient: Mutex::default(),
         });
         vars.declare_table(table.clone());
-        Ok(Self(table))
+        Ok(Self { name, shape: [rows, width], storage: Storage::Sparse(table) })
+    }
+
+    /// Creates a table that is an ordinary parameter, as `torch.nn.Embedding` is by default. Every step exchanges
+    /// and updates all its rows, and an output layer can be [tied](super::Dense::tied) to it.
+    pub fn dense(vars: Vars, rows: i64, width: i64, init: Init) -> Result<Self> {
+        let name = Self::checked_name(&vars, rows, width)?;
+        Ok(Self {
+            name,
+            shape: [rows, width],
+            storage: Storage::Dense(vars.parameter("weight", &[rows, width], init)),
+        })
+    }
+
+    /// Returns the full name and the parameter of a dense table.
+    pub(super) fn dense_weight(&self) -> Result<(&str, &Tensor)> {
+        match &self.storage {
+            Storage::Dense(weight) => Ok((&self.name, weight)),
+            Storage::Sparse(_) => Err(Error::user(format!(
+                "the table {:?} has sparse gradients, so no layer can share it; make it with Embedding::dense",
+                self.name
+            ))),
+        }
+    }
+
+    fn checked_name(vars: &Vars, rows: i64, width: i64) -> Result<String> {
+        let name = vars.path().path("weight");
+        if !(1..=u32::MAX.into()).contains(&rows) || !(1..=1 << 20).contains(&width) {
+            return Err(Error::settings(format!(
+                "the table {name:?} has {rows} rows of {width}; choose from 1 to {} rows of 1 to {}",
+                u32::MAX,
+                1 << 20
+            )));
+        }
+        Ok(name)
     }
 
     /// Maps whole numbers of any shape to `[..., width]`.
@@ -66,7 +102,7 @@ impl Embedding {
         if ids.f_is_floating_point()? {
             return Err(Error::user(format!(
                 "the table {:?} got {:?} ids; give whole numbers",
-                self.0.name,
+                self.name,
                 ids.kind()
             )));
         }
@@ -75,7 +111,7 @@ impl Embedding {
             Vec::<i64>::try_from(ids.f_to_device(Device::Cpu)?.f_to_kind(Kind::Int64)?.f_reshape([-1])?)?;
         let per_sample = (shape.first() == Some(&(batch.len() as i64))).then(|| flat.len() / batch.len());
         let vectors = self.combine(flat.into_iter().map(|id| [id]).collect(), false, batch, per_sample)?;
-        shape.push(self.0.shape[1]);
+        shape.push(self.shape[1]);
         Ok(vectors.f_view(&shape[..])?)
     }
 
@@ -98,7 +134,7 @@ impl Embedding {
         batch: &MicroBatch,
         per_sample: Option<usize>,
     ) -> Result<Tensor> {
-        let Table { name, shape: [rows, width], host_weights, anchor, .. } = &*self.0;
+        let Self { name, shape: [rows, width], storage } = self;
         let outside =
             |(at, list): (usize, &[i64])| Some((at, *list.iter().find(|id| !(0..*rows).contains(id))?));
         if let Some((at, id)) = bags.lists().enumerate().find_map(outside) {
@@ -107,12 +143,17 @@ impl Embedding {
                 per_sample.map_or_else(|| Error::user(&problem), |count| batch.error(at / count, &problem))
             );
         }
-        let weights = host_weights
+        let scale = move |list: &[i64]| if averages { (list.len().max(1) as f32).recip() } else { 1.0 };
+        let table = match storage {
+            Storage::Sparse(table) => table.clone(),
+            Storage::Dense(weight) => return Lookups::new(&bags, scale, weight.device())?.combine(weight),
+        };
+        let weights = table
+            .host_weights
             .get()
             .ok_or_else(|| Error::user(format!("the table {name:?} is another model's")))?;
-        let scale = move |list: &[i64]| if averages { (list.len().max(1) as f32).recip() } else { 1.0 };
-        if let Some(table) = &*self.0.device_weights.lock().unwrap() {
-            return self.combine_on_gpu(table, &bags, scale);
+        if let Some(on_device) = &*table.device_weights.lock().unwrap() {
+            return combine_on_gpu(&table, on_device, Lookups::new(&bags, scale, on_device.device())?);
         }
         let width = *width as usize;
         let output = fill_floats(&[bags.lists().len() as i64, width as i64], |output| {
@@ -123,8 +164,8 @@ impl Embedding {
             });
             Ok(())
         })?;
-        let table = self.0.clone();
-        attach_backward(output, &[&anchor.lock().unwrap()], move |gradient| {
+        let anchor = table.anchor.lock().unwrap().shallow_clone();
+        attach_backward(output, &[&anchor], move |gradient| {
             let rows = sum_by_id(&bags, &Floats::new(gradient.shallow_clone())?, width, scale);
             let mut total = table.gradient.lock().unwrap();
             *total = Some(Gradient::Rows(match total.take() {
@@ -134,35 +175,64 @@ impl Embedding {
             Ok(Vec::new())
         })
     }
+}
 
-    fn combine_on_gpu(&self, table: &Tensor, bags: &Bags, scale: impl Fn(&[i64]) -> f32) -> Result<Tensor> {
-        let mut ids = Vec::new();
+/// Bags as the tensors that libtorch's `embedding_bag` takes.
+struct Lookups {
+    host_ids: Vec<i64>,
+    ids: Tensor,
+    /// The list of each id.
+    lists: Tensor,
+    /// Where each list starts among the ids.
+    starts: Tensor,
+    scales: Tensor,
+}
+
+impl Lookups {
+    fn new(bags: &Bags, scale: impl Fn(&[i64]) -> f32, device: Device) -> Result<Self> {
+        let mut host_ids = Vec::new();
         let mut lists = Vec::new();
         let mut scales = Vec::new();
         let mut starts = Vec::with_capacity(bags.lists().len());
         for (at, list) in bags.lists().enumerate() {
-            starts.push(ids.len() as i64);
-            ids.extend_from_slice(list);
-            lists.resize(ids.len(), at as i64);
-            scales.resize(ids.len(), scale(list));
+            starts.push(host_ids.len() as i64);
+            host_ids.extend_from_slice(list);
+            lists.resize(host_ids.len(), at as i64);
+            scales.resize(host_ids.len(), scale(list));
         }
-        let numbers = upload(Tensor::f_from_slice(&[&ids[..], &lists, &starts].concat())?, table.device())?;
-        let parts =
-            numbers.f_split_with_sizes([ids.len(), ids.len(), starts.len()].map(|len| len as i64), 0)?;
-        let scales = upload(Tensor::f_from_slice(&scales)?, table.device())?;
-        let (output, ..) =
-            Tensor::f_embedding_bag(table, &parts[0], &parts[2], false, 0, false, Some(&scales), false)?;
-        let own = self.0.clone();
-        attach_backward(output, &[&self.0.anchor.lock().unwrap()], move |gradient| {
-            let rows = gradient.f_index_select(0, &parts[1])?.f_mul_(&scales.f_unsqueeze(1)?)?;
-            if let Gradient::Lookups(uses) =
-                own.gradient.lock().unwrap().get_or_insert(Gradient::Lookups(Vec::new()))
-            {
-                uses.push((ids.iter().map(|&id| id as u32).collect(), rows));
-            }
-            Ok(Vec::new())
-        })
+        let parts = [&host_ids[..], &lists, &starts];
+        let numbers = upload(Tensor::f_from_slice(&parts.concat())?, device)?;
+        let parts = numbers.f_split_with_sizes(parts.map(|part| part.len() as i64), 0)?;
+        let [ids, lists, starts] = parts.try_into().expect("three parts were joined");
+        Ok(Self { host_ids, ids, lists, starts, scales: upload(Tensor::f_from_slice(&scales)?, device)? })
     }
+
+    fn combine(&self, weight: &Tensor) -> Result<Tensor> {
+        Ok(Tensor::f_embedding_bag(
+            weight,
+            &self.ids,
+            &self.starts,
+            false,
+            0,
+            false,
+            Some(&self.scales),
+            false,
+        )?
+        .0)
+    }
+}
+
+fn combine_on_gpu(table: &Arc<Table>, on_device: &Tensor, lookups: Lookups) -> Result<Tensor> {
+    let own = table.clone();
+    attach_backward(lookups.combine(on_device)?, &[&table.anchor.lock().unwrap()], move |gradient| {
+        let rows = gradient.f_index_select(0, &lookups.lists)?.f_mul_(&lookups.scales.f_unsqueeze(1)?)?;
+        if let Gradient::Lookups(uses) =
+            own.gradient.lock().unwrap().get_or_insert(Gradient::Lookups(Vec::new()))
+        {
+            uses.push((lookups.host_ids.iter().map(|&id| id as u32).collect(), rows));
+        }
+        Ok(Vec::new())
+    })
 }
 
 #[inline]
@@ -190,6 +260,6 @@ fn sum_by_id(bags: &Bags, gradient: &[f32], width: usize, scale: impl Fn(&[i64])
 
 impl fmt::Debug for Embedding {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(formatter)
+        formatter.debug_tuple("Embedding").field(&self.name).field(&self.shape).finish()
     }
 }

@@ -8,13 +8,18 @@ mod batch_norm;
 mod dense;
 mod dropout;
 mod embedding;
+mod exported;
+mod fixed_modes;
 mod lstm;
 mod torch_script;
 
 pub use bags::Bags;
 pub use batch_norm::BatchNorm;
+pub(super) use batch_norm::handle_batch_norm;
 pub use dense::Dense;
 pub use dropout::Dropout;
 pub use embedding::Embedding;
+pub use exported::Exported;
+pub(crate) use exported::check_exported;
 pub use lstm::Lstm;
 pub use torch_script::TorchScript;

@@ -1,40 +1,46 @@
-//! A module that was exported from PyTorch.
+//! A module that was scripted or traced in PyTorch.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::path::Path;
-use std::sync::Once;
+use std::path::{Path, PathBuf};
 
 use tch::{CModule, IValue, Kind, Tensor};
 
-use crate::device::script_buffers;
-use crate::error::print_warning;
+use super::exported::is_exported;
+use super::fixed_modes::{allow_rnn_backward_in_eval, warn_of_fixed_modes};
+use crate::device::{FixedModes, script_buffers, script_fixed_modes};
 use crate::nn::micro_batch::MicroBatch;
 use crate::nn::vars::Vars;
 use crate::{Error, Result};
 
 /// A module from `torch.jit.script(module).save(file)`, as a layer.
 ///
-/// Its parameters and buffers become the model's, under their names in PyTorch. Its dropout and
-/// BatchNorm are libtorch's, so they depend on the worker count, and with several workers in a
-/// process its dropout differs from run to run. A traced module
-/// stays in the mode that it was traced in.
+/// Its parameters and buffers become the model's, under their names in PyTorch. Its dropout follows the
+/// micro-batches, and its BatchNorm is local unless the [recipe](crate::optim::Recipe::batch_norm) says otherwise.
+/// A traced module stays in the mode that it was traced in, and the run warns of that.
 ///
 /// The file is a program, so load only one that you trust. PyTorch has deprecated TorchScript, and does not
-/// support writing it under Python 3.14 and later. A `.pt2` file from `torch.export` is another format.
+/// support writing it under Python 3.14 and later. For new work, use [`Exported`](super::Exported).
 #[derive(Debug)]
 #[doc(alias("CModule", "ScriptModule", "jit"))]
 pub struct TorchScript {
     module: RefCell<CModule>,
     buffers: Vec<(String, Tensor)>,
     trains: bool,
+    path: PathBuf,
+    fixed_modes: FixedModes,
 }
 
 impl TorchScript {
     /// Loads the module from `file`, which every process must be able to read.
     pub fn load(vars: Vars, file: impl AsRef<Path>) -> Result<Self> {
         let path = file.as_ref();
+        if is_exported(path) {
+            return Err(Error::data(format!(
+                "{path:?} comes from torch.export, not from TorchScript; load it with nn::Exported"
+            )));
+        }
         let mut file = File::open(path).map_err(|cause| Error::file("read", path, cause))?;
         let module = CModule::load_data_on_device(&mut file, vars.device()).map_err(|cause| {
             let cause = Error::from(cause);
@@ -45,9 +51,7 @@ impl TorchScript {
         for ((name, tensor), is_parameter) in
             parameters.chain(script_buffers(&module).into_iter().map(|named| (named, false)))
         {
-            let mut names = name.split('.');
-            let last = names.next_back().unwrap_or_default();
-            let place = names.fold(vars.clone(), |vars, name| vars / name);
+            let (place, last) = vars.locate(&name);
             let memory = (tensor.data_ptr(), tensor.size());
             // Tied weights have the same memory and shape.
             if tensor.numel() > 0
@@ -66,7 +70,13 @@ impl TorchScript {
             let trains = tensor.requires_grad();
             let _ = place.path().add(last, tensor, is_parameter).f_set_requires_grad(trains)?;
         }
-        Ok(Self { buffers: script_buffers(&module), module: RefCell::new(module), trains: true })
+        Ok(Self {
+            buffers: script_buffers(&module),
+            fixed_modes: script_fixed_modes(&module)?,
+            module: RefCell::new(module),
+            trains: true,
+            path: path.to_owned(),
+        })
     }
 
     /// Also trains the parameters that were exported with `requires_grad=False`.
@@ -83,17 +93,7 @@ impl TorchScript {
     /// On a GPU, a module with an RNN turns cuDNN off for the process, with a warning.
     pub fn always_eval(self) -> Self {
         let parameters = self.module.borrow().named_parameters().unwrap_or_default();
-        let is_rnn =
-            |(name, one): &(String, Tensor)| name.ends_with("weight_hh_l0") && one.device().is_cuda();
-        if parameters.iter().any(is_rnn) {
-            static ONCE: Once = Once::new();
-            ONCE.call_once(|| {
-                print_warning(
-                    "cuDNN is off, since its RNNs have no backward pass in eval(); convolutions are slower",
-                );
-                tch::Cuda::set_user_enabled_cudnn(false);
-            });
-        }
+        allow_rnn_backward_in_eval(parameters.iter().map(|(name, tensor)| (&name[..], tensor)));
         Self { trains: false, ..self }
     }
 
@@ -107,6 +107,8 @@ impl TorchScript {
 
     /// Calls any exported method, on any values.
     pub fn call(&self, method: &str, inputs: &[IValue], batch: &MicroBatch) -> Result<IValue> {
+        let advice = "export both modes for nn::Exported, as `epochflow import` does";
+        warn_of_fixed_modes(self.fixed_modes, self.trains, &self.path, advice, batch);
         let mut module = self.module.borrow_mut();
         if self.trains && batch.is_training() { module.f_set_train() } else { module.f_set_eval() }?;
         // The graph optimiser changes the graph after the first calls, so a resumed run would round

@@ -61,8 +61,8 @@ impl Loss {
     /// The mean of `count` terms that add up to `sum`, for when the data decides how many there are: labelled
     /// rows, tokens, observations. A head with no terms in the whole batch is left out of that step.
     ///
-    /// This costs a round trip between the forward and the backward pass, during which all of a
-    /// worker's micro-batches hold their activations. [`out_of`](Self::out_of) avoids that.
+    /// Beside other heads, it makes all of a worker's micro-batches hold their activations at once, since they
+    /// must add up their counts before the backward pass. [`out_of`](Self::out_of) avoids that.
     #[doc(alias("ignore_index", "num_items", "token_mean"))]
     pub fn counted(sum: &Tensor, count: f64) -> Result<Self> {
         Ok(Self::head("loss", scalar(sum)?, Count::Given(checked(count)?)))

@@ -22,6 +22,8 @@ pub(crate) struct HeadLoss {
     /// The terms in each row, for a mean over rows. Micro-batches that differ in this have not divided by the
     /// same count.
     pub(crate) terms_per_row: Option<i64>,
+    /// The micro-batch's own count, if it has divided by the batch's rows and left the rest to the update.
+    pub(crate) deferred_count: Option<f64>,
 }
 
 /// A micro-batch's term for each head whose count over the whole batch is not zero.
@@ -36,8 +38,12 @@ struct Term {
 }
 
 impl Terms {
-    /// Finds each head's divisor. If any head has its own count, this waits for the other micro-batches.
-    pub(in crate::nn) fn new(heads: Vec<Head>, batch: &MicroBatch) -> Result<Self> {
+    /// Finds each head's divisor. If any head has its own count, this waits for the other micro-batches, and all of
+    /// a worker's then hold their activations at once.
+    ///
+    /// With `may_defer`, a lone such head does not wait. The whole gradient is proportional to its divisor, so
+    /// the update can correct it. A pass with global sums has waited already, and gains nothing by that.
+    pub(in crate::nn) fn new(heads: Vec<Head>, batch: &MicroBatch, may_defer: bool) -> Result<Self> {
         let mut names = BTreeSet::new();
         if let Some(head) = heads.iter().find(|head| !names.insert(&head.name)) {
             return Err(Error::user(format!(
@@ -50,7 +56,8 @@ impl Terms {
             _ => None,
         });
         let mut totals: Counts = given.collect();
-        if !totals.is_empty() {
+        let defers = may_defer && heads.len() == 1 && !batch.has_global_sums() && !batch.is_alone();
+        if !totals.is_empty() && !defers {
             totals = batch.count(totals)?;
         }
 
@@ -65,6 +72,7 @@ impl Terms {
                     )));
                 }
                 Count::PerRow { terms, .. } => batch.batch_rows() as f64 * terms as f64,
+                Count::Given(_) if defers => batch.batch_rows() as f64,
                 Count::Given(_) => totals[&name],
                 Count::Total(total) => total,
                 Count::Whole => batch.batch_rows() as f64 / batch.len() as f64,
@@ -74,7 +82,8 @@ impl Terms {
             }
             let terms_per_row = if let Count::PerRow { terms, .. } = count { Some(terms) } else { None };
             let batch_count = if let Count::Whole = count { batch.batch_rows() as f64 } else { divisor };
-            let head = HeadLoss { name, weight, value: 0.0, batch_count, terms_per_row };
+            let deferred_count = if let Count::Given(own) = count { defers.then_some(own) } else { None };
+            let head = HeadLoss { name, weight, value: 0.0, batch_count, terms_per_row, deferred_count };
             terms.push(Term { sum, divisor, head, classes });
         }
         Ok(Self(terms))

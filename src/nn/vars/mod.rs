@@ -1,5 +1,6 @@
 //! Where a model declares its parameters, buffers, metrics and embedding tables.
 
+mod declared;
 mod init;
 mod meter;
 mod table;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 
 use tch::{Device, Tensor, nn};
 
+pub(super) use self::declared::{Alias, Declared, LoadedFile, LoraNames};
 pub use self::init::Init;
 pub use self::meter::Meter;
 pub(super) use self::table::Table;
@@ -46,17 +48,10 @@ pub struct Vars<'a> {
     path: nn::Path<'a>,
     key: Key,
     pub(super) convention: Convention,
-    declared: &'a RefCell<Declared>,
+    pub(super) declared: &'a RefCell<Declared>,
+    /// What the first build has declared, unless this is that build. Only its tensors' values are used.
+    pub(super) first_build: Option<&'a Declared>,
     fitted: &'a Arc<Fitted>,
-}
-
-/// What a model declares besides its tensors.
-#[derive(Debug, Default)]
-pub(super) struct Declared {
-    pub(super) meters: Vec<Meter>,
-    /// Pairs of an alias and the name of the tensor that it stands for.
-    pub(super) aliases: Vec<(String, String)>,
-    pub(super) tables: Vec<Arc<Table>>,
 }
 
 impl<'a> Vars<'a> {
@@ -64,9 +59,10 @@ impl<'a> Vars<'a> {
         store: &'a nn::VarStore,
         key: Key,
         declared: &'a RefCell<Declared>,
+        first_build: Option<&'a Declared>,
         fitted: &'a Arc<Fitted>,
     ) -> Self {
-        Self { path: store.root(), key, convention: Convention::default(), declared, fitted }
+        Self { path: store.root(), key, convention: Convention::default(), declared, first_build, fitted }
     }
 
     /// Returns the same path, with other defaults for the layers in and below it.
@@ -98,10 +94,28 @@ impl<'a> Vars<'a> {
         meter
     }
 
-    /// Saves the tensor whose full name is `original` under `name` too, as PyTorch does with tied weights.
+    /// Gives the tensor whose full name is `original` the second name `name`. Patterns and files may use either,
+    /// and it is saved once, as Hugging Face saves tied weights.
     #[doc(alias = "tie_weights")]
+    pub fn tie(&self, name: &str, original: &str) {
+        self.declare_alias(name, original, false);
+    }
+
+    /// Like [`tie`](Self::tie), but saves a copy under `name` too, as PyTorch's strict `load_state_dict` needs.
     pub fn alias(&self, name: &str, original: &str) {
-        self.declared.borrow_mut().aliases.push((self.path.path(name), original.to_owned()));
+        self.declare_alias(name, original, true);
+    }
+
+    fn declare_alias(&self, name: &str, original: &str, is_saved: bool) {
+        let alias = Alias { name: self.path.path(name), original: original.to_owned(), is_saved };
+        self.declared.borrow_mut().aliases.push(alias);
+    }
+
+    /// Splits a name such as `layers.0.weight` into the path of its layer and its last part.
+    pub(super) fn locate<'name>(&self, name: &'name str) -> (Self, &'name str) {
+        let mut parts = name.split('.');
+        let last = parts.next_back().unwrap_or_default();
+        (parts.fold(self.clone(), |vars, part| vars / part), last)
     }
 
     /// Returns what the [fit pass](crate::Pipeline::fit) has learnt, such as a vocabulary's size for an

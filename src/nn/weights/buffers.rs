@@ -47,6 +47,10 @@ impl ReplicaBuffers {
         Self { uploaded: tensors.iter().map(|_| None).collect(), tensors }
     }
 
+    pub(in crate::nn) fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
     /// Overwrites the tensors with the values of `buffers`.
     pub(super) fn restore(&mut self, buffers: &[Buffer]) -> Result<()> {
         if self.is_on_gpu() {

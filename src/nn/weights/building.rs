@@ -13,7 +13,7 @@ use super::parameter::Parameter;
 use crate::device::{ALIGNMENT, Flat, share_memory};
 use crate::nn::factory::Factory;
 use crate::nn::hardware::Placement;
-use crate::nn::vars::Table;
+use crate::nn::vars::{Alias, Table};
 use crate::{Error, Result};
 
 /// The most floats in a shard of the flat buffer. A shard is one message, and fits a core's own cache.
@@ -23,7 +23,7 @@ impl Weights {
     /// Builds the model once for its initial values, and cuts them into equal shards for `workers`. The
     /// tables are zero until they are [drawn](Self::draw_tables) or loaded.
     pub(crate) fn new(factory: &Factory, workers: usize) -> Result<Self> {
-        let (_, store, declared) = factory.build(Device::Cpu)?;
+        let (_, store, declared) = factory.build(Device::Cpu, None)?;
         let (named_parameters, named_buffers) = variables(&store)?;
         let mut parameters = Vec::new();
         let mut len = 0_usize;
@@ -57,6 +57,7 @@ impl Weights {
             declared,
             fitted: factory.fitted.clone(),
             frozen: RwLock::default(),
+            batch_norm_modes: RwLock::default(),
             finished: AtomicBool::new(false),
         }));
         weights.check_aliases()?;
@@ -68,9 +69,9 @@ impl Weights {
 
     fn check_aliases(&self) -> Result<()> {
         let is_known = |name: &str| self.shapes().any(|(known, _)| known == name);
-        match self.0.declared.aliases.iter().find(|(alias, original)| is_known(alias) || !is_known(original))
+        match self.0.declared.aliases.iter().find(|alias| is_known(&alias.name) || !is_known(&alias.original))
         {
-            Some((alias, original)) => Err(Error::user(format!(
+            Some(Alias { name: alias, original, .. }) => Err(Error::user(format!(
                 "{alias:?} cannot be an alias of {original:?}; give a new name, and the full name of a tensor"
             ))),
             None => Ok(()),

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 
 use bytes::Bytes;
+use glob::Pattern;
 use tch::{Kind, Tensor};
 
 use super::buffers::{Buffer, ReplicaBuffers};
@@ -15,8 +16,9 @@ use super::parameter::Parameter;
 use super::safetensors::Entry;
 use crate::data::Fitted;
 use crate::device::{Flat, Floats, all_finite, bytes_of, tensor_from_bytes};
+use crate::nn::batch_norm_mode::BatchNormModes;
 use crate::nn::hardware::Placement;
-use crate::nn::vars::{Declared, Meter};
+use crate::nn::vars::{Alias, Declared, Meter};
 use crate::{Error, Result};
 
 /// A handle to a model's parameters and buffers.
@@ -37,6 +39,8 @@ pub(super) struct Shared {
     pub(super) fitted: Arc<Fitted>,
     /// Whether each parameter is frozen in the current phase.
     pub(super) frozen: RwLock<Vec<bool>>,
+    /// How the BatchNorm layers train in the current phase.
+    pub(super) batch_norm_modes: RwLock<Arc<BatchNormModes>>,
     pub(super) finished: AtomicBool,
 }
 
@@ -81,11 +85,11 @@ impl Weights {
     pub(crate) fn tensors_between_steps(&self) -> Result<BTreeMap<String, Tensor>> {
         let tensor =
             |(name, one): (_, Entry)| Ok((name, tensor_from_bytes(&one.pieces[0], &one.shape, one.kind)?));
-        self.entries()?.into_iter().map(tensor).collect()
+        self.entries(|_| true)?.into_iter().map(tensor).collect()
     }
 
-    /// Returns a copy of every tensor, each in one piece.
-    pub(super) fn entries(&self) -> Result<BTreeMap<String, Entry>> {
+    /// Returns a copy of every tensor, each in one piece, and under the `wanted` aliases too.
+    pub(super) fn entries(&self, wanted: impl Fn(&Alias) -> bool) -> Result<BTreeMap<String, Entry>> {
         let entry = |kind, shape: &[i64], bytes| Entry { kind, shape: shape.to_vec(), pieces: vec![bytes] };
         let parameters = self.0.parameters.iter().enumerate().map(|(index, one)| {
             Ok((one.name.clone(), entry(Kind::Float, &one.shape, bytes_of(&self.view(index)?)?.into())))
@@ -93,8 +97,8 @@ impl Weights {
         let buffers =
             self.0.buffers.iter().map(|one| Ok((one.name.clone(), entry(one.kind, &one.shape, one.get()))));
         let mut entries: BTreeMap<_, _> = parameters.chain(buffers).collect::<Result<_>>()?;
-        for (alias, original) in &self.0.declared.aliases {
-            entries.insert(alias.clone(), entries[original].clone());
+        for Alias { name, original, .. } in self.0.declared.aliases.iter().filter(|alias| wanted(alias)) {
+            entries.insert(name.clone(), entries[original].clone());
         }
         Ok(entries)
     }
@@ -111,6 +115,27 @@ impl Weights {
 
     pub(in crate::nn) fn frozen(&self) -> Vec<bool> {
         self.0.frozen.read().unwrap().clone()
+    }
+
+    /// Every worker of the process passes the same modes, before a phase's first step.
+    pub(crate) fn set_batch_norm_modes(&self, modes: Arc<BatchNormModes>) {
+        *self.0.batch_norm_modes.write().unwrap() = modes;
+    }
+
+    pub(in crate::nn) fn batch_norm_modes(&self) -> Arc<BatchNormModes> {
+        self.0.batch_norm_modes.read().unwrap().clone()
+    }
+
+    pub(in crate::nn) fn declared(&self) -> &Declared {
+        &self.0.declared
+    }
+
+    /// Returns a named hash of each file that the model's code comes from.
+    pub(crate) fn fingerprints(&self) -> Vec<(String, String)> {
+        let files = self.0.declared.files.iter().enumerate();
+        files
+            .map(|(at, file)| (format!("exported model {at}"), format!("{:016x}", file.fingerprint)))
+            .collect()
     }
 
     pub(crate) fn meters(&self) -> &[Meter] {
@@ -135,7 +160,22 @@ impl Weights {
     /// Returns whether `name` is a parameter, a buffer or an alias.
     pub(super) fn has(&self, name: &str) -> bool {
         self.shapes().any(|(known, _)| known == name)
-            || self.0.declared.aliases.iter().any(|(alias, _)| alias == name)
+            || self.0.declared.aliases.iter().any(|alias| alias.name == name)
+    }
+
+    /// Returns the name of a parameter or a buffer, and then its aliases.
+    pub(super) fn names_of<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+        let aliases = self.0.declared.aliases.iter().filter(move |alias| alias.original == name);
+        [name].into_iter().chain(aliases.map(|alias| &alias.name[..]))
+    }
+
+    /// Returns whether `pattern` matches the tensor `name`, by that name or by an alias.
+    pub(crate) fn matches(&self, pattern: &str, name: &str) -> bool {
+        self.names_of(name).any(|name| name_matches(pattern, name))
+    }
+
+    pub(crate) fn buffer_names(&self) -> impl Iterator<Item = &str> {
+        self.0.buffers.iter().map(|buffer| &buffer.name[..])
     }
 
     /// Overwrites the parameter or buffer `name` with `value`, which must have its shape.
@@ -210,6 +250,11 @@ impl Weights {
         let Parameter { range, shape, .. } = &self.parameters()[index];
         self.flat_of(index).view(range.start, shape)
     }
+}
+
+/// Returns whether `pattern` is a tensor's name, or a glob pattern that covers it.
+pub(crate) fn name_matches(pattern: &str, name: &str) -> bool {
+    pattern == name || Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(name))
 }
 
 impl fmt::Debug for Weights {

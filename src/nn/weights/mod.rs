@@ -10,10 +10,13 @@ mod file;
 mod gpu;
 mod handle;
 mod parameter;
+mod pretrained;
 mod safetensors;
 
 pub(super) use self::buffers::ReplicaBuffers;
-pub(crate) use self::file::name_matches;
 pub(crate) use self::gpu::DeviceWeights;
 pub use self::handle::Weights;
+pub(crate) use self::handle::name_matches;
+pub(crate) use self::pretrained::{Conversion, weights_file};
+pub(super) use self::safetensors::Reader;
 pub(crate) use self::safetensors::{Entry, to_safetensors};

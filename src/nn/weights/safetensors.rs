@@ -1,14 +1,18 @@
-//! The safetensors format, written without copying the tensors again.
+//! The safetensors format, read and written without a second copy of all tensors.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::Path;
 
 use bytes::Bytes;
+use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
-use safetensors::{Dtype, SafeTensors};
-use tch::Kind;
+use tch::{Kind, Tensor};
 
-use crate::data::Fitted;
+use crate::device::tensor_from_bytes;
 use crate::{Error, Result};
 
 const TYPES: [(Kind, Dtype); 10] = [
@@ -24,17 +28,76 @@ const TYPES: [(Kind, Dtype); 10] = [
     (Kind::Bool, Dtype::BOOL),
 ];
 
-/// Returns libtorch's name for a stored type, if it is one that we read.
-pub(super) fn kind_of(dtype: Dtype) -> Option<Kind> {
-    TYPES.iter().find(|(_, known)| *known == dtype).map(|(kind, _)| *kind)
+/// The format allows no longer header.
+const HEADER_BYTES: u64 = 100_000_000;
+
+/// A safetensors file whose tensors are read one at a time, so that loading holds no second copy of a model.
+pub(in crate::nn) struct Reader<R> {
+    source: R,
+    header: Metadata,
+    /// Where the tensors begin.
+    start: u64,
 }
 
-pub(super) fn parse(bytes: &[u8]) -> Result<SafeTensors<'_>> {
-    SafeTensors::deserialize(bytes).map_err(|cause| {
-        Error::data(format!(
-            "is not a whole safetensors file ({cause}); save it with safetensors.torch.save_file"
-        ))
-    })
+impl Reader<File> {
+    pub(in crate::nn) fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).map_err(|cause| Error::file("read", path, cause))?;
+        Self::new(file).map_err(|error| error.within(format!("{path:?}")))
+    }
+}
+
+impl<R: Read + Seek> Reader<R> {
+    pub(super) fn new(mut source: R) -> Result<Self> {
+        let refuse = |cause: &dyn Display| {
+            Error::data(format!(
+                "is not a whole safetensors file ({cause}); save it with safetensors.torch.save_file"
+            ))
+        };
+        let len = source.seek(SeekFrom::End(0))?;
+        source.rewind()?;
+        let mut prefix = [0; 8];
+        source.read_exact(&mut prefix).map_err(|cause| refuse(&cause))?;
+        let header_len = u64::from_le_bytes(prefix);
+        if header_len > HEADER_BYTES.min(len - 8) {
+            return Err(refuse(&"its header is too long"));
+        }
+        let mut header = vec![0; header_len as usize];
+        source.read_exact(&mut header)?;
+        let header: Metadata = serde_json::from_slice(&header).map_err(|cause| refuse(&cause))?;
+        let start = 8 + header_len;
+        if header.data_len() as u64 != len - start {
+            return Err(refuse(&format!(
+                "its tensors need {} bytes, and have {}",
+                header.data_len(),
+                len - start
+            )));
+        }
+        Ok(Self { source, header, start })
+    }
+
+    pub(super) fn names(&self) -> Vec<String> {
+        self.header.offset_keys()
+    }
+
+    pub(in crate::nn) fn shape(&self, name: &str) -> Option<Vec<i64>> {
+        Some(self.header.info(name)?.shape.iter().map(|&len| len as i64).collect())
+    }
+
+    pub(in crate::nn) fn read(&mut self, name: &str) -> Result<Tensor> {
+        let (info, shape) = self
+            .header
+            .info(name)
+            .zip(self.shape(name))
+            .ok_or_else(|| Error::data(format!("{name:?} is missing")))?;
+        let (kind, _) = TYPES.iter().find(|(_, known)| *known == info.dtype).ok_or_else(|| {
+            Error::data(format!("{name:?} is stored as {:?}; convert it to float32", info.dtype))
+        })?;
+        let (first, end) = info.data_offsets;
+        let mut bytes = vec![0; end - first];
+        self.source.seek(SeekFrom::Start(self.start + first as u64))?;
+        self.source.read_exact(&mut bytes)?;
+        tensor_from_bytes(&bytes, &shape, *kind)
+    }
 }
 
 /// A tensor for a safetensors file. Its bytes are in pieces, so that saving need not copy them again.
@@ -46,7 +109,10 @@ pub(crate) struct Entry {
 }
 
 /// Returns the pieces of the file, in order.
-pub(crate) fn to_safetensors(entries: BTreeMap<String, Entry>, fitted: &Fitted) -> Result<Vec<Bytes>> {
+pub(crate) fn to_safetensors(
+    entries: BTreeMap<String, Entry>,
+    metadata: Option<HashMap<String, String>>,
+) -> Result<Vec<Bytes>> {
     // The widest types come first, which aligns them all.
     let mut entries: Vec<_> = entries.into_iter().collect();
     entries.sort_by_key(|(_, entry)| Reverse(entry.kind.elt_size_in_bytes()));
@@ -68,7 +134,7 @@ pub(crate) fn to_safetensors(entries: BTreeMap<String, Entry>, fitted: &Fitted) 
         ));
         pieces.extend(own);
     }
-    let metadata = Metadata::new(fitted.metadata()?, infos).map_err(Error::user)?;
+    let metadata = Metadata::new(metadata, infos).map_err(Error::user)?;
     let mut header = serde_json::to_vec(&metadata).map_err(Error::user)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     pieces.insert(0, [&(header.len() as u64).to_le_bytes()[..], &header].concat().into());

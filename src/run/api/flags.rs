@@ -6,6 +6,7 @@ use clap::Args;
 
 use super::reading::Reading;
 use crate::cluster::parse_arguments;
+use crate::nn::BatchNormMode;
 use crate::run::callbacks::Goal;
 use crate::{Cluster, DeviceKind, Precision, Result};
 
@@ -129,13 +130,31 @@ pub struct Flags {
     #[arg(long, value_enum, hide_possible_values = true, value_name = "f32|bf16|f16")]
     pub precision: Option<Precision>,
 
-    /// A safetensors file to start from, matched by name
+    /// Normalise in every BatchNorm layer by the whole batch, by each micro-batch, or by the running statistics
+    #[arg(
+        id = "epochflow.batch-norm",
+        long = "batch-norm",
+        value_enum,
+        hide_possible_values = true,
+        value_name = "global|local|frozen"
+    )]
+    pub batch_norm: Option<BatchNormMode>,
+
+    /// A safetensors file, an index of shards or a folder with either, to start from; matched by name
     #[arg(long, value_name = "FILE")]
     pub init_weights: Option<PathBuf>,
 
     /// Tensors to start afresh instead of taking them from that file
     #[arg(long, value_name = "PATTERN", num_args = 1..)]
     pub new_weights: Vec<String>,
+
+    /// Replace the first FROM in each of that file's names by TO; an empty FROM adds a prefix
+    #[arg(id = "epochflow.rename-weights", long = "rename-weights", value_name = "FROM=TO", num_args = 1.., value_parser = renaming)]
+    pub rename_weights: Vec<(String, String)>,
+
+    /// Matrices that the file holds transposed, by their names in the model
+    #[arg(id = "epochflow.transpose-weights", long = "transpose-weights", value_name = "PATTERN", num_args = 1..)]
+    pub transpose_weights: Vec<String>,
 
     /// Columns whose vocabulary or statistics to learn afresh instead of taking them from that file
     #[arg(long, value_name = "COLUMNS", num_args = 1..)]
@@ -194,6 +213,11 @@ pub struct Flags {
     pub cluster: Cluster,
 }
 
+fn renaming(text: &str) -> Result<(String, String), &'static str> {
+    let (from, to) = text.split_once('=').ok_or("write FROM=TO, as in encoder.=backbone.")?;
+    Ok((from.to_owned(), to.to_owned()))
+}
+
 impl Flags {
     /// Parses the program's command line, which must hold nothing else. `--help` prints and exits.
     pub fn from_args() -> Result<Self> {
@@ -235,6 +259,9 @@ impl From<Cluster> for Flags {
             precision: None,
             init_weights: None,
             new_weights: Vec::new(),
+            rename_weights: Vec::new(),
+            transpose_weights: Vec::new(),
+            batch_norm: None,
             refit: Vec::new(),
             out: None,
             resume: false,

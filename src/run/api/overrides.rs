@@ -21,6 +21,11 @@ impl Flags {
         trainer.refit.extend_from_slice(&self.refit);
         trainer.out = self.out.clone().or(trainer.out);
 
+        if let Some(mode) = self.batch_norm {
+            for phase in &mut trainer.phases {
+                phase.recipe = phase.recipe.clone().batch_norm("*", mode);
+            }
+        }
         if let Some(goal) = self.keep_best.clone() {
             trainer.last_callbacks().replace(KeepBest::new(goal));
         }
@@ -47,6 +52,8 @@ impl Flags {
         settings.precision = self.precision.unwrap_or(settings.precision);
         settings.init_weights = self.init_weights.clone().or(settings.init_weights.take());
         settings.new_weights.extend_from_slice(&self.new_weights);
+        settings.conversion.renames.extend_from_slice(&self.rename_weights);
+        settings.conversion.transposed.extend_from_slice(&self.transpose_weights);
         settings.log_samples |= self.log_samples;
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{BooleanArray, RecordBatch};
 
-use crate::data::{Fit, Pixels};
+use crate::data::{Fit, Pixels, Tokenizer};
 use crate::operators::{
     Batch, Flow, SampleStream, ShuffleBuffer, Stages, apply_fit, decode_images, validation_split, watched,
 };
@@ -110,6 +110,28 @@ impl Pipeline {
     pub fn decode_images(self, column: &str, pixels: Pixels) -> Self {
         let column = column.to_owned();
         self.shuffled().stage(Box::new(move |stream, flow| decode_images(stream, flow, &column, pixels)))
+    }
+
+    /// Tokenizes a column of texts, or two as pairs. It adds `input_ids` and `token_type_ids`, which are lists for
+    /// [`Samples::padded`]. A column may hold lists of words instead, and `word_ids` then gives each token's word,
+    /// or -1 for a special token. A null is a [bad row](Source::skip_bad_rows).
+    ///
+    /// ```no_run
+    /// use epochflow::data::{Tokenizer, TooLong};
+    /// use epochflow::prelude::*;
+    ///
+    /// let tokenizer = Tokenizer::load("models/bert")?.max_length(128, TooLong::Truncate);
+    /// let pairs = Pipeline::read("pairs.csv").tokenize(&tokenizer, ["premise", "hypothesis"]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn tokenize(
+        self,
+        tokenizer: &Tokenizer,
+        columns: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        let tokenizer = tokenizer.clone();
+        let columns: Vec<String> = columns.into_iter().map(Into::into).collect();
+        self.stage(Box::new(move |stream, flow| stream.tokenize_samples(flow, &tokenizer, &columns)))
     }
 
     /// Adds Timely operators of your own. `wire` is called on each worker for each pass that is built: a

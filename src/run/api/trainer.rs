@@ -155,7 +155,7 @@ impl Trainer {
     ///
     /// On the CPU the weights are then equal bit for bit on any number of workers. Workers beyond the count
     /// get no rows. A worker runs its parts one after another, so this is also gradient accumulation; but
-    /// parts that wait for a global sum, as in `BatchNorm` or `Loss::counted`, all hold their activations.
+    /// parts that wait for a global sum, as in `BatchNorm`, all hold their activations.
     #[doc(alias = "gradient_accumulation")]
     pub fn micro_batches(mut self, count: u64) -> Self {
         self.settings_mut().micro_batches = Some(count);
@@ -181,10 +181,11 @@ impl Trainer {
         self
     }
 
-    /// Starts from a safetensors file, which only process 0 needs to have.
+    /// Starts from a safetensors file, an index of shards, or a folder with either. Only process 0 needs to have it.
     ///
     /// Tensors are matched by name. A missing or misshapen one is an error, unless it is among the
-    /// [`new_weights`](Self::new_weights). Others in the file are ignored.
+    /// [`new_weights`](Self::new_weights). Others in the file get a warning. The prefixes that DDP and
+    /// `torch.compile` add to names are taken off.
     pub fn init_weights(mut self, file: impl Into<PathBuf>) -> Self {
         self.settings_mut().init_weights = Some(file.into());
         self
@@ -194,6 +195,20 @@ impl Trainer {
     /// [`init_weights`](Self::init_weights). It may be called several times.
     pub fn new_weights(mut self, pattern: &str) -> Self {
         self.settings_mut().new_weights.push(pattern.to_owned());
+        self
+    }
+
+    /// Replaces the first `from` by `to` in each name of the [`init_weights`](Self::init_weights). An empty `from`
+    /// adds a prefix. Several calls act in their order.
+    pub fn rename_weights(mut self, from: &str, to: &str) -> Self {
+        self.settings_mut().conversion.renames.push((from.to_owned(), to.to_owned()));
+        self
+    }
+
+    /// Transposes the matrices of a name or a pattern as they are loaded from the
+    /// [`init_weights`](Self::init_weights). The names are the model's. It may be called several times.
+    pub fn transpose_weights(mut self, pattern: &str) -> Self {
+        self.settings_mut().conversion.transposed.push(pattern.to_owned());
         self
     }
 

@@ -41,7 +41,6 @@ pub(super) fn phases_fit_the_model(
     callbacks: &[CallbackList],
     weights: &Weights,
 ) -> Result<()> {
-    let names: Vec<_> = weights.parameters().iter().map(|one| one.name.as_str()).collect();
     for (at, phase) in trainer.phases.iter().enumerate() {
         let setup = Setup {
             evaluates: plans[at].held_out.is_some(),
@@ -50,7 +49,7 @@ pub(super) fn phases_fit_the_model(
         };
         phase
             .recipe
-            .assign(&names)
+            .assign(weights)
             .and(callbacks[at].check(&setup))
             .map_err(|error| trainer.in_phase(at, error))?;
     }
@@ -94,9 +93,14 @@ pub(super) fn training_flags(trainer: &Trainer) -> Result<()> {
     if let Some((flag, amount)) = amounts.iter().find(|(_, amount)| amount.is_nan() || *amount <= 0.0) {
         return Err(Error::settings(format!("{flag} is {amount}; choose a number above 0")));
     }
-    let exceptions = [("--new-weights", &settings.new_weights), ("--refit", &trainer.refit)];
+    let exceptions = [
+        ("--new-weights", settings.new_weights.len()),
+        ("--rename-weights", settings.conversion.renames.len()),
+        ("--transpose-weights", settings.conversion.transposed.len()),
+        ("--refit", trainer.refit.len()),
+    ];
     if let Some((flag, _)) =
-        exceptions.iter().find(|(_, names)| !names.is_empty() && settings.init_weights.is_none())
+        exceptions.iter().find(|(_, count)| *count > 0 && settings.init_weights.is_none())
     {
         return Err(Error::settings(format!("{flag} names exceptions to a file; give --init-weights too")));
     }

@@ -112,6 +112,7 @@ impl<'a, 'b> Coordinator<'a, 'b> {
             self.workers.command(WorkerCommand::BeginPhase(now.start_of_phase(next as u64)))?;
             self.state = DriverState::for_phase(Some(&self.state), base_rate(self.workers));
         }
+        self.workers.show_warnings(self.recorder);
         self.finish(first)?;
         self.workers.command(WorkerCommand::Exit(None))?;
         Ok(None)
@@ -164,6 +165,7 @@ impl<'a, 'b> Coordinator<'a, 'b> {
         let mut events = VecDeque::new();
         loop {
             let status = self.workers.step(&mut events);
+            self.workers.show_warnings(self.recorder);
             for event in events.drain(..) {
                 match event {
                     Event::Step(step) => {
@@ -429,12 +431,8 @@ fn next_multiple(after: u64, of: u64) -> u64 {
 }
 
 fn base_rate(workers: &WorkerLoop) -> f64 {
-    workers
-        .training
-        .plan
-        .settings
-        .lr
-        .unwrap_or(workers.trainer.phases[workers.phase()].recipe.main().learning_rate())
+    let recipe = &workers.trainer.phases[workers.phase()].recipe;
+    recipe.base_rate(workers.training.plan.settings.lr, &workers.training.weights)
 }
 
 fn interruption(steps: u64, saved: bool) -> Error {

@@ -2,6 +2,7 @@
 
 use super::{inference, training};
 use crate::Result;
+use crate::nn::weights_file;
 use crate::run::api::{Flags, Phase, Report, Trainer};
 
 impl Trainer {
@@ -17,6 +18,8 @@ fn run(trainer: Trainer, mut flags: Flags) -> Result<Report> {
     let _watched = flags.cluster.watch_process()?;
     flags.cluster.quiet = trainer.quiet;
     let mut trainer = flags.apply_to(trainer);
+    let init_weights = &mut trainer.settings_mut().init_weights;
+    *init_weights = init_weights.as_deref().map(weights_file);
     let whole_run = trainer.settings().clone();
     let budget = trainer.last().pipeline.source.budget.clone();
     for Phase { pipeline, held_out, test, .. } in &mut trainer.phases {

@@ -48,7 +48,10 @@ fn work(
     purpose: &Purpose,
     prepared: Option<&Prepared>,
 ) -> Result<Report> {
-    let group = WorkerContext::of(worker).group;
+    let WorkerContext { group, warnings: raised, .. } = WorkerContext::of(worker);
+    if group.topology.process == 0 || trainer.quiet {
+        raised.hold();
+    }
     checks::processes_agree(trainer, purpose, &group)?;
     let inherited = group.broadcast(|| {
         Ok(prepared.map(|one| (one.fitted.clone(), one.columns.clone())).unwrap_or_default())
@@ -59,6 +62,7 @@ fn work(
         open_held_out(trainer.last(), held_out(trainer), purpose, training_schema)
     })?;
     plan.settings.init_weights = prepared.map(|one| one.model.clone());
+    plan.settings.conversion = trainer.settings().conversion.clone();
     plan.settings.takes_whole_model = trainer.settings().init_weights.is_none();
 
     let say = |text: String| {
@@ -77,7 +81,7 @@ fn work(
     let spec = DataflowSpec::new(plan.clone(), purpose.clone(), fitted);
     let (evaluation, weights) = score(worker, trainer, trainer.phases.len() - 1, spec, files)?;
     if group.rank == 0 {
-        for warning in evaluation.warnings() {
+        for warning in raised.take().into_iter().chain(evaluation.warnings()) {
             say(format!("warning: {warning}"));
             warnings.push(warning);
         }

@@ -8,6 +8,7 @@ use super::worker_loop::WorkerLoop;
 use crate::data::Manifest;
 use crate::device::LIBTORCH_VERSION;
 use crate::error::without_secrets;
+use crate::nn::Weights;
 use crate::run::api::Phase;
 use crate::run::directory::FORMAT;
 
@@ -31,7 +32,12 @@ struct PhaseJson<'a> {
 
 /// The last phase stands at the top level, since the flags act on that one.
 pub(super) fn run_json<'a>(workers: &'a WorkerLoop, open_seconds: f64) -> RunJson<'a> {
-    let mut phases: Vec<_> = workers.plans.iter().zip(&workers.trainer.phases).map(describe_phase).collect();
+    let mut phases: Vec<_> = workers
+        .plans
+        .iter()
+        .zip(&workers.trainer.phases)
+        .map(|(plans, phase)| describe_phase(plans, phase, &workers.training.weights))
+        .collect();
     let PhaseJson { settings, manifest } = phases.pop().expect("a run has a phase");
     let topology = workers.context.group.topology;
     RunJson {
@@ -51,10 +57,12 @@ pub(super) fn run_json<'a>(workers: &'a WorkerLoop, open_seconds: f64) -> RunJso
 }
 
 fn describe_phase<'a>(
-    (PhasePlans { training: plan, intervals, .. }, phase): (&'a PhasePlans, &Phase),
+    PhasePlans { training: plan, intervals, .. }: &'a PhasePlans,
+    phase: &Phase,
+    weights: &Weights,
 ) -> PhaseJson<'a> {
     let mut settings = plan.resolved();
-    settings["lr"] = json!(plan.settings.lr.unwrap_or(phase.recipe.main().learning_rate()));
+    settings["lr"] = json!(phase.recipe.base_rate(plan.settings.lr, weights));
     settings["eval_every"] = json!(intervals.steps);
     settings["eval_every_epochs"] = json!(intervals.epochs);
     settings["program"] = json!(plan.settings.own);

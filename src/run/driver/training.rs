@@ -86,7 +86,10 @@ impl Shared {
 
     /// Returns the error of a signal apart, since that run has ended in good order.
     fn work(&self, worker: &mut Worker) -> Result<(Report, Option<Error>)> {
-        let group = WorkerContext::of(worker).group;
+        let WorkerContext { group, warnings, .. } = WorkerContext::of(worker);
+        if group.topology.process == 0 || self.trainer.quiet {
+            warnings.hold();
+        }
         checks::processes_agree(&self.trainer, &Purpose::Train, &group)?;
         let start =
             group.broadcast(|| Ok(self.start.lock().unwrap().take().expect("process 0 has the start")))?;
@@ -103,6 +106,9 @@ impl Shared {
             0 => self.coordinate(&mut workers, &mut recorder, opened.warnings, opened.seconds)?,
             _ => workers.follow()?,
         };
+        if group.rank == 0 {
+            workers.show_warnings(&mut recorder);
+        }
         Ok((workers.into_report(recorder.into_warnings()), interruption))
     }
 

@@ -193,6 +193,11 @@ impl<'a> WorkerLoop<'a> {
         }
     }
 
+    /// Passes on the warnings that this process's models and stages have raised.
+    pub(super) fn show_warnings(&self, recorder: &mut Recorder) {
+        self.context.warnings.take().into_iter().for_each(|warning| recorder.warn(warning));
+    }
+
     pub(super) fn into_report(self, warnings: Vec<String>) -> Report {
         let steps = self.state().steps;
         Report {
@@ -222,7 +227,7 @@ impl<'a> WorkerLoop<'a> {
             WorkerCommand::LoadWeights(file) => {
                 self.context
                     .group
-                    .once_per_process(|| self.training.weights.load_safetensors(file, &[], Error::data))?;
+                    .once_per_process(|| self.training.weights.load_whole(file, Error::data))?;
             }
             WorkerCommand::ChangeFiles { records, next_id, opened } => {
                 let before = &self.training.plan.manifest;

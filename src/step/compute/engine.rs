@@ -1,10 +1,10 @@
-//! A whole step on one worker: the passes, then the update, and both again if a gradient has overflowed.
+//! A whole step on one worker: the passes, then the update, and both again if the gradient is of no use.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::input::StepInput;
-use super::scheduler::{Attempt, Resources, RoundMessage};
+use super::scheduler::{Attempt, Resources, Retries, RoundMessage};
 use super::threads::ComputeThreads;
 use crate::Result;
 use crate::audit::Ledger;
@@ -48,6 +48,7 @@ impl Engine {
             updater,
             purpose: spec.purpose.clone(),
             logs_samples: spec.plan.settings.log_samples,
+            is_count_fixed: spec.plan.settings.micro_batches.is_some(),
             manifest: spec.plan.manifest.clone(),
             ledger,
         })))
@@ -66,19 +67,23 @@ fn run_step(resources: &Arc<Resources>, mut input: StepInput, replica: &mut Repl
     let _span = span("step");
     let started = Instant::now();
     let first_scale = input.info.after.loss_scale;
+    let mut retries = Retries::default();
     let (mut outcome, last_round) = loop {
         if let Some(updater) = &resources.updater {
             updater.lock().unwrap().begin(&input.ranks)?;
         }
-        let is_first_attempt = input.info.after.loss_scale == first_scale;
-        let last_round = Attempt::run(resources, &input, is_first_attempt, replica)?;
+        let last_round = Attempt::run(resources, &input, retries, replica)?;
         let summaries = RoundMessage::summaries(&last_round);
         let Some(updater) = &resources.updater else {
             break (Outcome::before_update(&summaries)?, last_round);
         };
         match updater.lock().unwrap().update(&summaries, first_scale)? {
             Verdict::Done(outcome) => break (*outcome, last_round),
-            Verdict::Retry(lower) => input.info.after.loss_scale = lower,
+            Verdict::Overflow(lower) => {
+                input.info.after.loss_scale = lower;
+                retries.has_overflowed = true;
+            }
+            Verdict::NeedsCounts => retries.needs_counts = true,
         }
     };
     let group = &resources.context.group;

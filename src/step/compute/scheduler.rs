@@ -17,7 +17,7 @@ use super::threads::ComputeThreads;
 use crate::audit::Ledger;
 use crate::cluster::{Activity, HostTensor};
 use crate::data::Manifest;
-use crate::nn::{Counts, MicroBatch, Peers, Replica, SumTag};
+use crate::nn::{Counts, MicroBatch, Peers, Position, Replica, SumTag};
 use crate::panics::catch;
 use crate::plan::Purpose;
 use crate::step::context::StepContext;
@@ -32,6 +32,8 @@ pub(super) struct Resources {
     pub(super) updater: Option<Arc<Mutex<Updater>>>,
     pub(super) purpose: Purpose,
     pub(super) logs_samples: bool,
+    /// Whether the number of micro-batches is set.
+    pub(super) is_count_fixed: bool,
     pub(super) manifest: Arc<Manifest>,
     pub(super) ledger: Ledger,
     /// The activity is busy while the model runs, but not while it waits for a global sum.
@@ -58,13 +60,20 @@ impl RoundMessage {
     }
 }
 
+/// Why a step is being run again.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Retries {
+    pub(super) has_overflowed: bool,
+    /// The micro-batches have losses of different heads, so they must add up their counts before the backward pass.
+    pub(super) needs_counts: bool,
+}
+
 pub(super) struct Attempt {
     resources: Arc<Resources>,
     info: StepInfo,
     /// The number of micro-batches, over all workers.
     micro_batches: usize,
-    /// The audit counts the rows of a step's first attempt only.
-    is_first: bool,
+    retries: Retries,
     vote: Arc<dyn Fn() -> Votes + Send + Sync>,
     queues: Mutex<Queues>,
     finished: Sender<Arc<Vec<RoundMessage>>>,
@@ -86,7 +95,7 @@ impl Attempt {
     pub(super) fn run(
         resources: &Arc<Resources>,
         input: &StepInput,
-        is_first: bool,
+        retries: Retries,
         replica: &mut Replica,
     ) -> Result<Arc<Vec<RoundMessage>>> {
         let mut summary = Summary { info: input.info, ..Summary::default() };
@@ -106,7 +115,7 @@ impl Attempt {
             resources: resources.clone(),
             info: input.info,
             micro_batches: input.ranks.len(),
-            is_first,
+            retries,
             vote: input.vote.clone(),
             queues: Mutex::new(queues),
             finished,
@@ -129,21 +138,33 @@ impl Attempt {
         replica: &mut Replica,
         LocalMicroBatch { index, samples }: LocalMicroBatch,
     ) -> Result<()> {
-        let Resources { context, updater, purpose, ledger, activity, .. } = &*self.resources;
+        let Resources { context, updater, purpose, ledger, activity, is_count_fixed, .. } = &*self.resources;
         activity.begin();
-        context.factory.seed_libtorch(context.placement.device, self.info.step(), index)?;
         let peers = Arc::new(OtherMicroBatches { attempt: self.clone(), index });
-        let batch = MicroBatch::new(samples, self.info.step(), self.info.rows, peers);
+        let position = Position {
+            step: self.info.step(),
+            index,
+            batch_rows: self.info.rows,
+            is_count_fixed: *is_count_fixed,
+        };
+        let batch = MicroBatch::new(samples, position, peers);
+        // Without a set count, each worker has one micro-batch, and deferring would save no memory.
+        let may_defer = *is_count_fixed && !self.retries.needs_counts;
         let outcome = match (updater, purpose) {
-            (Some(updater), _) => {
-                replica.train(&batch, self.info.loss_scale().unwrap_or(1.0), |parameter, gradient| {
-                    updater.lock().unwrap().add(index, parameter, gradient)
-                })
-            }
+            (Some(updater), _) => replica.train(
+                &batch,
+                self.info.loss_scale().unwrap_or(1.0),
+                may_defer,
+                |parameter, gradient| updater.lock().unwrap().add(index, parameter, gradient),
+            ),
             (None, Purpose::Predict { keys }) => replica.apply(&batch, Some(keys)),
             (None, _) => replica.apply(&batch, None),
         }?;
-        if self.is_first {
+        if context.group.topology.process == 0 {
+            batch.warnings.take().into_iter().for_each(|warning| context.worker.warnings.raise(warning));
+        }
+        // The audit counts the rows of a step's first attempt only.
+        if self.retries == Retries::default() {
             ledger.trained(self.info.after.cursor.epoch, &batch);
         }
         let Queues { summary, requests, .. } = &mut *self.queues.lock().unwrap();

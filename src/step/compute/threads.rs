@@ -29,7 +29,6 @@ struct ComputeThread {
 impl ComputeThreads {
     pub(super) fn new(context: Arc<StepContext>, intra_op_threads: usize) -> Result<Arc<Self>> {
         let first = ComputeThread::start(&context, intra_op_threads);
-        // The replica is built here, while no worker can be running a model that draws from libtorch's generator.
         *first.replica.lock().unwrap() = Some(build_replica(&context)?);
         Ok(Arc::new(Self { context, intra_op_threads, first, spare: Mutex::default() }))
     }

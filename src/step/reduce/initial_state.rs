@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::cluster::ProcessGroup;
 use crate::nn::Weights;
-use crate::optim::Recipe;
+use crate::optim::Assignment;
 use crate::plan::{DataflowSpec, Restore};
 use crate::state::{Checkpoint, StateSlice, cannot_resume};
 use crate::{Error, Result};
@@ -13,9 +13,7 @@ use crate::{Error, Result};
 pub(super) struct InitialState<'a> {
     group: &'a ProcessGroup,
     weights: &'a Weights,
-    recipe: &'a Recipe,
-    /// Each parameter's group in the recipe.
-    pub(super) groups: &'a [usize],
+    pub(super) assignment: &'a Assignment,
     /// How often each parameter has been updated. After an earlier dataflow, a worker knows that only
     /// for the parameters of which it has state.
     pub(super) counts: Vec<u64>,
@@ -29,8 +27,7 @@ impl<'a> InitialState<'a> {
         group: &'a ProcessGroup,
         spec: &'a DataflowSpec,
         weights: &'a Weights,
-        recipe: &'a Recipe,
-        groups: &'a [usize],
+        assignment: &'a Assignment,
     ) -> Self {
         let carried = match &spec.restore {
             Some(Restore::EarlierDataflow(_, shard)) => &shard.optimizer[..],
@@ -43,8 +40,7 @@ impl<'a> InitialState<'a> {
         Self {
             group,
             weights,
-            recipe,
-            groups,
+            assignment,
             counts: weights
                 .parameters()
                 .iter()
@@ -56,7 +52,7 @@ impl<'a> InitialState<'a> {
     }
 
     pub(super) fn is_frozen(&self, parameter: usize) -> bool {
-        self.recipe.optimizer(self.groups[parameter]).is_none()
+        self.assignment.optimizers[parameter].is_none()
     }
 
     /// Like [`states`](Self::states), for one slice.
@@ -69,8 +65,7 @@ impl<'a> InitialState<'a> {
     /// All workers must call it for the same parameters in the same order, since a checkpoint is broadcast.
     pub(super) fn states(&self, parameter: usize, slices: &[Range<usize>]) -> Result<Vec<Entries>> {
         let name = &self.weights.parameters()[parameter].name[..];
-        let entries =
-            self.recipe.optimizer(self.groups[parameter]).into_iter().flat_map(|optimizer| optimizer.state());
+        let entries = self.assignment.optimizers[parameter].iter().flat_map(|optimizer| optimizer.state());
         let mut states = vec![Entries::new(); slices.len()];
         for (at, (entry, initial)) in entries.enumerate() {
             let mut values: Vec<_> =

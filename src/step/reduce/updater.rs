@@ -11,7 +11,7 @@ use super::reducer::{Reducer, SliceState, UpdateRule};
 use crate::cluster::{Activity, CommThread};
 use crate::data::Manifest;
 use crate::nn::{Gradient, Weights};
-use crate::optim::Recipe;
+use crate::optim::{Assignment, Recipe};
 use crate::panics::catch;
 use crate::plan::DataflowSpec;
 use crate::state::{LossScale, StateDestination, StateSlice};
@@ -23,15 +23,16 @@ use crate::{Error, ErrorKind, Result};
 pub(in crate::step) enum Verdict {
     Done(Box<Outcome>),
     /// A gradient has overflowed, and nothing has changed. Running the batch again at this scale loses no row.
-    Retry(LossScale),
+    Overflow(LossScale),
+    /// The gradient has no [correction](Outcome::correction), and nothing has changed.
+    NeedsCounts,
 }
 
 pub(crate) struct Updater {
     reducer: Box<dyn Reducer>,
     pub(crate) comm: Option<Arc<CommThread>>,
     recipe: Recipe,
-    /// Each parameter's group in the recipe.
-    groups: Vec<usize>,
+    assignment: Assignment,
     /// How often each parameter has been updated.
     counts: Vec<u64>,
     /// For each parameter, whether this worker has a gradient for it in this step.
@@ -51,10 +52,13 @@ impl Updater {
         let StepContext { worker, weights, .. } = context;
         recipe.check()?;
         worker.group.check_equal(|| vec![("the optimizer".to_owned(), recipe.describe())])?;
-        let names: Vec<_> = weights.parameters().iter().map(|parameter| parameter.name.as_str()).collect();
-        let groups = recipe.assign(&names)?;
-        let initial = InitialState::new(&worker.group, spec, weights, &recipe, &groups);
-        weights.freeze((0..names.len()).map(|parameter| initial.is_frozen(parameter)).collect());
+        let assignment = recipe.assign(weights)?;
+        if worker.group.rank == 0 && spec.plan.settings.lr.is_some() && assignment.logged_group > 0 {
+            worker.warnings.raise("--lr changes nothing, since no parameter uses the main optimizer; use Recipe::unfreeze in place of a group".to_owned());
+        }
+        let initial = InitialState::new(&worker.group, spec, weights, &assignment);
+        weights.freeze(assignment.optimizers.iter().map(Option::is_none).collect());
+        weights.set_batch_norm_modes(assignment.batch_norm_modes.clone());
         let comm = match context.placement.device {
             Device::Cuda(gpu) if worker.group.world_size() > 1 => {
                 Some(spec.comm.clone().unwrap_or_else(|| Arc::new(CommThread::start(worker, gpu))))
@@ -70,8 +74,8 @@ impl Updater {
             comm,
             counts: initial.counts,
             recipe,
-            groups,
-            used: vec![false; names.len()],
+            assignment,
+            used: vec![false; weights.parameters().len()],
             learning_rate: spec.plan.settings.lr,
             weights: weights.clone(),
             sets_buffers: worker.group.local_rank() == 0,
@@ -83,8 +87,7 @@ impl Updater {
     /// Returns a copy of this worker's optimizer state. No step may be running.
     pub(crate) fn state(&self, destination: StateDestination) -> Result<Vec<StateSlice>> {
         let named = |SliceState { parameter, offset, entries }| {
-            let optimizer = self.recipe.optimizer(self.groups[parameter]);
-            let names = optimizer.into_iter().flat_map(|optimizer| optimizer.state());
+            let names = self.assignment.optimizers[parameter].iter().flat_map(|optimizer| optimizer.state());
             StateSlice {
                 parameter: self.weights.parameters()[parameter].name.clone(),
                 offset,
@@ -147,7 +150,7 @@ impl Updater {
         let info = &summaries[0].info;
         let mut rates = self.recipe.rates(self.learning_rate, &info.progress)?;
         rates.iter_mut().for_each(|rate| *rate *= info.rate_factor);
-        step.learning_rate = rates[0];
+        step.learning_rate = rates[self.assignment.logged_group];
         if !step.loss.is_finite() && !skip_non_finite {
             let head = step.heads.iter().find(|(_, value)| !value.is_finite()).unwrap_or(&step.heads[0]);
             return Err(Error::non_finite(format!("the loss {:?}", head.0)));
@@ -155,9 +158,14 @@ impl Updater {
 
         let used: Vec<_> = summaries.iter().map(|summary| &summary.used[..]).collect();
         self.reducer.end_backward(&used)?;
-        let unscale = step.loss_scale.map_or(1.0, f64::recip);
+        let Some(correction) = outcome.correction else {
+            // Taking the norm receives the gradients that are on their way.
+            return self.reducer.norm().map(|_| Verdict::NeedsCounts);
+        };
+        let unscale = step.loss_scale.map_or(1.0, f64::recip) * correction;
         if clip_norm.is_some() || skip_non_finite || info.scales_loss {
-            step.gradient_norm = Some(self.reducer.norm()? * unscale);
+            let norm = self.reducer.norm()?;
+            step.gradient_norm = Some(if outcome.has_gradient { norm * unscale } else { 0.0 });
         }
         let gradient_is_finite = step.gradient_norm.is_none_or(f64::is_finite);
         if info.scales_loss
@@ -165,7 +173,7 @@ impl Updater {
             && !gradient_is_finite
             && let Some(lower) = loss_scale.after_overflow()
         {
-            return Ok(Verdict::Retry(lower));
+            return Ok(Verdict::Overflow(lower));
         }
         step.skipped = skip_non_finite && !(gradient_is_finite && step.loss.is_finite());
         if step.skipped {
@@ -178,15 +186,18 @@ impl Updater {
 
         let clipping =
             clip_norm.zip(step.gradient_norm).map_or(1.0, |(most, norm)| (most / (norm + 1e-6)).min(1.0));
-        self.apply(summaries, &rates, (clipping * unscale) as f32)?;
+        self.apply(summaries, &rates, outcome.has_gradient.then_some((clipping * unscale) as f32))?;
         Ok(Verdict::Done(Box::new(outcome)))
     }
 
     /// Changes the buffers, and each parameter that has a gradient, with its group's rate and its gradient times `scale`.
-    fn apply(&mut self, summaries: &[&Summary], rates: &[f64], scale: f32) -> Result<()> {
-        let parameters = self.weights.parameters().iter().zip(&self.groups).zip(&mut self.counts).enumerate();
+    /// With no `scale`, the step has no gradient.
+    fn apply(&mut self, summaries: &[&Summary], rates: &[f64], scale: Option<f32>) -> Result<()> {
+        let parameters =
+            self.weights.parameters().iter().zip(&self.assignment.groups).zip(&mut self.counts).enumerate();
         let rules = parameters.map(|(at, ((parameter, &group), count))| {
-            let optimizer = &**self.recipe.optimizer(group)?;
+            let optimizer = self.assignment.optimizers[at].as_deref()?;
+            let scale = scale?;
             if !summaries.iter().any(|summary| summary.used[at]) {
                 return None;
             }

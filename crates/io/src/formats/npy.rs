@@ -14,7 +14,7 @@ use crate::errors::damaged;
 use crate::limits::RECORD_BYTES;
 use crate::listing::{ListedFile, npy_column};
 use crate::options::ReadOptions;
-use crate::storage::{Blob, Member, Spill};
+use crate::storage::{Blob, Member, Spill, open_zip};
 use crate::{Error, Result};
 
 pub(super) const NPY_MAGIC: &[u8] = b"\x93NUMPY";
@@ -235,8 +235,7 @@ impl NpyCells {
     fn parse<T>(&mut self, value: &[u8], take: impl FnOnce(&Cell, bool, &[u8]) -> T) -> Result<T> {
         let mut unpacked = Vec::new();
         if value.starts_with(b"PK") {
-            let mut archive =
-                zip::ZipArchive::new(std::io::Cursor::new(value)).map_err(|cause| damaged("npz", cause))?;
+            let mut archive = open_zip(std::io::Cursor::new(value)).map_err(|cause| damaged("npz", cause))?;
             let member = archive.by_index(0).map_err(|cause| damaged("npz", cause))?;
             member.take(RECORD_BYTES).read_to_end(&mut unpacked).map_err(|cause| damaged("npz", cause))?;
         }

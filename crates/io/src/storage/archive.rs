@@ -1,5 +1,11 @@
 //! Zip archives, which npz files are.
 
+use std::io::{Read, Seek};
+
+use zip::ZipArchive;
+use zip::read::{ArchiveOffset, Config};
+use zip::result::ZipResult;
+
 use super::blob::Blob;
 use super::spill::Spill;
 use crate::errors::damaged;
@@ -21,7 +27,7 @@ impl Member {
 
 pub(crate) fn members(blob: &Blob) -> Result<Vec<Member>> {
     let broken = |cause| damaged("a zip archive", cause);
-    let mut archive = zip::ZipArchive::new(blob.stream()).map_err(broken)?;
+    let mut archive = open_zip(blob.stream()).map_err(broken)?;
     let mut members = Vec::new();
     for index in 0..archive.len() {
         let file = archive.by_index_raw(index).map_err(broken)?;
@@ -39,4 +45,11 @@ pub(crate) fn members(blob: &Blob) -> Result<Vec<Member>> {
         }
     }
     Ok(members)
+}
+
+/// Opens a zip file that starts at the start of `source`.
+///
+/// The crate would otherwise guess where it starts, and guesses wrong for some with zip64 records that they do not need.
+pub fn open_zip<R: Read + Seek>(source: R) -> ZipResult<ZipArchive<R>> {
+    ZipArchive::with_config(Config { archive_offset: ArchiveOffset::Known(0) }, source)
 }

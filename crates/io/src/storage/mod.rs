@@ -14,6 +14,7 @@ mod remote;
 mod spill;
 mod unpack;
 
+pub use self::archive::open_zip;
 pub(crate) use self::archive::{Member, members};
 pub(crate) use self::blob::Blob;
 pub use self::bucket::Bucket;

@@ -44,7 +44,7 @@ impl DenseParameters {
         for at in (0..ranges.len()).rev().filter(|&at| !initial.is_frozen(at)) {
             let joins = |stretch: &&mut Range<usize>| {
                 stretch.start == at + 1
-                    && initial.groups[at] == initial.groups[at + 1]
+                    && initial.assignment.groups[at] == initial.assignment.groups[at + 1]
                     && span(&ranges, stretch).len() < BUCKET
             };
             match stretches.last_mut().filter(joins) {
@@ -114,9 +114,11 @@ impl DenseParameters {
         for Bucket { parameters, state } in &self.buckets {
             let mut first = parameters.start;
             let origin = self.ranges[first].start;
-            for stretch in rules[parameters.clone()]
-                .chunk_by(|left, right| left.map(|rule| rule.count) == right.map(|rule| rule.count))
-            {
+            // A group has a second optimizer for the parameters that do not decay.
+            let kind = |rule: &Option<UpdateRule>| {
+                rule.map(|rule| (rule.count, std::ptr::from_ref(rule.optimizer).addr()))
+            };
+            for stretch in rules[parameters.clone()].chunk_by(|left, right| kind(left) == kind(right)) {
                 let floats = span(&self.ranges, &(first..first + stretch.len()));
                 first += stretch.len();
                 let Some(rule) = stretch[0] else { continue };

@@ -1,0 +1,100 @@
+"""MiniLM on Banking77 beside PyTorch: speed and peak memory in turns, and then the whole job's accuracy.
+
+It downloads the model. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import pandas as pd
+
+from programs import CHECKOUT, DEADLINE_SECONDS, Programs, rate
+from turns import compare
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+PROGRAMS = Programs().directory
+BATCH = 32
+
+
+def run(folder: Path, *command: object, seconds: int = DEADLINE_SECONDS) -> tuple[str, float]:
+    """Returns a command's output, and the peak MB of its largest process."""
+    words = list(map(str, ["/usr/bin/time", "-qf", "%M", "-o", folder / "peak", *command]))
+    done = subprocess.run(words, check=False, capture_output=True, text=True, timeout=seconds)
+    if done.returncode != 0:
+        sys.exit(done.stderr)
+    return done.stdout, int((folder / "peak").read_text()) * 1024 / 1e6
+
+
+def finetune(model: Path, folder: Path, *flags: object) -> tuple[float, float]:
+    shared = ["--model", model, "--label", "category", "--batch-size", BATCH, "--lr", 3e-4, "--out", folder / "run"]
+    _, peak = run(folder, PROGRAMS / "finetune", *shared, *flags, seconds=6 * DEADLINE_SECONDS)
+    return rate(folder), peak
+
+
+def in_turns(model: Path, sample: Path, steps: int, rounds: int) -> None:
+    def ours(*flags: object) -> Callable[[Path], tuple[float, float]]:
+        return lambda folder: finetune(model, folder, "--train", sample, "--epochs", 1, *flags)
+
+    def peer(*flags: object) -> Callable[[Path], tuple[float, float]]:
+        def entrant(folder: Path) -> tuple[float, float]:
+            script = [sys.executable, CHECKOUT / "benches/peers/finetune.py", "--model", MODEL, "--train", sample]
+            output, peak = run(folder, *script, "--steps", steps, *flags)
+            return json.loads(output)["rows_per_s"], peak
+
+        return entrant
+
+    entrants = {
+        "epochflow -w 2": ours("-w", 2),
+        "DDP": peer(),
+        "epochflow -w 2 --micro-batches 4": ours("-w", 2, "--micro-batches", 4),
+        "1 process": peer("--processes", 1, "--threads", 2),
+    }
+    peaks: dict[str, list[float]] = {name: [] for name in entrants}
+
+    def timed(name: str) -> Callable[[], float]:
+        def entrant() -> float:
+            with tempfile.TemporaryDirectory() as folder:
+                rows_per_s, peak = entrants[name](Path(folder))
+            peaks[name].append(peak)
+            return rows_per_s
+
+        return entrant
+
+    compare("MiniLM", {name: timed(name) for name in entrants}, ["DDP", "1 process"], rounds)
+    print("| peak memory of a process | median MB | × 1 process |\n|---|---|---|")
+    for name, found in peaks.items():
+        median = statistics.median(found)
+        print(f"| {name} | {median:,.0f} | {median / statistics.median(peaks['1 process']):.2f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--banking77", type=Path, required=True, help="the folder of train.csv and test.csv")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--no-accuracy", action="store_true", help="leave the whole job out")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        model = folder / "model"
+        task = ["--task", "text-classification", "--labels", 77, "--python", sys.executable]
+        run(folder, PROGRAMS / "epochflow", "import", MODEL, *task, "--out", model)
+        train = args.banking77 / "train.csv"
+        pd.read_csv(train).sample(args.steps * BATCH, random_state=0).to_csv(folder / "sample.csv", index=False)
+        if args.rounds > 0:
+            in_turns(model, folder / "sample.csv", args.steps, args.rounds)
+        if not args.no_accuracy:
+            flags = ["--train", train, "--test", args.banking77 / "test.csv", "--epochs", 2, "-w", 2]
+            rows_per_s, peak = finetune(model, folder, *flags)
+            result = json.loads((folder / "run/eval.json").read_text())
+            print(f"\nThe whole job: {result}, at {rows_per_s:.1f} rows/s and in {peak:,.0f} MB.")
+
+
+if __name__ == "__main__":
+    main()

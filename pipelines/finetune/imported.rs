@@ -1,0 +1,159 @@
+//! The folder that `epochflow import` makes, and the one that `from_pretrained` loads.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use epochflow::data::Pixels;
+use epochflow::nn::Weights;
+use epochflow::prelude::*;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+const FORMAT: u64 = 1;
+const SETTINGS: &str = "epochflow.json";
+const CONFIG: &str = "config.json";
+const WEIGHTS: &str = "model.safetensors";
+
+#[derive(Deserialize)]
+pub struct Imported {
+    pub task: Task,
+    /// A hash of the initial weights.
+    pub weights: String,
+    /// The names of the head's classes.
+    pub labels: Vec<String>,
+    /// The parameters that LoRA trains whole.
+    pub head: Vec<String>,
+    pub text: Option<Text>,
+    pub image: Option<Image>,
+    #[serde(skip)]
+    pub folder: PathBuf,
+    /// The configuration and the other small files are read before training, so that no result is lost for them.
+    #[serde(skip)]
+    config: serde_json::Map<String, Value>,
+    #[serde(skip)]
+    files: Vec<(PathBuf, Vec<u8>)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Task {
+    TextClassification,
+    TokenClassification,
+    CausalLm,
+    ImageClassification,
+}
+
+#[derive(Deserialize)]
+pub struct Text {
+    pub max_length: usize,
+    pub pad_token_id: i64,
+    pub eos_token_id: Option<i64>,
+}
+
+#[derive(Deserialize)]
+pub struct Image {
+    pub channels: u32,
+    pub height: u32,
+    pub width: u32,
+    resize: Resize,
+    bicubic: bool,
+    /// A pixel becomes `(pixel · scale − mean) / std`.
+    pub scale: f64,
+    pub mean: Vec<f32>,
+    pub std: Vec<f32>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Resize {
+    Exact(u32, u32),
+    ShorterSide(u32),
+}
+
+impl Image {
+    pub fn pixels(&self) -> Pixels {
+        let pixels = if self.channels == 1 { Pixels::grey } else { Pixels::rgb }(self.height, self.width);
+        let pixels = match self.resize {
+            Resize::Exact(height, width) => pixels.crop_from(height, width),
+            Resize::ShorterSide(side) => pixels.crop_from_shorter_side(side),
+        };
+        if self.bicubic { pixels.bicubic() } else { pixels }
+    }
+}
+
+impl Imported {
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(SETTINGS);
+        if !path.is_file() {
+            return Err(Error::user(format!(
+                "{folder:?} has no {SETTINGS}; give --model a folder from `epochflow import NAME --task TASK --out DIR`"
+            )));
+        }
+        let settings: Value = read_json(&path)?;
+        if settings["format"] != FORMAT {
+            return Err(damaged(&path, format!("its format is {}, not {FORMAT}", settings["format"])));
+        }
+        let imported = Self::deserialize(settings).map_err(|cause| damaged(&path, cause))?;
+        let takes_images = imported.task == Task::ImageClassification;
+        if imported.image.is_some() != takes_images || imported.text.is_some() == takes_images {
+            return Err(damaged(&path, "its settings are not those of its task"));
+        }
+        let mut files = Vec::new();
+        for entry in fs::read_dir(folder).map_err(|cause| damaged(folder, cause))? {
+            let name = entry?.file_name();
+            let path = folder.join(&name);
+            let is_ours =
+                [SETTINGS, CONFIG, WEIGHTS, "train.pt2", "eval.pt2"].iter().any(|ours| name == **ours);
+            if path.is_file() && !is_ours {
+                files.push((name.into(), fs::read(&path).map_err(|cause| damaged(&path, cause))?));
+            }
+        }
+        Ok(Self { folder: folder.to_owned(), config: read_json(&folder.join(CONFIG))?, files, ..imported })
+    }
+
+    /// Writes the folder `out`, which appears whole and takes the place of an earlier one.
+    pub fn save_pretrained(&self, weights: &Weights, labels: Option<&[String]>, out: &Path) -> Result<()> {
+        let cannot_write = |cause: std::io::Error| {
+            let advice = "make room, and give the same command with --resume";
+            Error::from(std::io::Error::new(cause.kind(), format!("cannot write {out:?}: {cause}; {advice}")))
+        };
+        let unfinished = out.with_file_name(".pretrained");
+        let remove = |folder: &Path| if folder.exists() { fs::remove_dir_all(folder) } else { Ok(()) };
+        remove(&unfinished).and_then(|()| fs::create_dir(&unfinished)).map_err(cannot_write)?;
+        weights.save_merged(unfinished.join(WEIGHTS))?;
+        let config = format!("{:#}\n", Value::Object(self.config_with(labels)));
+        fs::write(unfinished.join(CONFIG), config).map_err(cannot_write)?;
+        self.files
+            .iter()
+            .try_for_each(|(name, bytes)| fs::write(unfinished.join(name), bytes))
+            .map_err(cannot_write)?;
+        remove(out).and_then(|()| fs::rename(&unfinished, out)).map_err(cannot_write)
+    }
+
+    fn config_with(&self, labels: Option<&[String]>) -> serde_json::Map<String, Value> {
+        let mut config = self.config.clone();
+        let Some(labels) = labels else { return config };
+        // A model of timm has its own key for them.
+        if config.get("model_type") == Some(&json!("timm_wrapper")) {
+            config.insert("label_names".to_owned(), json!(labels));
+            return config;
+        }
+        let numbered = || labels.iter().enumerate();
+        config.insert(
+            "id2label".to_owned(),
+            numbered().map(|(id, name)| (id.to_string(), json!(name))).collect(),
+        );
+        config
+            .insert("label2id".to_owned(), numbered().map(|(id, name)| (name.clone(), json!(id))).collect());
+        config
+    }
+}
+
+fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_slice(&fs::read(path).map_err(|cause| damaged(path, cause))?)
+        .map_err(|cause| damaged(path, cause))
+}
+
+fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::user(format!("{path:?} cannot be read ({cause}); import the model again"))
+}

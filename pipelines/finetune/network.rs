@@ -1,0 +1,98 @@
+//! The imported graphs, with any adapters, from a micro-batch to logits.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::sync::Arc;
+
+use epochflow::nn::Exported;
+use epochflow::prelude::*;
+use epochflow::tch::Kind;
+
+use crate::Job;
+
+#[derive(clap::Args, Clone)]
+pub struct Lora {
+    /// Train only the head and adapters of this rank, which are merged into RUN/pretrained
+    #[arg(long = "lora", value_name = "RANK")]
+    rank: Option<i64>,
+
+    /// The adapters count alpha / rank times; by default twice the rank
+    #[arg(long = "lora-alpha", value_name = "X", requires = "rank")]
+    alpha: Option<f64>,
+
+    /// The last parts of the adapted layers' names, such as q_proj; by default all linear layers
+    #[arg(long = "lora-targets", value_name = "NAME", num_args = 1.., value_delimiter = ',', requires = "rank")]
+    targets: Vec<String>,
+}
+
+impl Lora {
+    pub fn is_on(&self) -> bool {
+        self.rank.is_some()
+    }
+
+    fn rank_and_alpha(&self) -> Option<(i64, f64)> {
+        self.rank.map(|rank| (rank, self.alpha.unwrap_or(2.0 * rank as f64)))
+    }
+
+    fn add_to(&self, exported: Exported, vars: &Vars, head: &[String]) -> Result<Exported> {
+        let Some((rank, alpha)) = self.rank_and_alpha() else { return Ok(exported) };
+        let is_named =
+            |weight: &str, target: &String| format!(".{weight}").ends_with(&format!(".{target}.weight"));
+        let unused = RefCell::new(self.targets.clone());
+        let adapted = exported.lora(vars.clone(), rank, alpha, |weight| {
+            let is_target =
+                self.targets.is_empty() || self.targets.iter().any(|target| is_named(weight, target));
+            unused.borrow_mut().retain(|target| !is_named(weight, target));
+            is_target && !head.iter().any(|name| name == weight)
+        })?;
+        match unused.into_inner().first() {
+            Some(target) => {
+                Err(Error::user(format!("no linear layer's name ends in {target:?}; check --lora-targets")))
+            }
+            None => Ok(adapted),
+        }
+    }
+}
+
+impl fmt::Display for Lora {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.rank_and_alpha() {
+            Some((rank, alpha)) => {
+                write!(formatter, "rank {rank}, alpha {alpha}, targets {:?}", self.targets)
+            }
+            None => formatter.write_str("off"),
+        }
+    }
+}
+
+pub struct Network {
+    exported: Exported,
+    job: Arc<Job>,
+}
+
+impl Network {
+    pub fn new(vars: &Vars, job: &Arc<Job>) -> Result<Self> {
+        let exported = Exported::load(vars.clone(), &job.imported.folder)?;
+        Ok(Self { exported: job.lora.add_to(exported, vars, &job.imported.head)?, job: job.clone() })
+    }
+
+    pub fn logits(&self, batch: &MicroBatch) -> Result<Tensor> {
+        let imported = &self.job.imported;
+        if let Some(image) = &imported.image {
+            let shape = [image.channels, image.height, image.width].map(i64::from);
+            let pixels = batch
+                .floats(&self.job.input[0], shape.iter().product())?
+                .view([-1, shape[0], shape[1], shape[2]]);
+            let [mean, std] = [&image.mean, &image.std]
+                .map(|values| Tensor::from_slice(values).view([-1, 1, 1]).to(batch.device()));
+            return self.exported.forward(&((pixels * image.scale - mean) / std), batch);
+        }
+        let ([ids, types], mask) = batch.padded(["input_ids", "token_type_ids"])?;
+        let pad = imported.text.as_ref().map_or(0, |text| text.pad_token_id);
+        let ids = ids.to_kind(Kind::Int64).masked_fill(&mask.logical_not(), pad);
+        let mut inputs = vec![("input_ids", &ids), ("attention_mask", &mask), ("token_type_ids", &types)];
+        inputs.retain(|(name, _)| self.exported.inputs().contains(name));
+        let logits = self.exported.call(&inputs, batch)?.remove("logits");
+        logits.ok_or_else(|| Error::user("the graph returns no logits; import the model again"))
+    }
+}

@@ -1,0 +1,206 @@
+//! The loss, the metric and the predictions of each task.
+
+use std::sync::Arc;
+
+use epochflow::arrow::array::{Array, AsArray, ListArray, ListBuilder, StringArray, StringBuilder};
+use epochflow::arrow::datatypes::Int32Type;
+use epochflow::metrics::{Accuracy, Metric};
+use epochflow::nn::Meter;
+use epochflow::prelude::*;
+use epochflow::tch::{Device, Kind, Reduction};
+
+use crate::Job;
+use crate::imported::Task;
+use crate::labels::Labels;
+use crate::network::Network;
+
+/// PyTorch's cross-entropy leaves out a target of this value.
+const IGNORED: i64 = -100;
+
+pub fn model(vars: &Vars, job: &Arc<Job>) -> Result<Box<dyn Model>> {
+    let network = Network::new(vars, job)?;
+    let Some(column) = job.label.clone() else {
+        let eos = job.imported.text.as_ref().and_then(|text| text.eos_token_id);
+        let perplexity = vars.metric("perplexity", Perplexity);
+        return Ok(Box::new(LanguageModel { network, eos, max_length: job.max_length as i64, perplexity }));
+    };
+    let labels = Labels::new(&job.imported, vars.fitted())?;
+    let classifier = Classifier { network, labels, column, accuracy: vars.metric("accuracy", Accuracy) };
+    Ok(match job.imported.task {
+        Task::TokenClassification => Box::new(Tagger { classifier, words: job.input[0].clone() }),
+        _ => Box::new(classifier),
+    })
+}
+
+/// Gives a class to each text, pair or image.
+struct Classifier {
+    network: Network,
+    labels: Labels,
+    column: String,
+    accuracy: Meter,
+}
+
+impl Model for Classifier {
+    fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
+        let column = batch.column(&self.column)?;
+        if column.data_type().is_nested() {
+            return Err(Error::user(format!(
+                "column {:?} holds lists; give --label one class for each row",
+                self.column
+            )));
+        }
+        let classes = Tensor::from_slice(&self.labels.classes(column, batch, |row| row)?).to(batch.device());
+        let logits = self.network.logits(batch)?;
+        self.accuracy.update(&logits, &classes, batch)?;
+        Loss::cross_entropy(&logits, &classes)
+    }
+
+    fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
+        let logits = self.network.logits(batch)?;
+        let names = StringArray::from(self.likeliest(&logits)?);
+        Predictions::new()
+            .column("prediction", Arc::new(names))
+            .tensor("probabilities", &logits.softmax(1, Kind::Float))
+    }
+}
+
+impl Classifier {
+    /// Returns the name of the likeliest class in each row of `logits`.
+    fn likeliest(&self, logits: &Tensor) -> Result<Vec<&str>> {
+        let classes = Vec::<i64>::try_from(logits.argmax(1, false).to(Device::Cpu))?;
+        Ok(classes.into_iter().map(|class| &self.labels.names()[class as usize][..]).collect())
+    }
+}
+
+/// Gives a class to each word, at its first token.
+struct Tagger {
+    classifier: Classifier,
+    words: String,
+}
+
+impl Tagger {
+    /// Returns the logits at each word's first token, and that word's row and index. A word that was cut off has none.
+    fn first_tokens(&self, batch: &MicroBatch) -> Result<(Tensor, Vec<(usize, usize)>)> {
+        let logits = self.classifier.network.logits(batch)?;
+        let length = logits.size()[1];
+        let mut places = Vec::new();
+        let mut words = Vec::new();
+        for (row, word_ids) in lists(batch, "word_ids")?.iter().flatten().enumerate() {
+            let word_ids = word_ids.as_primitive::<Int32Type>().values();
+            for (at, &word) in word_ids.iter().enumerate() {
+                if word >= 0 && (at == 0 || word_ids[at - 1] != word) {
+                    places.push(row as i64 * length + at as i64);
+                    words.push((row, word as usize));
+                }
+            }
+        }
+        Ok((logits.flatten(0, 1).index_select(0, &Tensor::from_slice(&places).to(batch.device())), words))
+    }
+}
+
+impl Model for Tagger {
+    fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
+        let Classifier { labels, column, accuracy, .. } = &self.classifier;
+        let words = lists(batch, &self.words)?;
+        let tags = lists(batch, column)?;
+        let mut classes = Vec::new();
+        for row in 0..batch.len() {
+            let counts = [words, tags].map(|lists| lists.value_length(row));
+            if counts[0] != counts[1] {
+                return Err(batch.error(
+                    row,
+                    format!(
+                        "its words and labels number {} and {}; give each word one label",
+                        counts[0], counts[1]
+                    ),
+                ));
+            }
+            classes.push(labels.classes(&tags.value(row), batch, |_| row)?);
+        }
+        let (logits, words) = self.first_tokens(batch)?;
+        let classes: Vec<_> = words.iter().map(|&(row, word)| classes[row][word]).collect();
+        let classes = Tensor::from_slice(&classes).to(batch.device());
+        accuracy.update(&logits, &classes, batch)?;
+        Loss::masked_cross_entropy(&logits, &classes, &classes.ge(0))
+    }
+
+    fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
+        let words = lists(batch, &self.words)?;
+        let (logits, tagged) = self.first_tokens(batch)?;
+        let mut tagged = tagged.into_iter().zip(self.classifier.likeliest(&logits)?).peekable();
+        let mut tags = ListBuilder::new(StringBuilder::new());
+        for row in 0..batch.len() {
+            let mut tag = |word| tagged.next_if(|(place, _)| *place == (row, word)).map(|(_, name)| name);
+            tags.append_value((0..words.value_length(row) as usize).map(&mut tag));
+        }
+        Ok(Predictions::new().column("prediction", Arc::new(tags.finish())))
+    }
+}
+
+fn lists<'a>(samples: &'a Samples, column: &str) -> Result<&'a ListArray> {
+    samples.column(column)?.as_list_opt().ok_or_else(|| {
+        Error::user(format!("column {column:?} holds no lists; give a list of words and one of labels, in JSON Lines or Parquet"))
+    })
+}
+
+/// Predicts each next token of a text, and then the token that ends it.
+struct LanguageModel {
+    network: Network,
+    eos: Option<i64>,
+    max_length: i64,
+    perplexity: Meter,
+}
+
+impl LanguageModel {
+    /// Returns each row's summed cross-entropy, and how many tokens it has predicted.
+    fn sums(&self, batch: &MicroBatch) -> Result<(Tensor, Tensor)> {
+        let ([ids], mask) = batch.padded(["input_ids"])?;
+        let ids = ids.to_kind(Kind::Int64).masked_fill(&mask.logical_not(), IGNORED);
+        let mut targets = ids.pad([-1, 1], "constant", IGNORED as f64);
+        if let Some(eos) = self.eos {
+            // A text that fills the limit may have been cut, and so does not end there.
+            let is_whole = mask.sum_dim_intlist(1, true, None).lt(self.max_length);
+            let is_last = mask.logical_and(&targets.eq(IGNORED));
+            targets = targets.masked_fill(&is_last.logical_and(&is_whole).logical_and(&ids.ne(eos)), eos);
+        }
+        let logits = self.network.logits(batch)?.to_kind(Kind::Float).flatten(0, 1);
+        let terms = logits.f_cross_entropy_loss::<Tensor>(
+            &targets.view([-1]),
+            None,
+            Reduction::None,
+            IGNORED,
+            0.0,
+        )?;
+        Ok((
+            terms.view_as(&targets).sum_dim_intlist(1, false, None),
+            targets.ne(IGNORED).sum_dim_intlist(1, false, None),
+        ))
+    }
+}
+
+impl Model for LanguageModel {
+    fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
+        let (sums, tokens) = self.sums(batch)?;
+        self.perplexity.update(&sums, &tokens, batch)?;
+        Ok(Loss::counted(&sums.sum(None), tokens.sum(None).double_value(&[]))?.named("cross_entropy"))
+    }
+
+    fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
+        let (sums, tokens) = self.sums(batch)?;
+        Predictions::new().tensor("log_likelihood", &-sums)?.tensor("tokens", &tokens)
+    }
+}
+
+/// It takes each row's summed cross-entropy and its number of tokens.
+#[derive(Debug)]
+struct Perplexity;
+
+impl Metric for Perplexity {
+    fn measure(&self, sums: &Tensor, tokens: &Tensor) -> Result<Vec<f64>> {
+        Ok([sums, tokens].map(|values| values.sum(Kind::Double).double_value(&[])).into())
+    }
+
+    fn value(&self, total: &[f64]) -> f64 {
+        (total[0] / total[1]).exp()
+    }
+}

@@ -1,0 +1,103 @@
+//! Matches a recipe's patterns with a model's tensors.
+
+use std::sync::Arc;
+
+use super::optimizer::Optimizer;
+use super::recipe::{Recipe, Rule};
+use crate::nn::{BatchNormModes, Weights, name_matches};
+use crate::{Error, Result};
+
+/// The names that PyTorch gives to the buffers of a BatchNorm layer.
+const BATCH_NORM_BUFFERS: [&str; 3] = ["running_mean", "running_var", "num_batches_tracked"];
+
+/// What a recipe does with each tensor of a model.
+pub(crate) struct Assignment {
+    /// Each parameter's group.
+    pub(crate) groups: Vec<usize>,
+    /// Each parameter's optimizer, or `None` if it is frozen.
+    pub(crate) optimizers: Vec<Option<Arc<dyn Optimizer>>>,
+    /// The first group that trains a parameter. Its rate is the one in the logs.
+    pub(crate) logged_group: usize,
+    pub(crate) batch_norm_modes: Arc<BatchNormModes>,
+}
+
+impl Recipe {
+    pub(crate) fn assign(&self, weights: &Weights) -> Result<Assignment> {
+        let names: Vec<_> = weights.parameters().iter().map(|one| one.name.as_str()).collect();
+        let mut patterns = self.groups.iter().map(|group| &group.pattern).chain(&self.no_decay);
+        if let Some(pattern) =
+            patterns.find(|pattern| !names.iter().any(|name| weights.matches(pattern, name)))
+        {
+            let some = &names[..names.len().min(4)];
+            return Err(Error::settings(format!(
+                "no parameter matches {pattern:?}; their names are like {some:?}"
+            )));
+        }
+        let groups = self.groups_of(weights);
+        let without_decay: Vec<_> = (0..self.groups.len())
+            .map(|group| self.optimizer(group)?.without_weight_decay().map(Arc::from))
+            .collect();
+        let optimizer = |(name, &group): (&&str, &usize)| {
+            match self.optimizer(group) {
+            Some(optimizer) if self.no_decay.iter().any(|pattern| weights.matches(pattern, name)) => {
+                without_decay[group].clone().map(Some).ok_or_else(|| {
+                    Error::settings(format!(
+                        "no_decay names {name:?}, but {optimizer:?} cannot turn its decay off; implement Optimizer::without_weight_decay"
+                    ))
+                })
+            }
+            optimizer => Ok(optimizer.cloned()),
+        }
+        };
+        Ok(Assignment {
+            optimizers: names.iter().zip(&groups).map(optimizer).collect::<Result<_>>()?,
+            logged_group: self.logged_group(&groups),
+            batch_norm_modes: Arc::new(self.batch_norm_modes(weights)?),
+            groups,
+        })
+    }
+
+    /// Returns the rate that the logged group's schedule starts from. `main` replaces the main optimizer's.
+    pub(crate) fn base_rate(&self, main: Option<f64>, weights: &Weights) -> f64 {
+        let group = self.logged_group(&self.groups_of(weights));
+        main.filter(|_| group == 0)
+            .unwrap_or_else(|| self.optimizer(group).expect("it trains").learning_rate())
+    }
+
+    fn groups_of(&self, weights: &Weights) -> Vec<usize> {
+        let group = |name: &str| {
+            let last = self.groups.iter().rposition(|group| weights.matches(&group.pattern, name));
+            last.filter(|&at| !matches!(self.groups[at].rule, Rule::Unfreeze)).unwrap_or(0)
+        };
+        weights.parameters().iter().map(|parameter| group(&parameter.name)).collect()
+    }
+
+    fn logged_group(&self, groups: &[usize]) -> usize {
+        groups.iter().copied().filter(|&group| self.optimizer(group).is_some()).min().unwrap_or(0)
+    }
+
+    fn batch_norm_modes(&self, weights: &Weights) -> Result<BatchNormModes> {
+        let mut modes = BatchNormModes::default();
+        let mut is_used: Vec<_> = self.batch_norm.iter().map(|(pattern, _)| pattern == "*").collect();
+        for (index, name) in weights.buffer_names().enumerate() {
+            let (layer, buffer) = name.rsplit_once('.').unwrap_or(("", name));
+            let mut chosen = None;
+            for ((pattern, mode), is_used) in self.batch_norm.iter().zip(&mut is_used) {
+                if BATCH_NORM_BUFFERS.contains(&buffer)
+                    && (name_matches(pattern, layer) || name_matches(pattern, name))
+                {
+                    *is_used = true;
+                    chosen = Some((index, *mode));
+                }
+            }
+            modes.buffers.extend(chosen);
+        }
+        if let Some(((pattern, _), _)) = self.batch_norm.iter().zip(is_used).find(|(_, is_used)| !is_used) {
+            return Err(Error::settings(format!(
+                "no BatchNorm layer matches {pattern:?}; name a layer that has a running_mean, or give \"*\""
+            )));
+        }
+        modes.others = self.batch_norm.iter().rfind(|(pattern, _)| pattern == "*").map(|(_, mode)| *mode);
+        Ok(modes)
+    }
+}

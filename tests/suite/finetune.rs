@@ -1,0 +1,218 @@
+//! `epochflow import` and `finetune` on tiny models, against transformers.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use epochflow::tch::Tensor;
+
+use crate::processes::{CHECKOUT, Ended, FINETUNE, Running, Scratch, hugging_face, wait_until};
+use crate::support::*;
+
+const TEXTS: &str = "--train train.jsonl --eval test.jsonl";
+const IMAGES: &str = "--train train --eval test";
+const TRAINING: &str = "--batch-size 8 --lr 0.01 --micro-batches 4";
+
+/// Runs a copy of the two programs, as `make install` leaves them, with no Python on the path but the checkout's.
+pub fn import(scratch: &Scratch, arguments: &str) -> Ended {
+    let built = Path::new(env!("CARGO_BIN_EXE_epochflow"));
+    fs::create_dir_all(scratch.path("bin")).unwrap();
+    for name in
+        ["epochflow", "epochflow-tools"].into_iter().filter(|name| !scratch.path("bin").join(name).exists())
+    {
+        // A file that this process has just written could be busy in a child that another test forks.
+        Running::start(Command::new("cp").arg(built.with_file_name(name)).arg(scratch.path("bin")))
+            .wait()
+            .succeeded();
+    }
+    let mut command = Command::new(scratch.path("bin/epochflow"));
+    command.current_dir(scratch.path("")).env("PATH", Path::new(CHECKOUT).join(".venv/bin"));
+    Running::start(command.arg("import").args(arguments.split_whitespace())).wait()
+}
+
+pub fn finetune(scratch: &Scratch, arguments: &str) -> Ended {
+    scratch.run(FINETUNE, 1, arguments)
+}
+
+/// Each of `runs` is `RUN:TASK:DATA`. Its result must load in its own library, and score there as it did here.
+pub fn check_scores(scratch: &Scratch, runs: &[&str], tolerance: f64) {
+    for (run, theirs) in hugging_face("score", &scratch.path(""), runs).as_object().unwrap() {
+        let ours = scratch.json(&format!("{run}/eval.json"));
+        let [loss, expected] = [&ours, theirs].map(|scores| scores["loss"].as_f64().unwrap());
+        println!("{run}: a loss of {loss} here, and {expected} there");
+        assert!((loss - expected).abs() < tolerance, "{run}: {ours} against {theirs}");
+        match ours["perplexity"].as_f64() {
+            Some(perplexity) => assert!((perplexity.ln() - loss).abs() < 1e-6),
+            None => assert_eq!(ours["accuracy"], theirs["accuracy"], "{run}"),
+        }
+    }
+}
+
+/// Trains into the folder `{model}-run`, and again on other workers and through a kill.
+fn check_same(scratch: &Scratch, model: &str, data: &str) {
+    let arguments = |out: &str| format!("--model {model} {data} {TRAINING} --epochs 4 --out {model}-{out}");
+    let first = finetune(scratch, &arguments("run")).succeeded();
+    assert!(!first.stderr.contains("warning"), "{first:?}");
+    finetune(scratch, &(arguments("threads") + " -w 3")).succeeded();
+    scratch.run(FINETUNE, 2, &arguments("processes")).succeeded();
+    let running = scratch.launch(FINETUNE, &(arguments("killed") + " -w 2 --checkpoint-every 1"));
+    let logged =
+        || fs::read_to_string(scratch.path(&format!("{model}-killed/steps.jsonl"))).unwrap_or_default();
+    wait_until(|| logged().lines().count() >= 4);
+    drop(running);
+    let resumed = finetune(scratch, &(arguments("killed") + " -w 3 --resume")).succeeded();
+    assert_says(resumed.stderr, &["resuming"]);
+    let saved = |out: &str| scratch.bytes(&format!("{model}-{out}/pretrained/model.safetensors"));
+    assert!(["threads", "processes", "killed"].iter().all(|out| saved(out) == saved("run")), "{model}");
+    let losses: Vec<_> = scratch
+        .lines(&format!("{model}-run/epochs.jsonl"))
+        .iter()
+        .map(|line| line["loss"].as_f64().unwrap())
+        .collect();
+    assert!(losses[3] < losses[0], "{model}: {losses:?}");
+}
+
+/// Returns the names of the tensors in a run's result that differ from the imported ones.
+fn changed(scratch: &Scratch, model: &str, run: &str) -> Vec<String> {
+    let read = |folder: &str| {
+        let tensors = Tensor::read_safetensors(scratch.path(folder).join("model.safetensors")).unwrap();
+        std::collections::BTreeMap::from_iter(tensors)
+    };
+    let before = read(model);
+    let after = read(&format!("{run}/pretrained"));
+    assert!(before.keys().eq(after.keys()));
+    after.into_iter().filter(|(name, tensor)| *tensor != before[name]).map(|(name, _)| name).collect()
+}
+
+#[test]
+fn bert_classifies_texts_pairs_and_words() {
+    let scratch = Scratch::new();
+    hugging_face("prepare", &scratch.path(""), &["bert", "tagger"]);
+    let imported =
+        import(&scratch, "bert-source --task text-classification --labels 3 --out bert").succeeded();
+    assert_says(imported.stderr, &["these weights are new", "classifier.weight"]);
+    check_same(&scratch, "bert", TEXTS);
+    let labels = scratch.json("bert-run/pretrained/config.json")["id2label"].clone();
+    assert_eq!(labels, serde_json::json!({"0": "food", "1": "travel", "2": "weather"}));
+
+    let pairs =
+        finetune(&scratch, &format!("--model bert {TEXTS} {TRAINING} --input text other --out pairs"))
+            .succeeded();
+    assert_says(pairs.stderr, &["train.jsonl", "the limit is 40", "truncated"]);
+    finetune(&scratch, &format!("--model tagger {TEXTS} {TRAINING} -w 2 --out tags")).succeeded();
+    finetune(&scratch, &format!("--model bert {TEXTS} {TRAINING} --lora 2 --lora-targets query --out lora"))
+        .succeeded();
+    let query = |layer| format!("bert.encoder.layer.{layer}.attention.self.query.weight");
+    assert_eq!(
+        changed(&scratch, "bert", "lora"),
+        [&query(0), &query(1), "classifier.bias", "classifier.weight"]
+    );
+    let runs = [
+        "bert-run:text-classification:test.jsonl",
+        "pairs:pairs:test.jsonl",
+        "tags:token-classification:test.jsonl",
+        "lora:text-classification:test.jsonl",
+    ];
+    check_scores(&scratch, &runs, 1e-5);
+    check_predictions(&scratch);
+    check_refusals(&scratch);
+}
+
+fn check_predictions(scratch: &Scratch) {
+    let predicted = |arguments: &str| {
+        finetune(scratch, &format!("{arguments} --eval test.jsonl --predict -w 2")).succeeded();
+        let out = arguments.rsplit(' ').next().unwrap();
+        rows_of(epochflow::Source::files([scratch.path(out).join("predictions")]).columns(["prediction"]))
+            .unwrap()
+    };
+    let rows = scratch.lines("test.jsonl");
+    let right = predicted("--model bert --out bert-run")
+        .iter()
+        .zip(&rows)
+        .filter(|(found, row)| row["label"] == found[..])
+        .count();
+    assert_eq!(right as f64 / 13.0, scratch.json("bert-run/eval.json")["accuracy"]);
+    for (tags, row) in predicted("--model tagger --out tags").iter().zip(&rows) {
+        assert_eq!(tags.split(',').count(), row["tokens"].as_array().unwrap().len());
+    }
+}
+
+fn check_refusals(scratch: &Scratch) {
+    scratch.write("unseen.csv", "text,label\nrain,weather\ngoal,sport\n");
+    scratch.write("uneven.jsonl", r#"{"tokens": ["a", "b"], "ner_tags": ["O"]}"#);
+    for (arguments, parts) in [
+        (
+            "--model bert --train train.jsonl --eval unseen.csv --epochs 1",
+            &["unseen.csv", "no training row has the label \"sport\""][..],
+        ),
+        ("--model bert --train train.jsonl --label text", &["labels, such as", "the model 3", "--labels"]),
+        ("--model bert --train train.jsonl --max-length 41", &["at most 40 tokens"]),
+        (
+            "--model bert --train train.jsonl --max-length 5 --too-long error",
+            &["train.jsonl", "the limit is 5"],
+        ),
+        (
+            "--model bert --train train.jsonl --lora 2 --lora-targets query q_proj",
+            &["\"q_proj\"", "--lora-targets"],
+        ),
+        ("--model bert", &["give --train"]),
+        ("--model bert-source --train train.jsonl", &["epochflow import"]),
+        ("--model tagger --train uneven.jsonl", &["uneven.jsonl", "number 2 and 1"]),
+        ("--model tagger --train train.jsonl --input text --label label", &["\"text\" holds no lists"]),
+    ] {
+        finetune(scratch, arguments).failed(2, parts);
+    }
+}
+
+#[test]
+fn gpt2_and_llama_learn_the_next_token() {
+    let scratch = Scratch::new();
+    hugging_face("prepare", &scratch.path(""), &["gpt2", "llama"]);
+    check_same(&scratch, "gpt2", TEXTS);
+    check_same(&scratch, "llama", TEXTS);
+    finetune(&scratch, &format!("--model gpt2 {TEXTS} {TRAINING} --lora 2 --out lora")).succeeded();
+    // Each of the two blocks has four `Conv1D` layers, and the output layer is tied to the embedding.
+    assert_eq!(changed(&scratch, "gpt2", "lora").len(), 8);
+    let runs =
+        ["gpt2-run:causal-lm:test.jsonl", "llama-run:causal-lm:test.jsonl", "lora:causal-lm:test.jsonl"];
+    check_scores(&scratch, &runs, 1e-5);
+}
+
+#[test]
+fn vit_and_resnet_classify_folders_of_images() {
+    let scratch = Scratch::new();
+    hugging_face("prepare", &scratch.path(""), &["vit", "resnet"]);
+    check_same(&scratch, "vit", IMAGES);
+    check_same(&scratch, "resnet", IMAGES);
+    // Pillow rounds a scaled image between its two passes, so some pixels differ by a level.
+    check_scores(
+        &scratch,
+        &["vit-run:image-classification:test", "resnet-run:image-classification:test"],
+        2e-3,
+    );
+}
+
+#[test]
+fn a_failed_import_says_what_to_do_and_leaves_nothing() {
+    let scratch = Scratch::new();
+    let bare =
+        Command::new("python3").args(["-m", "venv", "--without-pip"]).arg(scratch.path("bare")).status();
+    assert!(bare.unwrap().success());
+    scratch.write("taken/notes.txt", "");
+    scratch.write("empty/config.json", r#"{"model_type": "bert"}"#);
+    for (arguments, parts) in [
+        (
+            "x --out new --python bare/bin/python",
+            &["lacks torch and transformers", "pip install torch==2.11.0 transformers"][..],
+        ),
+        ("x --out new --python none", &["\"none\" does not run as Python"]),
+        ("x --out taken", &["\"taken\" is in the way"]),
+        ("x --out new --labels 3", &["leave out --labels"]),
+        ("empty --out new", &["cannot load the model", "model.safetensors", "nothing was written"]),
+    ] {
+        let ended = import(&scratch, &format!("{arguments} --task causal-lm"));
+        assert_eq!(ended.status, Some(2));
+        assert_says(ended.stderr, parts);
+    }
+    assert_eq!(fs::read_dir(scratch.path("")).unwrap().count(), 4);
+}
