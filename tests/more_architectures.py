@@ -14,6 +14,7 @@ import hugging_face
 import tiny_models
 import torch
 import transformers as T
+from PIL import Image
 
 PROGRAMS = Path(__file__).parent.parent / "target/release"
 TEXT = tiny_models.ENCODER | {"max_position_embeddings": 64, "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
@@ -91,7 +92,7 @@ def attempt(folder, name, task, settings):
         raise RuntimeError("the bytes differ between 1 and 3 workers")
     theirs = hugging_face.score(folder, f"{name}-1:{task}:{test}")[f"{name}-1"]["loss"]
     ours = json.loads((folder / f"{name}-1/eval.json").read_text())["loss"]
-    if abs(ours - theirs) > (2e-3 if images else 1e-5):
+    if abs(ours - theirs) > 1e-5:
         raise RuntimeError(f"the loss is {ours} here, and {theirs} in transformers")
 
 
@@ -100,6 +101,9 @@ if __name__ == "__main__":
     T.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         tiny_models.write_data(Path(folder))
+        # Pillow rounds a scaled image otherwise, and a random network magnifies that.
+        for path in Path(folder).glob("*/*/*.png"):
+            Image.open(path).resize((32, 32)).save(path)
         for task, architectures in ARCHITECTURES.items():
             for name in [name for name in architectures if name in (sys.argv[1:] or architectures)]:
                 try:

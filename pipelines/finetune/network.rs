@@ -9,6 +9,10 @@ use epochflow::prelude::*;
 use epochflow::tch::Kind;
 
 use crate::Job;
+use crate::imported::Task;
+
+/// The graphs of some classifiers hold only from this many tokens on.
+const SHORTEST: i64 = 3;
 
 #[derive(clap::Args, Clone)]
 pub struct Lora {
@@ -88,6 +92,8 @@ impl Network {
             return self.exported.forward(&((pixels * image.scale - mean) / std), batch);
         }
         let ([ids, types], mask) = batch.padded(["input_ids", "token_type_ids"])?;
+        let missing = if imported.task == Task::TextClassification { (SHORTEST - ids.size()[1]).max(0) } else { 0 };
+        let [ids, types, mask] = [ids, types, mask].map(|tensor| tensor.constant_pad_nd([0, missing]));
         let pad = imported.text.as_ref().map_or(0, |text| text.pad_token_id);
         let ids = ids.to_kind(Kind::Int64).masked_fill(&mask.logical_not(), pad);
         let mut inputs = vec![("input_ids", &ids), ("attention_mask", &mask), ("token_type_ids", &types)];

@@ -34,7 +34,9 @@ fn the_losses_are_those_of_pytorchs_autocast_and_the_weights_stay_in_f32() {
         let error =
             |found: &[f64], step: usize| (found[step] / theirs["losses"][step].as_f64().unwrap() - 1.0).abs();
         println!("{precision}: {ours:?} against {} and {exact:?} in f32", theirs["losses"]);
-        assert!(error(&ours, 0) < 1e-6 && error(&exact, 0) > 1e-5 && error(&ours, 1) < 1e-3);
+        assert!(error(&ours, 0) < 1e-6 && error(&ours, 1) < 1e-3);
+        // The rounding errors of one step may cancel, as they do with AVX-512's own `f16`.
+        assert!((0..2).any(|step| error(&exact, step) > error(&ours, step) + 1e-5));
         assert_eq!(theirs["types"], serde_json::json!(["torch.float32", "torch.int64"]));
     }
 }

@@ -23,7 +23,8 @@ Example = Callable[[int, int], dict[str, Any]]
 # The sizes differ from each other and from usual widths, so that no two are taken for equal.
 EXPORTED_SHAPE = (3, 11)
 CHECKED_SHAPES = [(5, 19), (2, 2)]
-# Guards are tried on every size up to this one.
+# Guards are tried on every length between these two. BART's classifier needs 3, so `finetune` pads to that.
+SHORTEST = 3
 TRIED_SIZES = 8192
 
 
@@ -95,7 +96,7 @@ def check_guards(guards: list[str], inputs: dict[str, Any], longest: int | None)
     rows, length = EXPORTED_SHAPE
     if guard := next(filter(None, (failing(size, length) for size in range(2, 1025))), None):
         raise Refusal(f"the graph holds only where {guard}; choose a model that takes any number of rows")
-    for size in [*range(2, min(longest, TRIED_SIZES)), longest] if longest else []:
+    for size in [*range(SHORTEST, min(longest, TRIED_SIZES)), longest] if longest else []:
         if guard := failing(rows, size):
             if size <= 2 * length:
                 raise Refusal(f"the graph holds only where {guard}; choose a model that takes any length")
