@@ -6,7 +6,7 @@ DATA ?= ../shared/data
 
 # Where `install` puts the programs.
 PREFIX ?= $(HOME)/.local
-PROGRAMS := epochflow epochflow-tools autoencoder classifier wide_and_deep river finetune
+PROGRAMS := epochflow epochflow-tools autoencoder classifier wide_and_deep river finetune gpt
 
 .PHONY: build setup demo install test test-release test-data test-cluster test-adoption test-manual fuzz lint bench
 .NOTPARALLEL:
@@ -68,8 +68,8 @@ lint:
 	.venv/bin/python -m mypy
 
 bench: build
-	@$(SETUP) --tools test models --petastorm
-	cargo build $(CARGO_FLAGS) --example bench_table --example bench_step
+	@$(SETUP) --tools test models bench --petastorm
+	cargo build $(CARGO_FLAGS) --example bench_table --example bench_step --example bench_tokens
 	.venv/bin/python benches/loading.py --petastorm .venv-petastorm/bin/python
 	.venv/bin/python benches/checkpoints.py --mnist "$(DATA)/mnist"
 	.venv/bin/python benches/run.py --mnist "$(DATA)/mnist"
@@ -78,4 +78,5 @@ bench: build
 	.venv/bin/python benches/flat.py --mnist "$(DATA)/mnist"
 	.venv/bin/python benches/workloads.py
 	.venv/bin/python benches/fine_tuning.py --banking77 "$(DATA)/banking77"
+	.venv/bin/python benches/text.py --data "$(DATA)"
 	.venv/bin/python benches/growth.py

@@ -6,7 +6,6 @@ It downloads the model. Run nothing else meanwhile.
 import argparse
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from programs import CHECKOUT, DEADLINE_SECONDS, Programs, rate
+from programs import CHECKOUT, DEADLINE_SECONDS, Programs, measured, rate
 from turns import compare
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -22,18 +21,9 @@ PROGRAMS = Programs().directory
 BATCH = 32
 
 
-def run(folder: Path, *command: object, seconds: int = DEADLINE_SECONDS) -> tuple[str, float]:
-    """Returns a command's output, and the peak MB of its largest process."""
-    words = list(map(str, ["/usr/bin/time", "-qf", "%M", "-o", folder / "peak", *command]))
-    done = subprocess.run(words, check=False, capture_output=True, text=True, timeout=seconds)
-    if done.returncode != 0:
-        sys.exit(done.stderr)
-    return done.stdout, int((folder / "peak").read_text()) * 1024 / 1e6
-
-
 def finetune(model: Path, folder: Path, *flags: object) -> tuple[float, float]:
     shared = ["--model", model, "--label", "category", "--batch-size", BATCH, "--lr", 3e-4, "--out", folder / "run"]
-    _, peak = run(folder, PROGRAMS / "finetune", *shared, *flags, seconds=6 * DEADLINE_SECONDS)
+    _, peak = measured(folder, PROGRAMS / "finetune", *shared, *flags, seconds=6 * DEADLINE_SECONDS)
     return rate(folder), peak
 
 
@@ -44,7 +34,7 @@ def in_turns(model: Path, sample: Path, steps: int, rounds: int) -> None:
     def peer(*flags: object) -> Callable[[Path], tuple[float, float]]:
         def entrant(folder: Path) -> tuple[float, float]:
             script = [sys.executable, CHECKOUT / "benches/peers/finetune.py", "--model", MODEL, "--train", sample]
-            output, peak = run(folder, *script, "--steps", steps, *flags)
+            output, peak = measured(folder, *script, "--steps", steps, *flags)
             return json.loads(output)["rows_per_s"], peak
 
         return entrant
@@ -84,7 +74,7 @@ def main() -> None:
         folder = Path(name)
         model = folder / "model"
         task = ["--task", "text-classification", "--labels", 77, "--python", sys.executable]
-        run(folder, PROGRAMS / "epochflow", "import", MODEL, *task, "--out", model)
+        measured(folder, PROGRAMS / "epochflow", "import", MODEL, *task, "--out", model)
         train = args.banking77 / "train.csv"
         pd.read_csv(train).sample(args.steps * BATCH, random_state=0).to_csv(folder / "sample.csv", index=False)
         if args.rounds > 0:

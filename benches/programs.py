@@ -21,6 +21,15 @@ def peer_rate(script: str, *flags: object) -> float:
     return float(json.loads(done.stdout)["rows_per_s"])
 
 
+def measured(folder: Path, *command: object, seconds: int = DEADLINE_SECONDS) -> tuple[str, float]:
+    """Returns a command's output, and the peak MB of its largest process."""
+    words = list(map(str, ["/usr/bin/time", "-qf", "%M", "-o", folder / "peak", *command]))
+    done = subprocess.run(words, check=False, capture_output=True, text=True, timeout=seconds)
+    if done.returncode != 0:
+        sys.exit(done.stderr)
+    return done.stdout, int((folder / "peak").read_text()) * 1024 / 1e6
+
+
 @dataclass
 class Programs:
     """Where they are, and the variables that they get besides ours."""

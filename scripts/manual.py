@@ -48,7 +48,7 @@ def furnish(scratch: Path, data: Path) -> None:
     links = {name: CHECKOUT / name for name in ["target", "pipelines", ".venv"]}
     links |= {name: data / "adult" / name for name in ["adult.data", "adult.test"]}
     links |= {"river.csv": data / "river/river.csv", "distances.npz": data / "river/dist_matrix_real_4seg.npz"}
-    links |= {"banking77": data / "banking77", "examples": CHECKOUT / "examples"}
+    links |= {name: data / name for name in ["banking77", "shakespeare"]} | {"examples": CHECKOUT / "examples"}
     for name, target in links.items():
         check(target.exists(), f"{target} exists")
         (scratch / name).symlink_to(target)

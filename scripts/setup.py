@@ -31,6 +31,7 @@ TOOLS = {
     ],
     # Any other torchvision would bring another torch.
     "models": ["torchvision==0.26.0", "timm", "pandas"],
+    "bench": ["datasets"],
     "lint": ["ruff==0.17.8", "mypy==2.5.0"],
 }
 CHECKOUT = Path(__file__).resolve().parent.parent

@@ -64,6 +64,8 @@ mod manual {
     struct Operators;
     #[doc = include_str!("../docs/pipelines.md")]
     struct Pipelines;
+    #[doc = include_str!("../docs/text.md")]
+    struct Text;
     #[doc = include_str!("../docs/pytorch-models.md")]
     struct PytorchModels;
 }
@@ -73,7 +75,7 @@ mod manual {
 /// What serde makes of these types may change. The run directory's logs are the stable form.
 pub mod reports {
     pub use crate::run::Report;
-    pub use crate::state::{Audit, Epoch, Evaluation, Step, Usage};
+    pub use crate::state::{Audit, Epoch, Evaluation, SourceAudit, Step, Usage};
 }
 
 /// What most programs need. It has no Timely names, so Timely's can be imported beside it.

@@ -83,11 +83,13 @@ def load(kind, path):
 def score_rows(path, task, rows):
     """Returns the logits and the targets of each row, which goes through the model alone and so has no padding."""
     tokenizer = T.AutoTokenizer.from_pretrained(path)
-    if task == "causal-lm":
+    if task in ["causal-lm", "completion"]:
         model = load(T.AutoModelForCausalLM, path)
         for row in rows:
-            ids = torch.tensor([[*tokenizer(row["text"]).input_ids, tokenizer.eos_token_id]])
-            yield model(input_ids=ids[:, :-1]).logits[0], ids[0, 1:]
+            prompt = tokenizer(row["other"]).input_ids if task == "completion" else []
+            end = tokenizer.eos_token_id
+            ids = torch.tensor([[end, *prompt, *tokenizer(row["text"]).input_ids, end]])
+            yield model(input_ids=ids[:, :-1]).logits[0, len(prompt) :], ids[0, 1 + len(prompt) :]
         return
     tags = task == "token-classification"
     model = load(T.AutoModelForTokenClassification if tags else T.AutoModelForSequenceClassification, path)

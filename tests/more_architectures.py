@@ -41,6 +41,7 @@ ARCHITECTURES = {
         "qwen2": DECODER,
         "bart": TEXT | SEQUENCE,
         "longformer": TEXT | {"attention_window": 8, "sep_token_id": 3},
+        "xlnet": {"vocab_size": tiny_models.VOCABULARY, "d_model": 16, "n_layer": 1, "n_head": 4, "d_inner": 24},
     },
     "token-classification": {"t5": TEXT | {"d_ff": 24, "d_kv": 4}},
     "causal-lm": {

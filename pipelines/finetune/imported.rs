@@ -13,6 +13,10 @@ const FORMAT: u64 = 1;
 const SETTINGS: &str = "epochflow.json";
 const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
+/// The folder of the result, within the run directory.
+pub const PRETRAINED: &str = "pretrained";
+/// This empty file marks a result, which a later one may replace.
+const MARK: &str = ".finetune";
 
 #[derive(Deserialize)]
 pub struct Imported {
@@ -47,7 +51,12 @@ pub enum Task {
 pub struct Text {
     pub max_length: usize,
     pub pad_token_id: i64,
-    pub eos_token_id: Option<i64>,
+    /// A language model has these as the input before a text, and as the label after it.
+    start_token_id: Option<u32>,
+    eos_token_id: Option<u32>,
+    /// Whether the graphs keep the documents of a sequence apart, by their positions.
+    #[serde(default)]
+    pub separates_documents: bool,
 }
 
 #[derive(Deserialize)]
@@ -111,6 +120,24 @@ impl Imported {
         Ok(Self { folder: folder.to_owned(), config: read_json(&folder.join(CONFIG))?, files, ..imported })
     }
 
+    /// Returns a language model's start token and its end token.
+    pub fn start_and_end(&self) -> Result<[u32; 2]> {
+        let tokens = self.text.as_ref().and_then(|text| Some([text.start_token_id?, text.eos_token_id?]));
+        tokens.ok_or_else(|| damaged(&self.folder.join(SETTINGS), "it names no start or end token"))
+    }
+
+    /// Takes the classes of a saved model, if there is one in `folder` with as many. Its head is the one in use.
+    pub fn take_labels_of(&mut self, folder: &Path) {
+        let config: Value = read_json(&folder.join(CONFIG)).unwrap_or_default();
+        let name = |class: usize| {
+            config["id2label"][class.to_string()].as_str().or(config["label_names"][class].as_str())
+        };
+        let names: Vec<_> = (0..).map_while(name).map(str::to_owned).collect();
+        if names.len() == self.labels.len() {
+            self.labels = names;
+        }
+    }
+
     /// Writes the folder `out`, which appears whole and takes the place of an earlier one.
     pub fn save_pretrained(&self, weights: &Weights, labels: Option<&[String]>, out: &Path) -> Result<()> {
         let cannot_write = |cause: std::io::Error| {
@@ -120,6 +147,7 @@ impl Imported {
         let unfinished = out.with_file_name(".pretrained");
         let remove = |folder: &Path| if folder.exists() { fs::remove_dir_all(folder) } else { Ok(()) };
         remove(&unfinished).and_then(|()| fs::create_dir(&unfinished)).map_err(cannot_write)?;
+        fs::write(unfinished.join(MARK), "").map_err(cannot_write)?;
         weights.save_merged(unfinished.join(WEIGHTS))?;
         let config = format!("{:#}\n", Value::Object(self.config_with(labels)));
         fs::write(unfinished.join(CONFIG), config).map_err(cannot_write)?;
@@ -127,12 +155,16 @@ impl Imported {
             .iter()
             .try_for_each(|(name, bytes)| fs::write(unfinished.join(name), bytes))
             .map_err(cannot_write)?;
+        check_replaceable(out)?;
         remove(out).and_then(|()| fs::rename(&unfinished, out)).map_err(cannot_write)
     }
 
     fn config_with(&self, labels: Option<&[String]>) -> serde_json::Map<String, Value> {
         let mut config = self.config.clone();
         let Some(labels) = labels else { return config };
+        if config.contains_key("problem_type") {
+            config.insert("problem_type".to_owned(), json!("single_label_classification"));
+        }
         // A model of timm has its own key for them.
         if config.get("model_type") == Some(&json!("timm_wrapper")) {
             config.insert("label_names".to_owned(), json!(labels));
@@ -147,6 +179,16 @@ impl Imported {
             .insert("label2id".to_owned(), numbered().map(|(id, name)| (name.clone(), json!(id))).collect());
         config
     }
+}
+
+/// Refuses to write a result where something else is.
+pub fn check_replaceable(out: &Path) -> Result<()> {
+    if out.exists() && !out.join(MARK).exists() {
+        return Err(Error::user(format!(
+            "{out:?} is in the way of the result, and finetune did not write it; move it, or choose another --out"
+        )));
+    }
+    Ok(())
 }
 
 fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {

@@ -8,8 +8,8 @@ use epochflow::nn::Exported;
 use epochflow::prelude::*;
 use epochflow::tch::Kind;
 
-use crate::Job;
 use crate::imported::Task;
+use crate::job::Job;
 
 /// The graphs of some classifiers hold only from this many tokens on.
 const SHORTEST: i64 = 3;
@@ -92,11 +92,17 @@ impl Network {
             return self.exported.forward(&((pixels * image.scale - mean) / std), batch);
         }
         let ([ids, types], mask) = batch.padded(["input_ids", "token_type_ids"])?;
-        let missing = if imported.task == Task::TextClassification { (SHORTEST - ids.size()[1]).max(0) } else { 0 };
+        let missing =
+            if imported.task == Task::TextClassification { (SHORTEST - ids.size()[1]).max(0) } else { 0 };
         let [ids, types, mask] = [ids, types, mask].map(|tensor| tensor.constant_pad_nd([0, missing]));
         let pad = imported.text.as_ref().map_or(0, |text| text.pad_token_id);
         let ids = ids.to_kind(Kind::Int64).masked_fill(&mask.logical_not(), pad);
-        let mut inputs = vec![("input_ids", &ids), ("attention_mask", &mask), ("token_type_ids", &types)];
+        self.call(&[("input_ids", &ids), ("attention_mask", &mask), ("token_type_ids", &types)], batch)
+    }
+
+    /// Returns the logits for those of the inputs that the graph takes.
+    pub fn call(&self, inputs: &[(&str, &Tensor)], batch: &MicroBatch) -> Result<Tensor> {
+        let mut inputs = inputs.to_vec();
         inputs.retain(|(name, _)| self.exported.inputs().contains(name));
         let logits = self.exported.call(&inputs, batch)?.remove("logits");
         logits.ok_or_else(|| Error::user("the graph returns no logits; import the model again"))

@@ -1,30 +1,25 @@
-//! The loss, the metric and the predictions of each task.
+//! The loss, the metric and the predictions of each classification task.
 
 use std::sync::Arc;
 
 use epochflow::arrow::array::{Array, AsArray, ListArray, ListBuilder, StringArray, StringBuilder};
 use epochflow::arrow::datatypes::Int32Type;
-use epochflow::metrics::{Accuracy, Metric};
+use epochflow::metrics::Accuracy;
 use epochflow::nn::Meter;
 use epochflow::prelude::*;
-use epochflow::tch::{Device, Kind, Reduction};
+use epochflow::tch::{Device, Kind};
 
-use crate::Job;
 use crate::imported::Task;
-use crate::labels::Labels;
+use crate::job::Job;
+use crate::labels::{IGNORED, Labels, discrete};
+use crate::language_model::LanguageModel;
 use crate::network::Network;
-
-/// PyTorch's cross-entropy leaves out a target of this value.
-const IGNORED: i64 = -100;
 
 pub fn model(vars: &Vars, job: &Arc<Job>) -> Result<Box<dyn Model>> {
     let network = Network::new(vars, job)?;
-    let Some(column) = job.label.clone() else {
-        let eos = job.imported.text.as_ref().and_then(|text| text.eos_token_id);
-        let perplexity = vars.metric("perplexity", Perplexity);
-        return Ok(Box::new(LanguageModel { network, eos, max_length: job.max_length as i64, perplexity }));
-    };
+    let Some(column) = job.label.clone() else { return Ok(Box::new(LanguageModel::new(vars, network, job))) };
     let labels = Labels::new(&job.imported, vars.fitted())?;
+    job.held_out.iter().try_for_each(|held_out| labels.check(held_out, vars.fitted()))?;
     let classifier = Classifier { network, labels, column, accuracy: vars.metric("accuracy", Accuracy) };
     Ok(match job.imported.task {
         Task::TokenClassification => Box::new(Tagger { classifier, words: job.input[0].clone() }),
@@ -42,7 +37,7 @@ struct Classifier {
 
 impl Model for Classifier {
     fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
-        let column = batch.column(&self.column)?;
+        let column = &discrete(batch, &self.column)?;
         if column.data_type().is_nested() {
             return Err(Error::user(format!(
                 "column {:?} holds lists; give --label one class for each row",
@@ -120,8 +115,9 @@ impl Model for Tagger {
         let (logits, words) = self.first_tokens(batch)?;
         let classes: Vec<_> = words.iter().map(|&(row, word)| classes[row][word]).collect();
         let classes = Tensor::from_slice(&classes).to(batch.device());
-        accuracy.update(&logits, &classes, batch)?;
-        Loss::masked_cross_entropy(&logits, &classes, &classes.ge(0))
+        let counts = classes.ne(IGNORED);
+        accuracy.update(&logits.index(&[Some(&counts)]), &classes.masked_select(&counts), batch)?;
+        Loss::masked_cross_entropy(&logits, &classes, &counts)
     }
 
     fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
@@ -141,66 +137,4 @@ fn lists<'a>(samples: &'a Samples, column: &str) -> Result<&'a ListArray> {
     samples.column(column)?.as_list_opt().ok_or_else(|| {
         Error::user(format!("column {column:?} holds no lists; give a list of words and one of labels, in JSON Lines or Parquet"))
     })
-}
-
-/// Predicts each next token of a text, and then the token that ends it.
-struct LanguageModel {
-    network: Network,
-    eos: Option<i64>,
-    max_length: i64,
-    perplexity: Meter,
-}
-
-impl LanguageModel {
-    /// Returns each row's summed cross-entropy, and how many tokens it has predicted.
-    fn sums(&self, batch: &MicroBatch) -> Result<(Tensor, Tensor)> {
-        let ([ids], mask) = batch.padded(["input_ids"])?;
-        let ids = ids.to_kind(Kind::Int64).masked_fill(&mask.logical_not(), IGNORED);
-        let mut targets = ids.pad([-1, 1], "constant", IGNORED as f64);
-        if let Some(eos) = self.eos {
-            // A text that fills the limit may have been cut, and so does not end there.
-            let is_whole = mask.sum_dim_intlist(1, true, None).lt(self.max_length);
-            let is_last = mask.logical_and(&targets.eq(IGNORED));
-            targets = targets.masked_fill(&is_last.logical_and(&is_whole).logical_and(&ids.ne(eos)), eos);
-        }
-        let logits = self.network.logits(batch)?.to_kind(Kind::Float).flatten(0, 1);
-        let terms = logits.f_cross_entropy_loss::<Tensor>(
-            &targets.view([-1]),
-            None,
-            Reduction::None,
-            IGNORED,
-            0.0,
-        )?;
-        Ok((
-            terms.view_as(&targets).sum_dim_intlist(1, false, None),
-            targets.ne(IGNORED).sum_dim_intlist(1, false, None),
-        ))
-    }
-}
-
-impl Model for LanguageModel {
-    fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
-        let (sums, tokens) = self.sums(batch)?;
-        self.perplexity.update(&sums, &tokens, batch)?;
-        Ok(Loss::counted(&sums.sum(None), tokens.sum(None).double_value(&[]))?.named("cross_entropy"))
-    }
-
-    fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
-        let (sums, tokens) = self.sums(batch)?;
-        Predictions::new().tensor("log_likelihood", &-sums)?.tensor("tokens", &tokens)
-    }
-}
-
-/// It takes each row's summed cross-entropy and its number of tokens.
-#[derive(Debug)]
-struct Perplexity;
-
-impl Metric for Perplexity {
-    fn measure(&self, sums: &Tensor, tokens: &Tensor) -> Result<Vec<f64>> {
-        Ok([sums, tokens].map(|values| values.sum(Kind::Double).double_value(&[])).into())
-    }
-
-    fn value(&self, total: &[f64]) -> f64 {
-        (total[0] / total[1]).exp()
-    }
 }

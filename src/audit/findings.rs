@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use super::ledger::hash;
 use crate::data::Manifest;
-use crate::state::{Account, Audit, Epoch, Finding, Tally};
+use crate::plan::Plan;
+use crate::state::{Account, Audit, Epoch, Finding, SourceAudit, Tally, Unit};
+use crate::wording::counted;
 use crate::{Error, ErrorKind, Result};
 
 /// All findings of one epoch, over all workers.
@@ -12,40 +14,68 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) struct Findings(pub(crate) BTreeMap<Finding, Tally>);
 
 impl Findings {
-    /// Fills in the epoch's audit, unless a row was lost or repeated or too many were bad.
-    pub(crate) fn check(&self, epoch: Epoch, manifest: &Manifest) -> Result<Epoch> {
-        let audit = balance(epoch.epoch, &self.0, manifest)?;
-        Ok(Epoch { bad_places: bad_places(audit.bad, &self.0, manifest)?, audit, ..epoch })
+    /// Fills in the epoch's audit, unless a row or a token was lost or repeated, or too many rows were bad.
+    pub(crate) fn check(&self, epoch: Epoch, plan: &Plan) -> Result<Epoch> {
+        let manifest = &plan.manifest;
+        self.check_remainders(epoch.epoch, manifest)?;
+        let tokens = |source| plan.settings.packing.as_ref().map(|_| self.balance(Unit::Tokens, source));
+        let names = plan.shares().into_iter().flat_map(|shares| &shares.names);
+        let source = |(at, name): (u32, &String)| SourceAudit {
+            name: name.clone(),
+            rows: self.balance(Unit::Rows, Some(at)),
+            tokens: tokens(Some(at)),
+        };
+        let audit = self.balance(Unit::Rows, None);
+        Ok(Epoch {
+            bad_places: bad_places(audit.bad, &self.0, manifest)?,
+            audit,
+            token_audit: tokens(None),
+            sources: (0..).zip(names).map(source).collect(),
+            ..epoch
+        })
     }
-}
 
-fn balance(epoch: u64, findings: &BTreeMap<Finding, Tally>, manifest: &Manifest) -> Result<Audit> {
-    let mut remainders = findings.iter().filter_map(|(finding, tally)| match finding {
-        Finding::Remainder(block) => Some((*block, *tally)),
-        _ => None,
-    });
-    if let Some((block, tally)) = remainders.next() {
-        let others = match remainders.count() {
+    fn check_remainders(&self, epoch: u64, manifest: &Manifest) -> Result<()> {
+        let mut remainders = self.0.iter().filter_map(|(finding, tally)| match finding {
+            Finding::Remainder(unit, block) => Some((*unit, *block, *tally)),
+            _ => None,
+        });
+        let Some((unit, block, tally)) = remainders.next() else { return Ok(()) };
+        let others = match remainders.filter(|other| other.0 == unit).count() {
             0 => String::new(),
             count => format!(", and {count} more of the blocks are wrong"),
         };
-        return Err(Error::new(
-            ErrorKind::Audit,
-            format!(
-                "the audit of epoch {epoch} failed: {}{others}; an operator that drops or adds rows \
-                 must declare them to the flow's ledger",
-                describe(block, tally, manifest)
+        let (problem, advice) = match unit {
+            Unit::Rows => (
+                describe(block, tally, manifest),
+                "an operator that drops or adds rows must declare them to the flow's ledger",
             ),
-        ));
+            Unit::Tokens => (
+                describe_tokens(block, tally, manifest),
+                "a stage after pack must keep each sequence's labels as they are",
+            ),
+        };
+        Err(Error::new(
+            ErrorKind::Audit,
+            format!("the audit of epoch {epoch} failed: {problem}{others}; {advice}"),
+        ))
     }
-    let total = |account| findings.get(&Finding::Total(account)).map_or(0, |(rows, _)| *rows as u64);
-    Ok(Audit {
-        planned: total(Account::Planned),
-        added: total(Account::Added),
-        dropped: total(Account::Dropped) + total(Account::Bad),
-        bad: total(Account::Bad),
-        untrained: total(Account::Untrained),
-    })
+
+    /// Returns the balance of one source of a mixture, or of all the data.
+    fn balance(&self, unit: Unit, source: Option<u32>) -> Audit {
+        let total = |account| {
+            let [first, last] =
+                [0, u32::MAX].map(|edge| Finding::Total(unit, account, source.unwrap_or(edge)));
+            self.0.range(first..=last).map(|(_, (count, _))| *count as u64).sum::<u64>()
+        };
+        Audit {
+            planned: total(Account::Planned),
+            added: total(Account::Added),
+            dropped: total(Account::Dropped) + total(Account::Bad),
+            bad: total(Account::Bad),
+            untrained: total(Account::Untrained),
+        }
+    }
 }
 
 /// Names the first few bad rows, or fails if there are too many.
@@ -80,5 +110,14 @@ fn describe(block: u32, tally @ (rows, _): Tally, manifest: &Manifest) -> String
         (None, block) if rows > 0 => format!("{rows} of {block} were lost"),
         (None, block) if rows < 0 => format!("{} of {block} were repeated or added", -rows),
         (None, block) => format!("of {block}, some were lost and as many repeated or added"),
+    }
+}
+
+fn describe_tokens(block: u32, (count, _): Tally, manifest: &Manifest) -> String {
+    let rows = manifest.name_rows(manifest.ids(block));
+    match count {
+        0 => format!("tokens of {rows} were changed or moved"),
+        1.. => format!("{rows} lost {}", counted(count, "token")),
+        _ => format!("{rows} gained {}", counted(-count, "token")),
     }
 }

@@ -1,23 +1,39 @@
 //! One worker's record of what became of each block's rows, as counts and sums of hashes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::num::Wrapping;
 use std::sync::{Arc, Mutex};
 
-use crate::data::{Manifest, RejectedRows};
+use crate::data::{Manifest, RejectedRows, TokenSum};
 use crate::order::{BlockIndex, Key};
-use crate::state::{Account, Balances, Finding, LedgerEntry, Tally, add_tallies};
+use crate::state::{Account, Balances, Cursor, Finding, LedgerEntry, Tally, Unit, add_tallies};
 use crate::{Result, Samples};
 
 /// An epoch's tallies, kept apart by whether a resume would make them again.
 #[derive(Default)]
 struct EpochCounts {
-    /// The tallies from before `batch`. A resume makes them again from the cursor's window on.
-    unbatched: Balances,
+    /// Each window's tallies from before `batch`. A resume makes them again from the cursor's window on.
+    unbatched: BTreeMap<u64, Balances>,
     /// The tallies of each batch whose step is not over.
     batched: BTreeMap<u64, Balances>,
     settled: Balances,
     bad_rows: u64,
+}
+
+/// When an entry is made, which decides whether a resume makes it again.
+#[derive(Clone, Copy)]
+enum When {
+    Window(u64),
+    Batch(u64),
+}
+
+impl When {
+    /// No checkpoint follows a stop.
+    const STOPPING: Self = Self::Window(u64::MAX);
+
+    fn of(samples: &Samples) -> Self {
+        samples.batch.map_or(Self::Window(samples.lineage.window), Self::Batch)
+    }
 }
 
 /// Where an operator declares the rows that it drops or adds. The audit fails on any other change.
@@ -28,6 +44,8 @@ struct EpochCounts {
 pub struct Ledger {
     manifest: Arc<Manifest>,
     index: Arc<BlockIndex>,
+    /// Whether a checkpoint may be taken. If not, all windows share their tallies, which takes less memory.
+    is_saved: bool,
     /// The counts of each epoch in flight.
     epochs: Arc<Mutex<BTreeMap<u64, EpochCounts>>>,
 }
@@ -37,18 +55,18 @@ pub(super) fn hash(id: u64) -> Wrapping<i64> {
 }
 
 impl Ledger {
-    pub(crate) fn new(manifest: Arc<Manifest>) -> Self {
-        Self { index: Arc::new(manifest.block_index()), manifest, epochs: Arc::default() }
+    pub(crate) fn new(manifest: Arc<Manifest>, is_saved: bool) -> Self {
+        Self { index: Arc::new(manifest.block_index()), manifest, is_saved, epochs: Arc::default() }
     }
 
     /// Declares that these samples will not be trained in their epoch.
     pub fn dropped(&self, samples: &Samples) {
-        self.enter_rows(samples.epoch(), samples.batch, Account::Dropped, identities(samples));
+        self.enter(samples.epoch(), When::of(samples), Account::Dropped, samples);
     }
 
     /// Declares that these samples will be trained besides those that were planned.
     pub fn added(&self, samples: &Samples) {
-        self.enter_rows(samples.epoch(), samples.batch, Account::Added, identities(samples));
+        self.enter(samples.epoch(), When::of(samples), Account::Added, samples);
     }
 
     /// Drops the rejected rows, and returns the rest if any are left. It fails if this worker's bad rows alone
@@ -65,61 +83,81 @@ impl Ledger {
         if let Some((&row, problem)) = rejected.bad.iter().nth(allowed) {
             return Err(self.manifest.refuse_bad_row(samples.identity(row).1, problem));
         }
-        let identity = |&row: &usize| samples.identity(row);
-        self.enter_rows(samples.epoch(), samples.batch, Account::Bad, rejected.bad.keys().map(identity));
-        self.enter_rows(
-            samples.epoch(),
-            samples.batch,
-            Account::Dropped,
-            rejected.skipped.iter().filter(|row| !rejected.bad.contains_key(row)).map(identity),
-        );
-        Ok(Vec::from_iter(Some(samples.split(&stays)?.0).filter(|kept| !kept.is_empty())))
+        let (kept, left_out) = samples.split(&stays)?;
+        let reasons = stays
+            .values()
+            .iter()
+            .enumerate()
+            .filter(|(_, stays)| !stays)
+            .map(|(row, _)| Some(rejected.bad.contains_key(&row)));
+        let (bad, skipped) = left_out.for_audit().split(&reasons.collect())?;
+        self.enter(samples.epoch(), When::of(&samples), Account::Bad, &bad);
+        self.dropped(&skipped);
+        Ok(Vec::from_iter(Some(kept).filter(|kept| !kept.is_empty())))
     }
 
     /// `epoch` is the step's epoch. It differs from the samples' own if an operator has delayed them.
     pub(crate) fn trained(&self, epoch: u64, samples: &Samples) {
-        self.enter_rows(epoch, samples.batch, Account::Trained, identities(samples));
+        self.enter(epoch, When::of(samples), Account::Trained, samples);
     }
 
     pub(crate) fn untrained(&self, samples: &Samples) {
-        self.untrained_rows(samples.epoch(), identities(samples));
+        self.enter(samples.epoch(), When::STOPPING, Account::Untrained, samples);
     }
 
-    pub(crate) fn untrained_rows(&self, epoch: u64, rows: impl Iterator<Item = (u64, u64)>) {
-        self.enter_rows(epoch, None, Account::Untrained, rows);
+    /// Enters the planned hashes of rows that have just been read. The audit enters the planned counts itself,
+    /// from the epoch's plan, so a block that is never read, or is read twice, still shows.
+    pub(crate) fn reading(&self, epoch: u64, window: u64, block: u32, ids: impl Iterator<Item = u64>) {
+        let tally = (0, ids.map(hash).sum());
+        self.enter_tallies(epoch, When::Window(window), (Unit::Rows, Account::Planned), [(block, tally)]);
     }
 
-    /// Enters a block's planned hashes. The audit enters the planned counts itself, from the
-    /// manifest, so a block that is never read, or is read twice, still shows.
-    pub(crate) fn reading(&self, epoch: u64, block: u32) {
-        let hashes = self.manifest.ids(block).map(hash).sum();
-        self.enter_tallies(epoch, None, Account::Planned, [(block, (0, hashes))]);
+    /// Declares rows of a block as untrained, since the run was stopped before they were read.
+    pub(crate) fn unread(&self, epoch: u64, block: u32, rows: usize) {
+        let tally = (rows as i64, Wrapping(0));
+        self.enter_tallies(epoch, When::STOPPING, (Unit::Rows, Account::Untrained), [(block, tally)]);
     }
 
-    /// Declares a block as untrained, since the run was stopped before it was read.
-    pub(crate) fn unread(&self, epoch: u64, block: u32) {
-        self.enter_tallies(epoch, None, Account::Untrained, [(block, self.count(block))]);
+    /// Enters the sequences that `pack` has made. Their tokens are planned already.
+    pub(crate) fn packed(&self, sequences: &Samples) {
+        self.enter_rows(sequences.epoch(), When::of(sequences), Account::Added, sequences);
     }
 
-    /// Notes that the step of `batch` is over. If it was skipped, its rows count as dropped.
-    pub(crate) fn settle(&self, epoch: u64, batch: u64, skipped: bool) {
+    /// Enters the tokens that `pack` takes from these documents, and those that it cuts.
+    pub(crate) fn packing(
+        &self,
+        documents: &Samples,
+        taken: impl Iterator<Item = TokenSum>,
+        cut: &[TokenSum],
+    ) {
+        let epoch = documents.epoch();
+        let when = When::of(documents);
+        self.enter_tokens(epoch, when, Account::Planned, taken.chain(cut.iter().copied()));
+        self.enter_tokens(epoch, when, Account::Dropped, cut.iter().copied());
+    }
+
+    /// Notes that the step of `batch` is over, and has left this cursor. If it was skipped, its rows count as dropped.
+    pub(crate) fn settle(&self, cursor: Cursor, batch: u64, skipped: bool) {
         let mut epochs = self.epochs.lock().unwrap();
-        let counts = epochs.entry(epoch).or_default();
+        let counts = epochs.entry(cursor.epoch).or_default();
+        while let Some(passed) = counts.unbatched.first_entry().filter(|first| *first.key() < cursor.window) {
+            add_tallies(&mut counts.settled, passed.remove());
+        }
         let later = counts.batched.split_off(&(batch + 1));
         let tallies = std::mem::replace(&mut counts.batched, later).into_values().flatten();
         let account =
             |account| if skipped && account == Account::Trained { Account::Dropped } else { account };
         add_tallies(
             &mut counts.settled,
-            tallies.map(|((from, block), tally)| ((account(from), block), tally)),
+            tallies.map(|((unit, from, block), tally)| ((unit, account(from), block), tally)),
         );
     }
 
-    /// Returns the entries that a resume would not make again, given the blocks that it would not read.
-    pub(crate) fn save(&self, epoch: u64, passed: &BTreeSet<u32>) -> Vec<LedgerEntry> {
+    /// Returns the entries that a resume would not make again, given the first window that it replays.
+    pub(crate) fn save(&self, epoch: u64, window: u64) -> Vec<LedgerEntry> {
         let epochs = self.epochs.lock().unwrap();
         let Some(counts) = epochs.get(&epoch) else { return Vec::new() };
-        let unbatched = counts.unbatched.iter().filter(|((_, block), _)| passed.contains(block));
+        let unbatched = counts.unbatched.range(..window).flat_map(|(_, balances)| balances);
         unbatched.chain(&counts.settled).map(LedgerEntry::of).collect()
     }
 
@@ -130,79 +168,103 @@ impl Ledger {
         );
     }
 
-    /// Takes out this worker's part of an epoch's findings, with the planned counts of `blocks` entered.
+    /// Takes out this worker's part of an epoch's findings, with the `planned` rows of some blocks entered.
     ///
     /// A block whose rows all stayed on this worker balances here, and so is left out.
-    pub(crate) fn close(&self, epoch: u64, blocks: impl Iterator<Item = u32>) -> Vec<(Finding, Tally)> {
+    pub(crate) fn close(
+        &self,
+        epoch: u64,
+        planned: impl Iterator<Item = (u32, u64)>,
+    ) -> Vec<(Finding, Tally)> {
         let counts = self.epochs.lock().unwrap().remove(&epoch).unwrap_or_default();
-        let planned = blocks.map(|block| ((Account::Planned, block), self.count(block)));
-        let entered = counts.batched.into_values().chain([counts.unbatched, counts.settled]).flatten();
+        let planned =
+            planned.map(|(block, rows)| ((Unit::Rows, Account::Planned, block), (rows as i64, Wrapping(0))));
+        let entered = counts
+            .batched
+            .into_values()
+            .chain(counts.unbatched.into_values())
+            .chain([counts.settled])
+            .flatten();
         let mut totals = Balances::new();
-        let mut remainders = Vec::<Tally>::new();
+        let mut remainders = [Unit::Rows, Unit::Tokens].map(|unit| (unit, Vec::<Tally>::new()));
         let mut findings = Vec::new();
-        for ((account, block), (rows, hashes)) in planned.chain(entered) {
-            add_tallies(&mut totals, [((account, 0), (rows, hashes))]);
-            if account == Account::Bad {
-                findings.push((Finding::BadRows(block), (rows, hashes)));
+        for ((unit, account, block), (count, hashes)) in planned.chain(entered) {
+            add_tallies(&mut totals, [((unit, account, self.manifest.source_of(block)), (count, hashes))]);
+            if (unit, account) == (Unit::Rows, Account::Bad) {
+                findings.push((Finding::BadRows(block), (count, hashes)));
             }
             let sign = if matches!(account, Account::Planned | Account::Added) { 1 } else { -1 };
+            let remainders = &mut remainders[unit as usize].1;
             remainders.resize(remainders.len().max(block as usize + 1), Tally::default());
-            remainders[block as usize].0 += sign * rows;
+            remainders[block as usize].0 += sign * count;
             remainders[block as usize].1 += Wrapping(sign) * hashes;
         }
-        let remainders = (0..).map(Finding::Remainder).zip(remainders);
-        findings.extend(remainders.filter(|(_, tally)| *tally != Tally::default()));
-        findings.extend(totals.into_iter().map(|((account, _), tally)| (Finding::Total(account), tally)));
+        for (unit, remainders) in remainders {
+            let remainders = (0..).map(|block| Finding::Remainder(unit, block)).zip(remainders);
+            findings.extend(remainders.filter(|(_, tally)| *tally != Tally::default()));
+        }
+        findings.extend(
+            totals
+                .into_iter()
+                .map(|((unit, account, source), tally)| (Finding::Total(unit, account, source), tally)),
+        );
         findings
     }
 
-    fn count(&self, block: u32) -> Tally {
-        let ids = self.manifest.ids(block);
-        ((ids.end - ids.start) as i64, Wrapping(0))
+    fn enter_rows(&self, epoch: u64, when: When, account: Account, samples: &Samples) {
+        let rows =
+            (0..samples.len()).map(|row| samples.identity(row)).map(|(id, origin)| (origin, (1, hash(id))));
+        self.enter_tallies(epoch, when, (Unit::Rows, account), self.by_block(rows));
     }
 
-    fn enter_rows(
-        &self,
-        epoch: u64,
-        batch: Option<u64>,
-        account: Account,
-        rows: impl Iterator<Item = (u64, u64)>,
-    ) {
+    /// Enters the rows, and the tokens of sequences.
+    fn enter(&self, epoch: u64, when: When, account: Account, samples: &Samples) {
+        self.enter_rows(epoch, when, account, samples);
+        if samples.is_packed() {
+            // The step reports sequences that have lost their columns, and otherwise their tokens show as lost.
+            self.enter_tokens(epoch, when, account, samples.token_sums().unwrap_or_default().into_iter());
+        }
+    }
+
+    fn enter_tokens(&self, epoch: u64, when: When, account: Account, sums: impl Iterator<Item = TokenSum>) {
+        let tallies = self.by_block(sums.map(|sum| (sum.origin, (sum.count as i64, sum.checksum))));
+        self.enter_tallies(epoch, when, (Unit::Tokens, account), tallies);
+    }
+
+    /// Adds up tallies of source rows under their blocks. A block may come more than once.
+    fn by_block(&self, tallies: impl Iterator<Item = (u64, Tally)>) -> Vec<(u32, Tally)> {
         // A batch comes from the few blocks of its window, so most rows are added up here and not in the map.
         const RECENT: usize = 64;
         let mut recent = [(0, Tally::default()); RECENT];
-        let mut evicted = Vec::new();
-        for (id, origin) in rows {
+        let mut sums = Vec::new();
+        for (origin, (count, hashes)) in tallies {
             let block = self.index.block_of(origin);
             let slot = &mut recent[block as usize % RECENT];
             if slot.0 != block {
-                evicted.push(std::mem::replace(slot, (block, Tally::default())));
+                sums.push(std::mem::replace(slot, (block, Tally::default())));
             }
-            slot.1.0 += 1;
-            slot.1.1 += hash(id);
+            slot.1.0 += count;
+            slot.1.1 += hashes;
         }
-        self.enter_tallies(
-            epoch,
-            batch,
-            account,
-            evicted.into_iter().chain(recent).filter(|(_, (rows, _))| *rows > 0),
-        );
+        sums.into_iter().chain(recent).filter(|(_, (count, _))| *count > 0).collect()
     }
 
     fn enter_tallies(
         &self,
         epoch: u64,
-        batch: Option<u64>,
-        account: Account,
+        when: When,
+        (unit, account): (Unit, Account),
         tallies: impl IntoIterator<Item = (u32, Tally)>,
     ) {
         let mut epochs = self.epochs.lock().unwrap();
         let EpochCounts { unbatched, batched, .. } = epochs.entry(epoch).or_default();
-        let balances = batch.map_or(unbatched, |batch| batched.entry(batch).or_default());
-        add_tallies(balances, tallies.into_iter().map(|(block, tally)| ((account, block), tally)));
+        let balances = match when {
+            When::Window(window) => unbatched.entry(if self.is_saved { window } else { 0 }),
+            When::Batch(batch) => batched.entry(batch),
+        };
+        add_tallies(
+            balances.or_default(),
+            tallies.into_iter().map(|(block, tally)| ((unit, account, block), tally)),
+        );
     }
-}
-
-fn identities(samples: &Samples) -> impl Iterator<Item = (u64, u64)> {
-    (0..samples.len()).map(|row| samples.identity(row))
 }

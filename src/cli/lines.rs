@@ -21,6 +21,8 @@ pub(super) struct Balance {
     pub(super) added: u64,
     pub(super) dropped: u64,
     pub(super) bad: u64,
+    /// The same balance for packed tokens.
+    pub(super) tokens: Option<Box<Balance>>,
 }
 
 impl Balance {
@@ -33,14 +35,14 @@ impl Balance {
 
 impl Display for Balance {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { planned, added, dropped, bad } = self;
+        let Self { planned, added, dropped, bad, .. } = self;
         write!(formatter, "{planned} planned + {added} added - {dropped} dropped ({bad} bad)")
     }
 }
 
 /// Returns whether the error that a run ended with is its own audit's.
 pub(super) fn is_audit_error(error: &str) -> bool {
-    error.starts_with("the audit of")
+    error.starts_with("the audit of") || error.contains(": the audit of epoch ")
 }
 
 /// Returns the logs that differ from what the run wrote, or that a resume has found so.

@@ -1,21 +1,29 @@
 //! Turns texts into the ids of a Hugging Face tokenizer.
 
 use std::fmt;
+use std::hash::Hasher;
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, ListArray, PrimitiveArray, StringArray};
+use arrow::array::{Array, ArrayRef, AsArray, ListArray, PrimitiveArray, RecordBatch, StringArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{ArrowPrimitiveType, DataType, Field, Int32Type, UInt8Type};
-use clap::ValueEnum;
 use epochflow_io::nesting::{items, rows_with_nulls};
 use epochflow_io::schema::{canonical, cast_strictly};
+use rayon::prelude::*;
 use tokenizers::pipeline::Template;
-use tokenizers::{EncodeOptions, Override};
+use tokenizers::{DecodeOptions, EncodeOptions, Override};
+use twox_hash::XxHash3_64;
 
 use super::arrays::{NULL, RejectedRows};
+use super::manifest::{Manifest, Rows};
 use super::samples::Samples;
+use super::too_long::TooLong;
+use crate::order::Key;
 use crate::{Error, Result};
+
+/// Fewer rows than this are not worth another thread.
+const ROWS_IN_TASK: usize = 32;
 
 /// A Hugging Face `tokenizer.json`, for [`Pipeline::tokenize`](crate::Pipeline::tokenize). Clones share it.
 ///
@@ -25,20 +33,10 @@ use crate::{Error, Result};
 #[doc(alias("AutoTokenizer", "PreTrainedTokenizerFast"))]
 pub struct Tokenizer {
     inner: Arc<tokenizers::Tokenizer>,
+    /// A hash of the file.
+    file: u64,
     limit: Option<(usize, TooLong)>,
-}
-
-/// What becomes of a row with more tokens than the [limit](Tokenizer::max_length).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-#[non_exhaustive]
-#[doc(alias = "truncation")]
-pub enum TooLong {
-    /// It is a [bad row](crate::Source::skip_bad_rows), which ends the run unless those are skipped.
-    Error,
-    /// Its end is cut off, with a warning. Of a pair, the longer text is cut first. Special tokens stay.
-    Truncate,
-    /// It is left out, with a warning, and the audit counts it as dropped.
-    Drop,
+    adds_special_tokens: bool,
 }
 
 /// Samples with their tokens. The rejected rows have none.
@@ -57,7 +55,7 @@ type Token = (u32, i32);
 struct Columns {
     ids: Vec<i32>,
     type_ids: Vec<u8>,
-    word_ids: Vec<i32>,
+    word_ids: Option<Vec<i32>>,
     lengths: Vec<usize>,
 }
 
@@ -75,10 +73,11 @@ impl Tokenizer {
         let path = path.as_ref();
         let path = &if path.is_dir() { path.join("tokenizer.json") } else { path.to_owned() };
         let json = std::fs::read(path).map_err(|cause| Error::file("read", path, cause))?;
+        let file = XxHash3_64::oneshot(&json);
         let inner = epochflow_io::errors::catch_decoder_panic(|| tokenizers::from_bytes(json).map_err(Error::data)).map_err(|cause| {
             Error::data(format!("{path:?} cannot be used as a tokenizer ({cause}); give the tokenizer.json that save_pretrained writes"))
         })?;
-        Ok(Self { inner: Arc::new(inner), limit: None })
+        Ok(Self { inner: Arc::new(inner), file, limit: None, adds_special_tokens: true })
     }
 
     /// Sets the most tokens in a row, special ones included, and the rule for a row that has more.
@@ -91,53 +90,110 @@ impl Tokenizer {
         self.inner.token_to_id(token)
     }
 
+    /// Leaves out the tokens that the file puts around a text, such as `[CLS]`, as [packing](super::Packing) needs.
+    /// The `token_type_ids` of a pair are then 0 and 1.
+    #[doc(alias = "add_special_tokens")]
+    pub fn without_special_tokens(self) -> Self {
+        Self { adds_special_tokens: false, ..self }
+    }
+
+    /// Returns the number of rows that an embedding needs: one more than the highest id.
+    #[doc(alias = "vocab_size")]
+    pub fn vocabulary_size(&self) -> usize {
+        self.inner.get_vocab(true).map(|(_, id)| id as usize + 1).max().unwrap_or(0)
+    }
+
+    /// Returns the ids that the stage would give one text, but with no limit.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let text = Texts::new(&(Arc::new(StringArray::from(vec![text])) as ArrayRef), "text")?;
+        let mut tokens = Columns::default();
+        tokens.push(self.template(1)?, &[self.encode_row(&text, 0).map_err(Error::data)?]);
+        Ok(tokens.ids.into_iter().map(|id| id as u32).collect())
+    }
+
+    /// Returns the text of some ids, without special tokens.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, &DecodeOptions::default()).map_err(Error::data)
+    }
+
     pub(crate) fn drops_rows(&self) -> bool {
         matches!(self.limit, Some((_, TooLong::Drop)))
     }
 
-    /// Tokenizes one column, or two as pairs.
-    pub(crate) fn apply(&self, samples: &Samples, columns: &[String]) -> Result<Tokenized> {
-        let template = self.template(columns.len())?;
+    /// Tokenizes one column, or two as pairs. With a `cache`, that keeps the tokens for the stage of this name.
+    pub(crate) fn apply(
+        &self,
+        samples: &Samples,
+        columns: &[String],
+        cache: Option<(&Manifest, &str)>,
+    ) -> Result<Tokenized> {
         let inputs =
             columns.iter().map(|name| Texts::new(samples.column(name)?, name)).collect::<Result<Vec<_>>>()?;
-        let mut rejected = RejectedRows::default();
+        let mut too_long = None;
+        let mut encode = || self.encode_rows(&inputs, &mut too_long);
+        let rows = match cache {
+            Some((manifest, stage)) => {
+                let slot = Key::new(samples.identity(0).1).with(samples.len() as u64).named(stage);
+                manifest.cache.tokens(slot.bits(), self.fingerprint(&inputs), encode)?
+            }
+            None => Arc::new(encode()?),
+        };
+        let mut rejected = rows.rejected.clone();
         for name in columns {
             let nulls = rows_with_nulls(samples.column(name)?);
             rejected.bad.extend(nulls.into_iter().map(|row| (row, format!("column {name:?} {NULL}"))));
         }
-        let mut tokens = Columns::default();
-        let mut too_long = None;
-        for row in 0..samples.len() {
-            let encoded =
-                inputs.iter().map(|input| self.encode(input, row)).collect::<tokenizers::Result<Vec<_>>>();
-            let mut texts = encoded.unwrap_or_else(|cause| {
-                rejected.bad.entry(row).or_insert(format!("it cannot be tokenized ({cause}); mend the text"));
-                Vec::new()
-            });
-            let length = template.n_special() + texts.iter().map(Vec::len).sum::<usize>();
-            if let Some((most, rule)) = self.limit.filter(|(most, _)| length > *most) {
-                let problem = format!("{length} tokens, and the limit is {most}");
-                match rule {
-                    TooLong::Error => drop(
-                        rejected.bad.insert(row, format!("it has {problem}; raise the limit, or truncate")),
-                    ),
-                    TooLong::Drop => drop(rejected.skipped.insert(row)),
-                    TooLong::Truncate => {}
-                }
-                if rule != TooLong::Error && too_long.is_none() {
-                    let fate = if rule == TooLong::Drop { "left out" } else { "truncated" };
-                    too_long = Some((row, format!("has {problem}, so it and all such rows are {fate}")));
-                }
-                truncate(&mut texts, most - template.n_special());
-            }
-            tokens.push(template, &texts);
+        let mut samples = samples.clone();
+        for (field, values) in rows.records.schema_ref().fields().iter().zip(rows.records.columns()) {
+            samples = samples.replace_records(samples.records_with(field.name(), values.clone())?)?;
         }
-        let samples = tokens.add_to(samples, inputs.iter().any(|input| input.has_words))?;
         Ok(Tokenized { samples, rejected, too_long })
     }
 
+    /// Returns a hash of all that decides the tokens of these texts.
+    fn fingerprint(&self, inputs: &[Texts]) -> u64 {
+        let mut hasher = XxHash3_64::new();
+        hasher.write(format!("{self:?}").as_bytes());
+        for Texts { texts, offsets, .. } in inputs {
+            let starts = texts.value_offsets();
+            hasher.write(bytemuck::cast_slice(offsets));
+            hasher.write(bytemuck::cast_slice(starts));
+            hasher.write(&texts.value_data()[starts[0] as usize..starts[texts.len()] as usize]);
+        }
+        hasher.finish()
+    }
+
+    /// Notes the first row that is cut or left out in `too_long`.
+    fn encode_rows(&self, inputs: &[Texts], too_long: &mut Option<(usize, String)>) -> Result<Rows> {
+        let template = self.template(inputs.len())?;
+        let specials = template.map_or(0, Template::n_special);
+        let encode = |row| inputs.iter().map(|input| self.encode_row(input, row)).collect();
+        let rows = (0..inputs[0].offsets.len() - 1).into_par_iter().with_min_len(ROWS_IN_TASK);
+        let encoded: Vec<tokenizers::Result<Vec<_>>> = rows.map(encode).collect();
+        let mut rejected = RejectedRows::default();
+        let mut tokens = Columns {
+            word_ids: inputs.iter().any(|input| input.has_words).then(Vec::new),
+            ..Columns::default()
+        };
+        for (row, encoded) in encoded.into_iter().enumerate() {
+            let mut texts = encoded.unwrap_or_else(|cause| {
+                rejected.bad.insert(row, format!("it cannot be tokenized ({cause}); mend the text"));
+                Vec::new()
+            });
+            let length = specials + texts.iter().map(Vec::len).sum::<usize>();
+            if let Some((most, rule)) = self.limit.filter(|(most, _)| length > *most) {
+                let warning =
+                    rule.apply(row, format!("{length} tokens, and the limit is {most}"), &mut rejected);
+                *too_long = too_long.take().or(warning.map(|warning| (row, warning)));
+                truncate(&mut texts, most - specials);
+            }
+            tokens.push(template, &texts);
+        }
+        Ok(Rows { records: tokens.finish()?, rejected })
+    }
+
     /// Returns the special tokens around one text or a pair, after checking that the limit leaves room beside them.
-    fn template(&self, texts: usize) -> Result<&Template> {
+    fn template(&self, texts: usize) -> Result<Option<&Template>> {
         let templates = self.inner.get_post_processor();
         let template = match texts {
             1 => templates.single(),
@@ -148,17 +204,21 @@ impl Tokenizer {
                 )));
             }
         };
+        let template = Some(template).filter(|_| self.adds_special_tokens);
+        let specials = template.map_or(0, Template::n_special);
         match self.limit {
-            Some((most, _)) if most < template.n_special() + texts => Err(Error::settings(format!(
-                "a limit of {most} tokens leaves no room beside the {} special ones; raise it",
-                template.n_special()
+            Some((_, TooLong::Split)) => {
+                Err(Error::settings("only packing can split a row; choose truncate, drop or error"))
+            }
+            Some((most, _)) if most < specials + texts => Err(Error::settings(format!(
+                "a limit of {most} tokens leaves no room beside the {specials} special ones; raise it"
             ))),
             _ => Ok(template),
         }
     }
 
     /// Each word of a list is encoded by itself, as with transformers' `is_split_into_words`.
-    fn encode(&self, input: &Texts, row: usize) -> tokenizers::Result<Vec<Token>> {
+    fn encode_row(&self, input: &Texts, row: usize) -> tokenizers::Result<Vec<Token>> {
         let options = EncodeOptions::no_specials().with_padding(Override::Off).with_truncation(Override::Off);
         let mut tokens = Vec::new();
         let mut ids = Vec::new();
@@ -201,36 +261,37 @@ impl Texts {
 }
 
 impl Columns {
-    fn push(&mut self, template: &Template, texts: &[Vec<Token>]) {
+    fn push(&mut self, template: Option<&Template>, texts: &[Vec<Token>]) {
         let before = self.ids.len();
-        let specials = [&template.prefix, &template.infix, &template.suffix];
-        let type_ids = [template.a_type_id, template.b_type_id.unwrap_or(0)];
+        let specials =
+            template.map_or([&[][..]; 3], |template| [&template.prefix, &template.infix, &template.suffix]);
+        let type_ids =
+            template.map_or([0, 1], |template| [template.a_type_id, template.b_type_id.unwrap_or(0)]);
         for (at, specials) in specials.into_iter().enumerate() {
             let specials = specials.iter().map(|(token, type_id)| (token.id(), *type_id, -1));
             let text = texts.get(at).into_iter().flatten().map(|&(id, word)| (id, type_ids[at], word));
             for (id, type_id, word) in specials.chain(text) {
                 self.ids.push(id as i32);
                 self.type_ids.push(type_id);
-                self.word_ids.push(word);
+                self.word_ids.iter_mut().for_each(|word_ids| word_ids.push(word));
             }
         }
         self.lengths.push(self.ids.len() - before);
     }
 
-    fn add_to(self, samples: &Samples, has_words: bool) -> Result<Samples> {
+    fn finish(self) -> Result<RecordBatch> {
         let offsets = OffsetBuffer::from_lengths(self.lengths);
         let mut columns = vec![
             ("input_ids", lists::<Int32Type>(self.ids, &offsets)),
             ("token_type_ids", lists::<UInt8Type>(self.type_ids, &offsets)),
         ];
-        columns.extend(has_words.then(|| ("word_ids", lists::<Int32Type>(self.word_ids, &offsets))));
-        let add =
-            |samples: Samples, (name, values)| samples.replace_records(samples.records_with(name, values)?);
-        columns.into_iter().try_fold(samples.clone(), add)
+        columns.extend(self.word_ids.map(|word_ids| ("word_ids", lists::<Int32Type>(word_ids, &offsets))));
+        Ok(RecordBatch::try_from_iter(columns)?)
     }
 }
 
-fn lists<T: ArrowPrimitiveType>(values: Vec<T::Native>, offsets: &OffsetBuffer<i32>) -> ArrayRef {
+fn lists<T: ArrowPrimitiveType>(mut values: Vec<T::Native>, offsets: &OffsetBuffer<i32>) -> ArrayRef {
+    values.shrink_to_fit();
     let item = Arc::new(Field::new_list_field(T::DATA_TYPE, true));
     Arc::new(ListArray::new(
         item,
@@ -242,6 +303,11 @@ fn lists<T: ArrowPrimitiveType>(values: Vec<T::Native>, offsets: &OffsetBuffer<i
 
 impl fmt::Debug for Tokenizer {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Tokenizer").field("limit", &self.limit).finish_non_exhaustive()
+        formatter
+            .debug_struct("Tokenizer")
+            .field("file", &self.file)
+            .field("limit", &self.limit)
+            .field("adds_special_tokens", &self.adds_special_tokens)
+            .finish_non_exhaustive()
     }
 }

@@ -24,6 +24,7 @@ mod average_precision;
 mod metric;
 mod nse;
 mod pairs;
+mod perplexity;
 mod rmse;
 
 pub use accuracy::{Accuracy, BinaryAccuracy, TopK};
@@ -32,4 +33,5 @@ pub use average_precision::MeanAveragePrecision;
 pub use metric::Metric;
 pub use nse::Nse;
 pub(crate) use pairs::doubles;
+pub use perplexity::Perplexity;
 pub use rmse::Rmse;

@@ -21,6 +21,7 @@ pub struct MicroBatch {
     peers: Arc<dyn Peers>,
     /// The number of global sums that have been started.
     sums: Cell<u32>,
+    batch_norms: Cell<u32>,
     /// How often each layer has run, by the layer's name.
     uses: RefCell<BTreeMap<String, u32>>,
     /// The states that metrics have measured, each with the index of its metric.
@@ -53,6 +54,23 @@ pub(crate) trait Peers: Send + Sync {
 
     /// Sums the counts that have equal names. A micro-batch that has no such counts need not call it.
     fn count(&self, counts: Counts) -> Result<Counts>;
+}
+
+/// The peers of a micro-batch that is a whole batch.
+struct NoPeers;
+
+impl Peers for NoPeers {
+    fn sum(&self, _: SumTag, values: Vec<f64>) -> Result<Vec<f64>> {
+        Ok(values)
+    }
+
+    fn is_alone(&self) -> bool {
+        true
+    }
+
+    fn count(&self, counts: Counts) -> Result<Counts> {
+        Ok(counts)
+    }
 }
 
 /// The number of terms of each loss head, by the head's name.
@@ -88,12 +106,27 @@ impl MicroBatch {
             position,
             peers,
             sums: Cell::new(0),
+            batch_norms: Cell::new(0),
             uses: RefCell::default(),
             measurements: RefCell::default(),
             batch_norm_modes: RefCell::default(),
             libtorch_batch_norm_mode: Cell::default(),
             warnings: RefCell::default(),
         }
+    }
+
+    pub(crate) fn alone(samples: Samples, position: Position) -> Self {
+        Self::new(samples, position, Arc::new(NoPeers))
+    }
+
+    /// Returns a copy on which the layers will draw what they now would on this one.
+    pub(super) fn for_replay(&self) -> Self {
+        Self { uses: self.uses.clone(), ..Self::alone(self.samples.clone(), self.position) }
+    }
+
+    /// Counts the calls so far that must not be made twice: global sums, and BatchNorm in training.
+    pub(super) fn side_effects(&self) -> u32 {
+        self.sums.get() + self.batch_norms.get()
     }
 
     /// Returns the step, counted from 0 over the whole run. In an evaluation it counts that pass's batches.
@@ -141,8 +174,9 @@ impl MicroBatch {
         self.sums.get() > 0
     }
 
-    /// Returns the mode that the recipe has chosen for the BatchNorm layer with this running mean.
+    /// Counts a call of the BatchNorm layer with this running mean, and returns the mode that the recipe has chosen for it.
     pub(super) fn batch_norm_mode(&self, running_mean: Option<&Tensor>) -> Option<BatchNormMode> {
+        self.batch_norms.set(self.batch_norms.get() + 1);
         let modes = self.batch_norm_modes.borrow();
         modes.get(&running_mean.map(|mean| mean.data_ptr().addr())).or(modes.get(&None)).copied()
     }

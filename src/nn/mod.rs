@@ -19,7 +19,10 @@ mod vars;
 mod weights;
 
 pub use batch_norm_mode::BatchNormMode;
-pub use layers::{Bags, BatchNorm, Dense, Dropout, Embedding, Exported, Lstm, TorchScript};
+pub use layers::{
+    Attention, Bags, BatchNorm, Dense, Dropout, Embedding, Exported, LayerNorm, Lstm, Recompute, RmsNorm,
+    Rotary, TorchScript,
+};
 pub use loss::Loss;
 pub use micro_batch::MicroBatch;
 pub use model::Model;

@@ -108,14 +108,19 @@ impl Replica {
         let mut heads = Vec::new();
         let mut predictions = None;
         if let Some(keys) = keys {
-            let outputs = self.forward(batch, |model| model.predict(batch))?;
-            predictions = Some(batch.with_outputs(keys, outputs.0)?);
+            predictions = Some(self.predict(batch, keys)?);
         } else {
             heads = Terms::new(self.forward(batch, |model| model.loss(batch))?.heads, batch, false)?
                 .head_losses()?;
         }
         let observation = Observation { measurements: batch.measurements.take(), predictions };
         Ok(Outcome { heads, observation: Some(observation) })
+    }
+
+    /// Returns the samples with their ids, the columns `keys` and the model's predictions.
+    pub(crate) fn predict(&mut self, batch: &MicroBatch, keys: &[String]) -> Result<Samples> {
+        let _no_gradients = tch::no_grad_guard();
+        batch.with_outputs(keys, self.forward(batch, |model| model.predict(batch))?.0)
     }
 
     /// Calls the model, and fails if it has written a parameter in place.

@@ -23,7 +23,7 @@ use super::credit::Gates;
 use super::flow::Flow;
 use crate::audit::{EpochTracker, Findings, Ledger};
 use crate::cluster::Supervisor;
-use crate::data::Manifest;
+use crate::plan::Plan;
 use crate::state::{Epoch, Finding, Step, Tally, Usage};
 
 /// The epochs that have entered the collection and wait for their findings.
@@ -35,7 +35,7 @@ pub(super) struct Inputs {
     ledger: Ledger,
     gates: Rc<Gates>,
     tracker: Rc<RefCell<EpochTracker>>,
-    manifest: Arc<Manifest>,
+    plan: Plan,
     supervisor: Arc<Supervisor>,
     epochs: Range<u64>,
 }
@@ -47,7 +47,7 @@ impl Inputs {
             ledger: flow.ledger.clone(),
             gates: flow.gates.clone(),
             tracker: flow.tracker.clone(),
-            manifest: flow.spec.plan.manifest.clone(),
+            plan: flow.spec.plan.clone(),
             supervisor: flow.worker.supervisor.clone(),
             epochs: flow.spec.first_state().cursor.epoch..flow.spec.end_epoch(),
         }
@@ -57,21 +57,22 @@ impl Inputs {
 pub(super) fn audit(steps: StreamVec<'_, u64, Step>, inputs: Inputs) -> StreamVec<'_, u64, Epoch> {
     let pending = Pending::default();
     let control = inputs.control.clone();
-    let manifest = inputs.manifest.clone();
+    let plan = inputs.plan.clone();
     let supervisor = inputs.supervisor.clone();
     let findings = close_ledgers(steps, inputs, pending.clone()).consolidate();
 
-    let epochs = check(findings.inner.broadcast(), manifest, supervisor, pending);
+    let epochs = check(findings.inner.broadcast(), plan, supervisor, pending);
     gather_usage(epochs).inspect(move |epoch| control.epoch_ended(epoch))
 }
 
 fn close_ledgers(
     steps: StreamVec<'_, u64, Step>,
-    Inputs { control, ledger, gates, tracker, manifest, supervisor, epochs }: Inputs,
+    Inputs { control, ledger, gates, tracker, plan, supervisor, epochs }: Inputs,
     pending: Pending,
 ) -> VecCollection<'_, u64, Finding, Tally> {
     let scope = steps.scope();
-    let own_blocks = (scope.index() as u32..manifest.block_rows().len() as u32).step_by(scope.peers());
+    let rank = scope.index();
+    let workers = scope.peers();
     let entries: StreamVec<u64, _> = steps.unary_frontier(Pipeline, "Ledger", |capability, info| {
         control.activate_on_command(scope.activator_for(info.address));
         let mut next = Some(capability.delayed(&epochs.start));
@@ -81,7 +82,8 @@ fn close_ledgers(
             let closes = |epoch: u64| epoch < end && !frontier.less_equal(&epoch) && control.allows(epoch);
             while let Some(time) = next.as_mut().filter(|time| closes(***time)) {
                 let epoch = **time;
-                let findings = ledger.close(epoch, own_blocks.clone());
+                let findings =
+                    ledger.close(epoch, (0..).zip(plan.planned_rows(epoch)).skip(rank).step_by(workers));
                 output
                     .session(&*time)
                     .give_iterator(findings.into_iter().map(|(key, tally)| (key, epoch, tally)));
@@ -97,7 +99,7 @@ fn close_ledgers(
 /// This operator lives as long as the dataflow, so it is also what unwinds the worker when the run has failed.
 fn check(
     findings: StreamVec<'_, u64, (Finding, u64, Tally)>,
-    manifest: Arc<Manifest>,
+    plan: Plan,
     supervisor: Arc<Supervisor>,
     pending: Pending,
 ) -> StreamVec<'_, u64, Epoch> {
@@ -118,7 +120,7 @@ fn check(
                 let findings = found.remove(&epoch.epoch).unwrap_or_default();
                 output
                     .session(&time)
-                    .give_container(&mut vec![supervisor.or_abort(findings.check(epoch, &manifest))]);
+                    .give_container(&mut vec![supervisor.or_abort(findings.check(epoch, &plan))]);
             }
             next.take_if(|_| frontier.is_empty());
         }

@@ -7,37 +7,53 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use timely::dataflow::StreamVec;
 use timely::dataflow::channels::pact::{Exchange, Pipeline};
 use timely::dataflow::operators::Operator;
 
 use super::credit::SourcePosition;
 use super::flow::{Flow, Wired};
 use super::regroup::{Regroup, regroup};
-use super::row_counts::{RowCounts, count_rows};
+use super::row_counts::{RowCounts, count_lengths, count_rows};
 use super::stash::{Stash, earliest};
-use super::stream::{SampleStream, Sealed};
+use super::stream::{SampleStream, Sealed, Time};
 use crate::audit::Ledger;
 use crate::data::SortKey;
-use crate::order::BatchLayout;
+use crate::order::{BatchLayout, cut_by_length};
+use crate::plan::Purpose;
 use crate::state::Cursor;
 use crate::{Result, Samples};
 
 /// Batching, on a stream from `shuffle_buffer` or [`Flow::partition`].
 pub trait Batch<'scope>: Sealed {
-    /// Cuts batches of the plan's [`batch_size`](super::Plan::batch_size) rows, over all workers.
+    /// Cuts batches of the plan's [`batch_size`](super::Plan::batch_size) rows or
+    /// [`batch_tokens`](super::Plan::batch_tokens), over all workers.
     fn batch(self, flow: &Flow<'scope>) -> Self;
 }
 
 impl<'scope> Batch<'scope> for SampleStream<'scope> {
     fn batch(self, flow: &Flow<'scope>) -> Self {
-        flow.check_order(Wired::Batch, &[Wired::Partition, Wired::ShuffleBuffer]);
+        flow.check_order(Wired::Batch, &[Wired::Partition, Wired::Pack, Wired::ShuffleBuffer]);
         let plan = &flow.spec.plan;
         let from = flow.spec.first_state().cursor;
         // Where no stage between them changes the count, the shuffle's positions are ours.
         if flow.gates.row_changers_before_shuffle.get() == Some(flow.gates.row_changers()) {
             flow.gates.skip_to.set(from.batched / plan.section_rows() * plan.section_rows());
         }
+        let budget = plan.settings.batch_tokens.as_ref().map(|(_, tokens)| *tokens);
+        if budget.is_some() {
+            flow.gates.note_row_changer();
+        }
+        let batches =
+            if budget.is_some() { from.batches } else { from.batched.div_ceil(plan.settings.batch_size) };
+        let predicts = matches!(flow.spec.purpose, Purpose::Predict { .. });
         let batcher = Batcher {
+            budget,
+            // Predictions are written in the order of the micro-batches, which must stay that of the data.
+            sorts: plan.settings.micro_batches_by_length.is_some() && !predicts,
+            lengths: VecDeque::new(),
+            tokens: 0,
+            batches,
             layout: plan.batch_layout(flow.scope.peers()),
             prefetch: plan.settings.prefetch as usize,
             sent: from.batched,
@@ -46,8 +62,7 @@ impl<'scope> Batch<'scope> for SampleStream<'scope> {
             sources: VecDeque::new(),
             window: Some((from.window, from.batched_before)),
         };
-        let first = (from.epoch, from.batched.div_ceil(plan.settings.batch_size));
-        let chunks = regroup(count_rows(self, false), Pipeline, flow, "Batch", first, batcher);
+        let chunks = regroup(count(self, flow), Pipeline, flow, "Batch", (from.epoch, batches), batcher);
 
         let supervisor = flow.worker.supervisor.clone();
         let to_trainer = Exchange::new(|(worker, _): &(usize, Samples)| *worker as u64);
@@ -65,6 +80,17 @@ impl<'scope> Batch<'scope> for SampleStream<'scope> {
     }
 }
 
+/// An empty row counts as one item, so that a budget bounds the rows too.
+fn count<'scope>(stream: SampleStream<'scope>, flow: &Flow<'scope>) -> StreamVec<'scope, Time, RowCounts> {
+    let Some(column) = flow.spec.plan.settings.length_column().cloned() else { return count_rows(stream) };
+    let supervisor = flow.worker.supervisor.clone();
+    let manifest = flow.spec.plan.manifest.clone();
+    count_lengths(stream, move |samples| {
+        let lengths = samples.lengths(&column).map_err(|error| manifest.locate(error).within("batch"));
+        supervisor.or_abort(lengths).into_iter().map(|length| length.max(1) as u64).collect()
+    })
+}
+
 fn assemble(mut chunks: Vec<Samples>) -> Result<Vec<Samples>> {
     chunks.sort_by_key(|chunk| chunk.sort_key);
     let micro_batches = chunks.chunk_by(|left, right| left.sort_key.part == right.sort_key.part);
@@ -73,7 +99,17 @@ fn assemble(mut chunks: Vec<Samples>) -> Result<Vec<Samples>> {
 
 struct Batcher {
     layout: BatchLayout,
+    /// The most tokens in a batch, which then has any number of rows.
+    budget: Option<u64>,
+    /// Whether micro-batches are cut by length.
+    sorts: bool,
     prefetch: usize,
+    /// The length of each row of all workers that is taken up and not yet sent, if lengths are measured.
+    lengths: VecDeque<u64>,
+    /// The sum of those lengths.
+    tokens: u64,
+    /// The epoch's batches that have been sent.
+    batches: u64,
     /// The epoch's rows that have been sent, over all workers.
     sent: u64,
     /// The epoch's rows that have been taken up. A resume starts with more sent than taken up, and
@@ -88,13 +124,24 @@ struct Batcher {
 }
 
 impl Batcher {
-    /// Returns the source rows that are used up at an unsent position, and the cursor of its window.
-    fn locate(&mut self, position: u64) -> (f64, Cursor) {
+    /// Returns the source rows that are used up at an unsent position, and the position of its timestamp.
+    fn locate(&mut self, position: u64) -> (f64, SourcePosition) {
         while self.sources.len() > 1 && self.sources[0].0.end <= position {
             self.sources.pop_front();
         }
         let (positions, source) = &self.sources[0];
-        (source.rows_at(positions, position), source.cursor)
+        (source.rows_at(positions, position), *source)
+    }
+
+    /// Returns the rows of the next batch. A row that exceeds the budget is a batch by itself.
+    fn next_rows(&self) -> u64 {
+        let Some(budget) = self.budget else { return self.layout.batch_rows.min(self.taken - self.sent) };
+        let mut tokens = 0;
+        let fitting = self.lengths.iter().take_while(|&&length| {
+            tokens += length;
+            tokens <= budget
+        });
+        fitting.count().max(1) as u64
     }
 }
 
@@ -115,6 +162,12 @@ impl Regroup for Batcher {
         self.window = Some((source.cursor.window, batched_before));
         source.cursor.batched_before = batched_before;
         for counts in inputs {
+            for length in
+                counts.lengths.into_iter().flatten().skip(self.sent.saturating_sub(self.taken) as usize)
+            {
+                self.lengths.push_back(length);
+                self.tokens += length;
+            }
             for chunk in counts.own {
                 let position = self.taken + chunk.ranges[0].start;
                 let len = chunk.samples.len();
@@ -131,37 +184,56 @@ impl Regroup for Batcher {
 
     /// A full batch waits for one more row, so that it is known whether it ends the epoch.
     fn ready(&self, closing: bool) -> bool {
-        self.taken > self.sent + if closing { 0 } else { self.layout.batch_rows }
+        match self.budget {
+            _ if closing => self.taken > self.sent,
+            Some(budget) => self.tokens > budget && self.lengths.len() > 1,
+            None => self.taken > self.sent + self.layout.batch_rows,
+        }
     }
 
     fn emit(&mut self) -> (Vec<Self::Out>, SourcePosition) {
         let start = self.sent;
-        let rows = self.layout.batch_rows.min(self.taken - self.sent);
+        let rows = self.next_rows();
         self.sent += rows;
+        self.batches += 1;
+        let lengths: Vec<_> = self.lengths.drain(..self.lengths.len().min(rows as usize)).collect();
+        self.tokens -= lengths.iter().sum::<u64>();
+        let places = self.sorts.then(|| cut_by_length(&lengths, self.layout.micro_batches));
         let (rows_before, _) = self.locate(start);
-        let (rows_after, cursor) = self.locate(self.sent);
-        let cursor = Cursor { batched: self.sent, ends_epoch: self.sent == self.taken, ..cursor };
+        let (rows_after, source) = self.locate(self.sent);
+        let cursor = Cursor {
+            batched: self.sent,
+            batches: self.batches,
+            ends_epoch: self.sent == self.taken,
+            ..source.cursor
+        };
 
         let mut chunks = Vec::new();
         while self.own.front().is_some_and(|(position, _)| *position < start + rows) {
             let (position, mut chunk) = self.own.pop_front().expect("there is a front");
             let row = position - start;
-            let micro_batch = self.layout.micro_batch_of(rows, row);
-            let fitting = (self.layout.micro_batch(rows, micro_batch).end - row) as usize;
+            let (micro_batch, offset) = places
+                .as_ref()
+                .map_or((self.layout.micro_batch_of(rows, row), row), |places| places[row as usize]);
+            let fitting =
+                if self.sorts { 1 } else { (self.layout.micro_batch(rows, micro_batch).end - row) as usize };
             if fitting < chunk.len() {
                 self.own.push_front((position + fitting as u64, chunk.slice(fitting, chunk.len() - fitting)));
                 chunk = chunk.slice(0, fitting);
             }
-            chunk.sort_key = SortKey { part: micro_batch, offset: row };
-            chunk.batch = Some(start / self.layout.batch_rows);
+            chunk.sort_key = SortKey { part: micro_batch, offset };
+            chunk.batch = Some(self.batches - 1);
             chunks.push((self.layout.worker_of(micro_batch), chunk));
         }
-        (chunks, SourcePosition { rows_before, rows_after, cursor })
+        (chunks, SourcePosition { rows_before, rows_after, cursor, ..source })
     }
 
     fn reset(&mut self, ledger: &Ledger) {
         self.own.drain(..).for_each(|(_, samples)| ledger.untrained(&samples));
         self.sources.clear();
+        self.lengths.clear();
+        self.tokens = 0;
+        self.batches = 0;
         self.sent = 0;
         self.taken = 0;
         self.window = None;

@@ -71,7 +71,7 @@ pub(crate) fn build_dataflow<'scope>(
     let (steps, weights, state, inputs) = scope.scoped::<Time, _, _>("Training", |inner| {
         let flow = Flow::new(inner, spec);
         let DataflowSpec { plan, purpose, .. } = &flow.spec;
-        flow.or_abort(plan.check());
+        flow.or_abort(plan.check().and_then(|()| plan.check_mixture()));
         flow.or_abort(flow.worker.group.check_equal(|| plan.facts(purpose)));
         let steps = wire(&flow).leave(scope);
         // The initial weights have just been sent, and are no part of the first epoch's traffic.

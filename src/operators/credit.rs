@@ -38,6 +38,8 @@ pub(super) struct SourcePosition {
     pub(super) rows_before: f64,
     /// How many are used up after it.
     pub(super) rows_after: f64,
+    /// How many the whole epoch has.
+    pub(super) epoch_rows: u64,
     /// Each gate fills in more of the cursor.
     pub(super) cursor: Cursor,
 }

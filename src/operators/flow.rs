@@ -1,9 +1,11 @@
 //! One worker's training scope, and what its operators share.
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
+use bytes::Bytes;
 use timely::dataflow::Scope;
 
 use super::control::Control;
@@ -13,7 +15,8 @@ use crate::audit::{EpochTracker, Ledger};
 use crate::cluster::WorkerContext;
 use crate::nn::Weights;
 use crate::plan::{DataflowSpec, Purpose};
-use crate::step::Updater;
+use crate::state::{KeyedState, OperatorStates};
+use crate::step::{Engine, Updater};
 use crate::{Error, Result};
 
 /// One worker's part of a training dataflow. Every operator takes it.
@@ -30,6 +33,9 @@ pub struct Flow<'scope> {
     pub(super) weights: OnceCell<Weights>,
     /// `allreduce` sets the updater.
     pub(super) updater: OnceCell<Arc<Mutex<Updater>>>,
+    /// The model's operator sets the engine, so that a driver can run the model during a pause.
+    pub(super) engine: OnceCell<Engine>,
+    pub(super) states: Rc<OperatorStates>,
     last_wired: Cell<Wired>,
     stages: Cell<usize>,
 }
@@ -39,6 +45,7 @@ pub struct Flow<'scope> {
 pub(super) enum Wired {
     Nothing,
     Partition,
+    Pack,
     ShuffleBuffer,
     Batch,
     ForwardBackward,
@@ -47,7 +54,7 @@ pub(super) enum Wired {
 impl<'scope> Flow<'scope> {
     pub(super) fn new(scope: Scope<'scope, Time>, spec: DataflowSpec) -> Self {
         let worker = WorkerContext::of(scope.worker());
-        let ledger = Ledger::new(spec.plan.manifest.clone());
+        let ledger = Ledger::new(spec.plan.manifest.clone(), spec.has_driver);
         if let Some(checkpoint) = spec.checkpoint()
             && scope.index() == 0
         {
@@ -65,6 +72,8 @@ impl<'scope> Flow<'scope> {
             tracker,
             weights: OnceCell::new(),
             updater: OnceCell::new(),
+            engine: OnceCell::new(),
+            states: Rc::default(),
             last_wired: Cell::new(Wired::Nothing),
             stages: Cell::new(0),
         }
@@ -94,6 +103,26 @@ impl<'scope> Flow<'scope> {
         }
     }
 
+    /// Whether the chunks here are whole blocks, and so the same in every epoch.
+    pub(super) fn carries_blocks(&self) -> bool {
+        self.last_wired.get() == Wired::Partition
+    }
+
+    /// Returns an operator's state, and all workers' values in the checkpoint that the dataflow resumes. All workers
+    /// must call it.
+    pub(super) fn keyed_state(&self, name: &'static str) -> Result<(KeyedState, Arc<BTreeMap<u64, Bytes>>)> {
+        if !self.spec.has_driver {
+            return Ok((KeyedState::UNSAVED, Arc::default()));
+        }
+        let group = &self.worker.group;
+        let restored = match self.spec.checkpoint() {
+            Some(checkpoint) => group.broadcast(|| checkpoint.operator_state(name))?,
+            None => Arc::default(),
+        };
+        let own = restored.iter().filter(|(key, _)| *key % group.world_size() as u64 == group.rank as u64);
+        Ok((self.states.add(name, own.map(|(key, value)| (*key, value.clone())).collect()), restored))
+    }
+
     /// Returns the number of a new stage, counted from 0.
     pub(super) fn next_stage(&self) -> usize {
         self.stages.replace(self.stages.get() + 1)
@@ -102,6 +131,6 @@ impl<'scope> Flow<'scope> {
 
 pub(super) fn miswired() -> Error {
     Error::settings(
-        "wire partition, shuffle_buffer, batch, forward_backward and allreduce in that order, once each",
+        "wire partition, shuffle_buffer, batch, forward_backward and allreduce in that order, once each, and any pack before the shuffle",
     )
 }

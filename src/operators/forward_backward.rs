@@ -56,7 +56,7 @@ impl<'scope> Gradients<'scope> {
         flow.check_order(Wired::ForwardBackward, &[Wired::Batch]);
         let context = flow.or_abort(StepContext::new(&flow.worker, &flow.spec, factory));
         let _ = flow.weights.set(context.weights.clone());
-        Self { batches: count_rows(batches, false), context }
+        Self { batches: count_rows(batches), context }
     }
 
     /// Builds the one operator that runs whole steps. It updates the weights if the flow has an updater.

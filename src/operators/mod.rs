@@ -4,7 +4,7 @@
 //! partition ═► stages ═► shuffle_buffer ═► stages ═► batch ═► stages ═► forward_backward + allreduce ═► steps
 //! ```
 //!
-//! Rows, their counts and the steps travel on Timely's streams. Gradients and weights go beside them, so
+//! For text, [`pack`](Pack::pack) comes before the shuffle. Rows, their counts and the steps travel on Timely's streams. Gradients and weights go beside them, so
 //! the last two are one operator. The audit follows the steps' frontier.
 //!
 //! Start with [`Flow::build`]:
@@ -39,11 +39,13 @@ mod audit;
 mod batch;
 mod build;
 mod control;
+mod count_tokens;
 mod credit;
 mod fit;
 mod flow;
 mod forward_backward;
 mod offload;
+mod pack;
 mod partition;
 mod regroup;
 mod row_counts;
@@ -61,9 +63,11 @@ pub use batch::Batch;
 pub use build::Outputs;
 pub(crate) use build::{Dataflow, build_dataflow};
 pub(crate) use control::{Command, Control, Event, PauseTrigger};
+pub(crate) use count_tokens::count_tokens;
 pub(crate) use fit::summarise;
 pub use flow::Flow;
 pub use forward_backward::{ForwardBackward, Gradients};
+pub use pack::Pack;
 pub(crate) use score::Scores;
 pub use shuffle_buffer::ShuffleBuffer;
 pub use stages::Stages;

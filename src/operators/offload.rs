@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use crossbeam_channel::{Sender, unbounded};
+use rayon::prelude::*;
 use timely::Container;
 use timely::container::CapacityContainerBuilder;
 use timely::dataflow::channels::pact::Pipeline;
@@ -16,10 +17,14 @@ use crate::Result;
 use crate::cluster::{Activity, WorkerContext};
 use crate::timeline::span;
 
+/// Takes some items from the front of the queue, and returns a container for each.
+type Work<I, C> = Box<dyn FnMut(&Mutex<VecDeque<I>>) -> Result<Vec<C>> + Send>;
+
 /// What the operator shares with its thread.
 struct Shared<I, C> {
     name: String,
-    work: Mutex<Box<dyn FnMut(I) -> Result<C> + Send>>,
+    queue: Mutex<VecDeque<I>>,
+    work: Mutex<Work<I, C>>,
     finished: Sender<C>,
     waker: SyncActivator,
     activity: Arc<Activity>,
@@ -30,9 +35,32 @@ pub(super) fn offload<'scope, I: Send + 'static, C: Container + Send>(
     stream: StreamVec<'scope, Time, I>,
     name: &str,
     thread: &str,
-    work: impl FnMut(I) -> Result<C> + Send + 'static,
+    mut work: impl FnMut(I) -> Result<C> + Send + 'static,
 ) -> Stream<'scope, Time, C> {
-    offload_boxed(stream, name, thread, Box::new(work))
+    let one = move |queue: &Mutex<VecDeque<I>>| {
+        let item = queue.lock().unwrap().pop_front();
+        item.into_iter().map(&mut work).collect()
+    };
+    offload_boxed(stream, name, thread, Box::new(one))
+}
+
+/// Like [`offload`], but the items that are waiting are mapped on all cores.
+pub(super) fn offload_in_parallel<'scope, I: Send + 'static, C: Container + Send>(
+    stream: StreamVec<'scope, Time, I>,
+    name: &str,
+    thread: &str,
+    work: impl Fn(I) -> Result<C> + Send + Sync + 'static,
+) -> Stream<'scope, Time, C> {
+    let several = move |queue: &Mutex<VecDeque<I>>| {
+        let items: Vec<_> = {
+            let mut queue = queue.lock().unwrap();
+            let count = queue.len().min(rayon::current_num_threads());
+            queue.drain(..count).collect()
+        };
+        // Collecting twice reports the first item's error, whichever came first.
+        items.into_par_iter().map(&work).collect::<Vec<_>>().into_iter().collect()
+    };
+    offload_boxed(stream, name, thread, Box::new(several))
 }
 
 /// The function is boxed so that all stages share one compiled operator.
@@ -40,7 +68,7 @@ fn offload_boxed<'scope, I: Send + 'static, C: Container + Send>(
     stream: StreamVec<'scope, Time, I>,
     name: &str,
     thread: &str,
-    work: Box<dyn FnMut(I) -> Result<C> + Send>,
+    work: Work<I, C>,
 ) -> Stream<'scope, Time, C> {
     let worker = stream.scope().worker();
     let context = WorkerContext::of(worker);
@@ -49,6 +77,7 @@ fn offload_boxed<'scope, I: Send + 'static, C: Container + Send>(
         let (finished, results) = unbounded();
         let shared = Arc::new(Shared {
             name: name.to_owned(),
+            queue: Mutex::default(),
             work: Mutex::new(work),
             finished,
             waker: worker.sync_activator_for(info.address.to_vec()),
@@ -59,12 +88,14 @@ fn offload_boxed<'scope, I: Send + 'static, C: Container + Send>(
             input.for_each(|message, items| {
                 for item in items.drain(..) {
                     open.push_back(message.retain_stamp(0));
+                    shared.queue.lock().unwrap().push_back(item);
                     let shared = shared.clone();
                     executor.submit(move || {
                         let _span = span(&shared.name);
-                        let result = shared.activity.during(|| shared.work.lock().unwrap()(item))?;
+                        let results =
+                            shared.activity.during(|| shared.work.lock().unwrap()(&shared.queue))?;
                         // Either fails only if the worker has ended.
-                        let _ = shared.finished.send(result);
+                        results.into_iter().for_each(|result| drop(shared.finished.send(result)));
                         let _ = shared.waker.activate();
                         Ok(())
                     });

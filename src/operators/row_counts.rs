@@ -16,16 +16,19 @@ use crate::Samples;
 use crate::data::SortKey;
 
 /// A chunk costs some kilobytes beside its values, so the chunks of single images or tiny files are joined.
-const MOST_PACKED_ROWS: usize = 16;
-const MOST_PACKED_BYTES: usize = 32 << 10;
-const CHUNKS_IN_PACK: usize = 256;
+const MOST_COALESCED_ROWS: usize = 16;
+const MOST_COALESCED_BYTES: usize = 32 << 10;
+const CHUNKS_TO_COALESCE: usize = 256;
 
 /// The rows of one timestamp that has at least one.
+#[derive(Default)]
 pub(super) struct RowCounts {
     pub(super) time: Time,
     pub(super) rows: u64,
     /// The rank of the worker that has each chunk, in order. No chunk is empty.
     pub(super) ranks: Vec<usize>,
+    /// The lengths that were measured of each chunk, in order.
+    pub(super) lengths: Vec<Vec<u64>>,
     /// This worker's chunks, in order.
     pub(super) own: Vec<Chunk>,
 }
@@ -33,7 +36,7 @@ pub(super) struct RowCounts {
 pub(super) struct Chunk {
     /// How many chunks come before this one.
     pub(super) index: usize,
-    /// Where its rows stand among those of all workers. Only a chunk that was packed from several has several ranges.
+    /// Where its rows stand among those of all workers. Only a chunk that was coalesced from several has several ranges.
     pub(super) ranges: Vec<Range<u64>>,
     pub(super) samples: Samples,
 }
@@ -57,27 +60,50 @@ impl ChunkSize {
 struct Received {
     /// Each has the sizes of the chunks that it holds.
     own: Vec<(Samples, Vec<ChunkSize>)>,
-    to_pack: Vec<Samples>,
-    sizes: Vec<ChunkSize>,
+    small: Vec<Samples>,
+    sizes: Vec<(ChunkSize, Vec<u64>)>,
 }
 
-/// With `packs`, small chunks are joined while they wait.
-pub(super) fn count_rows(stream: SampleStream<'_>, packs: bool) -> StreamVec<'_, Time, RowCounts> {
+type Addressed = (usize, ChunkSize, Vec<u64>);
+
+pub(super) fn count_rows(stream: SampleStream<'_>) -> StreamVec<'_, Time, RowCounts> {
+    count_lengths(stream, |_| Vec::new())
+}
+
+/// Also joins small chunks while they wait.
+pub(super) fn count_and_coalesce(stream: SampleStream<'_>) -> StreamVec<'_, Time, RowCounts> {
+    count(stream, true, Box::new(|_| Vec::new()))
+}
+
+/// Also tells every worker what `measure` gives for each chunk.
+pub(super) fn count_lengths(
+    stream: SampleStream<'_>,
+    measure: impl Fn(&Samples) -> Vec<u64> + 'static,
+) -> StreamVec<'_, Time, RowCounts> {
+    count(stream, false, Box::new(measure))
+}
+
+type Measure = Box<dyn Fn(&Samples) -> Vec<u64>>;
+
+fn count(stream: SampleStream<'_>, coalesces: bool, measure: Measure) -> StreamVec<'_, Time, RowCounts> {
     let rank = stream.scope().index();
     let peers = stream.scope().peers();
-    let sizes: StreamVec<Time, (usize, ChunkSize)> = stream.clone().unary(Pipeline, "Count", |_, _| {
+    let sizes: StreamVec<Time, Addressed> = stream.clone().unary(Pipeline, "Count", |_, _| {
         move |input, output| {
             input.for_each(|message, chunks| {
-                let sizes =
-                    chunks.iter().filter(|chunk| !chunk.is_empty()).map(|chunk| ChunkSize::of(chunk, rank));
-                let addressed = sizes.flat_map(|size| (0..peers).map(move |peer| (peer, size)));
+                let sizes = chunks
+                    .iter()
+                    .filter(|chunk| !chunk.is_empty())
+                    .map(|chunk| (ChunkSize::of(chunk, rank), measure(chunk)));
+                let addressed = sizes
+                    .flat_map(|(size, lengths)| (0..peers).map(move |peer| (peer, size, lengths.clone())));
                 output.session(&message).give_iterator(addressed);
                 chunks.clear();
             });
         }
     });
 
-    let to_peer = Exchange::new(|(peer, _): &(usize, ChunkSize)| *peer as u64);
+    let to_peer = Exchange::new(|(peer, ..): &Addressed| *peer as u64);
     stream.binary_frontier(sizes, Pipeline, to_peer, "RowCounts", |_, _| {
         let mut stash = Stash::<Received>::new();
         move |(chunks, chunks_frontier), (sizes, sizes_frontier), output| {
@@ -86,10 +112,10 @@ pub(super) fn count_rows(stream: SampleStream<'_>, packs: bool) -> StreamVec<'_,
                 chunks
                     .drain(..)
                     .filter(|chunk| !chunk.is_empty())
-                    .for_each(|chunk| received.add(chunk, rank, packs));
+                    .for_each(|chunk| received.add(chunk, rank, coalesces));
             });
             sizes.for_each(|message, sizes| {
-                stash.at(&message).sizes.extend(sizes.drain(..).map(|(_, size)| size))
+                stash.at(&message).sizes.extend(sizes.drain(..).map(|(_, size, lengths)| (size, lengths)))
             });
             let open = earliest(chunks_frontier).min(earliest(sizes_frontier));
             while let Some((time, received)) = stash.pop_before(open) {
@@ -102,19 +128,19 @@ pub(super) fn count_rows(stream: SampleStream<'_>, packs: bool) -> StreamVec<'_,
 }
 
 impl Received {
-    fn add(&mut self, chunk: Samples, rank: usize, packs: bool) {
-        if !(packs
-            && chunk.len() <= MOST_PACKED_ROWS
-            && chunk.records().get_array_memory_size() <= MOST_PACKED_BYTES)
+    fn add(&mut self, chunk: Samples, rank: usize, coalesces: bool) {
+        if !(coalesces
+            && chunk.len() <= MOST_COALESCED_ROWS
+            && chunk.records().get_array_memory_size() <= MOST_COALESCED_BYTES)
         {
             return self.keep(chunk, rank);
         }
-        self.to_pack.push(chunk);
-        if self.to_pack.len() == CHUNKS_IN_PACK {
-            let chunks = std::mem::take(&mut self.to_pack);
+        self.small.push(chunk);
+        if self.small.len() == CHUNKS_TO_COALESCE {
+            let chunks = std::mem::take(&mut self.small);
             match Samples::concat(&chunks.iter().collect::<Vec<_>>()) {
-                Ok(pack) => {
-                    self.own.push((pack, chunks.iter().map(|chunk| ChunkSize::of(chunk, rank)).collect()))
+                Ok(joined) => {
+                    self.own.push((joined, chunks.iter().map(|chunk| ChunkSize::of(chunk, rank)).collect()))
                 }
                 // The shuffle reports chunks that do not fit together.
                 Err(_) => chunks.into_iter().for_each(|chunk| self.keep(chunk, rank)),
@@ -128,9 +154,10 @@ impl Received {
     }
 
     fn count(mut self, time: Time, rank: usize) -> RowCounts {
-        std::mem::take(&mut self.to_pack).into_iter().for_each(|chunk| self.keep(chunk, rank));
+        std::mem::take(&mut self.small).into_iter().for_each(|chunk| self.keep(chunk, rank));
         let Self { own, mut sizes, .. } = self;
         sizes.sort_unstable();
+        let (sizes, lengths): (Vec<_>, Vec<_>) = sizes.into_iter().unzip();
         let mut rows = 0;
         let mut starts = Vec::with_capacity(sizes.len());
         for size in &sizes {
@@ -152,6 +179,6 @@ impl Received {
         };
         let mut own: Vec<_> = own.into_iter().map(place).collect();
         own.sort_by_key(|chunk| chunk.index);
-        RowCounts { time, rows, ranks: sizes.iter().map(|size| size.rank).collect(), own }
+        RowCounts { time, rows, ranks: sizes.iter().map(|size| size.rank).collect(), lengths, own }
     }
 }

@@ -16,7 +16,7 @@ use super::credit::{Gates, SourcePosition};
 use super::flow::{Flow, Wired};
 use super::offload::offload;
 use super::regroup::{Regroup, regroup};
-use super::row_counts::{RowCounts, count_rows};
+use super::row_counts::{RowCounts, count_and_coalesce};
 use super::stream::{SampleStream, Sealed};
 use crate::audit::Ledger;
 use crate::data::{Permuted, ScatteredChunk, SortKey};
@@ -32,7 +32,7 @@ pub trait ShuffleBuffer<'scope>: Sealed {
 
 impl<'scope> ShuffleBuffer<'scope> for SampleStream<'scope> {
     fn shuffle_buffer(self, flow: &Flow<'scope>) -> Self {
-        flow.check_order(Wired::ShuffleBuffer, &[Wired::Partition]);
+        flow.check_order(Wired::ShuffleBuffer, &[Wired::Partition, Wired::Pack]);
         let index = flow.scope.index();
         let layout = flow.spec.plan.batch_layout(flow.scope.peers());
         let first_local = index - flow.worker.group.local_rank();
@@ -42,7 +42,7 @@ impl<'scope> ShuffleBuffer<'scope> for SampleStream<'scope> {
             Scatter { order: flow.spec.plan.order(), layout, index, local, next: (epoch, shuffled_before) };
 
         let parts =
-            offload(count_rows(self, true), "Scatter", "scatter", move |window| scatter.scatter(window));
+            offload(count_and_coalesce(self), "Scatter", "scatter", move |window| scatter.scatter(window));
         flow.gates.row_changers_before_shuffle.set(Some(flow.gates.row_changers()));
         let buffer = Buffer {
             gates: flow.gates.clone(),
@@ -59,6 +59,7 @@ impl<'scope> ShuffleBuffer<'scope> for SampleStream<'scope> {
 }
 
 #[derive(Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "nearly all parts are rows")]
 enum Part {
     /// The window's positions in the epoch, which each worker sends to itself.
     Positions(Range<u64>),
@@ -139,7 +140,7 @@ struct Window {
     positions: Range<u64>,
     /// This worker's chunks, until the first section takes them.
     chunks: Vec<ScatteredChunk>,
-    /// The same chunks without their columns.
+    /// What the audit needs of the same chunks.
     ids: Vec<Samples>,
     /// This worker's rows in shuffled order, as (chunk, row), and how many of them are sent.
     rows: Arc<[(u32, u32)]>,
@@ -185,7 +186,7 @@ impl Regroup for Buffer {
         let start = self.gates.skip_to.take().clamp(all.start, all.end);
         let sent =
             (self.layout.index_in(&own_rows, start) - self.layout.index_in(&own_rows, all.start)) as usize;
-        let ids = chunks.iter().map(|(chunk, _)| chunk.without_columns()).collect();
+        let ids = chunks.iter().map(|(chunk, _)| chunk.for_audit()).collect();
         self.window = Window { source, positions: start..all.end, all, chunks, ids, rows: rows.into(), sent };
     }
 
@@ -224,9 +225,10 @@ impl Regroup for Buffer {
     fn reset(&mut self, ledger: &Ledger) {
         self.gates.skip_to.take();
         let Window { ids: chunks, rows, sent, .. } = std::mem::take(&mut self.window);
-        if let Some(first) = chunks.first() {
-            let left = rows[sent..].iter().map(|&(chunk, row)| chunks[chunk as usize].identity(row as usize));
-            ledger.untrained_rows(first.epoch(), left);
+        let mut left = vec![Vec::new(); chunks.len()];
+        rows[sent..].iter().for_each(|&(chunk, row)| left[chunk as usize].push((0, row as usize)));
+        for (chunk, picks) in chunks.iter().zip(left) {
+            ledger.untrained(&Samples::gather(&[chunk], &picks).expect("one chunk's rows fit together"));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{BooleanArray, RecordBatch};
 
 use super::flow::Flow;
-use super::offload::offload;
+use super::offload::{offload, offload_in_parallel};
 use super::stream::{SampleStream, Sealed};
 use crate::data::{Fit, Pixels, Tokenized, Tokenizer};
 use crate::panics::catch;
@@ -95,8 +95,13 @@ impl<'scope> Stages<'scope> for SampleStream<'scope> {
         let warnings = flow.worker.warnings.clone();
         let tokenizer = tokenizer.clone();
         let columns: Vec<_> = columns.into_iter().map(Into::into).collect();
-        stage(self, flow, "tokenize", move |samples, name| {
-            let Tokenized { samples, rejected, too_long } = tokenizer.apply(&samples, &columns)?;
+        let caches = flow.carries_blocks();
+        if caches {
+            manifest.prefer_tokens();
+        }
+        let (name, work) = numbered(flow, "tokenize", move |samples, name| {
+            let Tokenized { samples, rejected, too_long } =
+                tokenizer.apply(&samples, &columns, caches.then_some((&manifest, name)))?;
             if let Some((row, warning)) = too_long {
                 let origin = samples.identity(row).1;
                 let topic = format!("{name} {}", samples.is_training());
@@ -105,7 +110,8 @@ impl<'scope> Stages<'scope> for SampleStream<'scope> {
             }
             let none = samples.slice(0, 0);
             Ok(ledger.drop_rejected(samples, &rejected)?.pop().unwrap_or(none))
-        })
+        });
+        offload_in_parallel(self, &name, "tokenize", work)
     }
 }
 
@@ -161,10 +167,20 @@ fn stage<'scope>(
     kind: &str,
     apply: impl Fn(Samples, &str) -> Result<Samples> + Send + 'static,
 ) -> SampleStream<'scope> {
+    let (name, work) = numbered(flow, kind, apply);
+    offload(stream, &name, kind, work)
+}
+
+/// Returns a new stage's name, and its function, whose errors and panics say where they happened.
+pub(super) fn numbered<F: Fn(Samples, &str) -> Result<Samples>>(
+    flow: &Flow,
+    kind: &str,
+    apply: F,
+) -> (String, impl Fn(Samples) -> Result<Vec<Samples>> + use<F>) {
     let name = format!("stage {} ({kind})", flow.next_stage());
     let worker = flow.scope.index();
     let manifest = flow.spec.plan.manifest.clone();
-    offload(stream, &name.clone(), kind, move |samples: Samples| {
+    (name.clone(), move |samples: Samples| {
         if samples.is_empty() {
             return Ok(Vec::new());
         }

@@ -32,6 +32,11 @@ impl<V: Default> Stash<V> {
         &mut self.0.entry(time).or_insert_with(|| (message.delayed(&time, 0), V::default())).1
     }
 
+    /// Returns the value at the time of `capability`, which the stash keeps unless it has one.
+    pub(super) fn at_capability(&mut self, capability: Capability<Time>) -> &mut V {
+        &mut self.0.entry(*capability.time()).or_insert_with(|| (capability, V::default())).1
+    }
+
     /// Takes out the earliest entry, if it is before `open`.
     pub(super) fn pop_before(&mut self, open: Time) -> Option<(Capability<Time>, V)> {
         let first = self.0.first_entry()?;

@@ -1,7 +1,6 @@
-//! Reads what a checkpoint needs out of one worker's operators, while training is paused.
+//! Reads what a checkpoint or a callback needs out of one worker's operators, while training is paused.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
@@ -10,49 +9,61 @@ use super::flow::Flow;
 use crate::Result;
 use crate::audit::{EpochTracker, Ledger};
 use crate::cluster::CommThread;
-use crate::plan::Plan;
-use crate::state::{DataflowState, PhaseStart, StateDestination, StateShard};
-use crate::step::Updater;
+use crate::state::{DataflowState, OperatorStates, PhaseStart, StateDestination, StateShard, StateSlice};
+use crate::step::{Engine, Updater};
 
 pub(crate) struct StateReader {
-    plan: Plan,
     phase_start: PhaseStart,
     control: Rc<Control>,
     ledger: Ledger,
     tracker: Rc<RefCell<EpochTracker>>,
+    states: Rc<OperatorStates>,
     updater: Option<Arc<Mutex<Updater>>>,
+    engine: Option<Engine>,
 }
 
 impl StateReader {
     /// All of the flow's operators must be wired.
     pub(super) fn new(flow: &Flow) -> Self {
         Self {
-            plan: flow.spec.plan.clone(),
             phase_start: flow.spec.phase_start,
             control: flow.control.clone(),
             ledger: flow.ledger.clone(),
             tracker: flow.tracker.clone(),
+            states: flow.states.clone(),
             updater: flow.updater.get().cloned(),
+            engine: flow.engine.get().cloned(),
         }
     }
 
     /// Returns the state that only this worker has.
     pub(crate) fn shard(&self, destination: StateDestination) -> Result<StateShard> {
         let cursor = self.control.state().cursor;
-        let finished_blocks: BTreeSet<_> = match cursor.window as usize {
-            0 => BTreeSet::new(),
-            count => self.plan.windows(cursor.epoch).into_iter().take(count).flatten().collect(),
-        };
         let optimizer = match &self.updater {
             Some(updater) => updater.lock().unwrap().state(destination)?,
             None => Vec::new(),
         };
-        Ok(StateShard { optimizer, ledger: self.ledger.save(cursor.epoch, &finished_blocks) })
+        Ok(StateShard {
+            optimizer,
+            ledger: self.ledger.save(cursor.epoch, cursor.window),
+            operators: self.states.snapshot(cursor),
+        })
+    }
+
+    /// Returns this worker's part of the averaged weights.
+    pub(crate) fn averages(&self) -> Result<Vec<StateSlice>> {
+        self.updater.as_ref().map_or(Ok(Vec::new()), |updater| updater.lock().unwrap().averages())
+    }
+
+    /// Returns what runs the model on this worker.
+    pub(crate) fn engine(&self) -> &Engine {
+        self.engine.as_ref().expect("a training dataflow has a model")
     }
 
     /// Frees the gradients and the optimizer's state of a dataflow that has ended, so that the next one's do
     /// not come on top. Returns what the next one takes over.
     pub(crate) fn release(&mut self) -> Option<Arc<CommThread>> {
+        self.engine = None;
         self.updater.take()?.lock().unwrap().comm.clone()
     }
 

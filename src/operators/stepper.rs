@@ -16,7 +16,7 @@ use super::row_counts::{Chunk, RowCounts};
 use super::stream::Time;
 use crate::audit::{EpochTracker, Ledger};
 use crate::optim::schedule::Progress;
-use crate::state::{Cursor, PhaseStart, TrainState};
+use crate::state::{Cursor, OperatorStates, PhaseStart, TrainState};
 use crate::step::{Engine, LocalMicroBatch, Prefetcher, StepContext, StepInfo, StepInput, StepOutput};
 use crate::{Precision, Result};
 
@@ -31,13 +31,13 @@ pub(super) struct Stepper {
     prefetcher: Option<Prefetcher>,
     phase_start: PhaseStart,
     batch_size: u64,
-    source_rows: u64,
     scales_loss: bool,
     credit: Rc<Credit>,
     gates: Rc<Gates>,
     control: Rc<Control>,
     tracker: Rc<RefCell<EpochTracker>>,
     ledger: Ledger,
+    states: Rc<OperatorStates>,
 }
 
 struct WaitingBatch {
@@ -56,23 +56,27 @@ impl Stepper {
         let settings = &flow.spec.plan.settings;
         let updater = flow.updater.get().cloned();
         let (done, outputs) = bounded(1);
+        let prefetcher = Prefetcher::new(&context)?;
+        let scales_loss = updater.is_some() && settings.precision == Precision::F16;
+        let engine = Engine::new(context, &flow.spec, flow.ledger.clone(), updater)?;
+        let _ = flow.engine.set(engine.clone());
         Ok(Self {
             waiting: VecDeque::new(),
             running: None,
             done,
             outputs,
             waker,
-            scales_loss: updater.is_some() && settings.precision == Precision::F16,
-            prefetcher: Prefetcher::new(&context)?,
-            engine: Engine::new(context, &flow.spec, flow.ledger.clone(), updater)?,
+            scales_loss,
+            prefetcher,
+            engine,
             phase_start: flow.spec.phase_start,
             batch_size: settings.batch_size,
-            source_rows: flow.spec.plan.rows(),
             credit: flow.gates.upstream(),
             gates: flow.gates.clone(),
             control: flow.control.clone(),
             tracker: flow.tracker.clone(),
             ledger: flow.ledger.clone(),
+            states: flow.states.clone(),
         })
     }
 
@@ -110,7 +114,8 @@ impl Stepper {
         let output = self.outputs.try_recv().ok()?;
         let StepOutput { outcome, compute, communication, .. } = &output;
         self.tracker.borrow_mut().add(&outcome.step, outcome.has_gradient, *compute, *communication);
-        self.ledger.settle(outcome.step.epoch, outcome.batch, outcome.step.skipped);
+        self.ledger.settle(outcome.after.cursor, outcome.batch, outcome.step.skipped);
+        self.states.advance_to(outcome.after.cursor);
         self.control.step_ended(outcome);
         Some((self.running.take().expect("only a running step has an output"), output))
     }
@@ -136,10 +141,10 @@ impl Stepper {
     fn describe(&self, time @ (epoch, batch): Time, rows: u64) -> StepInfo {
         let source = self.credit.source_position(time);
         let [fraction_before, fraction_after] = if self.gates.rows_may_change() {
-            [source.rows_before, source.rows_after].map(|used| used / self.source_rows as f64)
+            [source.rows_before, source.rows_after].map(|used| used / source.epoch_rows as f64)
         } else {
             [batch, batch + 1]
-                .map(|batches| batches as f64 / self.source_rows.div_ceil(self.batch_size) as f64)
+                .map(|batches| batches as f64 / source.epoch_rows.div_ceil(self.batch_size) as f64)
         };
         let now = self.control.state();
         let whole_epochs = (epoch - self.phase_start.epoch) as f64;

@@ -10,15 +10,35 @@ use crate::{Error, Result};
 /// The names that PyTorch gives to the buffers of a BatchNorm layer.
 const BATCH_NORM_BUFFERS: [&str; 3] = ["running_mean", "running_var", "num_batches_tracked"];
 
+/// The name of the averaged weights, among the optimizer's state and in the logs.
+pub(crate) const EMA: &str = "ema";
+
 /// What a recipe does with each tensor of a model.
 pub(crate) struct Assignment {
     /// Each parameter's group.
     pub(crate) groups: Vec<usize>,
     /// Each parameter's optimizer, or `None` if it is frozen.
     pub(crate) optimizers: Vec<Option<Arc<dyn Optimizer>>>,
+    /// The decay of each parameter's average, if it has one.
+    pub(crate) ema: Vec<Option<f64>>,
     /// The first group that trains a parameter. Its rate is the one in the logs.
     pub(crate) logged_group: usize,
     pub(crate) batch_norm_modes: Arc<BatchNormModes>,
+}
+
+impl Assignment {
+    /// Returns the name and the initial value of each entry of a parameter's state. Any average comes last.
+    pub(crate) fn state(&self, parameter: usize) -> Vec<(&'static str, f32)> {
+        let own = self.optimizers[parameter].iter().flat_map(|optimizer| optimizer.state());
+        own.chain(self.ema[parameter].map(|_| (EMA, 0.0))).collect()
+    }
+
+    /// Whether a parameter's optimizer needs it whole.
+    pub(crate) fn is_whole(&self, parameter: usize) -> bool {
+        self.optimizers[parameter]
+            .as_ref()
+            .is_some_and(|optimizer| optimizer.as_parameter_optimizer().is_some())
+    }
 }
 
 impl Recipe {
@@ -49,8 +69,26 @@ impl Recipe {
             optimizer => Ok(optimizer.cloned()),
         }
         };
+        let optimizers: Vec<_> = names.iter().zip(&groups).map(optimizer).collect::<Result<_>>()?;
+        let mut ema = Vec::new();
+        for (parameter, optimizer) in weights.parameters().iter().zip(&optimizers) {
+            ema.push(self.ema.filter(|_| optimizer.is_some() && parameter.table.is_none()));
+            let Some(whole) = optimizer.as_ref().and_then(|optimizer| optimizer.as_parameter_optimizer())
+            else {
+                continue;
+            };
+            if parameter.table.is_some() {
+                return Err(Error::settings(format!(
+                    "{whole:?} needs whole parameters, and the table {:?} has sparse gradients; give it to another \
+                     optimizer with Recipe::group, or make it with Embedding::dense",
+                    parameter.name
+                )));
+            }
+            whole.check_parameter(&parameter.name, &parameter.shape)?;
+        }
         Ok(Assignment {
-            optimizers: names.iter().zip(&groups).map(optimizer).collect::<Result<_>>()?,
+            optimizers,
+            ema,
             logged_group: self.logged_group(&groups),
             batch_norm_modes: Arc::new(self.batch_norm_modes(weights)?),
             groups,

@@ -1,4 +1,4 @@
-//! The trait that an optimizer implements, and what it is given.
+//! The traits that an optimizer implements, and what it is given.
 
 use std::fmt::Debug;
 
@@ -74,6 +74,106 @@ pub trait Optimizer: Debug + Send + Sync + 'static {
         }
         Ok(())
     }
+
+    /// Returns the rule that takes the place of both updates, if it needs whole parameters.
+    #[doc(hidden)]
+    fn as_parameter_optimizer(&self) -> Option<&dyn ParameterOptimizer> {
+        None
+    }
+}
+
+/// A rule that updates a whole parameter at once, as [`Muon`](super::Muon) and [`Lamb`](super::Lamb) do. Each is an
+/// [`Optimizer`] too, which describes the methods that they share.
+///
+/// On the CPU one worker updates each such parameter, and only that worker keeps its state.
+///
+/// ```
+/// use epochflow::optim::{ParameterOptimizer, ParameterUpdate};
+///
+/// #[derive(Debug)]
+/// struct NormalisedSgd(f64);
+///
+/// impl ParameterOptimizer for NormalisedSgd {
+///     fn learning_rate(&self) -> f64 {
+///         self.0
+///     }
+///
+///     fn update_parameter(&self, update: ParameterUpdate) -> epochflow::Result<()> {
+///         *update.weights -= update.gradient / (update.gradient.norm() + 1e-12) * update.learning_rate;
+///         Ok(())
+///     }
+/// }
+/// ```
+#[doc(alias = "layerwise")]
+pub trait ParameterOptimizer: Debug + Send + Sync + 'static {
+    /// See [`Optimizer::learning_rate`].
+    fn learning_rate(&self) -> f64;
+
+    /// See [`Optimizer::state`].
+    fn state(&self) -> Vec<(&'static str, f32)> {
+        Vec::new()
+    }
+
+    /// See [`Optimizer::check`].
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Refuses a parameter that it cannot update, before training starts.
+    fn check_parameter(&self, _name: &str, _shape: &[i64]) -> Result<()> {
+        Ok(())
+    }
+
+    /// See [`Optimizer::without_weight_decay`].
+    fn without_weight_decay(&self) -> Option<Box<dyn Optimizer>> {
+        None
+    }
+
+    /// Updates one parameter and its state in place, on the CPU or on a GPU.
+    fn update_parameter(&self, update: ParameterUpdate<'_>) -> Result<()>;
+}
+
+impl<O: ParameterOptimizer> Optimizer for O {
+    fn learning_rate(&self) -> f64 {
+        ParameterOptimizer::learning_rate(self)
+    }
+
+    fn state(&self) -> Vec<(&'static str, f32)> {
+        ParameterOptimizer::state(self)
+    }
+
+    fn check(&self) -> Result<()> {
+        ParameterOptimizer::check(self)
+    }
+
+    fn without_weight_decay(&self) -> Option<Box<dyn Optimizer>> {
+        ParameterOptimizer::without_weight_decay(self)
+    }
+
+    fn update(&self, _: Update) {
+        panic!("{self:?} cannot update a slice; wrap it in a ParameterOptimizer, and call update_parameter")
+    }
+
+    fn as_parameter_optimizer(&self) -> Option<&dyn ParameterOptimizer> {
+        Some(self)
+    }
+}
+
+/// One parameter, with everything that belongs to it. All tensors have its shape.
+#[non_exhaustive]
+pub struct ParameterUpdate<'a> {
+    /// Its full name.
+    pub name: &'a str,
+    /// The weights to change in place.
+    pub weights: &'a mut Tensor,
+    /// Their gradient over the whole batch.
+    pub gradient: &'a Tensor,
+    /// A tensor for each entry of [`ParameterOptimizer::state`], to change in place.
+    pub state: &'a mut [Tensor],
+    /// How many updates the parameter has had, this one included.
+    pub count: u64,
+    /// The rate for this step.
+    pub learning_rate: f64,
 }
 
 /// A slice of weights, or some rows of a table, with everything that belongs to them.

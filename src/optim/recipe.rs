@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::checks::{check_learning_rate, check_positive};
+use super::checks::{check_fraction, check_learning_rate, check_positive};
 use super::optimizer::Optimizer;
 use super::schedule::{Constant, Progress, Schedule};
 use crate::Result;
@@ -35,6 +35,7 @@ pub struct Recipe {
     pub(super) batch_norm: Vec<(String, BatchNormMode)>,
     pub(crate) clip_norm: Option<f64>,
     pub(crate) skip_non_finite: bool,
+    pub(crate) ema: Option<f64>,
 }
 
 #[derive(Clone, Debug)]
@@ -66,6 +67,7 @@ impl Recipe {
             batch_norm: Vec::new(),
             clip_norm: None,
             skip_non_finite: false,
+            ema: None,
         }
         .group("*", optimizer, Constant)
     }
@@ -131,6 +133,16 @@ impl Recipe {
         Self { skip_non_finite: true, ..self }
     }
 
+    /// Also keeps an exponential moving average of the weights, as PyTorch's `AveragedModel` does: the first update
+    /// sets it, and each later one keeps `decay` of it.
+    ///
+    /// A trainer [evaluates](crate::reports::Evaluation::ema) it beside the model, and saves it as `ema.safetensors`.
+    /// Buffers and sparse [`Embedding`](crate::nn::Embedding) tables are not averaged, and keep the model's values.
+    #[doc(alias("AveragedModel", "polyak", "swa_utils"))]
+    pub fn ema(self, decay: f64) -> Self {
+        Self { ema: Some(decay), ..self }
+    }
+
     fn main(&self) -> &Arc<dyn Optimizer> {
         self.optimizer(0).expect("the first group is never frozen")
     }
@@ -147,6 +159,7 @@ impl Recipe {
         for (optimizer, schedule) in self.groups.iter().flat_map(Group::trains) {
             check_learning_rate(optimizer.learning_rate()).and(optimizer.check()).and(schedule.check())?;
         }
+        self.ema.map_or(Ok(()), |decay| check_fraction("the decay of the average", decay))?;
         self.clip_norm.map_or(Ok(()), |norm| check_positive("the norm to clip to", norm))
     }
 
@@ -181,6 +194,7 @@ impl Recipe {
             .chain(batch_norm)
             .chain(clipping)
             .chain(skipping)
+            .chain(self.ema.map(|decay| format!("averaged with a decay of {decay}")))
             .collect::<Vec<_>>()
             .join(", ")
     }

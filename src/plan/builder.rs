@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::settings::Settings;
-use crate::data::Manifest;
+use crate::data::{Manifest, Packing};
 use crate::nn::weights_file;
 use crate::{DeviceKind, Error, Precision, Result, Source};
 
@@ -18,6 +18,19 @@ use crate::{DeviceKind, Error, Precision, Result, Source};
 pub struct Plan {
     pub(crate) manifest: Arc<Manifest>,
     pub(crate) settings: Settings,
+    pub(crate) selection: Selection,
+    /// The tokens in each block of a mixture by tokens, once they are counted.
+    pub(crate) block_tokens: Option<Arc<[u64]>>,
+}
+
+/// Which blocks an epoch reads.
+#[derive(Clone)]
+pub(crate) enum Selection {
+    /// A mixture's epoch takes its shares, and any other takes all blocks.
+    Weighted,
+    /// It takes every block once, even of a mixture.
+    All,
+    Only(Arc<[u32]>),
 }
 
 impl Plan {
@@ -31,7 +44,12 @@ impl Plan {
     }
 
     pub(crate) fn over(manifest: Manifest) -> Self {
-        Self { manifest: Arc::new(manifest), settings: Settings::default() }
+        Self {
+            manifest: Arc::new(manifest),
+            settings: Settings::default(),
+            selection: Selection::Weighted,
+            block_tokens: None,
+        }
     }
 
     /// See [`Pipeline::shuffle_buffer`](crate::Pipeline::shuffle_buffer).
@@ -43,6 +61,25 @@ impl Plan {
     /// See [`Pipeline::batch`](crate::Pipeline::batch).
     pub fn batch_size(mut self, rows: u64) -> Self {
         self.settings.batch_size = rows;
+        self.settings.batch_tokens = None;
+        self
+    }
+
+    /// See [`Pipeline::batch_tokens`](crate::Pipeline::batch_tokens).
+    pub fn batch_tokens(mut self, column: &str, tokens: u64) -> Self {
+        self.settings.batch_tokens = Some((column.to_owned(), tokens));
+        self
+    }
+
+    /// See [`Pipeline::micro_batches_by_length`](crate::Pipeline::micro_batches_by_length).
+    pub fn micro_batches_by_length(mut self, column: &str) -> Self {
+        self.settings.micro_batches_by_length = Some(column.to_owned());
+        self
+    }
+
+    /// Says how the [`pack`](crate::operators::Pack::pack) operator works.
+    pub fn packing(mut self, packing: Packing) -> Self {
+        self.settings.packing = Some(packing);
         self
     }
 

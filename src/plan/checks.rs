@@ -1,8 +1,11 @@
 //! What is checked of a plan before it runs, and what processes compare.
 
+use std::collections::BTreeMap;
+
 use super::builder::Plan;
 use super::settings::Settings;
 use super::spec::Purpose;
+use crate::data::Packing;
 use crate::optim::{check_fraction, check_learning_rate, check_positive};
 use crate::{Error, Result};
 
@@ -16,7 +19,7 @@ impl Plan {
     /// Returns what the user should be told, such as a file left out, or a buffer too small to mix the data.
     pub fn warnings(&self) -> Vec<String> {
         let order = self.order();
-        let mixing = order.buffer_that_mixes(&self.manifest.block_rows()).map(|needed| {
+        let mixing = order.buffer_that_mixes(&self.block_sizes()).map(|needed| {
             format!(
                 "a shuffle buffer of {} rows holds so few of the data's blocks that rows sorted on disk \
                  will stay together; --shuffle-buffer {needed} would mix them",
@@ -40,6 +43,7 @@ impl Plan {
             Err(Error::settings(format!("{flag} is {value}; choose from {least} to {most}")))
         };
         within("--batch-size", batch_size, 1, u32::MAX.into())?;
+        self.check_text_settings()?;
         within("--eval-batch-size", self.settings.eval_batch_size.unwrap_or(1), 1, u32::MAX.into())?;
         within("--eval-batches", self.settings.eval_batches.unwrap_or(1), 1, u64::MAX)?;
         within("--prefetch", self.settings.prefetch, 0, MOST_PREFETCHED)?;
@@ -53,10 +57,36 @@ impl Plan {
         lr.map_or(Ok(()), check_learning_rate)
     }
 
+    fn check_text_settings(&self) -> Result<()> {
+        let Settings { batch_tokens, micro_batches_by_length, packing, .. } = &self.settings;
+        match (batch_tokens, micro_batches_by_length) {
+            (Some((_, 0)), _) => Err(Error::settings("a batch has a budget of 0 tokens; choose 1 or more")),
+            (Some((column, _)), Some(other)) if column != other => Err(Error::settings(format!(
+                "batches count the column {column:?}, and micro-batches {other:?}; give both the same"
+            ))),
+            _ if packing.is_none() && self.shares().is_some_and(|shares| shares.counts_tokens) => {
+                Err(Error::settings("a mixture by tokens takes them from pack; call that, or mix by rows"))
+            }
+            _ => packing.iter().try_for_each(Packing::check),
+        }
+    }
+
+    /// Returns the settings that decide the rows of each step, besides the seed and the sizes. Each has its name.
+    pub(crate) fn order_settings(&self) -> BTreeMap<String, String> {
+        let resolved = self.resolved();
+        let names =
+            ["packing", "batch_tokens", "mixture"].into_iter().filter(|name| !resolved[name].is_null());
+        names.map(|name| (name.to_owned(), resolved[name].to_string())).collect()
+    }
+
     /// Returns the settings as JSON, with the shuffle buffer that is in force.
     pub(crate) fn resolved(&self) -> serde_json::Value {
         let settings = Settings { shuffle_buffer: Some(self.order().buffer_rows), ..self.settings.clone() };
-        serde_json::to_value(settings).expect("settings are plain values")
+        let mut resolved = serde_json::to_value(settings).expect("settings are plain values");
+        if let Some(shares) = self.shares() {
+            resolved["mixture"] = shares.to_string().into();
+        }
+        resolved
     }
 
     pub(crate) fn describe_data(&self) -> String {

@@ -1,65 +1,102 @@
-//! What follows from a plan for each epoch: its order, its windows and its batches.
+//! An epoch's plan: which blocks it draws, how often, and in which windows. `partition` reads by it, and the audit
+//! checks against it.
 
-use super::builder::Plan;
-use crate::order::{BatchLayout, Key, SampleOrder};
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::builder::{Plan, Selection};
+use crate::data::{Fraction, Manifest};
+use crate::order::Draw;
 use crate::state::Cursor;
 
-/// The default shuffle buffer holds this much.
-const BUFFER_BYTES: u64 = 256 << 20;
-/// A row's id and its position in the shuffle count against that budget too.
-const ROW_OVERHEAD_BYTES: u64 = 32;
-/// The shuffle hands on an eighth of its buffer at a time, within these bounds and in whole batches.
-const SECTION_BYTES: (u64, u64) = (1 << 20, 8 << 20);
-const MOST_BATCHES_IN_SECTION: u64 = 16;
-/// Each worker has this many readers for an object store, so that some decode while others wait for the network.
-const REMOTE_READERS: u64 = 4;
+pub(crate) struct EpochPlan {
+    windows: Windows,
+    manifest: Arc<Manifest>,
+    block_sizes: Vec<u64>,
+    /// Whether a draw's part counts tokens. Then all rows of its block are read, and `pack` takes the part.
+    draws_tokens: bool,
+}
+
+enum Windows {
+    /// There may be millions of blocks, so these become draws a window at a time.
+    Whole(Vec<Vec<u32>>),
+    Mixed(Vec<Vec<Draw>>),
+}
 
 impl Plan {
-    /// The number of each worker's threads for reading.
-    pub(crate) fn readers(&self) -> u64 {
-        self.manifest.source.readers.unwrap_or(if self.manifest.is_remote() { REMOTE_READERS } else { 1 })
+    pub(crate) fn epoch(&self, epoch: u64) -> EpochPlan {
+        let block_sizes = self.block_sizes();
+        let windows = match (&self.selection, self.mixer()) {
+            (_, Some(mixer)) => Windows::Mixed(mixer.windows(self.order(), epoch, &block_sizes)),
+            (Selection::Only(blocks), _) => Windows::Whole(blocks.iter().map(|&block| vec![block]).collect()),
+            _ => Windows::Whole(self.order().windows(&block_sizes, epoch)),
+        };
+        let draws_tokens = self.shares().is_some_and(|shares| shares.counts_tokens);
+        EpochPlan { windows, manifest: self.manifest.clone(), block_sizes, draws_tokens }
     }
 
-    pub(crate) fn key(&self) -> Key {
-        Key::new(self.settings.seed)
-    }
-
-    /// The size of the shuffle buffer, which may be more than the rows that there are.
-    pub(crate) fn buffer_rows(&self) -> u64 {
-        let default = (BUFFER_BYTES / (self.manifest.row_bytes() + ROW_OVERHEAD_BYTES)).max(1);
-        self.settings.shuffle_buffer.unwrap_or(default)
-    }
-
-    pub(crate) fn order(&self) -> SampleOrder {
-        SampleOrder { key: self.key(), buffer_rows: self.buffer_rows().min(self.rows()) }
-    }
-
-    /// The blocks of each window of an epoch.
-    pub(crate) fn windows(&self, epoch: u64) -> Vec<Vec<u32>> {
-        self.order().windows(&self.manifest.block_rows(), epoch)
+    /// Returns the rows that an epoch reads of each block.
+    pub(crate) fn planned_rows(&self, epoch: u64) -> Vec<u64> {
+        let mut rows = self.manifest.block_rows();
+        if self.shares().is_some() || matches!(self.selection, Selection::Only(_)) {
+            rows.fill(0);
+            let plan = self.epoch(epoch);
+            for draw in plan.draws_from(0) {
+                rows[draw.block as usize] += plan.reading(&draw).0.len() as u64;
+            }
+        }
+        rows
     }
 
     /// Returns a file that is gone, though the rest of the cursor's epoch needs it.
     pub(crate) fn missing_file(&self, cursor: Cursor) -> Option<&str> {
-        if cursor.batched == 0 {
-            return None;
+        self.manifest.first_gone().filter(|_| cursor.batched > 0)?;
+        self.manifest.gone_among(self.epoch(cursor.epoch).draws_from(cursor.window).map(|draw| draw.block))
+    }
+}
+
+impl EpochPlan {
+    pub(crate) fn windows(&self) -> u64 {
+        match &self.windows {
+            Windows::Whole(windows) => windows.len() as u64,
+            Windows::Mixed(windows) => windows.len() as u64,
         }
-        self.manifest
-            .gone_among(self.windows(cursor.epoch).into_iter().skip(cursor.window as usize).flatten())
     }
 
-    pub(crate) fn batch_layout(&self, workers: usize) -> BatchLayout {
-        let workers = workers as u64;
-        let micro_batches = self.settings.micro_batches.unwrap_or(workers);
-        BatchLayout { batch_rows: self.settings.batch_size, micro_batches, workers }
+    pub(crate) fn window(&self, index: u64) -> Vec<Draw> {
+        let whole = |&block: &u32| {
+            let ids = self.manifest.ids(block);
+            Draw { block, repeat: 0, part: 0..ids.end - ids.start, extent: ids.end - ids.start }
+        };
+        match &self.windows {
+            Windows::Whole(windows) => windows[index as usize].iter().map(whole).collect(),
+            Windows::Mixed(windows) => windows[index as usize].clone(),
+        }
     }
 
-    /// The rows of a window that the shuffle hands on at one timestamp.
-    pub(crate) fn section_rows(&self) -> u64 {
-        let row_bytes = self.manifest.row_bytes();
-        let rows =
-            (self.order().buffer_rows / 8).clamp(SECTION_BYTES.0 / row_bytes, SECTION_BYTES.1 / row_bytes);
-        let batches = rows / self.settings.batch_size;
-        batches.clamp(1, MOST_BATCHES_IN_SECTION) * self.settings.batch_size
+    /// Returns the draws of a window and of all later ones.
+    pub(crate) fn draws_from(&self, window: u64) -> impl Iterator<Item = Draw> {
+        (window..self.windows()).flat_map(|index| self.window(index))
+    }
+
+    /// Returns a draw's size, in the unit of the shuffle buffer.
+    pub(crate) fn size(&self, Draw { block, part, extent, .. }: &Draw) -> u64 {
+        let size = u128::from(self.block_sizes[*block as usize]) * u128::from(part.end - part.start);
+        size.div_ceil((*extent).into()) as u64
+    }
+
+    /// Returns the rows of its block that a draw reads, and the part of their tokens that it takes, if not all.
+    pub(crate) fn reading(
+        &self,
+        Draw { block, part, extent, .. }: &Draw,
+    ) -> (Range<usize>, Option<Fraction>) {
+        if !self.draws_tokens {
+            return (part.start as usize..part.end as usize, None);
+        }
+        let ids = self.manifest.ids(*block);
+        (
+            0..(ids.end - ids.start) as usize,
+            Some(Fraction { start: part.start, end: part.end, whole: *extent }),
+        )
     }
 }

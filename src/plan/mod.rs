@@ -3,9 +3,13 @@
 mod builder;
 mod checks;
 mod epoch;
+mod mixing;
 mod settings;
+mod sizes;
 mod spec;
 
 pub use builder::Plan;
+pub(crate) use builder::Selection;
+pub(crate) use epoch::EpochPlan;
 pub(crate) use settings::Settings;
 pub(crate) use spec::{DataflowSpec, Purpose, Restore};

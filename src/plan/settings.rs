@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
+use crate::data::Packing;
 use crate::nn::Conversion;
 use crate::state::PhaseStart;
 use crate::{DeviceKind, Precision};
@@ -17,6 +18,14 @@ pub(crate) struct Settings {
     pub(crate) steps: Option<u64>,
     pub(crate) max_steps: Option<u64>,
     pub(crate) batch_size: u64,
+    /// A column of lists, and the most items in a batch. That takes the place of the batch size.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) batch_tokens: Option<(String, u64)>,
+    /// The column of lists by whose lengths a batch is cut into micro-batches.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) micro_batches_by_length: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) packing: Option<Packing>,
     pub(crate) shuffle_buffer: Option<u64>,
     pub(crate) micro_batches: Option<u64>,
     pub(crate) device: DeviceKind,
@@ -52,6 +61,9 @@ impl Default for Settings {
             steps: None,
             max_steps: None,
             batch_size: 32,
+            batch_tokens: None,
+            micro_batches_by_length: None,
+            packing: None,
             shuffle_buffer: None,
             micro_batches: None,
             device: DeviceKind::Cpu,
@@ -78,6 +90,11 @@ impl Settings {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let default = if self.micro_batches.is_some() { 1 } else { cores / workers_on_host };
         self.threads_per_worker.unwrap_or(default.max(1))
+    }
+
+    /// The column whose lengths decide the batches or the micro-batches.
+    pub(crate) fn length_column(&self) -> Option<&String> {
+        self.batch_tokens.as_ref().map(|(column, _)| column).or(self.micro_batches_by_length.as_ref())
     }
 
     /// The first epoch that is not trained, in a phase that begins at `start`.

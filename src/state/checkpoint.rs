@@ -60,6 +60,8 @@ pub(crate) struct StateSlice {
 pub(crate) struct StateShard {
     pub(crate) optimizer: Vec<StateSlice>,
     pub(crate) ledger: Vec<LedgerEntry>,
+    /// Each operator's values that the worker owns.
+    pub(crate) operators: BTreeMap<String, BTreeMap<u64, Bytes>>,
 }
 
 /// Where a [`StateShard`] goes.
@@ -75,6 +77,10 @@ impl Snapshot {
     /// Joins every worker's shard. Training must be paused.
     pub(crate) fn new(mut state: DataflowState, weights: &Weights, shards: Vec<StateShard>) -> Result<Self> {
         weights.check_finite()?;
+        let mut operators = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for (name, values) in shards.iter().flat_map(|shard| shard.operators.clone()) {
+            operators.entry(name).or_default().extend(values);
+        }
         let (slices, ledgers): (Vec<_>, Vec<_>) =
             shards.into_iter().map(|one| (one.optimizer, one.ledger)).unzip();
         state.ledger = LedgerEntry::consolidate(ledgers.concat());
@@ -93,6 +99,12 @@ impl Snapshot {
             }
             state.updates.insert(parameter, count);
         }
+        for (name, values) in operators {
+            let bytes = bincode::serialize(&values).expect("the values are bytes");
+            let entry =
+                Entry { kind: Kind::Uint8, shape: vec![bytes.len() as i64], pieces: vec![bytes.into()] };
+            tensors.insert(operator_tensor(&name), entry);
+        }
         Ok(Self { state, weights: weights.encode()?, optimizer: to_safetensors(tensors, None)? })
     }
 }
@@ -102,10 +114,22 @@ impl Checkpoint {
         Self { state, files: Some(files) }
     }
 
+    /// Returns an operator's values, over all workers. Only process 0 may call this.
+    pub(crate) fn operator_state(&self, name: &str) -> Result<BTreeMap<u64, Bytes>> {
+        let missing = || cannot_resume(format!("the checkpoint has no state of the operator {name:?}"));
+        bincode::deserialize(&self.files().tensor_bytes(&operator_tensor(name))?.ok_or_else(missing)?)
+            .map_err(Error::data)
+    }
+
     /// Only process 0 may call this.
     pub(crate) fn files(&self) -> &TensorFiles {
         self.files.as_ref().expect("process 0 has opened the checkpoint")
     }
+}
+
+/// An operator's state is a tensor of bytes beside the optimizer's. Those have a dot in their names, and this has none.
+fn operator_tensor(name: &str) -> String {
+    format!("operator:{name}")
 }
 
 /// The error for a change that a resume cannot take, with the ways to go on.

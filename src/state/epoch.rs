@@ -14,9 +14,11 @@ pub struct Epoch {
     pub phase: u64,
     /// The rows that were trained, over all workers.
     pub rows: u64,
+    /// The targets in those rows if they are [packed](crate::Pipeline::pack), and otherwise 0.
+    pub tokens: u64,
     /// The steps in this epoch, skipped ones included.
     pub steps: u64,
-    /// The mean of the steps' losses, weighted by their rows. It is not a number if no step had a loss.
+    /// The mean of the steps' losses, weighted by their rows, or by their tokens if those are packed. It is not a number if no step had a loss.
     pub loss: f64,
     /// The same mean for each head, over the steps in which it had terms.
     pub heads: Vec<(String, f64)>,
@@ -27,6 +29,10 @@ pub struct Epoch {
     pub workers: Vec<Usage>,
     /// What became of the other rows.
     pub audit: Audit,
+    /// The same balance for the tokens that reached `pack`, if there is one. What it cuts counts as dropped.
+    pub token_audit: Option<Audit>,
+    /// The balances of each source of a [`Mixture`](crate::data::Mixture).
+    pub sources: Vec<SourceAudit>,
     /// Where some of the bad rows are.
     pub(crate) bad_places: String,
 }
@@ -35,17 +41,36 @@ pub struct Epoch {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Audit {
-    /// The rows in the data.
+    /// The rows in the data, or those that a mixture has drawn.
     pub planned: u64,
-    /// The rows that stages and operators declared as added. A `flat_map` adds all that it gives.
+    /// The rows that stages and operators declared as added. A `flat_map` or a `pack` adds all that it gives.
     pub added: u64,
-    /// The rows that stages and operators declared as dropped. A `flat_map` drops all that it takes, and a
+    /// The rows that stages and operators declared as dropped. A `flat_map` or a `pack` drops all that it takes, and a
     /// skipped step drops its batch.
     pub dropped: u64,
     /// The dropped rows that were [bad](crate::Source::skip_bad_rows).
     pub bad: u64,
     /// The rows that were left when a step limit, a callback or a signal ended the epoch. A complete epoch has none.
     pub untrained: u64,
+}
+
+/// One source's part of an epoch's balance.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SourceAudit {
+    /// The source's name.
+    pub name: String,
+    /// Its rows. A sequence counts for the source of its first document.
+    pub rows: Audit,
+    /// Its tokens, if they are packed.
+    pub tokens: Option<Audit>,
+}
+
+impl Audit {
+    /// Returns what the balance leaves, which is what was trained.
+    pub fn trained(&self) -> u64 {
+        self.planned + self.added - self.dropped - self.untrained
+    }
 }
 
 /// Where one worker's time went in an epoch, and what it sent. Each count is its process's, divided among
@@ -80,6 +105,8 @@ struct EpochFields {
     epoch: u64,
     phase: u64,
     rows: u64,
+    #[serde(default)]
+    tokens: u64,
     steps: u64,
     #[serde(deserialize_with = "nan_if_null")]
     loss: f64,
@@ -87,6 +114,10 @@ struct EpochFields {
     seconds: f64,
     workers: Vec<Usage>,
     audit: Audit,
+    #[serde(default)]
+    token_audit: Option<Audit>,
+    #[serde(default)]
+    sources: Vec<SourceAudit>,
     bad_places: String,
 }
 
@@ -123,6 +154,8 @@ impl Usage {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct EpochTotals {
     rows: u64,
+    #[serde(default)]
+    tokens: u64,
     steps: u64,
     loss: Mean,
     heads: Vec<(String, Mean)>,
@@ -158,15 +191,17 @@ impl EpochTotals {
             return;
         }
         self.rows += step.rows;
+        self.tokens += step.tokens;
+        let weight = if step.tokens > 0 { step.tokens } else { step.rows };
         if !step.heads.is_empty() {
-            self.loss.add(step.loss, step.rows);
+            self.loss.add(step.loss, weight);
         }
         for (name, value) in &step.heads {
             let at = self.heads.iter().position(|(known, _)| known == name).unwrap_or_else(|| {
                 self.heads.push((name.clone(), Mean::default()));
                 self.heads.len() - 1
             });
-            self.heads[at].1.add(*value, step.rows);
+            self.heads[at].1.add(*value, weight);
         }
     }
 
@@ -176,6 +211,7 @@ impl EpochTotals {
             epoch,
             phase,
             rows: self.rows,
+            tokens: self.tokens,
             steps: self.steps,
             loss: self.loss.value(),
             heads: self.heads.into_iter().map(|(name, mean)| (name, mean.value())).collect(),

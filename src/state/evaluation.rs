@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::epoch::bad_rows_warning;
+use crate::optim::EMA;
 
 /// The model's results on an evaluation set.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -14,6 +15,8 @@ pub struct Evaluation {
     pub phase: u64,
     /// The rows that were evaluated, each once.
     pub rows: u64,
+    /// The targets in those rows if they are [packed](crate::Pipeline::pack), and otherwise 0.
+    pub tokens: u64,
     /// The [bad rows](crate::Source::skip_bad_rows) that were left out.
     pub bad_rows: u64,
     /// Where some of the bad rows are.
@@ -28,15 +31,39 @@ pub struct Evaluation {
     pub heads: Vec<(String, f64)>,
     /// The model's [metrics](crate::metrics). One that was never updated is not a number.
     pub metrics: Vec<(String, f64)>,
+    /// The results on each [named set](crate::Trainer::eval_set).
+    pub sets: Vec<(String, Evaluation)>,
+    /// The results of the [averaged weights](crate::optim::Recipe::ema) on the same data.
+    pub ema: Option<Box<Evaluation>>,
 }
 
 impl Evaluation {
-    /// The value of the metric `name`.
+    /// The value of the metric `name`. Those of a named set or of the averaged weights have a prefix, as in
+    /// `code/perplexity`, `ema/loss` or `ema/code/loss`.
     pub fn metric(&self, name: &str) -> Option<f64> {
-        self.metrics.iter().find(|(known, _)| known == name).map(|(_, value)| *value)
+        self.all_metrics().into_iter().find(|(known, _)| known == name).map(|(_, value)| value)
     }
 
-    pub(crate) fn warnings(&self) -> impl Iterator<Item = String> + use<> {
+    /// Returns the metrics, and then the loss and the metrics of each of the [others](Self::others).
+    pub(crate) fn all_metrics(&self) -> Vec<(String, f64)> {
+        let others = self.others().into_iter().flat_map(|(prefix, other)| {
+            let values = [("loss".to_owned(), other.loss)].into_iter().chain(other.metrics.iter().cloned());
+            values.map(move |(name, value)| (format!("{prefix}/{name}"), value))
+        });
+        self.metrics.iter().cloned().chain(others).collect()
+    }
+
+    /// Returns the results on the named sets and of the averaged weights, each with its prefix.
+    pub(crate) fn others(&self) -> Vec<(String, &Self)> {
+        let mut all: Vec<_> = self.sets.iter().map(|(name, set)| (name.clone(), set)).collect();
+        if let Some(ema) = &self.ema {
+            all.push((EMA.to_owned(), ema));
+            all.extend(ema.others().into_iter().map(|(name, set)| (format!("{EMA}/{name}"), set)));
+        }
+        all
+    }
+
+    pub(crate) fn warnings(&self) -> Vec<String> {
         let bad = (self.bad_rows > 0)
             .then(|| bad_rows_warning("the held-out data", self.bad_rows, &self.bad_places));
         let prefix = (self.unscored_rows > 0).then(|| {
@@ -45,7 +72,7 @@ impl Evaluation {
                 self.rows, self.unscored_rows
             )
         });
-        bad.into_iter().chain(prefix)
+        bad.into_iter().chain(prefix).chain(self.sets.iter().flat_map(|(_, set)| set.warnings())).collect()
     }
 
     pub(crate) fn to_json(&self) -> Value {
@@ -54,12 +81,18 @@ impl Evaluation {
             ("loss", json!(self.loss)),
             ("heads", self.heads.iter().cloned().collect()),
         ];
-        let left_out = [("bad_rows", self.bad_rows), ("unscored_rows", self.unscored_rows)]
-            .into_iter()
-            .filter(|(_, rows)| *rows > 0);
+        let counts =
+            [("tokens", self.tokens), ("bad_rows", self.bad_rows), ("unscored_rows", self.unscored_rows)]
+                .into_iter()
+                .filter(|(_, count)| *count > 0);
         fixed
             .into_iter()
-            .chain(left_out.map(|(name, rows)| (name, json!(rows))))
+            .chain(counts.map(|(name, count)| (name, json!(count))))
+            .chain(
+                (!self.sets.is_empty())
+                    .then(|| ("sets", self.sets.iter().map(|(name, set)| (name, set.to_json())).collect())),
+            )
+            .chain(self.ema.iter().map(|ema| (EMA, ema.to_json())))
             .chain(self.metrics.iter().map(|(name, value)| (&name[..], json!(value))))
             .collect()
     }

@@ -21,21 +21,30 @@ pub(crate) enum Account {
     Trained,
 }
 
-/// A tally for each account and block.
-pub(crate) type Balances = BTreeMap<(Account, u32), Tally>;
+/// What a tally counts. Tokens are counted from `pack` on, under the block of their document.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) enum Unit {
+    #[default]
+    Rows,
+    Tokens,
+}
+
+/// A tally for each unit, account and block.
+pub(crate) type Balances = BTreeMap<(Unit, Account, u32), Tally>;
 
 /// What an epoch's tallies are summed under, over all workers.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) enum Finding {
     /// What is left of a block after all accounts are subtracted. There should be nothing.
-    Remainder(u32),
-    Total(Account),
+    Remainder(Unit, u32),
+    /// The total of one source of a mixture, or of source 0 if there is no mixture.
+    Total(Unit, Account, u32),
     BadRows(u32),
 }
 
 pub(crate) fn add_tallies(
     balances: &mut Balances,
-    tallies: impl IntoIterator<Item = ((Account, u32), Tally)>,
+    tallies: impl IntoIterator<Item = ((Unit, Account, u32), Tally)>,
 ) {
     for (key, (rows, hashes)) in tallies {
         let total = balances.entry(key).or_default();
@@ -44,17 +53,17 @@ pub(crate) fn add_tallies(
     }
 }
 
-/// One tally in a checkpoint: account, block, rows and hashes.
+/// One tally in a checkpoint: account, block, count, hashes and unit.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct LedgerEntry(Account, u32, i64, i64);
+pub(crate) struct LedgerEntry(Account, u32, i64, i64, #[serde(default)] Unit);
 
 impl LedgerEntry {
-    pub(crate) fn of((&(account, block), &(rows, hashes)): (&(Account, u32), &Tally)) -> Self {
-        Self(account, block, rows, hashes.0)
+    pub(crate) fn of((&(unit, account, block), &(rows, hashes)): (&(Unit, Account, u32), &Tally)) -> Self {
+        Self(account, block, rows, hashes.0, unit)
     }
 
-    pub(crate) fn into_tally(self) -> ((Account, u32), Tally) {
-        ((self.0, self.1), (self.2, Wrapping(self.3)))
+    pub(crate) fn into_tally(self) -> ((Unit, Account, u32), Tally) {
+        ((self.4, self.0, self.1), (self.2, Wrapping(self.3)))
     }
 
     /// Merges the entries into one for each account and block, in order.

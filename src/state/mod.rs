@@ -8,6 +8,7 @@ mod epoch;
 mod evaluation;
 mod ledger;
 mod loss_scale;
+mod operators;
 mod position;
 mod step;
 mod tensor_files;
@@ -17,11 +18,12 @@ pub(crate) use checkpoint::{
     Checkpoint, DataflowState, Snapshot, StateDestination, StateShard, StateSlice, cannot_resume,
 };
 pub(crate) use driver::DriverState;
-pub use epoch::{Audit, Epoch, Usage};
+pub use epoch::{Audit, Epoch, SourceAudit, Usage};
 pub(crate) use epoch::{EpochTotals, SavedEpoch};
 pub use evaluation::Evaluation;
-pub(crate) use ledger::{Account, Balances, Finding, LedgerEntry, Tally, add_tallies};
+pub(crate) use ledger::{Account, Balances, Finding, LedgerEntry, Tally, Unit, add_tallies};
 pub(crate) use loss_scale::LossScale;
+pub(crate) use operators::{KeyedState, OperatorStates};
 pub(crate) use position::{Cursor, PhaseStart, TrainState};
 pub use step::Step;
 pub(crate) use tensor_files::TensorFiles;

@@ -15,6 +15,9 @@ pub(crate) struct Cursor {
     pub(crate) batched_before: u64,
     /// The rows of the epoch's batches so far.
     pub(crate) batched: u64,
+    /// The number of those batches. Format 1 lacks it, and has batches of one size.
+    #[serde(default)]
+    pub(crate) batches: u64,
     pub(crate) ends_epoch: bool,
 }
 

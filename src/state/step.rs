@@ -16,6 +16,9 @@ pub struct Step {
     pub position: u64,
     /// The rows of the batch, over all workers.
     pub rows: u64,
+    /// The targets in those rows if they are [packed](crate::Pipeline::pack), and otherwise 0.
+    #[serde(default)]
+    pub tokens: u64,
     /// The weighted sum of the heads, before the update.
     pub loss: f64,
     /// Each head that had any terms, with its value before weighting.
@@ -30,4 +33,10 @@ pub struct Step {
     pub skipped: bool,
     /// The batch's ids in order. Only worker 0 has them, and only if the plan [logs samples](crate::operators::Plan::log_samples).
     pub sample_ids: Vec<u64>,
+    /// The source rows of each of those samples, if they are packed or mixed. Each has its first target and its count of targets.
+    #[serde(skip)]
+    pub(crate) source_rows: Vec<Vec<[u64; 3]>>,
+    /// The part of the epoch that is done after this step.
+    #[serde(skip)]
+    pub(crate) epoch_fraction: f64,
 }

@@ -46,6 +46,16 @@ impl TensorFiles {
         read(&self.weights, 0, self.weights.metadata()?.len())
     }
 
+    /// Returns a whole tensor of the optimizer's file, or `None` if there is none of this name.
+    pub(super) fn tensor_bytes(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        let offsets = self.optimizer_header.info(name).map(|info| info.data_offsets);
+        offsets
+            .map(|(start, end)| {
+                read(&self.optimizer, self.optimizer_start + start as u64, (end - start) as u64)
+            })
+            .transpose()
+    }
+
     /// Returns a range of the floats of one entry of a parameter's state, or `None` if there is no such entry.
     pub(crate) fn optimizer_state(
         &self,

@@ -41,6 +41,9 @@ pub(crate) struct Summary {
     pub(super) votes: Votes,
     pub(crate) heads: Vec<(usize, Vec<HeadLoss>)>,
     pub(super) sample_ids: Vec<(usize, Vec<u64>)>,
+    /// The source rows of each of those samples, if they are packed or mixed.
+    pub(super) source_rows: Vec<(usize, Vec<Vec<[u64; 3]>>)>,
+    pub(super) tokens: u64,
     pub(crate) observations: Vec<(usize, Observation)>,
     /// Input values that are not finite, which could explain a loss that is not.
     pub(super) suspects: Vec<NonFiniteInput>,
@@ -90,6 +93,7 @@ impl Summary {
         (predicts || !self.sample_ids.is_empty()).then(|| {
             let mut copy = self.clone();
             copy.sample_ids.clear();
+            copy.source_rows.clear();
             copy.observations.iter_mut().for_each(|(_, observation)| observation.predictions = None);
             copy
         })
@@ -119,6 +123,7 @@ impl Outcome {
             phase: info.phase,
             position: info.after.position - info.rows,
             rows: info.rows,
+            tokens: summaries.iter().map(|summary| summary.tokens).sum(),
             loss,
             heads,
             learning_rate: 0.0,
@@ -129,6 +134,11 @@ impl Outcome {
                 .flatten()
                 .copied()
                 .collect(),
+            source_rows: Summary::in_order(summaries, |summary| &summary.source_rows)
+                .flatten()
+                .cloned()
+                .collect(),
+            epoch_fraction: info.progress.epochs_after - info.progress.epochs.floor(),
         };
         let votes = Votes {
             pause: summaries.iter().any(|summary| summary.votes.pause),

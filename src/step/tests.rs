@@ -45,7 +45,7 @@ fn train(worker: WorkerContext) -> Vec<(f64, bool)> {
     let context = StepContext::new(&worker, &spec, Factory::new(model, plan.key(), Arc::default())).unwrap();
     let weights = context.weights.clone();
     let updater = Updater::new(&context, &spec, Sgd::new(RATE).into()).unwrap();
-    let ledger = Ledger::new(plan.manifest.clone());
+    let ledger = Ledger::new(plan.manifest.clone(), false);
     let engine = Engine::new(context, &spec, ledger, Some(Arc::new(Mutex::new(updater)))).unwrap();
 
     let samples = Samples::new(records, 0, SortKey::new(0), 0, plan.key());

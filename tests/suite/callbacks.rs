@@ -3,6 +3,8 @@
 use std::fs;
 use std::sync::{Arc, Mutex};
 
+use epochflow::arrow::array::AsArray;
+use epochflow::arrow::datatypes::Float32Type;
 use epochflow::callbacks::*;
 use epochflow::reports::{Epoch, Step};
 
@@ -289,4 +291,58 @@ fn training_pauses_after_every_step_only_for_a_callback_that_takes_steps() {
     let steps = Arc::<Mutex<u64>>::default();
     assert_eq!(pauses(trainer().callback(Wrapper(early_stopping(), steps.clone()))), 43);
     assert_eq!(*steps.lock().unwrap(), 40);
+}
+
+struct Line(Tensor);
+
+impl Model for Line {
+    fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
+        Loss::per_row(&(batch.floats("value", 1)? * &self.0 - 1.0).square())
+    }
+
+    fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
+        assert!(!batch.is_training());
+        Predictions::new().tensor("scaled", &(batch.floats("value", 1)? * &self.0).squeeze_dim(1))
+    }
+}
+
+/// Notes what the model makes of 1 and 2 after each step, and its weight.
+struct Probe(Arc<Mutex<Vec<[f32; 3]>>>);
+
+impl Callback for Probe {
+    fn on_step(&mut self, _: &Step, run: &mut Run) -> Result<()> {
+        assert_says(
+            run.predict(table([("other", numbers(0..1).column(0).clone())])).unwrap_err(),
+            &["the model", "\"value\""],
+        );
+        let predicted = run.predict(numbers(1..3))?;
+        let scaled = predicted["scaled"].as_primitive::<Float32Type>();
+        self.0.lock().unwrap().push([
+            scaled.value(0),
+            scaled.value(1),
+            run.tensors()?["slope"].double_value(&[]) as f32,
+        ]);
+        Ok(())
+    }
+}
+
+pub fn check_predictions_in_a_callback(device: epochflow::DeviceKind) {
+    let seen = Arc::default();
+    let model = |vars: &Vars| Ok(Line(vars.parameter("slope", &[], Init::Constant(0.0))));
+    run(
+        counting(9).batch(3).train(model, Sgd::new(0.01)).device(device).callback(Probe(Arc::clone(&seen))),
+        2,
+    )
+    .unwrap();
+    let seen = seen.lock().unwrap();
+    assert!(
+        seen.len() == 3
+            && seen[0] != seen[2]
+            && seen.iter().all(|&[one, two, slope]| [one, two] == [slope, 2.0 * slope])
+    );
+}
+
+#[test]
+fn a_callback_runs_the_model_of_the_moment() {
+    check_predictions_in_a_callback(epochflow::DeviceKind::Cpu);
 }

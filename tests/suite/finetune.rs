@@ -115,6 +115,7 @@ fn bert_classifies_texts_pairs_and_words() {
     ];
     check_scores(&scratch, &runs, 1e-5);
     check_predictions(&scratch);
+    check_labels(&scratch);
     check_refusals(&scratch);
 }
 
@@ -135,6 +136,49 @@ fn check_predictions(scratch: &Scratch) {
     for (tags, row) in predicted("--model tagger --out tags").iter().zip(&rows) {
         assert_eq!(tags.split(',').count(), row["tokens"].as_array().unwrap().len());
     }
+}
+
+fn check_labels(scratch: &Scratch) {
+    let classes = |arguments: &str, out: &str| {
+        let ended = finetune(scratch, &format!("{arguments} --epochs 1 --out {out}")).succeeded();
+        let config = scratch.json(&format!("{out}/pretrained/config.json"));
+        (
+            config["id2label"]
+                .as_object()
+                .unwrap()
+                .values()
+                .map(|name| name.as_str().unwrap())
+                .collect::<Vec<_>>()
+                .join(" "),
+            ended.stderr,
+        )
+    };
+    // A trained head keeps its classes, also when it is evaluated later, and says so if it cannot.
+    scratch.write("two.csv", "text,label\nrain,weather\ntrain,travel\n");
+    let (names, said) =
+        classes("--model bert --init-weights bert-run/pretrained --train two.csv --eval two.csv", "two");
+    assert!(names == "food travel weather" && said.contains("only 2 of the head's 3"), "{said}");
+    let trained = scratch.json("two/eval.json");
+    finetune(scratch, "--model bert --eval two.csv --evaluate --out two").succeeded();
+    assert_eq!(scratch.json("two/eval.json"), trained);
+    scratch.write("other.csv", "text,label\nrain,Weather\ntrain,travel\n");
+    assert_says(
+        classes("--model bert --init-weights bert-run/pretrained --train other.csv", "other").1,
+        &["now stand for"],
+    );
+
+    scratch.write("rare.csv", format!("text,label\na,7.0\nb,8.0\n{}", "c,9.0\n".repeat(20)));
+    assert_eq!(classes("--model bert --train rare.csv --validation-split 0.8", "rare").0, "7 8 9");
+    scratch.write("ignored.jsonl", r#"{"tokens": ["a", "b", "c"], "ner_tags": [0, -100, 3]}"#);
+    assert_eq!(
+        classes("--model tagger --train ignored.jsonl --eval ignored.jsonl", "ignored").0,
+        "LABEL_0 LABEL_1 LABEL_2 LABEL_3"
+    );
+
+    scratch.write("project/pretrained/mine", "");
+    finetune(scratch, "--model bert --train two.csv --out project")
+        .failed(2, &["pretrained\" is in the way"]);
+    assert!(scratch.path("project/pretrained/mine").exists());
 }
 
 fn check_refusals(scratch: &Scratch) {
@@ -160,7 +204,9 @@ fn check_refusals(scratch: &Scratch) {
         ("--model tagger --train uneven.jsonl", &["uneven.jsonl", "number 2 and 1"]),
         ("--model tagger --train train.jsonl --input text --label label", &["\"text\" holds no lists"]),
     ] {
-        finetune(scratch, arguments).failed(2, parts);
+        let ended = finetune(scratch, arguments);
+        assert!(ended.status == Some(2) && !ended.stderr.contains("epoch 1/"), "{ended:?}");
+        assert_says(ended.stderr, parts);
     }
 }
 
@@ -173,9 +219,35 @@ fn gpt2_and_llama_learn_the_next_token() {
     finetune(&scratch, &format!("--model gpt2 {TEXTS} {TRAINING} --lora 2 --out lora")).succeeded();
     // Each of the two blocks has four `Conv1D` layers, and the output layer is tied to the embedding.
     assert_eq!(changed(&scratch, "gpt2", "lora").len(), 8);
-    let runs =
-        ["gpt2-run:causal-lm:test.jsonl", "llama-run:causal-lm:test.jsonl", "lora:causal-lm:test.jsonl"];
+    for (flags, out) in [
+        ("--input other text", "completion"),
+        ("--input other text --no-packing --too-long error", "completion-alone"),
+        ("--no-packing", "alone"),
+    ] {
+        finetune(&scratch, &format!("--model llama {TEXTS} {TRAINING} {flags} --out {out}")).succeeded();
+    }
+    // Several texts share a sequence, and transformers scores each by itself.
+    assert!(
+        ["gpt2-run", "llama-run"]
+            .iter()
+            .all(|run| scratch.json(&format!("{run}/eval.json"))["rows"].as_u64() < Some(13))
+    );
+    let runs = [
+        "gpt2-run:causal-lm:test.jsonl",
+        "llama-run:causal-lm:test.jsonl",
+        "lora:causal-lm:test.jsonl",
+        "alone:causal-lm:test.jsonl",
+        "completion:completion:test.jsonl",
+        "completion-alone:completion:test.jsonl",
+    ];
     check_scores(&scratch, &runs, 1e-5);
+    finetune(&scratch, "--model gpt2 --eval test.jsonl --predict -w 2 --out gpt2-run").succeeded();
+    let predicted = epochflow::Source::files([scratch.path("gpt2-run/predictions")]).load().unwrap();
+    let [sum, tokens] = ["log_likelihood", "tokens"]
+        .map(|name| predicted.floats(name, 1).unwrap().sum(None).double_value(&[]));
+    let scores = scratch.json("gpt2-run/eval.json");
+    assert_eq!((predicted.len(), tokens), (13, scores["tokens"].as_f64().unwrap()));
+    assert!((sum / tokens + scores["loss"].as_f64().unwrap()).abs() < 1e-5);
 }
 
 #[test]
@@ -184,6 +256,8 @@ fn vit_and_resnet_classify_folders_of_images() {
     hugging_face("prepare", &scratch.path(""), &["vit", "resnet"]);
     check_same(&scratch, "vit", IMAGES);
     check_same(&scratch, "resnet", IMAGES);
+    scratch.write("table.csv", "image,label\nx,0\n");
+    finetune(&scratch, "--model vit --train train --eval table.csv").failed(2, &["one has class folders"]);
     // Pillow rounds a scaled image between its two passes, so some pixels differ by a level.
     check_scores(
         &scratch,

@@ -7,16 +7,19 @@ use std::sync::{Arc, Barrier, Mutex};
 
 use epochflow::nn::BatchNormMode;
 use epochflow::optim::schedule::Constant;
-use epochflow::optim::{Optimizer, Update};
+use epochflow::optim::{Lamb, Optimizer, Update};
 use epochflow::prelude::*;
 use epochflow::reports::Report;
 use epochflow::tch::Kind;
 use epochflow::{DeviceKind, Precision, Trainer};
 
 use crate::gradients::network;
-use crate::processes::{CHECKOUT, Running, Scratch, is_copy_with, python};
+use crate::processes::{CHECKOUT, GPT, Running, Scratch, is_copy_with, python};
 use crate::support::*;
-use crate::{embeddings, exported, gradients, libtorch_layers, precision, recipes, torch_script};
+use crate::{
+    callbacks, embeddings, exported, gradients, libtorch_layers, precision, recipes, torch_script,
+    transformers,
+};
 
 pub fn libraries() -> PathBuf {
     let built = Path::new(env!("CARGO_TARGET_TMPDIR")).join("simulated_gpu");
@@ -178,6 +181,35 @@ fn exported_models_and_libtorchs_own_layers_keep_their_promises() {
             assert_alike(&on_gpus(5), &on_gpus(1));
             assert_warns(&run(trainer().device(DeviceKind::Cuda), 2).unwrap(), &["--micro-batches"]);
         }
+    }
+}
+
+#[test]
+fn transformers_whole_parameters_and_averages_give_the_cpus_model() {
+    if is_copy_on_simulated_gpus() {
+        let recipe = || Recipe::new(Sgd::new(0.05)).group("dense.*", Lamb::new(0.01, 0.1), Constant).ema(0.5);
+        let trainer = || transformers::recomputing(true, recipe()).validation_split(0.3);
+        check(trainer);
+        let [on_cpu, on_gpus] =
+            [DeviceKind::Cpu, DeviceKind::Cuda].map(|device| run(trainer().device(device), 2).unwrap());
+        let averaged = |report: &Report| report.evaluations[0].metric("ema/loss").unwrap();
+        assert!((averaged(&on_gpus) / averaged(&on_cpu) - 1.0).abs() < 1e-4);
+        callbacks::check_predictions_in_a_callback(DeviceKind::Cuda);
+
+        let scratch = Scratch::new();
+        let loss = |flags: &str| {
+            let out = flags.replace(' ', "");
+            let arguments = format!(
+                "--layers 1 --width 16 --steps 5 --optimizer muon --dropout 0.1 {flags} --out run{out}"
+            );
+            let mut command = Command::new(GPT);
+            Running::start(command.current_dir(scratch.path("")).args(arguments.split(' ')))
+                .wait()
+                .succeeded();
+            scratch.json(&format!("run{out}/eval.json"))["loss"].as_f64().unwrap()
+        };
+        // Muon iterates in bf16 on a GPU.
+        assert!((loss("--device cuda -w 2") - loss("-w 1")).abs() < 5e-3);
     }
 }
 

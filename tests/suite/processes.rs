@@ -19,6 +19,7 @@ use crate::support::{DEADLINE, free_addresses};
 pub const WIDE_AND_DEEP: &str = env!("CARGO_BIN_EXE_wide_and_deep");
 pub const RIVER: &str = env!("CARGO_BIN_EXE_river");
 pub const FINETUNE: &str = env!("CARGO_BIN_EXE_finetune");
+pub const GPT: &str = env!("CARGO_BIN_EXE_gpt");
 pub const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// A child that is killed when the test lets go of it.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use epochflow::prelude::*;
 
 use crate::finetune::{check_scores, finetune, import};
+use crate::gpt::{check_first_losses, gpt};
 use crate::processes::{RIVER, Scratch, WIDE_AND_DEEP, hugging_face};
 use crate::support::*;
 use crate::tokenize::check_tokenizers;
@@ -266,4 +267,27 @@ fn real_tokenizers_give_the_tokens_of_transformers() {
         "FacebookAI/xlm-roberta-base",
         "google-t5/t5-small",
     ]);
+}
+
+#[test]
+#[ignore = "needs the real data sets"]
+fn gpt_reaches_nanogpts_loss_on_shakespeare_and_begins_as_pytorch_does() {
+    let scratch = Scratch::new();
+    for name in ["train.txt", "val.txt"] {
+        std::os::unix::fs::symlink(data("shakespeare").join(name), scratch.path(name)).unwrap();
+    }
+    check_first_losses(&scratch);
+    // Each start stays well within the deadline of a test's process.
+    for steps in [500, 1000, 1500, 2000] {
+        gpt(
+            &scratch,
+            &format!(
+                "--train train.txt --eval val.txt --steps 2000 --max-steps {steps} -w 2 --resume --out whole"
+            ),
+        )
+        .succeeded();
+    }
+    let scores = scratch.json("whole/eval.json");
+    println!("{scores}");
+    assert!(scores["loss"].as_f64().unwrap() <= 1.92);
 }

@@ -20,7 +20,7 @@ fn record(scratch: &Scratch, run: &str) -> (Vec<u8>, Vec<Value>, Vec<Value>, Vec
     let mut epochs = scratch.lines(&format!("{run}/epochs.jsonl"));
     for line in &mut epochs {
         line.as_object_mut().unwrap().retain(|name, _| {
-            !["seconds", "rows_per_s", "rss_bytes", "time", "workers"].contains(&&name[..])
+            !["seconds", "rows_per_s", "tokens_per_s", "rss_bytes", "time", "workers"].contains(&&name[..])
         });
     }
     let model = fs::read(scratch.path(run).join("model.safetensors")).unwrap();

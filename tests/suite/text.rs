@@ -179,7 +179,8 @@ fn what_is_ambiguous_or_wrong_is_named_and_an_option_settles_it() {
         (format!("{CLEAN}Bo,2024-01-01\n"), "row 3: line 5 has 2 fields and the table 4"),
         (format!("{CLEAN}\"Bo,2024-01-01,1,true\n"), "line 5 has a quote that does not close"),
         (changed(&[("-7", "#DIV/0!")]), "row 2: line 4, column \"price\" is \"#DIV/0!\""),
-        ("[{\"a\": 1}]".to_owned(), "one JSON array"),
+        ("[{\"a\": 1}".to_owned(), "array does not close"),
+        ("[{\"a\": 1}]\n[{\"a\": 2}]".to_owned(), "goes on after a JSON array"),
         ("{\"a\": 1}\n\n{\"a\": 2,}\n".to_owned(), "row 1: line 3 is not a JSON object"),
         ("{\"a\": [1]}\n{\"a\": [2, \"x\"]}\n".to_owned(), "row 1: line 2, column \"a\" has \"x\""),
     ] {

@@ -50,6 +50,11 @@ pub trait Fragment: Send + Sync {
         None
     }
 
+    /// Whether its rows are the parts of one document, each in a block of its own.
+    fn is_one_document(&self) -> bool {
+        false
+    }
+
     /// Returns false if reading costs nothing.
     fn is_worth_caching(&self) -> bool {
         true

@@ -11,6 +11,8 @@ pub struct ListOptions {
     pub follows: bool,
     /// Whether to take the test set from a directory that has a training set and a test set.
     pub held_out: bool,
+    /// Whether Markdown files are data.
+    pub reads_documents: bool,
     /// Settings of the `object_store` crate, which override the environment's.
     pub store_options: BTreeMap<String, String>,
 }
@@ -31,6 +33,8 @@ pub struct ReadOptions {
     /// The most rows in one TFRecord.
     pub prebatch_size: Option<u64>,
     pub skips_bad_rows: bool,
+    /// With this, a file that is no table is a document, and has a column of this name.
+    pub document_column: Option<String>,
 }
 
 /// The settings behind `epochflow::data::Csv`, whose methods describe them.
@@ -57,7 +61,7 @@ pub enum Format {
     /// Text with any separator
     #[value(alias = "tsv")]
     Csv,
-    /// A JSON object on each line
+    /// A JSON object on each line, or an array of objects
     #[value(name = "jsonl", aliases = ["json", "ndjson"])]
     JsonLines,
     /// Records of tf.train.Example
@@ -70,6 +74,14 @@ pub enum Format {
     Idx,
     /// A PNG or JPEG file, as one row
     Image,
+    /// Plain text, with a document for each file
+    Text,
+    /// Plain text, with a document for each line
+    Lines,
+    /// Raw tokens of 16 bits, as nanoGPT writes them, with a document for each file
+    Tokens,
+    /// Raw tokens of 32 bits
+    Tokens32,
 }
 
 /// What comes first in a date such as 01/02/2024.

@@ -9,6 +9,9 @@ unsafe extern "C" {
     safe fn epochflow_autocasts(cuda: bool) -> bool;
 }
 
+/// The narrow types, with their numbers in `c10::ScalarType`.
+const NARROW: [(Kind, c_int); 2] = [(Kind::Half, 5), (Kind::BFloat16, 15)];
+
 /// A guard under which this thread's products and convolutions on one kind of device use a narrow type.
 #[must_use]
 pub struct Autocast {
@@ -19,13 +22,14 @@ pub struct Autocast {
 impl Autocast {
     /// Turns autocast on for `Half` and `BFloat16`, and off for any other kind.
     pub fn to(kind: Kind, device: Device) -> Self {
-        // The numbers are those of `c10::ScalarType`.
-        let scalar_type = match kind {
-            Kind::Half => 5,
-            Kind::BFloat16 => 15,
-            _ => -1,
-        };
+        let scalar_type = NARROW.iter().find(|(narrow, _)| *narrow == kind).map_or(-1, |(_, number)| *number);
         Self { cuda: device.is_cuda(), before: epochflow_swap_autocast(device.is_cuda(), scalar_type) }
+    }
+
+    /// Returns the kind that would set autocast to what it is now.
+    pub fn kind(device: Device) -> Kind {
+        let now = Self::to(Kind::Float, device).before;
+        NARROW.iter().find(|(_, number)| *number == now).map_or(Kind::Float, |(kind, _)| *kind)
     }
 
     pub fn is_on(device: Device) -> bool {

@@ -30,6 +30,8 @@ enum Failure {
 thread_local! {
     /// Carries a failure past the C++ engine, which runs nodes on the thread that called it.
     static FAILURE: Cell<Option<Failure>> = const { Cell::new(None) };
+    /// Whether a backward function is running a pass of its own, whose gradients are not whole yet.
+    static IS_NESTED: Cell<bool> = const { Cell::new(false) };
 }
 
 unsafe extern "C" {
@@ -43,6 +45,13 @@ unsafe extern "C" {
         is_differentiable: bool,
     ) -> bool;
     safe fn epochflow_is_grad_enabled() -> bool;
+    fn epochflow_leaves(
+        output: *const C_tensor,
+        excluded: *const *const C_tensor,
+        count: usize,
+        list: *mut c_void,
+        take: unsafe extern "C" fn(*mut c_void, *mut C_tensor),
+    );
     fn epochflow_hook(
         parameter: *const C_tensor,
         closure: *mut c_void,
@@ -134,10 +143,40 @@ pub fn backward(loss: &Tensor, parameters: &[&Tensor], mut deliver: Deliver) -> 
         parameters.iter().for_each(|parameter| epochflow_unhook(parameter.as_ptr()));
         result
     };
+    with_failure(result).map(drop)
+}
+
+/// Returns the gradient of the scalar `loss` for each of `leaves`, from within a backward function. None of them is
+/// delivered.
+pub fn nested_backward(loss: &Tensor, leaves: &[&Tensor]) -> Result<Vec<Option<Tensor>>> {
+    let before = IS_NESTED.replace(true);
+    let result = Tensor::f_run_backward(&[loss], leaves, false, false);
+    IS_NESTED.set(before);
+    Ok(with_failure(result)?.into_iter().map(|gradient| gradient.defined().then_some(gradient)).collect())
+}
+
+/// Returns the leaves of the graph behind `output`, but for the `excluded`.
+pub fn leaves(output: &Tensor, excluded: &[&Tensor]) -> Vec<Tensor> {
+    unsafe extern "C" fn take(list: *mut c_void, leaf: *mut C_tensor) {
+        // SAFETY: `list` is the caller's vector, and the handle is a new one.
+        unsafe { (*list.cast::<Vec<Tensor>>()).push(Tensor::from_ptr(leaf)) }
+    }
+
+    let excluded: Vec<_> = excluded.iter().map(|tensor| tensor.as_ptr()).collect();
+    let mut found = Vec::<Tensor>::new();
+    // SAFETY: the tensors and the vector outlive the call.
+    unsafe {
+        epochflow_leaves(output.as_ptr(), excluded.as_ptr(), excluded.len(), (&raw mut found).cast(), take)
+    };
+    found
+}
+
+/// Returns the failure that a backward pass has left in [`FAILURE`], or else its own result.
+fn with_failure<T>(result: Result<T, tch::TchError>) -> Result<T> {
     match FAILURE.take() {
         Some(Failure::Error(error)) => Err(error),
         Some(Failure::Panic(payload)) => resume_unwind(payload),
-        None => Ok(result.map(drop)?),
+        None => Ok(result?),
     }
 }
 
@@ -152,6 +191,9 @@ fn catch_failure(work: impl FnOnce() -> Result<()>) -> bool {
 }
 
 unsafe extern "C" fn hook(deliver: *mut c_void, index: usize, gradient: *mut C_tensor) -> bool {
+    if IS_NESTED.get() {
+        return true;
+    }
     // SAFETY: the hook passes the closure of the running `backward`.
     let deliver = unsafe { &mut *deliver.cast::<Deliver>() };
     // SAFETY: the hook lends the gradient for this call.

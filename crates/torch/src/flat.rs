@@ -81,6 +81,32 @@ impl Flat {
         reader(unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len()) })
     }
 
+    /// Returns a copy of any range of floats.
+    pub fn copy_of(&self, floats: Range<usize>) -> Vec<f32> {
+        let mut copy = Vec::with_capacity(floats.len());
+        for (shard, part) in self.parts(floats) {
+            self.read(shard, |values| copy.extend_from_slice(&values[part]));
+        }
+        copy
+    }
+
+    /// Overwrites the floats from `offset` on.
+    pub fn copy_in(&self, offset: usize, mut values: &[f32]) {
+        for (shard, part) in self.parts(offset..offset + values.len()) {
+            let next = values.split_off(..part.len()).expect("the parts make up the range");
+            self.write(shard, |floats| floats[part].copy_from_slice(next));
+        }
+    }
+
+    /// Returns the shards that a range lies in, each with its own floats of that range.
+    fn parts(&self, floats: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let first = self.shards.partition_point(|(range, _)| range.end <= floats.start);
+        let shards = (first..self.shards()).map(|shard| (shard, self.range(shard)));
+        shards.take_while(move |(_, range)| range.start < floats.end).map(move |(shard, range)| {
+            (shard, floats.start.max(range.start) - range.start..floats.end.min(range.end) - range.start)
+        })
+    }
+
     pub fn write<R>(&self, shard: usize, writer: impl FnOnce(&mut [f32]) -> R) -> R {
         let (range, lock) = &self.shards[shard];
         let _guard = lock.write().unwrap_or_else(PoisonError::into_inner);

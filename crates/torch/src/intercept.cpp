@@ -218,6 +218,15 @@ bool epochflow_end_intercepting() noexcept {
   return ended && ended->has_drawn;
 }
 
+// Gives the key with which a new scope draws what this one will from now on. False means that there is no scope.
+bool epochflow_replay_key(uint64_t* key) noexcept {
+  if (scope) {
+    scope->cpu_generator.reset();
+    *key = scope->state;
+  }
+  return scope.has_value();
+}
+
 void epochflow_lock_gpu_generator(int index) noexcept { gpu_mutex(index).lock(); }
 
 void epochflow_unlock_gpu_generator(int index) noexcept { gpu_mutex(index).unlock(); }

@@ -19,6 +19,7 @@ unsafe extern "C" {
         batch_norm: unsafe extern "C" fn(*const *mut C_tensor, f64, f64, *mut *mut C_tensor) -> *const c_char,
     );
     safe fn epochflow_end_intercepting() -> bool;
+    safe fn epochflow_replay_key(key: &mut u64) -> bool;
     fn epochflow_lock_gpu_generator(index: c_int);
     fn epochflow_unlock_gpu_generator(index: c_int);
 }
@@ -71,6 +72,12 @@ pub fn intercept<T>(key: u64, batch_norm: &Handler, work: impl FnOnce() -> T) ->
     unsafe { epochflow_begin_intercepting(key, call_handler) };
     let _end = EndOnPanic;
     (work(), epochflow_end_intercepting())
+}
+
+/// Returns the key with which a later [`intercept`] draws what the current one will from now on, or `None` outside one.
+pub fn replay_key() -> Option<u64> {
+    let mut key = 0;
+    epochflow_replay_key(&mut key).then_some(key)
 }
 
 /// Runs `work` with libtorch's own BatchNorm.

@@ -37,13 +37,16 @@ mod writer;
 #[cfg(feature = "arrow2")]
 pub use arrow2::from_arrow2;
 pub use autocast::Autocast;
-pub use autograd::{Saved, attach_backward, attach_differentiable_backward, backward, is_grad_enabled};
+pub use autograd::{
+    Saved, attach_backward, attach_differentiable_backward, backward, is_grad_enabled, leaves,
+    nested_backward,
+};
 pub use crashes::{CrashNote, ReportCrashes};
 pub use cuda::{SideStream, count_gpus, seed_device, upload, use_device, use_tf32};
 pub use driver::{driver_version, gpu_identity};
 pub use flat::{ALIGNMENT, Flat};
 pub use host::{all_finite, keep_freed_memory, lower_thread_priority, release_freed_memory, vectorised};
-pub use intercept::{BatchNormCall, GpuGeneratorLock, intercept, without_batch_norm_handler};
+pub use intercept::{BatchNormCall, GpuGeneratorLock, intercept, replay_key, without_batch_norm_handler};
 pub use libraries::loaded_library;
 pub use matrix::{Aligned, Matrix};
 pub use memory::{Floats, bytes_of, overwrite, tensor_from_bytes};

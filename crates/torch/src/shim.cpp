@@ -10,6 +10,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/passes/inliner.h>
@@ -34,8 +35,8 @@ struct RustBackward final : torch::autograd::Node {
 
   variable_list apply(variable_list&& gradients) override {
     TORCH_CHECK(is_differentiable || !at::GradMode::is_enabled(),
-                "Embedding, Lstm, global sums and BatchNorm over the whole batch have no second derivative; use "
-                "the layers of tch::nn for that, with --batch-norm local");
+                "Embedding, Lstm, Recompute, global sums and BatchNorm over the whole batch have no second derivative; "
+                "use the layers of tch::nn for that, with --batch-norm local");
     variable_list results(num_outputs());
     if (!gradients[0].defined()) {
       gradients[0] = input_metadata(0).zeros_like();
@@ -116,6 +117,28 @@ bool epochflow_attach_backward(const at::Tensor* output, const at::Tensor* const
 }
 
 bool epochflow_is_grad_enabled() noexcept { return at::GradMode::is_enabled(); }
+
+// Gives `take` a new handle to each leaf that `output` depends on, but for the `excluded`.
+void epochflow_leaves(const at::Tensor* output, const at::Tensor* const* excluded, size_t count, void* list,
+                      void (*take)(void* list, at::Tensor* leaf)) noexcept {
+  const auto root = torch::autograd::impl::gradient_edge(*output).function;
+  std::set<torch::autograd::Node*> seen{nullptr};
+  std::vector<torch::autograd::Node*> open{root.get()};
+  while (!open.empty()) {
+    auto* node = open.back();
+    open.pop_back();
+    if (!seen.insert(node).second) {
+      continue;
+    }
+    const auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(node);
+    if (leaf && std::none_of(excluded, excluded + count, [&](auto* other) { return other->is_same(leaf->variable); })) {
+      take(list, new at::Tensor(leaf->variable));
+    }
+    for (const auto& edge : node->next_edges()) {
+      open.push_back(edge.function.get());
+    }
+  }
+}
 
 // The hook stays until `epochflow_unhook`.
 void epochflow_hook(const at::Tensor* parameter, void* closure, size_t index, Deliver deliver) noexcept {

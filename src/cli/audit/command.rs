@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::files::Files;
-use super::samples::SampleLog;
+use super::samples::{Row, SampleLog};
 use crate::cli::lines::{Balance, damaged_logs, each_line, is_audit_error, no_run};
 use crate::cli::output::say;
 use crate::run::checkpoint::newest_log_checksums;
@@ -31,6 +31,8 @@ pub(in crate::cli) struct Arguments {
 struct EpochLine {
     epoch: u64,
     rows: u64,
+    #[serde(default)]
+    tokens: u64,
     audit: Balance,
 }
 
@@ -41,6 +43,8 @@ struct StepLine {
     epoch: u64,
     phase: u64,
     rows: u64,
+    #[serde(default)]
+    tokens: u64,
     #[serde(default)]
     skipped: bool,
 }
@@ -66,6 +70,19 @@ fn lines<T: DeserializeOwned>(run: &Path, name: &str, damaged: &[String]) -> Res
 
 fn trained(steps: &[StepLine]) -> u64 {
     steps.iter().filter(|step| !step.skipped).map(|step| step.rows).fold(0, u64::saturating_add)
+}
+
+impl EpochLine {
+    /// Returns what the tokens add to a verdict, or what is wrong with them.
+    fn token_verdict(&self, steps: &[StepLine]) -> Result<String, String> {
+        let Some(audit) = &self.audit.tokens else { return Ok(String::new()) };
+        let trained =
+            steps.iter().filter(|step| !step.skipped).map(|step| step.tokens).fold(0, u64::saturating_add);
+        match audit.passes(self.tokens, trained) {
+            true => Ok(format!("; tokens: {audit} = {trained} trained, each once")),
+            false => Err(format!("tokens: {audit}, but the steps have {}", counted(trained, "token"))),
+        }
+    }
 }
 
 impl Arguments {
@@ -121,8 +138,16 @@ impl Logs {
             counted(step.rows, "row"),
             if step.skipped { ", skipped" } else { "" }
         ));
-        for [_, position, id] in samples {
-            say(format!("  position {position}: sample {id}, {}", self.files.name(id)));
+        for Row { position, id, sources, .. } in samples {
+            let places = sources.iter().map(|&[row, start, count]| match count {
+                0 => self.files.name(row),
+                _ => {
+                    format!("{}, tokens {start} to {}", self.files.name(row), start.saturating_add(count - 1))
+                }
+            });
+            let places =
+                places.reduce(|all, place| format!("{all}; {place}")).unwrap_or_else(|| self.files.name(id));
+            say(format!("  position {position}: sample {id}, {places}"));
         }
         Ok(())
     }
@@ -183,9 +208,11 @@ impl Logs {
         let trained = trained(steps);
         Ok(self.recheck(line, steps)?.and_then(|log| match line {
             None => Ok(format!("not complete, so no verdict: {} so far{log}", counted(trained, "row"))),
-            Some(EpochLine { rows, audit, .. }) if audit.passes(*rows, trained) => {
-                Ok(format!("passed: {audit} = {trained} trained, each once{log}"))
-            }
+            Some(line) if line.audit.passes(line.rows, trained) => Ok(format!(
+                "passed: {} = {trained} trained, each once{}{log}",
+                line.audit,
+                line.token_verdict(steps)?
+            )),
             Some(line) => Err(format!("{}, but the steps have {}", line.audit, counted(trained, "row"))),
         }))
     }
@@ -193,8 +220,10 @@ impl Logs {
     /// Returns what the sample log adds to a verdict, or what is wrong in it.
     fn recheck(&mut self, line: Option<&EpochLine>, steps: &[StepLine]) -> Result<Result<String, String>> {
         let Some((first, last)) = steps.first().zip(steps.last()) else { return Ok(Ok(String::new())) };
-        let mut ids: Vec<_> =
-            self.samples.rows(first.step, last.step)?.into_iter().map(|[.., id]| id).collect();
+        let logged = self.samples.rows(first.step, last.step)?;
+        // A mixture's repeat has an id of its own, and names its source row.
+        let source_rows = logged.iter().map(|row| row.sources.first().map_or(row.id, |[id, ..]| *id));
+        let mut ids: Vec<_> = logged.iter().map(|row| row.id).collect();
         ids.sort_unstable();
         self.files.advance_to(first.phase, first.epoch);
         let files = &self.files;
@@ -202,7 +231,7 @@ impl Logs {
         // Stages may declare repeats, and make rows with ids of their own.
         let as_planned = line.is_some_and(|line| line.audit.added == 0);
         let repeated = ids.windows(2).find(|pair| pair[0] == pair[1]).filter(|_| as_planned);
-        Ok(match (repeated, ids.iter().find(|&&id| as_planned && files.find(id).is_none())) {
+        Ok(match (repeated, source_rows.filter(|&id| as_planned && files.find(id).is_none()).min()) {
             (Some(pair), _) => Err(format!("the sample log has {} twice", files.name(pair[0]))),
             (_, Some(id)) => Err(format!("the sample log has sample {id}, which is in no file")),
             _ if ids.is_empty() => Ok(String::new()),

@@ -11,10 +11,16 @@ use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
 use crate::Result;
 use crate::cli::lines::damaged;
-use crate::run::directory::{SAMPLE_INDEX, SAMPLES, SampleFile, numbered, sample_file};
+use crate::run::directory::{SAMPLE_INDEX, SAMPLE_SOURCES, SAMPLES, SampleFile, numbered, sample_file};
 
-/// A sample's step, position and id.
-type Row = [u64; 3];
+#[derive(Clone)]
+pub(super) struct Row {
+    step: u64,
+    pub(super) position: u64,
+    pub(super) id: u64,
+    /// The source rows of a packed or mixed sample, each with its first token and its count of tokens.
+    pub(super) sources: Box<[[u64; 3]]>,
+}
 
 pub(super) struct SampleLog {
     /// The files by their first steps. One that is known to be damaged has no path.
@@ -54,8 +60,8 @@ impl SampleLog {
                 Some(last) if last.0 == step => last,
                 last => last.insert((step, read(path).map_err(|cause| damaged(format!("{path:?}"), cause))?)),
             };
-            let start = rows.partition_point(|[step, ..]| *step < first);
-            found.extend(rows[start..].iter().take_while(|[step, ..]| *step <= last));
+            let start = rows.partition_point(|row| row.step < first);
+            found.extend(rows[start..].iter().take_while(|row| row.step <= last).cloned());
         }
         Ok(found)
     }
@@ -73,8 +79,32 @@ fn read(path: &Path) -> Result<Vec<Row>, Box<dyn Error>> {
         let [Some(step), Some(position), Some(id)] = ["step", "position", "sample_id"].map(column) else {
             return Err("it lacks a column".into());
         };
-        rows.extend((0..records.num_rows()).map(|row| [step, position, id].map(|column| column.value(row))));
+        for row in 0..records.num_rows() {
+            let list = |name| {
+                Some(
+                    records
+                        .column_by_name(name)?
+                        .as_list_opt::<i32>()?
+                        .value(row)
+                        .as_primitive_opt::<UInt64Type>()?
+                        .values()
+                        .to_vec(),
+                )
+            };
+            let [source_rows, starts, counts] = SAMPLE_SOURCES.map(|name| list(name).unwrap_or_default());
+            let sources = source_rows
+                .into_iter()
+                .zip(starts)
+                .zip(counts)
+                .map(|((row, start), count)| [row, start, count]);
+            rows.push(Row {
+                step: step.value(row),
+                position: position.value(row),
+                id: id.value(row),
+                sources: sources.collect(),
+            });
+        }
     }
-    rows.sort_by_key(|[step, ..]| *step);
+    rows.sort_by_key(|row| row.step);
     Ok(rows)
 }

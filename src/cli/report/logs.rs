@@ -5,7 +5,7 @@ use std::fs;
 use std::io;
 use std::path::Path;
 
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
@@ -22,7 +22,7 @@ impl<'de> Deserialize<'de> for Float {
         // An `Option` would take a missing field for `null`.
         match Value::deserialize(input)? {
             Value::Null => Ok(Self(f64::NAN)),
-            other => f64::deserialize(other).map(Self).map_err(serde::de::Error::custom),
+            other => f64::deserialize(other).map(Self).map_err(D::Error::custom),
         }
     }
 }
@@ -85,8 +85,29 @@ pub(super) struct Scores {
     pub(super) bad_rows: u64,
     #[serde(default)]
     pub(super) unscored_rows: u64,
-    #[serde(flatten)]
+    #[serde(flatten, deserialize_with = "metrics")]
     pub(super) metrics: BTreeMap<String, Float>,
+}
+
+/// Reads the metrics, and the scores of named sets and of averaged weights with their prefixes.
+fn metrics<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, Float>, D::Error> {
+    let mut metrics = BTreeMap::new();
+    let mut nested = Vec::new();
+    for (name, value) in BTreeMap::<String, Value>::deserialize(input)? {
+        match (&name[..], value) {
+            ("sets", Value::Object(sets)) => nested.extend(sets),
+            ("ema", scores @ Value::Object(_)) => nested.push((name, scores)),
+            // A model's own metric of this name is written as a float.
+            ("tokens", count) if count.is_u64() => {}
+            (_, value) => drop(metrics.insert(name, Float::deserialize(value).map_err(D::Error::custom)?)),
+        }
+    }
+    for (prefix, scores) in nested {
+        let scores = Scores::deserialize(scores).map_err(D::Error::custom)?;
+        let own = scores.metrics.into_iter().chain([("loss".to_owned(), scores.loss)]);
+        metrics.extend(own.map(|(name, value)| (format!("{prefix}/{name}"), value)));
+    }
+    Ok(metrics)
 }
 
 #[derive(Deserialize)]

@@ -16,7 +16,7 @@ fn cells(counts: &EpochCounts) -> Vec<String> {
         None => badge("open", "not complete"),
     };
     let claimed = match &counts.claimed {
-        Some((rows, Balance { planned, added, dropped, bad })) => {
+        Some((rows, Balance { planned, added, dropped, bad, .. })) => {
             [*planned, *added, *dropped, *bad, *rows].map(count)
         }
         None => ["–"; 5].map(str::to_owned),

@@ -40,6 +40,8 @@ pub(crate) enum MessageKind {
     Gradient,
     /// A shard of the weights, which is received in place.
     Weights,
+    /// The weights of a parameter that was updated whole.
+    Parameter,
     TableGradient,
     TableWeights,
     /// The sender's workers have returned, so they make no more calls in the default group.

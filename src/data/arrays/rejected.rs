@@ -1,10 +1,11 @@
 //! The rows of a block that are to be left out.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use arrow::array::BooleanArray;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct RejectedRows {
     /// What is wrong with each row that counts against the limit.
     pub(crate) bad: BTreeMap<usize, String>,
@@ -13,6 +14,18 @@ pub(crate) struct RejectedRows {
 }
 
 impl RejectedRows {
+    /// Returns those among `rows`, counted from the start of that range.
+    pub(crate) fn within(&self, rows: Range<usize>) -> Self {
+        Self {
+            bad: self
+                .bad
+                .range(rows.clone())
+                .map(|(row, problem)| (row - rows.start, problem.clone()))
+                .collect(),
+            skipped: self.skipped.range(rows.clone()).map(|row| row - rows.start).collect(),
+        }
+    }
+
     /// Returns which of the `rows` stay, or `None` if all do.
     pub(crate) fn mask(&self, rows: usize) -> Option<BooleanArray> {
         let mut stays = (!self.bad.is_empty() || !self.skipped.is_empty()).then(|| vec![true; rows])?;

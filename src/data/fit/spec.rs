@@ -23,7 +23,10 @@ pub(super) fn plain_name(column: &str) -> &str {
 /// let fit = Fit::new().standardize("age, hours").rescale("pixel*").index("city");
 /// ```
 #[derive(Clone, Debug, Default)]
-pub struct Fit(Vec<(String, Transform)>);
+pub struct Fit {
+    transforms: Vec<(String, Transform)>,
+    pub(crate) includes_split: bool,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Transform {
@@ -66,8 +69,14 @@ impl Fit {
         self.with(columns, Transform::Index { least_count, most_words })
     }
 
+    /// Also learns from the rows of a [validation split](crate::Trainer::validation_split), as a list of classes must.
+    /// Without this they are left out, so that nothing leaks from them.
+    pub fn including_validation_split(self) -> Self {
+        Self { includes_split: true, ..self }
+    }
+
     fn with(mut self, columns: &str, transform: Transform) -> Self {
-        self.0.push((columns.to_owned(), transform));
+        self.transforms.push((columns.to_owned(), transform));
         self
     }
 
@@ -76,18 +85,20 @@ impl Fit {
         let kind = |transform: &Transform| {
             if matches!(transform, Transform::Index { .. }) { "words" } else { "numbers" }
         };
-        self.0.iter().map(move |(columns, transform)| format!("the {} of {columns}", kind(transform)))
+        self.transforms
+            .iter()
+            .map(move |(columns, transform)| format!("the {} of {columns}", kind(transform)))
     }
 
     pub(crate) fn indexes(&self) -> bool {
-        self.0.iter().any(|(_, transform)| matches!(transform, Transform::Index { .. }))
+        self.transforms.iter().any(|(_, transform)| matches!(transform, Transform::Index { .. }))
     }
 
     /// Returns each column that is named, once, with the last transform that names it.
     pub(super) fn resolve(&self, schema: &Schema, may_lack: bool) -> Result<Vec<(usize, Transform)>> {
         let finder = Finder::new(schema);
         let mut chosen = std::collections::BTreeMap::new();
-        for (wanted, transform) in &self.0 {
+        for (wanted, transform) in &self.transforms {
             chosen.extend(finder.select_present(wanted, may_lack)?.into_iter().map(|at| (at, *transform)));
         }
         Ok(chosen.into_iter().collect())

@@ -30,9 +30,13 @@ pub(crate) struct Manifest {
     pub(crate) schema: SchemaRef,
     pub(super) files: Vec<File>,
     pub(super) blocks: Vec<Block>,
+    /// The decoded size of each file.
+    pub(super) file_bytes: Vec<u64>,
+    /// The block after each source's last, if this is a mixture.
+    pub(super) source_ends: Vec<u32>,
     pub(super) rules: Vec<Rule>,
     pub(super) path_schema: PathSchema,
-    pub(super) cache: Cache,
+    pub(in crate::data) cache: Cache,
     rows: u64,
     bytes: u64,
     /// The first sample id that has never been issued.
@@ -85,9 +89,20 @@ impl Manifest {
     /// Lists and checks every file. Only formats with no index are read through.
     pub(crate) fn open(source: &Source) -> Result<Self> {
         source.check()?;
-        let found = opening::open(source, [].into_iter(), |_| true)?;
-        let members = found.files.into_iter().map(|file| file.map(Member::New)).collect::<Result<_>>()?;
-        let manifest = Self::assemble(source, members, 0, found.warnings)?;
+        let mut members = Vec::new();
+        let mut warnings = Vec::new();
+        let mut file_ends = Vec::new();
+        for part in source.parts() {
+            let found = opening::open(&part, [].into_iter(), |_| true)?;
+            found.files.into_iter().try_for_each(|file| file.map(|file| members.push(Member::New(file))))?;
+            warnings.extend(found.warnings);
+            file_ends.push(members.len());
+        }
+        let mut manifest = Self::assemble(source, members, 0, warnings)?;
+        if source.shares().is_some() {
+            let end = |files: usize| manifest.blocks.partition_point(|block| block.file < files) as u32;
+            manifest.source_ends = file_ends.into_iter().map(end).collect();
+        }
         if manifest.files.len() >= MANY_FILES {
             crate::device::release_freed_memory();
         }
@@ -111,6 +126,8 @@ impl Manifest {
             schema: Arc::new(Schema::new(fields)),
             files: Vec::with_capacity(members.len()),
             blocks: Vec::with_capacity(members.len()),
+            file_bytes: Vec::with_capacity(members.len()),
+            source_ends: Vec::new(),
             rules,
             path_schema,
             cache: Cache::new(source.budget.clone(), 0),
@@ -165,6 +182,7 @@ impl Manifest {
         let to_check = opened.fragment.check(&projection.stored)?;
         let first_block = self.blocks.len();
         let mut id = first_id;
+        let mut bytes = 0_u64;
         let before = self.files.last().and_then(File::content);
         let is_checked = before.is_some_and(|(before, _)| before.path_columns.is_like(&opened.path_columns));
         for (field, input) in self.schema.fields().iter().zip(&projection.inputs).filter(|_| !is_checked) {
@@ -190,8 +208,10 @@ impl Manifest {
                 id = ids.end;
                 self.blocks.push(Block { file: self.files.len(), group, first_row, ids });
             }
-            self.bytes = self.bytes.saturating_add(size.bytes);
+            bytes = bytes.saturating_add(size.bytes);
         }
+        self.bytes = self.bytes.saturating_add(bytes);
+        self.file_bytes.push(bytes);
         let blocks = &self.blocks[first_block..];
         let to_check =
             blocks.iter().position(|block| Some(block.group) == to_check).map(|at| (first_block + at) as u32);
@@ -205,6 +225,7 @@ impl Manifest {
             self.blocks.push(Block { file: self.files.len(), group: 0, first_row: 0, ids: id..id + rows });
             id += rows;
         }
+        self.file_bytes.push(record.bytes);
         self.push(record.first_sample_id..id, File::Gone(record));
     }
 
@@ -248,7 +269,7 @@ impl Manifest {
 
     /// Whether a read mostly waits for the network.
     pub(crate) fn is_remote(&self) -> bool {
-        self.opened().any(|file| file.path.contains("://"))
+        self.opened().any(|file| file.is_remote())
     }
 
     pub(super) fn opened(&self) -> impl Iterator<Item = &Arc<OpenFile>> {
@@ -311,7 +332,12 @@ impl Manifest {
             match &self.files[blocks[0].file] {
                 File::Present(opened, _) => {
                     let rows = blocks.iter().map(|block| block.ids.end - block.ids.start);
-                    FileRecord::new(opened, blocks[0].ids.start, rows.collect())
+                    FileRecord::new(
+                        opened,
+                        blocks[0].ids.start,
+                        rows.collect(),
+                        self.file_bytes[blocks[0].file],
+                    )
                 }
                 File::Gone(record) => FileRecord::clone(record),
             }

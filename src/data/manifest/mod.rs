@@ -6,6 +6,7 @@
 mod blocks;
 mod cache;
 mod changes;
+mod documents;
 mod loading;
 mod opening;
 mod path_columns;
@@ -13,8 +14,10 @@ mod projection;
 mod reader;
 mod record;
 mod rules;
+mod sources;
 mod warnings;
 
 pub(crate) use self::blocks::Manifest;
+pub(super) use self::cache::Rows;
 pub(crate) use self::reader::Reader;
 pub(crate) use self::record::FileRecord;

@@ -63,6 +63,7 @@ pub(super) fn open<'a>(
         Location::Tables(tables) => without_warnings(
             tables.0.iter().map(|table| Ok(in_memory(table.name(), UserTable(table.clone())))).collect(),
         ),
+        Location::Mixture(..) => unreachable!("a mixture's sources are opened one by one"),
     };
     // Spark writes files with no rows, and their columns do not matter.
     let is_empty = |file: &mut Result<Arc<OpenFile>>| {
@@ -141,6 +142,10 @@ fn open_file(group: &FileGroup, options: &ReadOptions, spill: &Arc<Spill>) -> Re
 }
 
 impl OpenFile {
+    pub(super) fn is_remote(&self) -> bool {
+        self.path.contains("://")
+    }
+
     /// Returns the path without the mount point.
     pub(super) fn relative(&self) -> &str {
         &self.path[self.mount_point..]

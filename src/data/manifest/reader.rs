@@ -1,6 +1,7 @@
 //! Reads blocks under the manifest's schema and rules, or takes them from its cache.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use epochflow_io::errors::catch_decoder_panic;
@@ -30,11 +31,11 @@ impl Reader {
             return Ok(rows);
         }
         let rows = Arc::new(manifest.decode(block, &mut self.state)?);
-        if manifest.files[manifest.blocks[block as usize].file]
-            .content()
-            .iter()
-            .all(|(file, _)| file.fragment.is_worth_caching())
-        {
+        let prefers_tokens = manifest.cache.prefers_tokens.load(Relaxed);
+        let file = manifest.files[manifest.blocks[block as usize].file].content();
+        if file.is_some_and(|(file, _)| {
+            file.fragment.is_worth_caching() && (file.is_remote() || !prefers_tokens)
+        }) {
             manifest.cache.offer(block, &rows);
         }
         Ok(rows)
@@ -42,6 +43,11 @@ impl Reader {
 }
 
 impl Manifest {
+    /// Keeps the cache's budget for tokens, and for blocks that come over the network.
+    pub(crate) fn prefer_tokens(&self) {
+        self.cache.prefers_tokens.store(true, Relaxed);
+    }
+
     pub(super) fn decode(&self, block: u32, state: &mut ReadState) -> Result<Rows> {
         let block = &self.blocks[block as usize];
         catch_decoder_panic(|| self.conform(block, state))

@@ -14,12 +14,15 @@ pub(crate) struct FileRecord {
     pub(crate) fingerprint: String,
     /// The row count of each block.
     pub(crate) blocks: Vec<u64>,
+    /// The decoded size, by which a packed epoch is cut into windows.
+    #[serde(default)]
+    pub(crate) bytes: u64,
 }
 
 impl FileRecord {
-    pub(super) fn new(file: &OpenFile, first_sample_id: u64, blocks: Vec<u64>) -> Self {
+    pub(super) fn new(file: &OpenFile, first_sample_id: u64, blocks: Vec<u64>, bytes: u64) -> Self {
         let (relative, fingerprint) = identity(file);
-        Self { first_sample_id, path: file.path.to_string(), relative, fingerprint, blocks }
+        Self { first_sample_id, path: file.path.to_string(), relative, fingerprint, blocks, bytes }
     }
 
     pub(crate) fn rows(&self) -> u64 {

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use tch::Device;
 
 use super::device_batch::DeviceBatch;
+use super::lineage::{Lineage, RowKind};
 use crate::order::{Key, Rng};
 use crate::{Error, Result};
 
@@ -38,6 +39,7 @@ pub struct Samples {
     /// The index of its batch within the epoch, once it is in one.
     pub(crate) batch: Option<u64>,
     pub(crate) training: bool,
+    pub(crate) lineage: Lineage,
     pub(super) epoch: u64,
     pub(super) key: Key,
     pub(in crate::data) device: Device,
@@ -68,6 +70,7 @@ impl Samples {
             sort_key,
             batch: None,
             training: true,
+            lineage: Lineage::default(),
             epoch,
             key,
             device: Device::Cpu,
@@ -98,7 +101,7 @@ impl Samples {
             .ok_or_else(|| columns::missing(schema, name))
     }
 
-    /// Returns each row's id: its number across the manifest, or a hash if it was made from another row.
+    /// Returns each row's id: its number across the manifest, or a hash if it was made from another row or is a repeat.
     pub fn ids(&self) -> &[u64] {
         &self.ids
     }
@@ -135,10 +138,10 @@ impl Samples {
         self.ids.iter().map(move |&id| key.with(id).rng())
     }
 
-    /// Whether each row belongs to a validation split of about `fraction`, in every epoch alike.
+    /// Whether each row belongs to a validation split of about `fraction`, in every epoch and every repeat alike.
     pub(crate) fn in_split(&self, fraction: f64) -> impl Iterator<Item = bool> {
         let key = self.key.named("validation");
-        self.ids.iter().map(move |&id| key.with(id).rng().uniform() < fraction)
+        self.origins().iter().map(move |&id| key.with(id).rng().uniform() < fraction)
     }
 
     /// Makes an error about one row. From a stage or a model, the run's message will name the file and the
@@ -222,14 +225,41 @@ impl Samples {
             key.with(self.ids[parent]).with(ordinals[parent] - 1).bits()
         });
         let origins = parents.iter().map(|&parent| self.origins()[parent]).collect();
-        let derived =
-            Self { records, ids: ids.collect(), origins: Some(origins), device_batch: None, ..*self };
+        let kind = if self.is_packed() { RowKind::Sequence } else { RowKind::Derived };
+        let lineage = Lineage { kind, ..self.lineage };
+        let derived = Self {
+            records,
+            ids: ids.collect(),
+            origins: Some(origins),
+            lineage,
+            device_batch: None,
+            ..*self
+        };
         if parents.is_sorted() {
             return Ok(derived);
         }
         let mut picks: Vec<_> = (0..parents.len()).map(|row| (0, row)).collect();
         picks.sort_by_key(|&(_, row)| parents[row]);
         Self::gather(&[&derived], &picks)
+    }
+
+    /// Gives source rows the ids that they have when an epoch draws them again.
+    pub(crate) fn repeated(self, repeat: u32) -> Self {
+        if repeat == 0 {
+            return self;
+        }
+        let ids = self.ids.iter().map(|&id| repeated_id(id, repeat)).collect();
+        Self { origins: Some(self.ids.clone()), ids, ..self }
+    }
+
+    /// Makes the rows packed sequences with these ids and source rows.
+    pub(in crate::data) fn into_sequences(self, ids: Vec<u64>, origins: Vec<u64>) -> Self {
+        let lineage = Lineage { kind: RowKind::Sequence, ..self.lineage };
+        Self { ids: ids.into(), origins: Some(origins.into()), lineage, ..self }
+    }
+
+    pub(crate) fn is_packed(&self) -> bool {
+        self.lineage.kind == RowKind::Sequence
     }
 
     /// Whether no row was made from another row.
@@ -242,7 +272,11 @@ impl Samples {
         Self { records, ids, origins: None, device_batch: None, ..*self }
     }
 
-    pub(crate) fn without_columns(&self) -> Self {
+    /// Returns only what the audit needs of the rows. For sequences, that includes their tokens.
+    pub(crate) fn for_audit(&self) -> Self {
+        if self.is_packed() {
+            return self.clone();
+        }
         Self { records: self.records.project(&[]).expect("it names no column"), ..self.clone() }
     }
 
@@ -300,6 +334,11 @@ impl Samples {
             self.len()
         )))
     }
+}
+
+/// Returns a source row's id in the draw that follows `repeat` others of the same epoch.
+pub(crate) fn repeated_id(id: u64, repeat: u32) -> u64 {
+    if repeat == 0 { id } else { Key::new(id).with(repeat.into()).bits() }
 }
 
 /// Returns the chunks' records, after checking that no stage gave some of them other columns.

@@ -6,6 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use tch::Device;
 
 use super::chunk::{Samples, SortKey};
+use super::lineage::Lineage;
 use crate::order::Key;
 
 /// The form in which samples cross between processes. The columns are an Arrow IPC stream.
@@ -17,6 +18,7 @@ struct Wire {
     sort_key: SortKey,
     batch: Option<u64>,
     training: bool,
+    lineage: Lineage,
     epoch: u64,
     key: Key,
 }
@@ -28,17 +30,17 @@ impl Serialize for Samples {
             writer.write(&self.records)?;
             writer.into_inner()
         };
-        let Self { sort_key, batch, training, epoch, key, .. } = *self;
+        let Self { sort_key, batch, training, lineage, epoch, key, .. } = *self;
         let records = encode().map_err(ser::Error::custom)?.into();
         let origins = self.origins.as_ref().map(|origins| origins.to_vec());
-        Wire { records, ids: self.ids.to_vec(), origins, sort_key, batch, training, epoch, key }
+        Wire { records, ids: self.ids.to_vec(), origins, sort_key, batch, training, lineage, epoch, key }
             .serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Samples {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Wire { records, ids, origins, sort_key, batch, training, epoch, key } =
+        let Wire { records, ids, origins, sort_key, batch, training, lineage, epoch, key } =
             Wire::deserialize(deserializer)?;
         let mut reader = StreamReader::try_new(&records[..], None).map_err(de::Error::custom)?;
         let records = reader.next().ok_or_else(|| de::Error::missing_field("records"))?;
@@ -50,6 +52,7 @@ impl<'de> Deserialize<'de> for Samples {
             sort_key,
             batch,
             training,
+            lineage,
             epoch,
             key,
             device: Device::Cpu,

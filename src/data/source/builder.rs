@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::budget::Budget;
 use super::csv::Csv;
 use super::nulls::{Constraint, Nulls};
+use super::shares::Shares;
 #[cfg(feature = "arrow2")]
 use crate::{Error, Result};
 
@@ -38,6 +39,7 @@ pub struct Source {
     pub(in crate::data) location: Location,
     pub(in crate::data) columns: Option<Vec<String>>,
     pub(super) format: Option<Format>,
+    pub(super) document_column: Option<String>,
     pub(crate) csv: CsvOptions,
     pub(super) encoding: Option<String>,
     pub(super) assumes_windows_1252: bool,
@@ -70,6 +72,7 @@ pub(in crate::data) enum Location {
     Files(Vec<PathBuf>),
     Memory(Vec<RecordBatch>),
     Tables(Tables),
+    Mixture(Vec<Source>, Shares),
 }
 
 #[derive(Clone)]
@@ -134,11 +137,12 @@ impl Source {
         Self::at(Location::Tables(Tables(tables.into_iter().map(|table| Arc::new(table) as _).collect())))
     }
 
-    fn at(location: Location) -> Self {
+    pub(super) fn at(location: Location) -> Self {
         Self {
             location,
             columns: None,
             format: None,
+            document_column: None,
             csv: CsvOptions::default(),
             encoding: None,
             assumes_windows_1252: false,
@@ -161,6 +165,16 @@ impl Source {
         Self { columns: Some(columns.into_iter().map(Into::into).collect()), ..self }
     }
 
+    /// Reads one column of documents. A table must have that column, and any other file is one document.
+    ///
+    /// A file named `.txt`, `.text` or `.md` is [text](Format::Text) whatever it holds, and one named `.bin` holds
+    /// [tokens](Format::Tokens). Without this call, text of no known format is read as CSV.
+    #[doc(alias("corpus", "plain_text"))]
+    pub fn documents(self, column: &str) -> Self {
+        let columns = self.columns.or(Some(vec![column.to_owned()]));
+        Self { document_column: Some(column.to_owned()), columns, ..self }
+    }
+
     /// Sets the format of all files, instead of what each one's content and name show.
     pub fn format(self, format: Format) -> Self {
         Self { format: Some(format), ..self }
@@ -171,7 +185,7 @@ impl Source {
         Self { csv: csv.0, ..self }
     }
 
-    /// Sets the encoding of CSV and JSON Lines, such as `shift_jis`. UTF-8, Windows-1252 and any file with a
+    /// Sets the encoding of text files, such as `shift_jis`. UTF-8, Windows-1252 and any file with a
     /// byte order mark are detected without it.
     pub fn encoding(self, label: &str) -> Self {
         Self { encoding: Some(label.to_owned()), ..self }
@@ -213,7 +227,7 @@ impl Source {
         Self { bad_rows: Some(most), ..self }
     }
 
-    /// Sets the memory that each process has for keeping decoded blocks. The default is 256 MiB, and 0 keeps
+    /// Sets the memory that each process has for keeping decoded blocks and their tokens. The default is 256 MiB, and 0 keeps
     /// none.
     ///
     /// A trainer has one budget for all its data: that of its last phase's source.

@@ -1,13 +1,15 @@
 //! How the rest of the crate checks, compares and combines a source's settings.
 
+use std::borrow::Cow;
 use std::path::PathBuf;
 
 use encoding_rs::{Encoding, WINDOWS_1252};
 use epochflow_io::listing::check_paths;
-use epochflow_io::options::{CsvOptions, ListOptions, ReadOptions};
+use epochflow_io::options::{CsvOptions, Format, ListOptions, ReadOptions};
 
 use super::builder::{Location, Source};
 use super::nulls::{Constraint, Nulls};
+use super::shares::Shares;
 use crate::error::without_secrets;
 use crate::{Error, Result};
 
@@ -19,6 +21,8 @@ impl Source {
         ListOptions {
             follows: self.follows,
             held_out: self.held_out,
+            reads_documents: self.document_column.is_some()
+                || matches!(self.format, Some(Format::Text | Format::Lines)),
             store_options: self.store_options.0.clone(),
         }
     }
@@ -33,6 +37,7 @@ impl Source {
             text_columns: self.text.clone(),
             prebatch_size: self.prebatch_size,
             skips_bad_rows: self.most_bad_rows() > 0,
+            document_column: self.document_column.clone(),
         }
     }
 
@@ -49,8 +54,39 @@ impl Source {
         match &self.location {
             Location::Files(paths) => check_paths(paths),
             _ if self.follows => Err(Error::settings("--follow-files needs files; give --train")),
+            Location::Mixture(sources, shares) => {
+                shares.check()?;
+                let mut named = sources.iter().zip(&shares.names);
+                named.try_for_each(|(source, name)| {
+                    source.check_in_mixture().map_err(|error| error.within(format!("the source {name:?}")))
+                })
+            }
             _ => Ok(()),
         }
+    }
+
+    fn check_in_mixture(&self) -> Result<()> {
+        let has_rules = self.columns.is_some()
+            || !self.text.is_empty()
+            || !self.constraints.is_empty()
+            || self.bad_rows.is_some();
+        if has_rules || self.follows || self.shares().is_some() {
+            return Err(Error::settings(
+                "it can set only how its files are opened; set columns and rules for rows on the Source that the whole mixture becomes",
+            ));
+        }
+        self.check()
+    }
+
+    pub(crate) fn shares(&self) -> Option<&Shares> {
+        if let Location::Mixture(_, shares) = &self.location { Some(shares) } else { None }
+    }
+
+    /// Returns the sources of a mixture, each with the settings that it is opened by, or else this source.
+    pub(in crate::data) fn parts(&self) -> Vec<Cow<'_, Self>> {
+        let Location::Mixture(sources, _) = &self.location else { return vec![Cow::Borrowed(self)] };
+        let part = |source: &Self| Self { held_out: self.held_out, ..source.clone().read_like(self) };
+        sources.iter().map(part).map(Cow::Owned).collect()
     }
 
     /// Lets `--encoding windows-1252` resume a run that began without it. `rules` is that run's
@@ -99,8 +135,13 @@ impl Source {
 
     /// Returns the paths as they may be logged. Rows that do not come from files have none.
     pub(crate) fn paths_without_secrets(&self) -> Vec<String> {
-        let Location::Files(paths) = &self.location else { return Vec::new() };
-        paths.iter().map(|path| without_secrets(&path.to_string_lossy())).collect()
+        match &self.location {
+            Location::Files(paths) => {
+                paths.iter().map(|path| without_secrets(&path.to_string_lossy())).collect()
+            }
+            Location::Mixture(sources, _) => sources.iter().flat_map(Self::paths_without_secrets).collect(),
+            _ => Vec::new(),
+        }
     }
 
     pub(crate) fn most_bad_rows(&self) -> u64 {
@@ -109,11 +150,12 @@ impl Source {
 
     /// If these are files, they take from `other` each setting that they lack.
     pub(crate) fn read_like(self, other: &Self) -> Self {
-        let Location::Files(_) = self.location else { return self };
+        let (Location::Files(_) | Location::Mixture(..)) = self.location else { return self };
         let other = other.clone();
         Self {
             columns: self.columns.or(other.columns),
             format: self.format.or(other.format),
+            document_column: self.document_column.or(other.document_column),
             csv: if self.csv == CsvOptions::default() { other.csv } else { self.csv },
             encoding: self.encoding.or(other.encoding),
             text: if self.text.is_empty() { other.text } else { self.text },

@@ -43,7 +43,7 @@ impl Samples {
         Ok((padded, self.fetch(Request::Mask(columns[0].to_owned()))?))
     }
 
-    fn expect_equal_lengths(&self, first: &str, other: &str) -> Result<()> {
+    pub(in crate::data) fn expect_equal_lengths(&self, first: &str, other: &str) -> Result<()> {
         let pairs = self.lists(first)?.1.into_iter().zip(self.lists(other)?.1);
         match pairs.enumerate().find(|(_, (left, right))| left != right) {
             Some((row, (left, right))) => Err(self.error(
@@ -71,8 +71,13 @@ impl Samples {
         mask(&self.lists(column)?.1)
     }
 
+    /// Returns how many items each row has, as [`padded`](Self::padded) counts them.
+    pub(crate) fn lengths(&self, column: &str) -> Result<Vec<usize>> {
+        Ok(self.lists(column)?.1)
+    }
+
     /// Returns all rows' items, and how many each row has.
-    fn lists(&self, name: &str) -> Result<(ArrayRef, Vec<usize>)> {
+    pub(in crate::data) fn lists(&self, name: &str) -> Result<(ArrayRef, Vec<usize>)> {
         let column = self.column(name)?;
         if let Some(&row) = rows_with_nulls(column).first() {
             return Err(self.error(row, format!("column {name:?} {NULL}")));

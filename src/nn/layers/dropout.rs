@@ -48,11 +48,20 @@ impl Dropout {
         if !self.acts_on(batch) || input.numel() == 0 {
             return Ok(input.shallow_clone());
         }
-        let purpose = format!("dropout {} {}", self.name, batch.count_use(&self.name));
+        self.drop(input, self.rngs(batch))
+    }
+
+    /// Returns each row's generator for this use of the layer.
+    pub(super) fn rngs<'a>(&self, batch: &'a MicroBatch) -> impl ExactSizeIterator<Item = Rng> + use<'a> {
+        batch.rngs(&format!("dropout {} {}", self.name, batch.count_use(&self.name)))
+    }
+
+    /// Drops elements of `input`. Each generator draws for an equal stretch of them, in their order.
+    pub(super) fn drop(&self, input: &Tensor, rngs: impl ExactSizeIterator<Item = Rng>) -> Result<Tensor> {
+        let shape = input.size();
         let threshold = (self.probability * 2_f64.powi(32)) as u32;
         let scale = (1.0 / (1.0 - self.probability)) as f32;
-        let rngs = batch.rngs(&purpose);
-        let width = input.numel() / batch.len();
+        let width = input.numel() / rngs.len();
         let mask = match input.device() {
             Device::Cpu => write_floats(&shape, |mask| {
                 for mut rng in rngs {

@@ -3,6 +3,7 @@
 //! A layer declares its tensors on `Vars`, under PyTorch's names. To be independent of the worker count, it
 //! takes random numbers and batch statistics from the `MicroBatch`.
 
+mod attention;
 mod bags;
 mod batch_norm;
 mod dense;
@@ -11,8 +12,12 @@ mod embedding;
 mod exported;
 mod fixed_modes;
 mod lstm;
+mod norms;
+mod recompute;
+mod rotary;
 mod torch_script;
 
+pub use attention::Attention;
 pub use bags::Bags;
 pub use batch_norm::BatchNorm;
 pub(super) use batch_norm::handle_batch_norm;
@@ -22,4 +27,7 @@ pub use embedding::Embedding;
 pub use exported::Exported;
 pub(crate) use exported::check_exported;
 pub use lstm::Lstm;
+pub use norms::{LayerNorm, RmsNorm};
+pub use recompute::Recompute;
+pub use rotary::Rotary;
 pub use torch_script::TorchScript;

@@ -164,8 +164,8 @@ impl Loss {
             )));
         }
         let kept = mask.f_reshape([-1])?.f_nonzero()?.f_view([-1])?;
-        let logits =
-            logits.f_reshape([mask.numel() as i64, shape[places.len()]])?.f_index_select(0, &kept)?;
+        let logits = logits.f_reshape([mask.numel() as i64, shape[places.len()]])?;
+        let logits = if kept.numel() == mask.numel() { logits } else { logits.f_index_select(0, &kept)? };
         let classes = classes.f_reshape([-1])?.f_index_select(0, &kept)?.f_to_kind(Kind::Int64)?;
         let (classes, check) = ClassCheck::clamp(&classes, &logits, None)?;
         let sum = cross_entropy(&logits, &classes, Reduction::Sum)?;

@@ -1,5 +1,6 @@
 //! Saves weights, under the names and shapes that PyTorch's `state_dict` has, and loads what a run has saved.
 
+use std::collections::BTreeMap;
 use std::io::{Cursor, Read, Seek};
 use std::path::Path;
 
@@ -9,7 +10,7 @@ use tch::{Kind, Tensor};
 use super::handle::Weights;
 use super::safetensors::{Entry, Reader, to_safetensors};
 use crate::device::{bytes_of, tensor_from_bytes};
-use crate::nn::vars::LoraNames;
+use crate::nn::vars::{Alias, LoraNames};
 use crate::whole_file::{self, Synced};
 use crate::{Error, Result};
 
@@ -44,7 +45,19 @@ impl Weights {
 
     /// Returns a copy of the weights as the pieces of a safetensors file. No step may be under way.
     pub(crate) fn encode(&self) -> Result<Vec<Bytes>> {
-        to_safetensors(self.entries(|alias| alias.is_saved)?, self.fitted().metadata()?)
+        self.encode_with(BTreeMap::new())
+    }
+
+    /// Like [`encode`](Self::encode), but with other floats for some parameters, each in pieces.
+    pub(crate) fn encode_with(&self, mut replaced: BTreeMap<String, Vec<Bytes>>) -> Result<Vec<Bytes>> {
+        for Alias { name, original, .. } in &self.0.declared.aliases {
+            replaced.extend(replaced.get(original).map(|pieces| (name.clone(), pieces.clone())));
+        }
+        let mut entries = self.entries(|alias| alias.is_saved)?;
+        for (name, pieces) in replaced {
+            entries.entry(name).and_modify(|entry| entry.pieces = pieces);
+        }
+        to_safetensors(entries, self.fitted().metadata()?)
     }
 
     /// Loads a file that holds exactly the model's tensors. `refuse` makes the error for one that does not fit.

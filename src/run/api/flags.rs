@@ -42,6 +42,10 @@ pub struct Flags {
     #[arg(long, value_name = "PATH", num_args = 1..)]
     pub eval: Vec<PathBuf>,
 
+    /// More data to evaluate on, reported apart under each name
+    #[arg(id = "epochflow.eval-set", long = "eval-set", value_name = "NAME=PATH", num_args = 1.., value_parser = named_path)]
+    pub eval_set: Vec<(String, PathBuf)>,
+
     /// Data to evaluate on once, when training has ended
     #[arg(long, value_name = "PATH", num_args = 1..)]
     pub test: Vec<PathBuf>,
@@ -218,6 +222,11 @@ fn renaming(text: &str) -> Result<(String, String), &'static str> {
     Ok((from.to_owned(), to.to_owned()))
 }
 
+fn named_path(text: &str) -> Result<(String, PathBuf), &'static str> {
+    let (name, path) = text.split_once('=').ok_or("write NAME=PATH, as in code=held-out/code.jsonl")?;
+    Ok((name.to_owned(), path.into()))
+}
+
 impl Flags {
     /// Parses the program's command line, which must hold nothing else. `--help` prints and exits.
     pub fn from_args() -> Result<Self> {
@@ -235,6 +244,7 @@ impl From<Cluster> for Flags {
         Self {
             train: Vec::new(),
             eval: Vec::new(),
+            eval_set: Vec::new(),
             test: Vec::new(),
             eval_batch_size: None,
             eval_batches: None,

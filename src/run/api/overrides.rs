@@ -40,6 +40,7 @@ impl Flags {
         settings.steps = self.steps.or(settings.steps.filter(|_| self.epochs.is_none()));
         settings.seed = self.seed.unwrap_or(settings.seed);
         settings.batch_size = self.batch_size.unwrap_or(settings.batch_size);
+        settings.batch_tokens.take_if(|_| self.batch_size.is_some());
         settings.max_steps = self.max_steps.or(settings.max_steps);
         settings.eval_batch_size = self.eval_batch_size.or(settings.eval_batch_size);
         settings.eval_batches = self.eval_batches.or(settings.eval_batches);
@@ -62,6 +63,7 @@ impl Flags {
         if !self.train.is_empty() {
             phase.pipeline.source = phase.pipeline.source.clone().with_paths(&self.train);
             phase.held_out = None;
+            phase.sets.clear();
             phase.test = None;
         }
         if !self.trains() && self.test.is_empty() && !self.eval.is_empty() {
@@ -72,6 +74,10 @@ impl Flags {
         }
         if !self.test.is_empty() {
             trainer = trainer.test_on(Source::files(&self.test));
+        }
+        for (name, _) in &self.eval_set {
+            let paths = self.eval_set.iter().filter(|(other, _)| other == name).map(|(_, path)| path);
+            trainer = trainer.eval_set(name, Source::files(paths));
         }
         if !self.eval.is_empty() {
             trainer = trainer.eval_on(Source::files(&self.eval));
@@ -84,9 +90,7 @@ impl Flags {
         }
         let phase = trainer.last_mut();
         phase.pipeline.source.follows |= self.follow_files;
-        for source in
-            [&mut phase.pipeline.source].into_iter().chain(&mut phase.held_out).chain(&mut phase.test)
-        {
+        for source in phase.sources_mut() {
             *source = self.reading.apply_to(source.clone());
         }
         trainer

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use arrow::array::{BooleanArray, RecordBatch};
 
-use crate::data::{Fit, Pixels, Tokenizer};
+use crate::data::{Fit, Packing, Pixels, Tokenizer};
 use crate::operators::{
-    Batch, Flow, SampleStream, ShuffleBuffer, Stages, apply_fit, decode_images, validation_split, watched,
+    Batch, Flow, Pack, SampleStream, ShuffleBuffer, Stages, apply_fit, decode_images, validation_split,
+    watched,
 };
 use crate::plan::Settings;
 use crate::{Result, Samples, Source};
@@ -50,6 +51,7 @@ pub struct Pipeline {
 }
 
 enum Stage {
+    Pack,
     ShuffleBuffer,
     Batch,
     Fit(Arc<Fit>),
@@ -116,6 +118,8 @@ impl Pipeline {
     /// [`Samples::padded`]. A column may hold lists of words instead, and `word_ids` then gives each token's word,
     /// or -1 for a special token. A null is a [bad row](Source::skip_bad_rows).
     ///
+    /// It runs on all cores. Before the shuffle, its tokens are [cached](Source::cache_bytes) for later epochs.
+    ///
     /// ```no_run
     /// use epochflow::data::{Tokenizer, TooLong};
     /// use epochflow::prelude::*;
@@ -132,6 +136,29 @@ impl Pipeline {
         let tokenizer = tokenizer.clone();
         let columns: Vec<String> = columns.into_iter().map(Into::into).collect();
         self.stage(Box::new(move |stream, flow| stream.tokenize_samples(flow, &tokenizer, &columns)))
+    }
+
+    /// Replaces the documents by sequences of a fixed length, in which every token is a target exactly once. It must
+    /// come before the shuffle. From here on a row is a sequence, and the audit counts tokens too.
+    ///
+    /// A model takes the sequences with [`Samples::packed`]. Their columns are `input_ids`, `labels`, `documents`
+    /// and any `loss_mask`. A later stage may change the inputs, but not the labels or the documents.
+    ///
+    /// ```no_run
+    /// use epochflow::data::{Packing, Tokenizer};
+    /// use epochflow::prelude::*;
+    ///
+    /// let tokenizer = Tokenizer::load("gpt2/tokenizer.json")?.without_special_tokens();
+    /// let sequences = Pipeline::read(Source::files(["books"]).documents("text"))
+    ///     .tokenize(&tokenizer, ["text"])
+    ///     .pack(Packing::new("input_ids", 1024, 50256))
+    ///     .batch(64);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn pack(mut self, packing: Packing) -> Self {
+        self.settings.packing = Some(packing);
+        self.stages.push(Stage::Pack);
+        self
     }
 
     /// Adds Timely operators of your own. `wire` is called on each worker for each pass that is built: a
@@ -161,6 +188,9 @@ impl Pipeline {
     ///
     /// Without this call the shuffle comes just before `batch`, with a buffer of the whole data or
     /// of 256 MiB, whichever is less. Up to two buffers are in memory at once.
+    ///
+    /// After [`pack`](Self::pack), a buffer holds the sequences of `rows × length` bytes of the data, and by default
+    /// of 16 MiB, or more if the blocks are large.
     pub fn shuffle_buffer(mut self, rows: u64) -> Self {
         self.settings.shuffle_buffer = Some(rows);
         self.stages.push(Stage::ShuffleBuffer);
@@ -177,6 +207,22 @@ impl Pipeline {
         self
     }
 
+    /// Cuts batches by a budget instead: each has as many rows as fit in `tokens` items of a column of lists, over all
+    /// workers. Padding does not count. A row that exceeds the budget is a batch by itself.
+    #[doc(alias("max_tokens", "dynamic_batching"))]
+    pub fn batch_tokens(mut self, column: &str, tokens: u64) -> Self {
+        self.settings.batch_tokens = Some((column.to_owned(), tokens));
+        self.batched()
+    }
+
+    /// Sorts each batch by the length of a column of lists before it is cut into micro-batches, so that little padding
+    /// is computed. The batches and the update stay the same. Predictions are not sorted.
+    #[doc(alias("group_by_length", "bucket_by_sequence_length"))]
+    pub fn micro_batches_by_length(mut self, column: &str) -> Self {
+        self.settings.micro_batches_by_length = Some(column.to_owned());
+        self
+    }
+
     fn shuffled(mut self) -> Self {
         if !self.stages.iter().any(|stage| matches!(stage, Stage::ShuffleBuffer)) {
             self.stages.push(Stage::ShuffleBuffer);
@@ -187,6 +233,11 @@ impl Pipeline {
     pub(in crate::run) fn batched(self) -> Self {
         let rows = self.settings.batch_size;
         if self.stages.iter().any(|stage| matches!(stage, Stage::Batch)) { self } else { self.batch(rows) }
+    }
+
+    /// Returns the index of `pack` among the stages.
+    pub(in crate::run) fn pack_stage(&self) -> Option<usize> {
+        self.stages.iter().position(|stage| matches!(stage, Stage::Pack))
     }
 
     /// Returns each fit with its index among the stages.
@@ -209,6 +260,7 @@ impl Pipeline {
             .into_iter()
             .fold(flow.partition(), |blocks, fraction| validation_split(blocks, flow, fraction));
         self.stages.iter().take(until.unwrap_or(usize::MAX)).fold(blocks, |stream, stage| match stage {
+            Stage::Pack => stream.pack(flow),
             Stage::ShuffleBuffer if flow.trains() => stream.shuffle_buffer(flow),
             Stage::Batch if until.is_none() => stream.batch(flow),
             Stage::ShuffleBuffer | Stage::Batch => stream,

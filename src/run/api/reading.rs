@@ -38,7 +38,7 @@ pub struct Reading {
     #[arg(long, value_name = "COLUMNS")]
     pub text: Vec<String>,
 
-    /// The encoding of CSV and JSON Lines, if it is not UTF-8 or Windows-1252 and has no byte order mark
+    /// The encoding of text files, if it is not UTF-8 or Windows-1252 and has no byte order mark
     #[arg(long, value_name = "NAME")]
     pub encoding: Option<String>,
 
@@ -71,7 +71,7 @@ pub struct Reading {
     #[arg(long, value_name = "MARK", allow_hyphen_values = true)]
     pub missing: Vec<String>,
 
-    /// Each process's memory for decoded blocks; by default 256, and 0 keeps none
+    /// Each process's memory for decoded blocks and their tokens; by default 256, and 0 keeps none
     #[arg(long, value_name = "MIB")]
     pub cache_mb: Option<u64>,
 

@@ -230,6 +230,16 @@ impl Trainer {
         self
     }
 
+    /// Also evaluates on `source`, and reports that [apart](crate::reports::Evaluation::sets) under `name`. It is read
+    /// as that of [`eval_on`](Self::eval_on) is. With no other held-out data, the first set also gives the main result.
+    #[doc(alias = "eval_dataset")]
+    pub fn eval_set(mut self, name: &str, source: impl Into<Source>) -> Self {
+        let phase = self.last_mut();
+        phase.sets.retain(|(known, _)| known != name);
+        phase.sets.push((name.to_owned(), source.into().read_like(&phase.pipeline.source)));
+        self
+    }
+
     /// Evaluates on about `fraction` of the training data instead, and trains on the rest.
     /// Which rows those are depends only on the seed and their ids.
     pub fn validation_split(mut self, fraction: f64) -> Self {

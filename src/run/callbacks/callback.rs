@@ -14,7 +14,7 @@ pub struct Setup {
     pub evaluates: bool,
     /// There is a run directory.
     pub saves: bool,
-    /// The names of the model's metrics.
+    /// The names of the model's metrics, and of those that [`Evaluation::metric`] has with a prefix.
     pub metrics: Vec<String>,
 }
 

@@ -5,17 +5,21 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::PathBuf;
 
+use arrow::array::RecordBatch;
 use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tch::Tensor;
 
-use crate::nn::Weights;
+use crate::data::SortKey;
+use crate::nn::{Position, Weights};
 use crate::optim::check_positive;
+use crate::order::Key;
 use crate::run::checkpoint::Saver;
 use crate::run::output::Recorder;
 use crate::state::DriverState;
-use crate::{Error, Result};
+use crate::step::Engine;
+use crate::{Error, Result, Samples};
 
 /// The run, paused between two steps.
 #[doc(alias = "TrainerControl", alias = "TrainerState")]
@@ -29,6 +33,10 @@ pub struct Run<'a> {
     pub(in crate::run) state: &'a mut DriverState,
     pub(in crate::run) saver: Option<&'a mut Saver>,
     pub(in crate::run) weights: &'a Weights,
+    pub(in crate::run) engine: &'a Engine,
+    pub(in crate::run) key: Key,
+    /// The calls of `predict` so far.
+    pub(in crate::run) predictions: usize,
     pub(in crate::run) kept_weights: &'a mut Option<Bytes>,
     pub(in crate::run) recorder: &'a mut Recorder,
 }
@@ -61,6 +69,22 @@ impl Run<'_> {
     /// Returns a copy of every parameter and buffer, by name.
     pub fn tensors(&self) -> Result<BTreeMap<String, Tensor>> {
         self.weights.tensors_between_steps()
+    }
+
+    /// Runs [`Model::predict`](crate::nn::Model::predict) on some rows, with the weights of this moment, and returns its
+    /// columns. The rows pass through no stage, and are one micro-batch on worker 0. Training does not notice it.
+    #[doc(alias("generate", "sample", "inference"))]
+    pub fn predict(&mut self, records: RecordBatch) -> Result<RecordBatch> {
+        if records.num_rows() == 0 {
+            return Err(Error::user("there are no rows to predict for; give at least one"));
+        }
+        // Each call draws other random numbers, as a loop that samples tokens needs.
+        let index = self.predictions;
+        self.predictions += 1;
+        let position =
+            Position { step: self.steps, index, batch_rows: records.num_rows() as u64, is_count_fixed: true };
+        let key = self.key.named("callback").with(self.steps).with(index as u64);
+        self.engine.predict(Samples::new(records, 0, SortKey::new(0), 0, key), position)
     }
 
     /// Makes the phase end with the weights of this moment, unless later ones are kept.

@@ -16,6 +16,9 @@ use crate::{Precision, Result};
 pub(in crate::run) struct ResumeConfig {
     seed: u64,
     batch_size: u64,
+    /// The packing, the token budget and the mixture, by name, where the run has them.
+    #[serde(default)]
+    order: BTreeMap<String, String>,
     /// The size that was asked for, or the default. It may be more than the rows.
     shuffle_buffer: u64,
     validation_split: Option<f64>,
@@ -55,6 +58,7 @@ impl ResumeConfig {
             validation_split: plan.settings.validation_split,
             seed,
             batch_size,
+            order: plan.order_settings(),
             shuffle_buffer: plan.buffer_rows(),
             micro_batches,
             threads_per_worker: threads_per_worker.or(micro_batches.map(|_| 1)),
@@ -65,7 +69,7 @@ impl ResumeConfig {
             keep,
             own: plan.settings.own.clone(),
             data: format!("{:016x}", plan.manifest.fingerprint()),
-            rows: plan.manifest.rows(),
+            rows: plan.size(),
             columns: plan.manifest.column_names(),
             has_no_columns: plan.manifest.schema.fields().is_empty(),
             next_id: plan.manifest.next_id,
@@ -107,6 +111,11 @@ impl ResumeConfig {
     pub(in crate::run) fn check(&self, now: &Self) -> Result<Vec<String>> {
         same("--seed", self.seed, now.seed)?;
         same("--batch-size", self.batch_size, now.batch_size)?;
+        for name in self.order.keys().chain(now.order.keys()) {
+            let [before, after] =
+                [self, now].map(|config| config.order.get(name).map_or("not set", String::as_str));
+            same(name, before, after)?;
+        }
         same(
             "--validation-split",
             self.validation_split.unwrap_or(0.0),

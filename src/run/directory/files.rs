@@ -12,6 +12,7 @@ use crate::{Error, Result};
 /// The version of the layout, in `run.json`.
 pub(crate) const FORMAT: u64 = 1;
 pub(crate) const MODEL: &str = "model.safetensors";
+pub(crate) const AVERAGES: &str = "ema.safetensors";
 pub(crate) const RUN: &str = "run.json";
 /// This file exists from a start's first step until its model is saved.
 pub(crate) const UNFINISHED: &str = ".training";
@@ -26,6 +27,8 @@ pub(crate) const EVALUATIONS: &str = "evaluations.jsonl";
 pub(crate) const RESULTS: &str = "results.jsonl";
 /// A line for each file in `samples`.
 pub(crate) const SAMPLE_INDEX: &str = "samples.jsonl";
+/// The columns of lists that those files have for packed or mixed data.
+pub(crate) const SAMPLE_SOURCES: [&str; 3] = ["source_rows", "token_starts", "token_counts"];
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
 /// The lists of training files that checkpoints refer to.
 pub(crate) const LISTINGS: &str = "listings";

@@ -7,6 +7,7 @@ use crate::nn::Weights;
 use crate::plan::Purpose;
 use crate::run::api::{CheckpointSettings, Intervals, Trainer};
 use crate::run::callbacks::{CallbackList, Setup};
+use crate::state::Evaluation;
 use crate::{Error, Result};
 
 pub(super) fn topology_warnings(topology: Topology) -> Vec<String> {
@@ -42,10 +43,14 @@ pub(super) fn phases_fit_the_model(
     weights: &Weights,
 ) -> Result<()> {
     for (at, phase) in trainer.phases.iter().enumerate() {
+        let metrics = weights.meters().iter().map(|meter| (meter.name.clone(), 0.0)).collect();
+        let mut outline = Evaluation { metrics, ..Evaluation::default() };
+        outline.sets = phase.sets.iter().map(|(name, _)| (name.clone(), outline.clone())).collect();
+        outline.ema = phase.recipe.ema.map(|_| Box::new(outline.clone()));
         let setup = Setup {
             evaluates: plans[at].held_out.is_some(),
             saves: trainer.out.is_some(),
-            metrics: weights.meters().iter().map(|meter| meter.name.clone()).collect(),
+            metrics: outline.all_metrics().into_iter().map(|(name, _)| name).collect(),
         };
         phase
             .recipe

@@ -372,7 +372,8 @@ impl<'a, 'b> Coordinator<'a, 'b> {
         let now = self.workers.state();
         self.workers.training.weights.check_finite()?;
         self.wait_for_checkpoint()?;
-        self.recorder.save_model(&self.workers.training.weights)?;
+        let averages = self.workers.averages()?;
+        self.recorder.save_model(&self.workers.training.weights, averages)?;
 
         let steps = self.kept_steps().unwrap_or(now.steps);
         let phase = self.workers.phase();
@@ -399,6 +400,9 @@ impl<'a, 'b> Coordinator<'a, 'b> {
             state: &mut self.state,
             saver: self.saver.as_mut(),
             weights: &self.workers.training.weights,
+            engine: self.workers.training.state.engine(),
+            key: self.workers.training.plan.key(),
+            predictions: 0,
             kept_weights: &mut self.kept_weights,
             recorder: self.recorder,
         };

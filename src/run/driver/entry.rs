@@ -3,7 +3,7 @@
 use super::{inference, training};
 use crate::Result;
 use crate::nn::weights_file;
-use crate::run::api::{Flags, Phase, Report, Trainer};
+use crate::run::api::{Flags, Report, Trainer};
 
 impl Trainer {
     /// Trains on a [`Cluster`](crate::Cluster), or as the command line's [`Flags`] say.
@@ -22,11 +22,9 @@ fn run(trainer: Trainer, mut flags: Flags) -> Result<Report> {
     *init_weights = init_weights.as_deref().map(weights_file);
     let whole_run = trainer.settings().clone();
     let budget = trainer.last().pipeline.source.budget.clone();
-    for Phase { pipeline, held_out, test, .. } in &mut trainer.phases {
-        pipeline.settings = pipeline.settings.clone().with_run_settings(&whole_run);
-        for source in [&mut pipeline.source].into_iter().chain(held_out).chain(test) {
-            source.budget = budget.clone();
-        }
+    for phase in &mut trainer.phases {
+        phase.pipeline.settings = phase.pipeline.settings.clone().with_run_settings(&whole_run);
+        phase.sources_mut().for_each(|source| source.budget = budget.clone());
     }
     if flags.trains() { training::run(trainer, &flags.cluster) } else { inference::run(trainer, &flags) }
 }

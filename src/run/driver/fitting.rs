@@ -38,7 +38,7 @@ pub(super) fn fit(
             }
             let spec =
                 DataflowSpec::new(one_pass(&plans.training, &Purpose::Fit), Purpose::Fit, fitted.clone());
-            let split = spec.plan.settings.validation_split;
+            let split = spec.plan.settings.validation_split.filter(|_| !fit.includes_split);
             let total = Rc::new(RefCell::new(FitSummary::default()));
             let dataflow = worker.next_dataflow_index();
             worker.dataflow::<u64, _, _>(|scope| {

@@ -10,11 +10,11 @@ use timely::worker::Worker;
 
 use super::checks;
 use super::opening::open_once_per_process;
-use super::plans::open_held_out;
-use super::scoring::score;
+use super::plans::{open_held_out, open_sets};
+use super::scoring::{score, score_sets};
 use crate::cluster::WorkerContext;
 use crate::data::{Fitted, TrainingSchema};
-use crate::plan::{DataflowSpec, Purpose, Settings};
+use crate::plan::{DataflowSpec, Plan, Purpose, Settings};
 use crate::run::api::{Flags, Report, Trainer};
 use crate::run::directory::{self, RunDirectory};
 use crate::run::output::{PredictionFiles, describe_evaluation, one_line, write_result};
@@ -58,9 +58,8 @@ fn work(
     })?;
     let (fitted, columns) = Arc::unwrap_or_clone(inherited);
     let training_schema = TrainingSchema { classes: fitted.classes.values().next_back().cloned(), columns };
-    let mut plan = open_once_per_process(trainer, &group, || {
-        open_held_out(trainer.last(), held_out(trainer), purpose, training_schema)
-    })?;
+    let (mut plan, sets) =
+        open_once_per_process(trainer, &group, || open(trainer, purpose, training_schema))?;
     plan.settings.init_weights = prepared.map(|one| one.model.clone());
     plan.settings.conversion = trainer.settings().conversion.clone();
     plan.settings.takes_whole_model = trainer.settings().init_weights.is_none();
@@ -78,8 +77,10 @@ fn work(
         Some(prepared) if group.rank == 0 => prepared.predictions.lock().unwrap().take(),
         _ => None,
     };
-    let spec = DataflowSpec::new(plan.clone(), purpose.clone(), fitted);
-    let (evaluation, weights) = score(worker, trainer, trainer.phases.len() - 1, spec, files)?;
+    let spec = |plan: &Plan| DataflowSpec::new(plan.clone(), purpose.clone(), Arc::clone(&fitted));
+    let (evaluation, weights) = score(worker, trainer, trainer.phases.len() - 1, spec(&plan), files)?;
+    let on_set = |set: &Plan| DataflowSpec { weights: Some(weights.clone()), ..spec(set) };
+    let evaluation = score_sets(worker, trainer, (evaluation, &plan), &sets, on_set)?;
     if group.rank == 0 {
         for warning in raised.take().into_iter().chain(evaluation.warnings()) {
             say(format!("warning: {warning}"));
@@ -91,7 +92,7 @@ fn work(
         if let (0, Some(Prepared { directory: Some(directory), model, .. })) = (group.rank, prepared) {
             write_result(directory, &evaluation, &plan, model)?;
         }
-        say(describe_evaluation("evaluation", &evaluation));
+        describe_evaluation("evaluation", &evaluation).into_iter().for_each(say);
         evaluations.push(evaluation);
     } else {
         say(format!("wrote {} predictions", evaluation.predictions));
@@ -99,15 +100,36 @@ fn work(
     Ok(Report { epochs: Vec::new(), evaluations, weights, warnings, steps: 0 })
 }
 
+/// Opens the data to run the model on. An evaluation also has the named sets, unless it is on test data.
+fn open(
+    trainer: &Trainer,
+    purpose: &Purpose,
+    training_schema: TrainingSchema,
+) -> Result<(Plan, Vec<(String, Plan)>)> {
+    let phase = trainer.last();
+    let has_sets = *purpose == Purpose::Evaluate && phase.test.is_none();
+    let sets = if has_sets { open_sets(phase, &training_schema)? } else { Vec::new() };
+    let plan = match sets.first() {
+        Some((_, first)) if phase.held_out.is_none() && trainer.settings().validation_split.is_none() => {
+            first.clone()
+        }
+        _ => open_held_out(phase, held_out(trainer), purpose, training_schema)?,
+    };
+    Ok((plan, sets))
+}
+
 /// Returns `None` if the rows are to come from the validation split.
 fn held_out(trainer: &Trainer) -> Option<&Source> {
-    trainer.last().test.as_ref().or(trainer.last().held_out.as_ref())
+    let phase = trainer.last();
+    let first_set = phase.sets.first().filter(|_| trainer.settings().validation_split.is_none());
+    phase.test.as_ref().or(phase.held_out.as_ref()).or(first_set.map(|(_, source)| source))
 }
 
 fn check_flags(trainer: &Trainer, flags: &Flags) -> Result<()> {
     if !flags.eval.is_empty() && !flags.test.is_empty() {
         return Err(Error::settings("without training there is one set of rows; give --eval or --test"));
     }
+    trainer.last().check_sets()?;
     let split = trainer.settings().validation_split.map(|_| &trainer.last().pipeline.source);
     let nothing = || Error::settings("there are no rows to run the model on; give --eval");
     held_out(trainer).or(split).ok_or_else(nothing)?.check()

@@ -10,6 +10,7 @@ mod entry;
 mod fitting;
 mod following;
 mod inference;
+mod mixtures;
 mod opening;
 mod plans;
 mod run_json;

@@ -99,7 +99,7 @@ impl Start {
         Ok(opened)
     }
 
-    fn first_phase(&self) -> usize {
+    pub(super) fn first_phase(&self) -> usize {
         self.resumed.as_ref().map_or(0, |(_, checkpoint)| checkpoint.state.phase_start.phase as usize)
     }
 
@@ -121,9 +121,10 @@ impl Start {
             plans.push(PhasePlans::open(phase, manifest).map_err(in_phase)?);
         }
         let mut warnings = self.check_resume(trainer, &mut plans)?;
-        for PhasePlans { training, held_out, test, .. } in &plans[first..] {
-            warnings
-                .extend([training].into_iter().chain(held_out).chain(test).flat_map(|plan| plan.warnings()));
+        for PhasePlans { training, held_out, sets, test, .. } in &plans[first..] {
+            let all =
+                [training].into_iter().chain(held_out).chain(sets.iter().map(|(_, plan)| plan)).chain(test);
+            warnings.extend(all.flat_map(|plan| plan.warnings()));
         }
         warnings.extend(checks::leaks(&plans));
         Ok(Opened { plans, warnings, seconds: 0.0 })

@@ -1,7 +1,7 @@
 //! Turns a phase's sources into plans.
 
 use crate::data::{Manifest, TrainingSchema};
-use crate::plan::{Plan, Purpose, Settings};
+use crate::plan::{Plan, Purpose, Selection, Settings};
 use crate::run::api::{Intervals, Phase, Trainer};
 use crate::run::checkpoint::ResumeConfig;
 use crate::{Error, Result, Source};
@@ -11,6 +11,7 @@ use crate::{Error, Result, Source};
 pub(super) struct PhasePlans {
     pub(super) training: Plan,
     pub(super) held_out: Option<Plan>,
+    pub(super) sets: Vec<(String, Plan)>,
     pub(super) test: Option<Plan>,
     pub(super) intervals: Intervals,
 }
@@ -37,6 +38,8 @@ impl PhasePlans {
             Some(_) => Some(one_pass(&training, &Purpose::Evaluate)),
             None => phase.held_out.as_ref().map(open).transpose()?,
         };
+        let sets = open_sets(phase, &training.manifest.next_source().training_schema)?;
+        let held_out = held_out.or_else(|| sets.first().map(|(_, plan)| plan.clone()));
         let test = phase.test.as_ref().map(open).transpose()?;
         let intervals = match (&held_out, phase.intervals == Intervals::default()) {
             (Some(_), true) => Intervals { steps: None, epochs: Some(1.0) },
@@ -47,7 +50,7 @@ impl PhasePlans {
             }
             _ => phase.intervals,
         };
-        Ok(Self { training, held_out, test, intervals })
+        Ok(Self { training, held_out, sets, test, intervals })
     }
 
     /// Returns the named values that all processes must have in common.
@@ -56,6 +59,8 @@ impl PhasePlans {
         facts.extend(
             self.held_out.iter().map(|plan| ("the evaluation data".to_owned(), plan.describe_data())),
         );
+        facts
+            .extend(self.sets.iter().map(|(name, plan)| (format!("the set {name:?}"), plan.describe_data())));
         facts.extend(self.test.iter().map(|plan| ("the test data".to_owned(), plan.describe_data())));
         facts
     }
@@ -82,23 +87,36 @@ pub(super) fn open_held_out(
     if given.is_some() {
         plan.settings.validation_split = None;
     }
+    plan.selection = Selection::All;
     plan.check()?;
     Ok(one_pass(&plan, purpose))
 }
 
+/// Opens the phase's named sets.
+pub(super) fn open_sets(phase: &Phase, training_schema: &TrainingSchema) -> Result<Vec<(String, Plan)>> {
+    let open = |(name, source): &(String, Source)| {
+        let plan = open_held_out(phase, Some(source), &Purpose::Evaluate, training_schema.clone());
+        Ok((name.clone(), plan.map_err(|error| error.within(format!("the set {name:?}")))?))
+    };
+    phase.sets.iter().map(open).collect()
+}
+
 /// Returns a plan for one pass over the same files, in their order.
-pub(super) fn one_pass(Plan { manifest, settings }: &Plan, purpose: &Purpose) -> Plan {
+pub(super) fn one_pass(Plan { manifest, settings, .. }: &Plan, purpose: &Purpose) -> Plan {
     let mut pass = Settings {
         batch_size: settings.batch_size,
         validation_split: settings.validation_split,
         shuffle_buffer: Some(0),
+        packing: settings.packing.clone(),
+        batch_tokens: settings.batch_tokens.clone().filter(|_| settings.eval_batch_size.is_none()),
+        micro_batches_by_length: settings.micro_batches_by_length.clone(),
         ..Settings::default().with_compute_settings(settings)
     };
     if *purpose != Purpose::Fit {
         pass.batch_size = settings.eval_batch_size.unwrap_or(settings.batch_size);
         pass.max_steps = settings.eval_batches;
     }
-    Plan { manifest: manifest.clone(), settings: pass }
+    Plan { manifest: manifest.clone(), settings: pass, selection: Selection::All, block_tokens: None }
 }
 
 /// Describes a run that is training `plan` in `phase`.

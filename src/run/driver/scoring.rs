@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use timely::dataflow::operators::Inspect;
 use timely::worker::Worker;
@@ -10,7 +11,7 @@ use timely::worker::Worker;
 use crate::cluster::WorkerContext;
 use crate::nn::Weights;
 use crate::operators::{Scores, build_dataflow};
-use crate::plan::DataflowSpec;
+use crate::plan::{DataflowSpec, Plan};
 use crate::run::api::Trainer;
 use crate::run::output::PredictionFiles;
 use crate::state::{Epoch, Evaluation};
@@ -63,9 +64,8 @@ impl ScoreTotals {
             (meter.name.clone(), self.metrics.get(&index).map_or(f64::NAN, |total| meter.metric.value(total)))
         });
         Ok(Evaluation {
-            steps: 0,
-            phase: 0,
             rows: self.pass.rows,
+            tokens: self.pass.tokens,
             bad_rows: self.pass.audit.bad,
             bad_places: self.pass.bad_places,
             unscored_rows: self.pass.audit.untrained,
@@ -73,6 +73,7 @@ impl ScoreTotals {
             loss: values.reduce(|loss, value| loss + value).unwrap_or(f64::NAN),
             heads: self.heads.iter().map(|head| (head.name.clone(), head.sum / head.count)).collect(),
             metrics: metrics.collect(),
+            ..Evaluation::default()
         })
     }
 }
@@ -108,4 +109,24 @@ pub(super) fn score(
         return Err(Error::data("no row was left to evaluate; check --validation-split and the filters"));
     }
     Ok((Evaluation { phase: phase as u64, ..totals.take().finish(&weights)? }, weights))
+}
+
+/// Adds the results on the named sets to `main`, which is the result on `plan`. `spec` describes the pass over a set.
+pub(super) fn score_sets(
+    worker: &mut Worker,
+    trainer: &Trainer,
+    (mut main, plan): (Evaluation, &Plan),
+    sets: &[(String, Plan)],
+    spec: impl Fn(&Plan) -> DataflowSpec,
+) -> Result<Evaluation> {
+    for (name, set) in sets {
+        let result = if Arc::ptr_eq(&set.manifest, &plan.manifest) {
+            Evaluation { sets: Vec::new(), ..main.clone() }
+        } else {
+            let scored = score(worker, trainer, main.phase as usize, spec(set), None);
+            scored.map_err(|error| error.within(format!("the set {name:?}")))?.0
+        };
+        main.sets.push((name.clone(), Evaluation { steps: main.steps, ..result }));
+    }
+    Ok(main)
 }

@@ -11,7 +11,7 @@ use super::coordinator::Coordinator;
 use super::opening::Start;
 use super::run_json::run_json;
 use super::worker_loop::WorkerLoop;
-use super::{checks, fitting};
+use super::{checks, fitting, mixtures};
 use crate::cluster::launched::{Launch, Notice};
 use crate::cluster::{Topology, WorkerContext};
 use crate::device::CatchSignals;
@@ -95,6 +95,11 @@ impl Shared {
             group.broadcast(|| Ok(self.start.lock().unwrap().take().expect("process 0 has the start")))?;
         let mut opened = start.open(&self.trainer, &group)?;
         let fitted = fitting::fit(worker, &self.trainer, &opened.plans, &start, &mut opened.warnings)?;
+        for (at, plans) in opened.plans.iter_mut().enumerate().skip(start.first_phase()) {
+            let warnings =
+                mixtures::prepare(worker, &self.trainer.phases[at].pipeline, &mut plans.training, &fitted);
+            opened.warnings.extend(warnings.map_err(|error| self.trainer.in_phase(at, error))?);
+        }
         let first = start.first_dataflow(&opened.plans, fitted);
         // The checkpoint's files must be closed once the dataflow has loaded them, or pruning frees no space.
         drop(start);

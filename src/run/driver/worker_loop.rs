@@ -3,7 +3,7 @@
 //! A command is a broadcast in the process group. Blocking for it is safe, since a worker whose dataflow
 //! has paused or ended has sent all that the others need to get there too.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use timely::worker::Worker;
 
 use super::plans::PhasePlans;
-use super::scoring::score;
+use super::scoring::{score, score_sets};
 use crate::cluster::WorkerContext;
 use crate::data::{FileRecord, Fitted, Manifest};
 use crate::nn::Weights;
@@ -31,6 +31,8 @@ pub(super) enum WorkerCommand {
     Dataflow(Command),
     /// Send worker 0 this worker's shard of a checkpoint.
     Save,
+    /// Send worker 0 this worker's part of the averaged weights.
+    SaveAverages,
     /// Evaluate the model, which is the result of so many steps.
     Evaluate {
         data: HeldOut,
@@ -86,11 +88,19 @@ pub(super) struct TrainingDataflow {
     pub(super) is_resumed: bool,
     pub(super) control: Rc<Control>,
     pub(super) weights: Weights,
-    state: StateReader,
+    pub(super) state: StateReader,
     index: usize,
 }
 
 impl TrainingDataflow {
+    /// Describes a dataflow over the weights that are being trained.
+    fn spec(&self, plan: Plan, purpose: Purpose, fitted: &Arc<Fitted>) -> DataflowSpec {
+        DataflowSpec {
+            weights: Some(self.weights.clone()),
+            ..DataflowSpec::new(plan, purpose, fitted.clone())
+        }
+    }
+
     /// The dataflow starts paused.
     fn build(worker: &mut Worker, trainer: &Trainer, spec: DataflowSpec) -> Self {
         let plan = spec.plan.clone();
@@ -161,6 +171,15 @@ impl<'a> WorkerLoop<'a> {
         Snapshot::new(self.training.state.common(), &self.training.weights, self.gather_shards()?)
     }
 
+    /// Gathers the averaged weights on worker 0, as the pieces of a safetensors file, if the phase has any.
+    pub(super) fn averages(&mut self) -> Result<Option<Vec<Bytes>>> {
+        if !self.has_averages() {
+            return Ok(None);
+        }
+        self.context.group.broadcast(|| Ok(WorkerCommand::SaveAverages))?;
+        self.gather_averages().map(Some)
+    }
+
     /// Steps Timely once if the dataflow is training, and adds what has happened to `events`.
     /// The events come even with an error, so that the steps before a failure reach the logs.
     pub(super) fn step(&mut self, events: &mut VecDeque<Event>) -> Result<Status> {
@@ -223,6 +242,7 @@ impl<'a> WorkerLoop<'a> {
         match command {
             WorkerCommand::Dataflow(command) => self.training.control.send(*command),
             WorkerCommand::Save => drop(self.gather_shards()?),
+            WorkerCommand::SaveAverages => drop(self.gather_averages()?),
             WorkerCommand::Evaluate { data, steps } => self.evaluate(*data, *steps)?,
             WorkerCommand::LoadWeights(file) => {
                 self.context
@@ -251,17 +271,14 @@ impl<'a> WorkerLoop<'a> {
         self.context.group.gather(self.training.state.shard(StateDestination::Checkpoint)?)
     }
 
-    /// Describes a dataflow over the weights that are being trained.
-    fn spec(&self, plan: Plan, purpose: Purpose) -> DataflowSpec {
-        DataflowSpec {
-            weights: Some(self.training.weights.clone()),
-            ..DataflowSpec::new(plan, purpose, self.fitted.clone())
-        }
-    }
-
     fn rebuild(&mut self, plan: Plan, phase_start: PhaseStart, restore: Option<Restore>) {
         let comm = self.training.state.release();
-        let spec = DataflowSpec { phase_start, restore, comm, ..self.spec(plan, Purpose::Train) };
+        let spec = DataflowSpec {
+            phase_start,
+            restore,
+            comm,
+            ..self.training.spec(plan, Purpose::Train, &self.fitted)
+        };
         self.training = TrainingDataflow::build(self.worker, self.trainer, spec);
     }
 
@@ -285,19 +302,64 @@ impl<'a> WorkerLoop<'a> {
 
     fn evaluate(&mut self, data: HeldOut, steps: u64) -> Result<()> {
         let started = Instant::now();
-        let phase = self.phase();
-        let plan = match data {
-            HeldOut::Validation => &self.plans[phase].held_out,
-            HeldOut::Test => &self.plans[phase].test,
-        };
-        let mut plan = plan.clone().expect("the processes agreed on the held-out data");
-        // A resume may have filled these in.
-        plan.settings.micro_batches = self.training.plan.settings.micro_batches;
-        plan.settings.threads_per_worker = self.training.plan.settings.threads_per_worker;
-        let spec = self.spec(plan, Purpose::Evaluate);
-        let (evaluation, _) = score(self.worker, self.trainer, phase, spec, None)?;
-        self.evaluations.push(Evaluation { steps, ..evaluation });
+        let mut evaluation = self.score(data, steps)?;
+        if self.has_averages() {
+            let averages = self.gather_averages()?;
+            let group = self.context.group.clone();
+            let averages = group.broadcast(|| Ok(Bytes::from(averages.concat())))?;
+            let weights = self.training.weights.clone();
+            // The broadcast has shown that all workers are done with the weights.
+            let own = group.once_per_process(|| {
+                let own = Bytes::from(weights.encode()?.concat());
+                weights.load_whole(&averages, Error::data).map(|()| own)
+            })?;
+            drop(averages);
+            evaluation.ema = Some(Box::new(self.score(data, steps)?));
+            group.local_barrier((), |_, _| weights.load_whole(&own, Error::data))?;
+        }
+        self.evaluations.push(evaluation);
         self.training.control.exclude_time(started.elapsed());
         Ok(())
+    }
+
+    fn score(&mut self, data: HeldOut, steps: u64) -> Result<Evaluation> {
+        let phase = self.phase();
+        let plans = &self.plans[phase];
+        let (plan, sets) = match data {
+            HeldOut::Validation => (&plans.held_out, &plans.sets[..]),
+            HeldOut::Test => (&plans.test, &[][..]),
+        };
+        let plan = plan.as_ref().expect("the processes agreed on the held-out data");
+        let spec = |plan: &Plan| {
+            let mut plan = plan.clone();
+            // A resume may have filled these in.
+            plan.settings.micro_batches = self.training.plan.settings.micro_batches;
+            plan.settings.threads_per_worker = self.training.plan.settings.threads_per_worker;
+            self.training.spec(plan, Purpose::Evaluate, &self.fitted)
+        };
+        let (evaluation, _) = score(self.worker, self.trainer, phase, spec(plan), None)?;
+        score_sets(self.worker, self.trainer, (Evaluation { steps, ..evaluation }, plan), sets, spec)
+    }
+
+    fn has_averages(&self) -> bool {
+        self.trainer.phases[self.phase()].recipe.ema.is_some()
+    }
+
+    /// Gives worker 0 the averaged weights as the pieces of a safetensors file, and the others nothing.
+    fn gather_averages(&self) -> Result<Vec<Bytes>> {
+        let gathered = self.context.group.gather(self.training.state.averages()?)?;
+        if gathered.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut slices = gathered.concat();
+        slices.sort_by_key(|slice| slice.offset);
+        let mut averages = BTreeMap::<_, Vec<_>>::new();
+        for slice in slices {
+            averages
+                .entry(slice.parameter)
+                .or_default()
+                .extend(slice.entries.into_iter().map(|(_, bytes)| bytes));
+        }
+        self.training.weights.encode_with(averages)
     }
 }

@@ -10,7 +10,7 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use super::time_split::TimeSplit;
 use crate::error::printable;
 use crate::plan::Plan;
-use crate::state::{Epoch, Evaluation, PhaseStart, Step, TrainState};
+use crate::state::{Epoch, Evaluation, PhaseStart, SourceAudit, Step, TrainState};
 use crate::wording::counted;
 
 const BETWEEN_DRAWS: Duration = Duration::from_millis(100);
@@ -28,8 +28,11 @@ pub(in crate::run) struct Display {
     last_step: Option<u64>,
     /// The rows that an epoch is expected to have: the data's, and later the last epoch's.
     epoch_rows: u64,
+    /// Whether those are estimated at each step instead, since the data is packed or mixed.
+    estimates_rows: bool,
     started: Instant,
     rows: u64,
+    tokens: u64,
     /// When the last step ended, and the warnings about that since.
     stalled: (Instant, u32),
     shown: Instant,
@@ -51,6 +54,8 @@ impl Display {
             epochs: 0..0,
             last_step: None,
             epoch_rows: 0,
+            estimates_rows: false,
+            tokens: 0,
             started: Instant::now(),
             rows: 0,
             stalled: (Instant::now(), 0),
@@ -75,7 +80,9 @@ impl Display {
         self.epochs = start.epoch..plan.settings.end_epoch(start);
         self.last_step = plan.settings.last_step(start);
         self.epoch_rows = plan.rows();
+        self.estimates_rows = plan.settings.packing.is_some() || plan.shares().is_some();
         self.rows = 0;
+        self.tokens = 0;
         self.started = Instant::now();
         if let Some(TrainState { steps, cursor, .. }) = resumed {
             let place = if cursor.epoch < self.epochs.end {
@@ -90,19 +97,24 @@ impl Display {
     pub(in crate::run) fn step(&mut self, step: &Step) {
         self.skipped += u64::from(step.skipped);
         self.rows += step.rows;
+        self.tokens += step.tokens;
         self.stalled = (Instant::now(), 0);
         if self.shown.elapsed() < if self.bar.is_hidden() { BETWEEN_LINES } else { BETWEEN_DRAWS } {
             return;
         }
         self.shown = Instant::now();
 
-        let rate = self.rows as f64 / self.started.elapsed().as_secs_f64();
+        let seconds = self.started.elapsed().as_secs_f64();
+        let rate = self.rows as f64 / seconds;
         let done = step.position + step.rows;
+        if self.estimates_rows {
+            self.epoch_rows = (done as f64 / step.epoch_fraction) as u64;
+        }
         let later_rows = (self.epochs.end - step.epoch - 1).saturating_mul(self.epoch_rows);
         let allowed_rows =
             self.last_step.map_or(u64::MAX, |most| (most - step.step - 1).saturating_mul(step.rows));
         let left = self.epoch_rows.saturating_sub(done).saturating_add(later_rows).min(allowed_rows);
-        let pace = format!("{rate:.0} rows/s, {} left", clock(left as f64 / rate));
+        let pace = format!("{}, {} left", speed(self.rows, self.tokens, seconds), clock(left as f64 / rate));
         let losses = losses(step.loss, &step.heads);
         if self.bar.is_hidden() {
             self.line(&format!(
@@ -135,7 +147,7 @@ impl Display {
     }
 
     pub(in crate::run) fn epoch(&mut self, epoch: &Epoch) {
-        let Epoch { rows, steps, seconds, .. } = *epoch;
+        let Epoch { rows, tokens, steps, seconds, .. } = *epoch;
         let title = self.title(epoch.epoch);
         self.split.add(&epoch.workers);
         self.timed_steps += steps;
@@ -150,13 +162,19 @@ impl Display {
             return self.line(&format!("warning: {title} trained nothing, since {cause}"));
         }
         let ending = if epoch.audit.untrained > 0 { " (in part)" } else { "" };
-        let rate = rows as f64 / seconds;
+        let speed = speed(rows, tokens, seconds);
         let losses = losses(epoch.loss, &epoch.heads);
         self.line(&format!(
-            "{title}{ending}: {}, {}, {seconds:.1} s, {rate:.0} rows/s, {losses}",
-            counted(rows, "row"),
+            "{title}{ending}: {}, {}, {seconds:.1} s, {speed}, {losses}",
+            amount(rows, tokens),
             counted(steps, "step")
         ));
+        for SourceAudit { name, rows, tokens } in &epoch.sources {
+            let (own, all, unit) =
+                tokens.as_ref().map_or((rows, epoch.rows, "row"), |tokens| (tokens, epoch.tokens, "token"));
+            let share = 100.0 * own.trained() as f64 / all as f64;
+            self.line(&format!("{title}, source {name:?}: {}, {share:.1}%", counted(own.trained(), unit)));
+        }
         self.epoch_rows = rows;
         if self.bar.is_hidden() {
             self.shown = Instant::now();
@@ -167,11 +185,9 @@ impl Display {
     pub(in crate::run) fn evaluated(&mut self, title: &str, result: &Evaluation, took: Duration) {
         self.started += took;
         self.stalled = (Instant::now(), 0);
-        self.line(&format!(
-            "after {}, {}",
-            counted(result.steps, "step"),
-            describe_evaluation(title, result)
-        ));
+        for text in describe_evaluation(title, result) {
+            self.line(&format!("after {}, {text}", counted(result.steps, "step")));
+        }
     }
 
     pub(in crate::run) fn finish(self, steps: u64, had_finished: bool, stopped_by: Option<&str>) {
@@ -185,7 +201,8 @@ impl Display {
         let done = if had_finished { "the run had already finished" } else { "done" };
         let by = stopped_by.map(|name| format!(", stopped by {name}")).unwrap_or_default();
         let steps = counted(steps, "step");
-        self.line(&format!("{done} after {steps}{by}, with no row lost or repeated; {saved}"));
+        let unit = if self.tokens > 0 { "token" } else { "row" };
+        self.line(&format!("{done} after {steps}{by}, with no {unit} lost or repeated; {saved}"));
     }
 
     /// People count epochs from 1, as Keras's display does.
@@ -201,11 +218,30 @@ impl Display {
     }
 }
 
-pub(in crate::run) fn describe_evaluation(title: &str, evaluation: &Evaluation) -> String {
-    let metrics: String =
-        evaluation.metrics.iter().map(|(name, value)| format!(", {name} {value:.4}")).collect();
-    let rows = counted(evaluation.rows, "row");
-    format!("{title}: {rows}, {}{metrics}", losses(evaluation.loss, &evaluation.heads))
+/// Returns a line for the result, and one for each named set and for the averaged weights.
+pub(in crate::run) fn describe_evaluation(title: &str, evaluation: &Evaluation) -> Vec<String> {
+    let others =
+        evaluation.others().into_iter().map(|(prefix, other)| (format!("{title} ({prefix})"), other));
+    let line = |(title, result): (String, &Evaluation)| {
+        let metrics: String =
+            result.metrics.iter().map(|(name, value)| format!(", {name} {value:.4}")).collect();
+        format!(
+            "{title}: {}, {}{metrics}",
+            amount(result.rows, result.tokens),
+            losses(result.loss, &result.heads)
+        )
+    };
+    [(title.to_owned(), evaluation)].into_iter().chain(others).map(line).collect()
+}
+
+fn amount(rows: u64, tokens: u64) -> String {
+    let rows = counted(rows, "row");
+    if tokens > 0 { format!("{rows}, {}", counted(tokens, "token")) } else { rows }
+}
+
+fn speed(rows: u64, tokens: u64, seconds: f64) -> String {
+    let (count, unit) = if tokens > 0 { (tokens, "tokens") } else { (rows, "rows") };
+    format!("{:.0} {unit}/s", count as f64 / seconds)
 }
 
 pub(in crate::run) fn one_line(text: &str) -> String {

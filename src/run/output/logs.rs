@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use serde_json::{Value, json};
 
 use super::log::{Log, LogOpener};
@@ -15,9 +16,9 @@ use crate::Result;
 use crate::data::FileRecord;
 use crate::nn::Weights;
 use crate::run::directory::{
-    EPOCHS, EVALUATIONS, FAILURE, FILES, LogChecksums, MODEL, RunDirectory, STEPS, UNFINISHED,
+    AVERAGES, EPOCHS, EVALUATIONS, FAILURE, FILES, LogChecksums, MODEL, RunDirectory, STEPS, UNFINISHED,
 };
-use crate::state::{DriverState, Epoch, Evaluation, Step, TrainState};
+use crate::state::{Audit, DriverState, Epoch, Evaluation, SourceAudit, Step, TrainState};
 use crate::whole_file::Synced;
 
 /// An open log takes lines even when its directory is gone, so a step checks for that this often.
@@ -90,6 +91,9 @@ impl Logs {
             "heads": by_name(&step.heads),
             "lr": step.learning_rate,
         });
+        if step.tokens > 0 {
+            line["tokens"] = json!(step.tokens);
+        }
         if let Some(norm) = step.gradient_norm {
             line["gradient_norm"] = json!(norm);
         }
@@ -124,8 +128,16 @@ impl Logs {
             "time": TimeSplit::of(&epoch.workers).means().into_iter().collect::<Value>(),
             "workers": epoch.workers,
             "rss_bytes": crate::cluster::proc_status::resident_bytes(),
-            "audit": {"planned": epoch.audit.planned, "added": epoch.audit.added, "dropped": epoch.audit.dropped, "bad": epoch.audit.bad},
+            "audit": audit_json(&epoch.audit, epoch.token_audit.as_ref()),
         });
+        if epoch.token_audit.is_some() {
+            line["tokens"] = json!(epoch.tokens);
+            line["tokens_per_s"] = json!(epoch.tokens as f64 / epoch.seconds);
+        }
+        for SourceAudit { name, rows, tokens } in &epoch.sources {
+            line["sources"][name] = json!(tokens.as_ref().unwrap_or(rows).trained());
+            line["audit"]["sources"][name] = audit_json(rows, tokens.as_ref());
+        }
         if let Some(evaluation) = evaluation {
             line["eval"] = evaluation.to_json();
         }
@@ -133,7 +145,8 @@ impl Logs {
     }
 
     pub(super) fn evaluation(&mut self, evaluation: &Evaluation) -> Result<()> {
-        let metrics = evaluation.metrics.iter().map(|(name, value)| (&name[..], *value));
+        let metrics = evaluation.all_metrics();
+        let metrics = metrics.iter().map(|(name, value)| (&name[..], *value));
         // The point goes at the last step taken, since a resume makes TensorBoard forget all from the next one on.
         self.tensorboard.add(
             "eval",
@@ -166,13 +179,16 @@ impl Logs {
         self.tensorboard.add("own", steps.saturating_sub(1), [(name, value)], &[])
     }
 
-    pub(super) fn save_model(&mut self, weights: &Weights) -> Result<()> {
+    pub(super) fn save_model(&mut self, weights: &Weights, averages: Option<Vec<Bytes>>) -> Result<()> {
         self.samples.flush()?;
         let pieces = weights.encode()?;
         // An earlier result would be that of another model.
         results::retire(&self.directory)?;
-        self.directory
-            .write(MODEL, Synced::Now, |file| pieces.iter().try_for_each(|piece| file.write_all(piece)))?;
+        let _ = fs::remove_file(self.directory.join(AVERAGES)?);
+        for (name, pieces) in [(MODEL, pieces)].into_iter().chain(averages.map(|pieces| (AVERAGES, pieces))) {
+            self.directory
+                .write(name, Synced::Now, |file| pieces.iter().try_for_each(|piece| file.write_all(piece)))?;
+        }
         let _ = fs::remove_file(self.directory.join(UNFINISHED)?);
         Ok(())
     }
@@ -180,4 +196,13 @@ impl Logs {
 
 fn by_name(heads: &[(String, f64)]) -> Value {
     heads.iter().cloned().collect()
+}
+
+fn audit_json(rows: &Audit, tokens: Option<&Audit>) -> Value {
+    let mut audit =
+        json!({"planned": rows.planned, "added": rows.added, "dropped": rows.dropped, "bad": rows.bad});
+    if let Some(tokens) = tokens {
+        audit["tokens"] = audit_json(tokens, None);
+    }
+    audit
 }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use super::display::Display;
 use super::logs::Logs;
 use super::results::write_result;
@@ -60,7 +62,7 @@ impl Recorder {
 
     pub(in crate::run) fn show_evaluation(&mut self, title: &str, evaluation: &Evaluation, took: Duration) {
         self.show(|display| display.evaluated(title, evaluation, took));
-        evaluation.warnings().for_each(|warning| self.warn(warning));
+        evaluation.warnings().into_iter().for_each(|warning| self.warn(warning));
     }
 
     pub(in crate::run) fn log_evaluation(&mut self, evaluation: &Evaluation) -> Result<()> {
@@ -80,8 +82,12 @@ impl Recorder {
         self.write(|logs| logs.plot(name, steps, value))
     }
 
-    pub(in crate::run) fn save_model(&mut self, weights: &Weights) -> Result<()> {
-        self.write(|logs| logs.save_model(weights))
+    pub(in crate::run) fn save_model(
+        &mut self,
+        weights: &Weights,
+        averages: Option<Vec<Bytes>>,
+    ) -> Result<()> {
+        self.write(|logs| logs.save_model(weights, averages))
     }
 
     /// Saves the result of the saved model on the data of `plan`.

@@ -5,14 +5,15 @@ use std::iter::repeat_n;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, UInt64Array};
+use arrow::array::{ArrayRef, ListArray, RecordBatch, UInt64Array};
+use arrow::datatypes::UInt64Type;
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Encoding;
 use parquet::file::properties::WriterProperties;
 
 use super::log::{Log, LogOpener};
 use crate::run::directory::{
-    Checksum, RunDirectory, SAMPLE_INDEX, SAMPLES, SampleFile, numbered, sample_file,
+    Checksum, RunDirectory, SAMPLE_INDEX, SAMPLE_SOURCES, SAMPLES, SampleFile, numbered, sample_file,
 };
 use crate::state::Step;
 use crate::whole_file::Synced;
@@ -27,6 +28,8 @@ pub(super) struct SampleLog {
     pub(super) index: Log,
     /// The columns are the epoch, the step, the position and the id.
     columns: [Vec<u64>; 4],
+    /// Each sample's source rows. It is empty unless the data is packed or mixed.
+    source_rows: Vec<Vec<[u64; 3]>>,
     /// The files that may not be on the disk yet.
     pub(super) unsynced: Vec<PathBuf>,
 }
@@ -66,10 +69,21 @@ impl SampleLog {
             let checksum = checksum.map_err(|cause| Error::file("read", &path, cause))?;
             index.append(&SampleFile { step, checksum })?;
         }
-        Ok(Self { directory, index, columns: Default::default(), unsynced: Vec::new() })
+        Ok(Self {
+            directory,
+            index,
+            columns: Default::default(),
+            source_rows: Vec::new(),
+            unsynced: Vec::new(),
+        })
     }
 
     pub(super) fn add(&mut self, step: &Step) -> Result<()> {
+        // A file has the same columns throughout, and a new phase may have others.
+        if step.source_rows.is_empty() != self.source_rows.is_empty() {
+            self.flush()?;
+        }
+        self.source_rows.extend_from_slice(&step.source_rows);
         let [epochs, steps, positions, ids] = &mut self.columns;
         epochs.extend(repeat_n(step.epoch, step.sample_ids.len()));
         steps.extend(repeat_n(step.step, step.sample_ids.len()));
@@ -81,7 +95,8 @@ impl SampleLog {
     pub(super) fn flush(&mut self) -> Result<()> {
         let Some(&step) = self.columns[1].first() else { return Ok(()) };
         let name = sample_file(step);
-        let bytes = encode(std::mem::take(&mut self.columns)).map_err(std::io::Error::other)?;
+        let bytes = encode(std::mem::take(&mut self.columns), &std::mem::take(&mut self.source_rows))
+            .map_err(std::io::Error::other)?;
         self.directory.write(&name, Synced::Later, |file| file.write_all(&bytes))?;
         self.unsynced.extend([self.directory.join(name)?, self.directory.join(SAMPLES)?]);
         self.index.append(&SampleFile { step, checksum: Checksum::of(&bytes[..])? })
@@ -95,10 +110,16 @@ impl Drop for SampleLog {
     }
 }
 
-fn encode(columns: [Vec<u64>; 4]) -> parquet::errors::Result<Vec<u8>> {
+fn encode(columns: [Vec<u64>; 4], source_rows: &[Vec<[u64; 3]>]) -> parquet::errors::Result<Vec<u8>> {
     let arrays = columns.map(|values| Arc::new(UInt64Array::from(values)) as ArrayRef);
-    let records =
-        RecordBatch::try_from_iter(["epoch", "step", "position", "sample_id"].into_iter().zip(arrays))?;
+    let lists =
+        SAMPLE_SOURCES.into_iter().enumerate().filter(|_| !source_rows.is_empty()).map(|(at, name)| {
+            let lists = source_rows.iter().map(|rows| Some(rows.iter().map(|row| Some(row[at]))));
+            (name, Arc::new(ListArray::from_iter_primitive::<UInt64Type, _, _>(lists)) as ArrayRef)
+        });
+    let records = RecordBatch::try_from_iter(
+        ["epoch", "step", "position", "sample_id"].into_iter().zip(arrays).chain(lists),
+    )?;
     let properties = WriterProperties::builder().set_dictionary_enabled(false);
     let properties = properties.set_encoding(Encoding::DELTA_BINARY_PACKED).build();
     let mut writer = ArrowWriter::try_new(Vec::new(), records.schema(), Some(properties))?;

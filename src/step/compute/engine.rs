@@ -3,18 +3,24 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use arrow::array::RecordBatch;
+use crossbeam_channel::bounded;
+
 use super::input::StepInput;
 use super::scheduler::{Attempt, Resources, Retries, RoundMessage};
 use super::threads::ComputeThreads;
-use crate::Result;
 use crate::audit::Ledger;
-use crate::nn::Replica;
+use crate::data::DeviceBatch;
+use crate::nn::{MicroBatch, Position, Replica};
+use crate::panics::catch;
 use crate::plan::DataflowSpec;
 use crate::step::context::StepContext;
 use crate::step::reduce::{Updater, Verdict};
 use crate::step::summary::{Outcome, Summary};
 use crate::timeline::span;
+use crate::{Result, Samples};
 
+#[derive(Clone)]
 pub(crate) struct Engine(Arc<Resources>);
 
 pub(crate) struct StepOutput {
@@ -61,6 +67,29 @@ impl Engine {
         let resources = self.0.clone();
         self.0.threads.run_on_first(move |replica| run_step(&resources, input, replica), done);
     }
+
+    /// Returns the model's predictions for samples that are a batch by themselves. No step may be running.
+    pub(crate) fn predict(&self, mut samples: Samples, position: Position) -> Result<RecordBatch> {
+        let context = &self.0.context;
+        samples.training = false;
+        let device = context.placement.device;
+        let samples = samples.with_device_batch(device.is_cuda().then(|| DeviceBatch::new(device)));
+        let (done, outcome) = bounded(1);
+        let predict = move |replica: &mut Replica| {
+            Ok(catch(|| replica.predict(&MicroBatch::alone(samples, position), &[])))
+        };
+        self.0.threads.run_on_first(predict, move |outcome| drop(done.send(outcome)));
+        let mut records = context
+            .worker
+            .supervisor
+            .wait_for(&outcome)?
+            .map_err(|error| error.within("the model"))?
+            .records()
+            .clone();
+        // The first column has the samples' ids.
+        records.remove_column(0);
+        Ok(records)
+    }
 }
 
 fn run_step(resources: &Arc<Resources>, mut input: StepInput, replica: &mut Replica) -> Result<StepOutput> {
@@ -89,6 +118,7 @@ fn run_step(resources: &Arc<Resources>, mut input: StepInput, replica: &mut Repl
     let group = &resources.context.group;
     if group.rank > 0 {
         outcome.step.sample_ids = Vec::new();
+        outcome.step.source_rows = Vec::new();
     }
     let communication = group.take_wait_time();
     Ok(StepOutput {

@@ -103,6 +103,16 @@ impl Attempt {
             summary.sample_ids =
                 input.micro_batches.iter().map(|one| (one.index, one.samples.ids().to_vec())).collect();
         }
+        for LocalMicroBatch { index, samples } in &input.micro_batches {
+            if !samples.is_packed()
+                && (!resources.logs_samples || resources.manifest.source.shares().is_none())
+            {
+                continue;
+            }
+            let source_rows = samples.source_rows()?;
+            summary.tokens += source_rows.iter().flatten().map(|[.., tokens]| tokens).sum::<u64>();
+            summary.source_rows.extend(resources.logs_samples.then_some((*index, source_rows)));
+        }
         let queues = Queues {
             summary,
             unstarted: input.micro_batches.iter().cloned().collect(),

@@ -65,9 +65,9 @@ impl<'a> InitialState<'a> {
     /// All workers must call it for the same parameters in the same order, since a checkpoint is broadcast.
     pub(super) fn states(&self, parameter: usize, slices: &[Range<usize>]) -> Result<Vec<Entries>> {
         let name = &self.weights.parameters()[parameter].name[..];
-        let entries = self.assignment.optimizers[parameter].iter().flat_map(|optimizer| optimizer.state());
+        let entries = self.assignment.state(parameter);
         let mut states = vec![Entries::new(); slices.len()];
-        for (at, (entry, initial)) in entries.enumerate() {
+        for (at, (entry, initial)) in entries.into_iter().enumerate() {
             let mut values: Vec<_> =
                 slices.iter().map(|slice| filled(initial, slice.len())).collect::<Result<_>>()?;
             // A parameter that was frozen or unused until now starts with fresh state.

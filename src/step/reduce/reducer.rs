@@ -1,9 +1,10 @@
 //! What the CPU's and the GPUs' ways to sum and update have in common.
 
 use bytes::Bytes;
+use tch::Tensor;
 
 use crate::nn::Gradient;
-use crate::optim::Optimizer;
+use crate::optim::{Optimizer, ParameterUpdate, TensorUpdate};
 use crate::state::StateDestination;
 use crate::{Error, Result};
 
@@ -39,6 +40,9 @@ pub(super) trait Reducer: Send {
 #[derive(Clone, Copy)]
 pub(super) struct UpdateRule<'a> {
     pub(super) name: &'a str,
+    pub(super) shape: &'a [i64],
+    /// How far the average moves towards the new weights. It is then the last entry of the state.
+    pub(super) ema: Option<f64>,
     pub(super) optimizer: &'a dyn Optimizer,
     /// The number of this update of the parameter, counted from 1.
     pub(super) count: u64,
@@ -50,6 +54,53 @@ pub(super) struct UpdateRule<'a> {
 impl UpdateRule<'_> {
     pub(super) fn non_finite(&self) -> Error {
         Error::non_finite(format!("the gradient of {:?}", self.name))
+    }
+
+    /// Updates tensors in place. They must be one whole parameter if the optimizer needs that.
+    pub(super) fn apply_to_tensors(
+        &self,
+        mut gradient: Tensor,
+        weights: &mut Tensor,
+        state: &mut [Tensor],
+    ) -> Result<()> {
+        let Self { name, shape, ema, optimizer, count, learning_rate, scale } = *self;
+        if scale != 1.0 {
+            let _ = gradient.f_mul_scalar_(f64::from(scale))?;
+        }
+        let (state, average) = state.split_at_mut(state.len() - usize::from(ema.is_some()));
+        if let Some(optimizer) = optimizer.as_parameter_optimizer() {
+            let views = || [&*weights].into_iter().chain(&*state).map(|tensor| tensor.f_view(shape));
+            let mut given = views().collect::<Result<Vec<_>, _>>()?;
+            let (weights, state) = given.split_first_mut().expect("the weights are first");
+            let gradient = &gradient.f_view(shape)?;
+            optimizer.update_parameter(ParameterUpdate {
+                name,
+                weights,
+                gradient,
+                state,
+                count,
+                learning_rate,
+            })?;
+            // An optimizer that assigns a new tensor would otherwise lose its work in silence.
+            for (own, given) in views().zip(&given) {
+                let mut own = own?;
+                if own.data_ptr() != given.data_ptr() {
+                    own.f_copy_(given)?;
+                }
+            }
+        } else {
+            optimizer.update_tensors(TensorUpdate {
+                weights,
+                gradient: &gradient,
+                state,
+                count,
+                learning_rate,
+            })?;
+        }
+        if let Some(gain) = ema {
+            let _ = average[0].f_lerp_(weights, gain)?;
+        }
+        Ok(())
     }
 }
 

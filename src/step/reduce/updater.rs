@@ -11,7 +11,7 @@ use super::reducer::{Reducer, SliceState, UpdateRule};
 use crate::cluster::{Activity, CommThread};
 use crate::data::Manifest;
 use crate::nn::{Gradient, Weights};
-use crate::optim::{Assignment, Recipe};
+use crate::optim::{Assignment, EMA, Recipe};
 use crate::panics::catch;
 use crate::plan::DataflowSpec;
 use crate::state::{LossScale, StateDestination, StateSlice};
@@ -56,6 +56,10 @@ impl Updater {
         if worker.group.rank == 0 && spec.plan.settings.lr.is_some() && assignment.logged_group > 0 {
             worker.warnings.raise("--lr changes nothing, since no parameter uses the main optimizer; use Recipe::unfreeze in place of a group".to_owned());
         }
+        let table = weights.parameters().iter().find(|parameter| parameter.table.is_some());
+        if let Some(table) = table.filter(|_| worker.group.rank == 0 && recipe.ema.is_some()) {
+            worker.warnings.raise(format!("the average leaves out sparse tables such as {:?}; Embedding::dense makes one that it covers", table.name));
+        }
         let initial = InitialState::new(&worker.group, spec, weights, &assignment);
         weights.freeze(assignment.optimizers.iter().map(Option::is_none).collect());
         weights.set_batch_norm_modes(assignment.batch_norm_modes.clone());
@@ -87,7 +91,7 @@ impl Updater {
     /// Returns a copy of this worker's optimizer state. No step may be running.
     pub(crate) fn state(&self, destination: StateDestination) -> Result<Vec<StateSlice>> {
         let named = |SliceState { parameter, offset, entries }| {
-            let names = self.assignment.optimizers[parameter].iter().flat_map(|optimizer| optimizer.state());
+            let names = self.assignment.state(parameter).into_iter();
             StateSlice {
                 parameter: self.weights.parameters()[parameter].name.clone(),
                 offset,
@@ -96,6 +100,14 @@ impl Updater {
             }
         };
         Ok(self.reducer.state(destination)?.into_iter().map(named).collect())
+    }
+
+    /// Returns a copy of this worker's part of the averaged weights. No step may be running.
+    pub(crate) fn averages(&self) -> Result<Vec<StateSlice>> {
+        let mut slices = self.state(StateDestination::Checkpoint)?;
+        slices.iter_mut().for_each(|slice| slice.entries.retain(|(name, _)| name == EMA));
+        slices.retain(|slice| slice.count > 0 && !slice.entries.is_empty());
+        Ok(slices)
     }
 
     pub(in crate::step) fn begin(&mut self, ranks: &[usize]) -> Result<()> {
@@ -204,6 +216,8 @@ impl Updater {
             *count += 1;
             Some(UpdateRule {
                 name: &parameter.name,
+                shape: &parameter.shape,
+                ema: self.assignment.ema[at].map(|decay| if *count == 1 { 1.0 } else { 1.0 - decay }),
                 optimizer,
                 count: *count,
                 learning_rate: rates[group],

@@ -54,13 +54,18 @@ impl SampleOrder {
     /// Returns the buffer size that would mix these blocks well, if this buffer shuffles but is too small for
     /// that.
     pub fn buffer_that_mixes(&self, block_rows: &[u64]) -> Option<u64> {
-        let total: u64 = block_rows.iter().sum();
-        // The size of the block that the average row is in.
-        let squares: u128 = block_rows.iter().map(|&rows| u128::from(rows).pow(2)).sum();
-        let typical = squares.checked_div(total.into())? as u64;
-        let needed = total.min(typical * BLOCKS_THAT_MIX);
+        let needed = rows_that_mix(block_rows);
         (block_rows.len() > 1 && (1..needed).contains(&self.buffer_rows)).then_some(needed)
     }
+}
+
+/// Returns the size of a buffer that mixes these blocks well.
+pub fn rows_that_mix(block_rows: &[u64]) -> u64 {
+    let total: u64 = block_rows.iter().sum();
+    // The size of the block that the average row is in.
+    let squares: u128 = block_rows.iter().map(|&rows| u128::from(rows).pow(2)).sum();
+    let typical = squares.checked_div(total.into()).unwrap_or(0) as u64;
+    total.min(typical.saturating_mul(BLOCKS_THAT_MIX))
 }
 
 /// Returns the worker that reads block `index` of a window of `len` blocks, which follows `before` blocks of

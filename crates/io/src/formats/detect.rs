@@ -24,6 +24,8 @@ const UNSUPPORTED: [(&[u8], &str); 10] = [
     (b"version https://git-lfs", "only a pointer of Git LFS"),
 ];
 
+const COMPRESSED: [&str; 5] = ["gz", "zst", "bz2", "xz", "zip"];
+
 pub(super) fn unsupported(what: &str) -> Error {
     Error::data(format!(
         "is {what}; give Parquet, Arrow, CSV, JSON Lines, TFRecord, NumPy, IDX, PNG or JPEG, or leave it out"
@@ -77,14 +79,31 @@ pub(super) fn by_magic(head: &[u8]) -> Result<Option<Format>> {
     })
 }
 
+pub(super) fn is_compressed(name: &str) -> bool {
+    name.to_lowercase().rsplit('.').next().is_some_and(|ending| COMPRESSED.contains(&ending))
+}
+
+/// Returns the last part of a lowercase name, before those of any compression.
+fn extension(name: &str) -> Option<&str> {
+    name.rsplit('.').find(|part| !COMPRESSED.contains(part))
+}
+
+/// Returns the format of a document whose name settles it, whatever it begins with.
+pub(super) fn document_by_extension(name: &str) -> Option<Format> {
+    match extension(&name.to_lowercase())? {
+        "txt" | "text" | "md" => Some(Format::Text),
+        "bin" => Some(Format::Tokens),
+        _ => None,
+    }
+}
+
 pub(super) fn by_extension(name: &str) -> Option<Format> {
     let name = name.to_lowercase();
-    let mut parts = name.rsplit('.').skip_while(|part| ["gz", "zst", "bz2", "xz", "zip"].contains(part));
-    match parts.next()? {
+    match extension(&name)? {
         _ if name.contains("-idx") && name.contains("ubyte") => Some(Format::Idx),
         "png" | "jpg" | "jpeg" => name.ends_with('g').then_some(Format::Image),
         tfrecord if tfrecord.starts_with("tfrec") => Some(Format::TfRecord),
-        "image" | "numpy" | "idx" => None,
+        "image" | "numpy" | "idx" | "text" | "lines" | "tokens" | "tokens32" => None,
         other => Format::from_str(other, true).ok(),
     }
 }

@@ -10,9 +10,11 @@ use super::csv::CsvFile;
 use super::detect::{self, unsupported};
 use super::image::ImageFile;
 use super::ipc::IpcFile;
-use super::json::JsonLinesFile;
+use super::json::JsonFile;
 use super::parquet::ParquetFile;
+use super::plain_text::PlainText;
 use super::tfrecord::TfRecordFile;
+use super::tokens::TokenFile;
 use super::{idx, npy};
 use crate::fragment::Fragment;
 use crate::listing::{FileGroup, ListedFile};
@@ -37,8 +39,22 @@ pub fn open(files: &FileGroup, options: &ReadOptions, spill: &Arc<Spill>) -> Res
         return Ok(OpenedFragment { fragment, format: Format::Image, description: "image".into() });
     }
     first.blob.with_prefetch(|| {
-        let (content, head) = detect::unpack_file(first, spill)?;
-        let format = match options.format {
+        let by_document_name =
+            options.document_column.as_ref().and(detect::document_by_extension(first.name()));
+        let given = options.format.or(by_document_name);
+        // Tokens may begin with any format's magic bytes, and an empty text is a document too.
+        let is_plain = match given {
+            Some(Format::Tokens | Format::Tokens32) => {
+                first.blob.len() > 0 && !detect::is_compressed(first.name())
+            }
+            Some(Format::Text | Format::Lines) => first.blob.len() == 0,
+            _ => first.blob.len() == 0 && options.document_column.is_some() && given.or(by_name).is_none(),
+        };
+        let (content, head) = match is_plain {
+            true => (Unpacked { blob: first.blob.clone(), codec: "", damage: None }, Default::default()),
+            false => detect::unpack_file(first, spill)?,
+        };
+        let format = match given {
             Some(given) => Some(given),
             None => detect::by_magic(&head)?.or(by_name),
         };
@@ -70,7 +86,11 @@ fn open_as(
     let Some(format) = format else { return open_text(None, blob, options, spill) };
     let mut companions = files.companions().iter().map(|file| unpack_companion(file, spill));
     let fragment: Arc<dyn Fragment> = match format {
-        Format::Csv | Format::JsonLines => return open_text(Some(format), blob, options, spill),
+        Format::Csv | Format::JsonLines | Format::Text | Format::Lines => {
+            return open_text(Some(format), blob, options, spill);
+        }
+        Format::Tokens => Arc::new(TokenFile::open(blob, 2, options)?),
+        Format::Tokens32 => Arc::new(TokenFile::open(blob, 4, options)?),
         Format::Parquet => Arc::new(ParquetFile::open(blob)?),
         Format::Arrow => Arc::new(IpcFile::open(blob, spill.clone())?),
         Format::TfRecord => Arc::new(TfRecordFile::open(blob, options.prebatch_size, damage.is_some())?),
@@ -98,11 +118,14 @@ fn open_text(
         return Err(unsupported("in no known format (UTF-16 with no byte order mark needs --encoding)"));
     }
     text.check_encoding()?;
-    if format.map_or_else(|| text.is_json(), |format| format == Format::JsonLines) {
-        Ok((Arc::new(JsonLinesFile::open(text, options)?), Format::JsonLines))
-    } else {
-        Ok((Arc::new(CsvFile::open(text, options)?), Format::Csv))
-    }
+    let otherwise = if options.document_column.is_some() { Format::Text } else { Format::Csv };
+    let format = format.unwrap_or(if text.is_json() { Format::JsonLines } else { otherwise });
+    let fragment: Arc<dyn Fragment> = match format {
+        Format::JsonLines => Arc::new(JsonFile::open(text, options)?),
+        Format::Csv => Arc::new(CsvFile::open(text, options)?),
+        _ => Arc::new(PlainText::open(text, format == Format::Lines, options)?),
+    };
+    Ok((fragment, format))
 }
 
 fn unpack_companion<'a>(file: &'a ListedFile, spill: &Spill) -> Result<(&'a ListedFile, Blob)> {

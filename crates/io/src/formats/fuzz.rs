@@ -20,7 +20,8 @@ fn fixture(name: &str) -> Vec<u8> {
 fn read(path: &Path) -> Result<()> {
     let spill = Arc::default();
     let listing = Listing::new(&[path.to_owned()], &ListOptions::default(), &spill)?;
-    let options = ReadOptions { skips_bad_rows: true, ..ReadOptions::default() };
+    let document_column = path.file_stem().filter(|stem| *stem == "document").map(|_| "text".to_owned());
+    let options = ReadOptions { skips_bad_rows: true, document_column, ..ReadOptions::default() };
     let file = open(&listing.groups[0], &options, &spill)?.fragment;
     let schema = file.schema();
     let columns: Vec<_> = (0..schema.fields().len()).collect();
@@ -65,6 +66,20 @@ fn fuzz_json_lines() {
     fuzz_file("pandas.jsonl", &fixture("pandas.jsonl"), <[u8]>::to_vec);
     let line = r#"{"a": [{"b": NaN, "c": ["\u00e9"]}, null], "d": {"e": [[1], []], "f": true}, "a": []}"#;
     fuzz_file("nested.jsonl", format!("{line}\n{line}\n").as_bytes(), <[u8]>::to_vec);
+}
+
+#[test]
+fn fuzz_json_array() {
+    let array = r#" [{"a": [1, {"b": "],\"\\"}], "c": NaN},
+        {"a": [], "c": 2.5} ] "#;
+    fuzz_file("array.json", array.as_bytes(), <[u8]>::to_vec);
+}
+
+#[test]
+fn fuzz_documents() {
+    fuzz_file("document.txt", "caf\u{e9} au lait\r\n\nthe end".as_bytes(), <[u8]>::to_vec);
+    let header = [20_240_520_u32, 1, 6].map(u32::to_le_bytes).concat();
+    fuzz_file("document.bin", &[header, vec![0; 1012], (0..12).collect()].concat(), <[u8]>::to_vec);
 }
 
 #[test]

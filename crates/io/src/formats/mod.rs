@@ -22,7 +22,9 @@ mod ipc;
 mod json;
 mod npy;
 mod parquet;
+mod plain_text;
 mod tfrecord;
+mod tokens;
 
 pub use self::dispatch::{OpenedFragment, open};
 pub use self::npy::NpyCells;

@@ -41,7 +41,7 @@ impl Listing {
                     )));
                 }
             };
-            let found = listing.without_strays(found, options.held_out);
+            let found = listing.without_strays(found, options);
             if found.is_empty() && !(options.follows && paths.len() > 1) {
                 return Err(Error::data(format!("{shown:?} holds no data files; check the path")));
             }
@@ -67,7 +67,8 @@ impl Listing {
     }
 
     /// Leaves out a directory's notes, and the other of MNIST's two sets.
-    fn without_strays(&mut self, mut files: Vec<ListedFile>, held_out: bool) -> Vec<ListedFile> {
+    fn without_strays(&mut self, mut files: Vec<ListedFile>, options: &ListOptions) -> Vec<ListedFile> {
+        let held_out = options.held_out;
         let having = |start: &str| -> BTreeSet<_> {
             files
                 .iter()
@@ -78,7 +79,7 @@ impl Listing {
         let both = &having("train-images") & &having("t10k-images");
         let other = if held_out { "train-" } else { "t10k-" };
         files.retain(|file @ ListedFile { path, .. }| {
-            let is_note = names::is_note(file.name());
+            let is_note = names::is_note(file.name(), options.reads_documents);
             let is_other = file.name().starts_with(other) && both.contains(file.directory());
             if !file.in_directory || !(is_note || is_other) {
                 return true;

@@ -25,11 +25,12 @@ pub(super) fn is_leftover(name: &str) -> bool {
         || ["Thumbs.db", "desktop.ini"].contains(&name)
 }
 
-/// Whether the file is written for people, as a README is.
-pub(super) fn is_note(name: &str) -> bool {
+/// Whether the file is written for people, as a README is. Among documents, other Markdown files are data.
+pub(super) fn is_note(name: &str, among_documents: bool) -> bool {
     let name = name.to_lowercase();
     let (stem, extension) = name.split_once('.').unwrap_or((&name, "txt"));
-    extension == "md" || (extension == "txt" && ["readme", "license", "licence", "notice"].contains(&stem))
+    let is_about_data = ["readme", "license", "licence", "notice"].contains(&stem);
+    (extension == "md" && !among_documents) || (["md", "txt"].contains(&extension) && is_about_data)
 }
 
 pub(super) fn is_image(name: &str) -> bool {

@@ -75,6 +75,26 @@ def is_causal(model: Any) -> bool:
     return bool(torch.allclose(logits[0, :-1], logits[1, :-1], rtol=1e-5, atol=1e-6))
 
 
+def separates_documents(model: Any) -> bool:
+    """Returns whether a text that starts its positions anew is computed as if it stood alone."""
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        return False
+    ids = torch.tensor([[1, 2, 3, 4, 5, 6, 7]])
+    with torch.no_grad():
+        packed = model.eval()(input_ids=ids, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2, 3]]), use_cache=False).logits
+        alone = model(input_ids=ids[:, 3:], use_cache=False).logits
+    return bool(torch.allclose(packed[:, 3:], alone, rtol=1e-4, atol=1e-4 * float(alone.abs().max())))
+
+
+def document_tokens(name: str, tokenizer: Any) -> dict[str, int]:
+    """A text starts with the tokenizer's own first token if it adds one, and otherwise with the end of another."""
+    if tokenizer.eos_token_id is None:
+        raise Refusal(f"the tokenizer of {name!r} has no end token; save it into a folder with an eos_token")
+    adds_start = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
+    start = tokenizer.bos_token_id if adds_start else tokenizer.eos_token_id
+    return {"start_token_id": start, "eos_token_id": tokenizer.eos_token_id}
+
+
 def load_tokenizer(name: str, task: str) -> Any:
     # Each word is encoded by itself, so byte-level tokenizers must put the space before it back.
     options = {"add_prefix_space": True} if task == "token-classification" else {}
@@ -98,6 +118,17 @@ def longest_input(model: Any, tokenizer: Any) -> int:
     return int(min(positions if positions > 0 else NO_LIMIT, tokenizer.model_max_length, NO_LIMIT))
 
 
+def check_padding(name: str, model: Any, inputs: dict[str, Any]) -> None:
+    """Refuses a model whose result for the last row changes with the padding at its end."""
+    length = inputs["input_ids"].shape[1] - 2
+    alone = {key: value[-1:, :length] if torch.is_tensor(value) else value for key, value in inputs.items()}
+    with torch.no_grad():
+        expected = model.eval()(**alone).logits[0]
+        padded = model(**inputs).logits[-1, : len(expected)]
+    if not torch.allclose(padded, expected, rtol=1e-3, atol=1e-3 * float(expected.abs().max())):
+        raise Refusal(f"{name!r} reads the padding after a text, which would change its results; choose another model")
+
+
 def import_text(name: str, task: str, model: Any, out: Path) -> dict[str, Any]:
     tokenizer = load_tokenizer(name, task)
     config = model.config.get_text_config()
@@ -115,6 +146,13 @@ def import_text(name: str, task: str, model: Any, out: Path) -> dict[str, Any]:
     templated = tokenizer("a").input_ids
     end = templated[-1] if templated and templated[-1] in tokenizer.all_special_ids else None
 
+    settings: dict[str, Any] = {"pad_token_id": pad}
+    packs = task == "causal-lm" and separates_documents(model)
+    if task == "causal-lm":
+        settings |= document_tokens(name, tokenizer) | {"separates_documents": packs}
+        if not packs:
+            note("the model cannot keep packed texts apart, so finetune will give it one text in each row")
+
     def example(rows: int, length: int) -> dict[str, Any]:
         length = min(length, longest)
         lengths = (length - torch.arange(rows)).clamp(min=min(2, length))
@@ -123,15 +161,20 @@ def import_text(name: str, task: str, model: Any, out: Path) -> dict[str, Any]:
         if end is not None:
             ids[torch.arange(rows), lengths - 1] = end
         inputs: dict[str, Any] = {"input_ids": ids.masked_fill(~mask, pad)}
-        if "attention_mask" in arguments:
+        if packs:
+            # transformers finds where documents begin from their positions, but only if there is no mask.
+            inputs["position_ids"] = torch.arange(length) % (torch.arange(rows)[:, None] * 3 + 2)
+        elif "attention_mask" in arguments:
             inputs["attention_mask"] = mask.long()
-        if "token_type_ids" in arguments and "token_type_ids" in tokenizer.model_input_names:
+        if "token_type_ids" in arguments and "token_type_ids" in tokenizer.model_input_names and task != "causal-lm":
             inputs["token_type_ids"] = torch.zeros_like(ids)
         return inputs | ({"use_cache": False} if "use_cache" in arguments else {})
 
+    if task != "causal-lm":
+        check_padding(name, model, example(3, 7))
     limit = export_graphs(model, example, longest, out)
     tokenizer.save_pretrained(out)
-    return {"text": {"max_length": limit, "pad_token_id": pad, "eos_token_id": tokenizer.eos_token_id}}
+    return {"text": {"max_length": limit} | settings}
 
 
 def import_images(name: str, model: Any, module: Any, out: Path) -> dict[str, Any]:

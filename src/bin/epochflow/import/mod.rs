@@ -71,6 +71,9 @@ impl Arguments {
             .iter()
             .try_for_each(|(name, code)| fs::write(work.path().join(name), code))
             .map_err(cannot_write)?;
+        // Ctrl-C then ends only Python, so that the unfinished folder is still removed.
+        signal_hook::flag::register(signal_hook::consts::SIGINT, std::sync::Arc::new(false.into()))
+            .map_err(cannot_write)?;
         let made = work.path().join("model");
 
         let task = self.task.to_possible_value().expect("every task has a name");

@@ -118,7 +118,12 @@ impl DenseParameters {
             let kind = |rule: &Option<UpdateRule>| {
                 rule.map(|rule| (rule.count, std::ptr::from_ref(rule.optimizer).addr()))
             };
-            for stretch in rules[parameters.clone()].chunk_by(|left, right| kind(left) == kind(right)) {
+            let is_whole = |rule: &Option<UpdateRule>| {
+                rule.is_some_and(|rule| rule.optimizer.as_parameter_optimizer().is_some())
+            };
+            for stretch in
+                rules[parameters.clone()].chunk_by(|left, right| kind(left) == kind(right) && !is_whole(left))
+            {
                 let floats = span(&self.ranges, &(first..first + stretch.len()));
                 first += stretch.len();
                 let Some(rule) = stretch[0] else { continue };

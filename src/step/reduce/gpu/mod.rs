@@ -7,6 +7,5 @@
 mod dense;
 mod reducer;
 mod table;
-mod update;
 
 pub(super) use reducer::GpuReducer;

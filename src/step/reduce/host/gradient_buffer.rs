@@ -1,12 +1,14 @@
 //! Where the workers of a process publish their gradients, and from where those leave for other processes.
 
+use std::cmp::Reverse;
 use std::io;
 use std::ops::Range;
 use std::sync::{Arc, RwLock, RwLockReadGuard};
 
 use super::tree::{PartialSum, TileSums};
-use crate::cluster::{MessageWriter, Tag};
+use crate::cluster::{MessageWriter, Tag, Topology};
 use crate::nn::Weights;
+use crate::optim::Assignment;
 
 /// The part of one parameter that lies in a shard.
 pub(super) struct Segment {
@@ -22,8 +24,11 @@ pub(super) type PartialSums = Vec<(usize, Arc<PartialSum>)>;
 pub(super) type Metadata = Vec<(usize, usize)>;
 
 pub(super) struct GradientBuffer {
-    /// The segments of each shard of the flat buffer.
+    /// The segments of each shard of the flat buffer. A parameter that must be updated whole has none in those, but
+    /// is the one segment of a further shard.
     pub(super) segments: Vec<Vec<Segment>>,
+    /// The worker that owns each shard.
+    pub(super) owners: Vec<usize>,
     /// The shards that each parameter lies in. A table lies in none.
     shards: Vec<Vec<usize>>,
     workers: usize,
@@ -40,13 +45,18 @@ pub(super) struct Published {
 }
 
 impl GradientBuffer {
-    pub(super) fn new(weights: &Weights, workers: usize) -> Self {
+    pub(super) fn new(weights: &Weights, assignment: &Assignment, topology: Topology) -> Self {
+        let workers = topology.workers;
+        let world_size = workers * topology.processes;
         let flat = weights.flat();
         let parameters = weights.parameters();
         let mut segments = Vec::new();
         let mut shards = vec![Vec::new(); parameters.len()];
         for (shard, edges) in (0..flat.shards()).map(|shard| (shard, flat.range(shard))) {
-            let dense = parameters.iter().enumerate().filter(|(_, about)| about.table.is_none());
+            let dense = parameters
+                .iter()
+                .enumerate()
+                .filter(|(at, about)| about.table.is_none() && !assignment.is_whole(*at));
             let within = dense.filter_map(|(parameter, about)| {
                 let start = about.range.start.max(edges.start);
                 let end = about.range.end.min(edges.end);
@@ -59,12 +69,26 @@ impl GradientBuffer {
             });
             segments.push(within.inspect(|segment| shards[segment.parameter].push(shard)).collect());
         }
+        let mut owners: Vec<_> = (0..flat.shards()).map(|shard| shard % world_size).collect();
+        let mut whole: Vec<_> = (0..parameters.len())
+            .filter(|&at| assignment.is_whole(at) && !parameters[at].range.is_empty())
+            .collect();
+        whole.sort_by_key(|&at| Reverse(parameters[at].range.len()));
+        let mut loads = vec![0; world_size];
+        for parameter in whole {
+            let len = parameters[parameter].range.len();
+            let owner = (0..world_size).min_by_key(|&worker| loads[worker]).expect("there is a worker");
+            loads[owner] += len;
+            owners.push(owner);
+            shards[parameter].push(segments.len());
+            segments.push(vec![Segment { parameter, in_parameter: 0..len, in_shard: 0..len }]);
+        }
         let published = Published {
             parts: vec![PartialSums::new(); parameters.len()],
             workers: vec![0; parameters.len()],
-            complete: vec![0; flat.shards()],
+            complete: vec![0; segments.len()],
         };
-        Self { segments, shards, workers, published: RwLock::new(published) }
+        Self { segments, owners, shards, workers, published: RwLock::new(published) }
     }
 
     /// Each worker publishes each parameter once a step. Returns the shards that this one completes.

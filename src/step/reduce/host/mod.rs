@@ -8,6 +8,8 @@
 //! 2. When every backward pass is over, a worker sums and updates each of its shards in its process's
 //!    one copy of the weights. It sends the shard to each other process, which receives it in place.
 //! 3. The step is over in a process when its workers have passed a barrier and all other shards have arrived.
+//!
+//! A parameter whose optimizer needs it whole is a shard of its own. Its new weights enter the buffer at that barrier.
 
 mod gradient_buffer;
 mod reducer;

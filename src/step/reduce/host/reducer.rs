@@ -34,16 +34,19 @@ pub(in crate::step::reduce) struct HostReducer {
     roots: Arc<[usize]>,
     /// For each parameter, whether this step has changed it.
     updated: Vec<bool>,
+    /// The new weights of the parameters that this worker has updated whole, by parameter.
+    new_weights: Vec<(usize, Arc<Floats>)>,
 }
 
 impl HostReducer {
     pub(in crate::step::reduce) fn new(context: &StepContext, initial: &InitialState) -> Result<Self> {
         let StepContext { worker, group, weights, .. } = context;
-        let gradients = worker
-            .group
-            .once_per_process(|| Ok(Arc::new(GradientBuffer::new(weights, group.topology.workers))))?;
+        let gradients = worker.group.once_per_process(|| {
+            Ok(Arc::new(GradientBuffer::new(weights, initial.assignment, group.topology)))
+        })?;
         group.receive_weights_in_place(weights.flat());
-        let own = (group.rank..weights.flat().shards()).step_by(group.world_size()).collect();
+        let own =
+            (0..gradients.owners.len()).filter(|&shard| gradients.owners[shard] == group.rank).collect();
         let dense = weights.parameters().iter().filter(|parameter| parameter.table.is_none()).count();
         let mut shards = Shard::all(own, &gradients.segments, dense, initial)?;
         shards.reverse();
@@ -58,6 +61,7 @@ impl HostReducer {
             subtrees: weights.parameters().iter().map(|_| Subtrees::default()).collect(),
             roots: Arc::default(),
             updated: vec![false; weights.parameters().len()],
+            new_weights: Vec::new(),
         })
     }
 
@@ -67,7 +71,7 @@ impl HostReducer {
 
     /// Returns the process of a shard's owner, if that is not this one.
     fn remote_owner(&self, shard: usize) -> Option<usize> {
-        Some(self.group.process_of(shard % self.group.world_size()))
+        Some(self.group.process_of(self.gradients.owners[shard]))
             .filter(|&process| process != self.group.topology.process)
     }
 
@@ -101,17 +105,71 @@ impl HostReducer {
             if self.group.topology.processes == 1 { usize::MAX } else { tch::get_num_threads() as usize };
         let failure = OnceLock::new();
         for shards in shards.chunks_mut(at_once) {
-            for shard in &mut *shards {
-                for sender in shard.senders.drain(..) {
-                    let message = self.group.receive(sender, self.tag(MessageKind::Gradient, shard.index))?;
-                    shard.messages.push((message.metadata()?, message));
-                }
-            }
+            shards.iter_mut().try_for_each(|shard| self.receive_gradients(shard))?;
             for_each_in_parallel(shards.iter_mut().collect(), |shard| {
                 drop(catch(|| work(shard)).map_err(|error| failure.set(error)))
             });
         }
         failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    fn receive_gradients(&self, shard: &mut Shard) -> Result<()> {
+        for sender in shard.senders.drain(..) {
+            let message = self.group.receive(sender, self.tag(MessageKind::Gradient, shard.index))?;
+            shard.messages.push((message.metadata()?, message));
+        }
+        Ok(())
+    }
+
+    /// Returns the parameter that is all of a shard, if it is one that must be updated whole.
+    fn whole_parameter(&self, shard: usize) -> Option<usize> {
+        (shard >= self.weights.flat().shards()).then(|| self.gradients.segments[shard][0].parameter)
+    }
+
+    /// Updates whole parameters and sends them off. They take turns, so each has all threads whoever owns it.
+    fn update_whole(
+        &self,
+        shards: &mut [Shard],
+        rules: &[Option<UpdateRule>],
+    ) -> Result<Vec<(usize, Arc<Floats>)>> {
+        let mut changed = Vec::new();
+        for shard in shards {
+            self.receive_gradients(shard)?;
+            let segments = &self.gradients.segments[shard.index];
+            let parameter = segments[0].parameter;
+            let Some(rule) = rules[parameter] else { continue };
+            let before = self.weights.flat().copy_of(self.weights.parameters()[parameter].range.clone());
+            let after = Arc::new(shard.update_whole(segments, &self.gradients.published(), rule, &before)?);
+            let tag = self.tag(MessageKind::Parameter, shard.index);
+            for process in self.group.other_processes() {
+                let after = after.clone();
+                self.group.send(process, move |writer| writer.send(tag, &(), &[&after]));
+            }
+            changed.push((parameter, after));
+        }
+        Ok(changed)
+    }
+
+    /// Waits for the weights that other processes have changed, and writes whole parameters into the flat buffer.
+    ///
+    /// Those come last, since a shard that arrives in place brings its sender's old values of them.
+    fn receive_weights(&self, own: Vec<Vec<(usize, Arc<Floats>)>>) -> Result<()> {
+        let write = |parameter: usize, values: &[f32]| {
+            self.weights.flat().copy_in(self.weights.parameters()[parameter].range.start, values)
+        };
+        // The first shards are the last to be sent, so this sleeps about once for each process.
+        for shard in (0..self.gradients.segments.len()).filter(|&shard| self.has_changed(shard)) {
+            let Some(process) = self.remote_owner(shard) else { continue };
+            match self.whole_parameter(shard) {
+                Some(parameter) => write(
+                    parameter,
+                    self.group.receive(process, self.tag(MessageKind::Parameter, shard))?.floats(),
+                ),
+                None => drop(self.group.receive(process, self.tag(MessageKind::Weights, shard))?),
+            }
+        }
+        own.iter().flatten().for_each(|(parameter, values)| write(*parameter, values));
+        Ok(())
     }
 
     fn with_shards<R>(&mut self, work: impl FnOnce(&Self, &mut [Shard]) -> R) -> R {
@@ -196,7 +254,9 @@ impl Reducer for HostReducer {
 
     fn update(&mut self, rules: &[Option<UpdateRule>]) -> Result<()> {
         self.updated.iter_mut().zip(rules).for_each(|(updated, rule)| *updated = rule.is_some());
-        self.with_shards(|this, shards| {
+        self.new_weights = self.with_shards(|this, shards| {
+            let (whole, shards) = shards
+                .split_at_mut(shards.partition_point(|shard| this.whole_parameter(shard.index).is_some()));
             this.each_shard(shards, |shard| {
                 let flat = this.weights.flat();
                 let index = shard.index;
@@ -214,7 +274,8 @@ impl Reducer for HostReducer {
                     });
                 }
                 Ok(())
-            })
+            })?;
+            this.update_whole(whole, rules)
         })?;
         if self.tables_have_changed() {
             let changed = Arc::new(self.tables.update(&self.gradients.published(), rules)?);
@@ -243,15 +304,10 @@ impl Reducer for HostReducer {
                 )?;
             }
         }
-        self.group.local_barrier((), |_, _| {
+        let new_weights = std::mem::take(&mut self.new_weights);
+        self.group.local_barrier(new_weights, |own, _| {
             self.gradients.clear();
-            // The first shards are the last to be sent, so this sleeps about once for each process.
-            for shard in (0..self.gradients.segments.len()).filter(|&shard| self.has_changed(shard)) {
-                if let Some(process) = self.remote_owner(shard) {
-                    self.group.receive(process, self.tag(MessageKind::Weights, shard))?;
-                }
-            }
-            Ok(())
+            self.receive_weights(own)
         })?;
         self.shards.iter_mut().for_each(|shard| shard.messages.clear());
         self.tables.messages.clear();

@@ -7,6 +7,7 @@ use super::squares::SumOfSquares;
 use super::tree::TileSums;
 use crate::Result;
 use crate::cluster::Message;
+use crate::device::Floats;
 use crate::step::reduce::initial_state::InitialState;
 use crate::step::reduce::reducer::{SliceState, UpdateRule};
 
@@ -27,16 +28,18 @@ impl Shard {
         parameters: usize,
         initial: &InitialState,
     ) -> Result<Vec<Self>> {
-        let mut own = indices.iter().flat_map(|&index| &segments[index]).peekable();
-        let mut states = Vec::new();
-        for parameter in 0..parameters {
-            let of_parameter = std::iter::from_fn(|| own.next_if(|segment| segment.parameter == parameter));
-            let slices: Vec<_> = of_parameter.map(|segment| segment.in_parameter.clone()).collect();
-            states.extend(initial.states(parameter, &slices)?);
+        let mut slices = vec![Vec::new(); parameters];
+        for segment in indices.iter().flat_map(|&index| &segments[index]) {
+            slices[segment.parameter].push(segment.in_parameter.clone());
         }
-        let mut states = states.into_iter();
+        let states = slices
+            .iter()
+            .enumerate()
+            .map(|(parameter, slices)| Ok(initial.states(parameter, slices)?.into_iter()));
+        let mut states = states.collect::<Result<Vec<_>>>()?;
         let shard = |index: usize| {
-            let state = states.by_ref().take(segments[index].len()).collect();
+            let state =
+                segments[index].iter().filter_map(|segment| states[segment.parameter].next()).collect();
             Self { index, state, senders: Vec::new(), messages: Vec::new() }
         };
         Ok(indices.into_iter().map(shard).collect())
@@ -70,6 +73,18 @@ impl Shard {
             }
         }
         Ok(())
+    }
+
+    /// Updates a shard that is one whole parameter, and returns its new weights.
+    pub(super) fn update_whole(
+        &mut self,
+        segments: &[Segment],
+        published: &Published,
+        rule: UpdateRule,
+        weights: &[f32],
+    ) -> Result<Floats> {
+        let messages = std::mem::take(&mut self.messages);
+        rule.apply_to_parameter(&addends(&messages, segments, published)[0], weights, &mut self.state[0])
     }
 
     pub(super) fn state(&self, segments: &[Segment]) -> impl Iterator<Item = SliceState> {

@@ -1,8 +1,10 @@
-//! An optimizer's step on a slice of weights or on scattered rows, a tile at a time.
+//! An optimizer's step on a slice of weights or on scattered rows, a tile at a time, or on a whole parameter.
+
+use tch::Tensor;
 
 use super::tree::{Addends, TILE, TileSums};
 use crate::Result;
-use crate::device::all_finite;
+use crate::device::{Floats, all_finite};
 use crate::nn::{Rows, RowsRef};
 use crate::optim::Update;
 use crate::step::reduce::reducer::UpdateRule;
@@ -15,7 +17,7 @@ impl UpdateRule<'_> {
         state: &mut [&mut [f32]],
         scaled: &mut Vec<f32>,
     ) -> Result<()> {
-        let Self { optimizer, count, learning_rate, scale, .. } = *self;
+        let Self { optimizer, count, learning_rate, scale, ema, .. } = *self;
         if !all_finite(gradient) {
             return Err(self.non_finite());
         }
@@ -24,7 +26,14 @@ impl UpdateRule<'_> {
             scaled.extend(gradient.iter().map(|value| value * scale));
         }
         let gradient = if scale == 1.0 { gradient } else { scaled };
+        let (state, average) = state.split_at_mut(state.len() - usize::from(ema.is_some()));
         optimizer.update(Update { weights, gradient, state, count, learning_rate });
+        if let Some(gain) = ema.map(|gain| gain as f32) {
+            average[0]
+                .iter_mut()
+                .zip(weights)
+                .for_each(|(average, weight)| *average += (*weight - *average) * gain);
+        }
         Ok(())
     }
 
@@ -46,6 +55,31 @@ impl UpdateRule<'_> {
             self.apply(gradient, weights, &mut tiles, &mut scaled)?;
         }
         Ok(())
+    }
+
+    /// Updates a whole parameter, and returns its new weights.
+    pub(super) fn apply_to_parameter(
+        &self,
+        addends: &Addends,
+        weights: &[f32],
+        state: &mut [Vec<f32>],
+    ) -> Result<Floats> {
+        let mut gradient = Vec::with_capacity(weights.len());
+        let mut sums = TileSums::of(addends);
+        while let Some(tile) = sums.next_tile() {
+            gradient.extend_from_slice(tile);
+        }
+        if !all_finite(&gradient) {
+            return Err(self.non_finite());
+        }
+        let mut weights = Tensor::f_from_slice(weights)?;
+        let mut entries =
+            state.iter().map(|entry| Tensor::f_from_slice(entry)).collect::<Result<Vec<_>, _>>()?;
+        self.apply_to_tensors(Tensor::f_from_slice(&gradient)?, &mut weights, &mut entries)?;
+        for (entry, tensor) in state.iter_mut().zip(entries) {
+            entry.copy_from_slice(&Floats::new(tensor)?);
+        }
+        Floats::new(weights)
     }
 
     /// `weights` and each entry of `state` hold a table's rows from `first` on. Returns the new rows.

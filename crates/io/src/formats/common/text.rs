@@ -1,4 +1,4 @@
-//! A text file as blocks of UTF-8, for CSV and JSON Lines.
+//! A text file as blocks of UTF-8, for CSV, JSON and plain text.
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -66,6 +66,10 @@ impl Text {
         })
     }
 
+    pub(crate) fn is_remote(&self) -> bool {
+        self.blob.is_remote()
+    }
+
     pub(crate) fn is_binary(&self) -> bool {
         let head = &self.head[..self.head.len().min(4096)];
         head.iter().filter(|&&byte| byte < 9 || (14..27).contains(&byte)).count() > 2 + head.len() / 50
@@ -88,8 +92,11 @@ impl Text {
         start.strip_prefix(b"[").unwrap_or(start).trim_ascii_start().starts_with(b"{")
     }
 
-    pub(crate) fn first_character(&self) -> Option<u8> {
-        self.head.trim_ascii_start().first().copied()
+    /// Leaves out the bracket that opens an array, and returns whether the file begins with one.
+    pub(crate) fn skip_opening_bracket(&mut self) -> bool {
+        let Some(rest) = self.head.trim_ascii_start().strip_prefix(b"[") else { return false };
+        self.skip(&self.head.slice(..self.head.len() - rest.len()));
+        true
     }
 
     /// Returns the first whole lines as UTF-8: at least `least` of them, or else the whole file.

@@ -1,4 +1,4 @@
-//! A JSON Lines file as a fragment.
+//! A file of JSON objects as a fragment.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,30 +7,24 @@ use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 
 use super::arrays::RowsBuilder;
 use super::inference::{Counter, Shape, Totals};
+use super::records::{Ending, Layout};
 use super::values::Object;
 use crate::columns::NameSet;
-use crate::formats::common::{NOT_UTF8, Text, whole_lines};
+use crate::formats::common::{NOT_UTF8, Text};
 use crate::fragment::{Decoded, Fragment, ReadState, RowGroup, first_bad_row};
 use crate::limits::COLUMNS;
 use crate::options::ReadOptions;
 use crate::schema::leaves;
 use crate::{Error, Result};
 
-pub(crate) struct JsonLinesFile {
+pub(crate) struct JsonFile {
     text: Text,
+    layout: Layout,
     schema: SchemaRef,
     /// The number of values in each block.
     values: Vec<u64>,
     first_bad: Option<usize>,
     fingerprint: u64,
-}
-
-/// Returns the lines that are not blank, each with its offset.
-fn lines(bytes: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
-    let mut start = 0;
-    let ends = memchr::memchr2_iter(b'\n', b'\r', bytes).chain([bytes.len()]);
-    ends.map(move |end| (start, bytes[std::mem::replace(&mut start, end + 1)..end].trim_ascii()))
-        .filter(|(_, line)| !line.is_empty())
 }
 
 /// What the scan finds in one block.
@@ -39,14 +33,16 @@ struct BlockSummary {
     shape: Shape,
     totals: Totals,
     has_bad: bool,
+    ending: Ending,
 }
 
 impl BlockSummary {
     /// Returns a block's row count and its summary.
-    fn of(bytes: &[u8]) -> (u64, Self) {
-        let mut summary = Self::default();
+    fn of(bytes: &[u8], layout: Layout) -> (u64, Self) {
+        let ending = if layout == Layout::Array { Ending::of(bytes) } else { Ending::Open };
+        let mut summary = Self { ending, ..Self::default() };
         let mut rows = 0;
-        for (_, line) in lines(bytes) {
+        for (_, line) in layout.rows(bytes) {
             rows += 1;
             // A line with damaged bytes still counts towards the types and sizes. Reading makes it a bad row.
             match Object::check(&String::from_utf8_lossy(line)) {
@@ -58,34 +54,52 @@ impl BlockSummary {
     }
 }
 
-impl JsonLinesFile {
+impl JsonFile {
     pub(crate) fn open(mut text: Text, options: &ReadOptions) -> Result<Self> {
-        if text.first_character() == Some(b'[') {
-            return Err(Error::data(
-                "is one JSON array; write an object on each line instead, as to_json(orient=\"records\", lines=True) does",
-            ));
-        }
+        let layout = if text.skip_opening_bracket() { Layout::Array } else { Layout::Lines };
+        let mut ending = Ending::Open;
         let mut shape = Shape::default();
         let mut values = Vec::new();
         let mut first_bad = None;
-        let fingerprint = text.scan(whole_lines, BlockSummary::of, |block, found| {
-            shape.merge(&found.shape);
-            first_bad = first_bad.or(found.has_bad.then_some(block));
-            values.push(found.totals.scalars);
-            if shape.size() > COLUMNS {
-                return Err(Error::data(format!(
-                    "its objects have over {COLUMNS} different keys; write such maps as lists"
-                )));
-            }
-            Ok(())
-        })?;
+        let summarise = |bytes: &[u8]| BlockSummary::of(bytes, layout);
+        let fingerprint = text.scan(
+            |bytes| layout.whole_rows(bytes),
+            summarise,
+            |block, found| {
+                let is_blank = found.ending == Ending::Open && found.shape.objects == 0 && !found.has_bad;
+                ending = match ending {
+                    Ending::Open => found.ending,
+                    Ending::Closed if is_blank => Ending::Closed,
+                    _ => Ending::Trailing,
+                };
+                if ending == Ending::Trailing {
+                    return Err(Error::data(
+                        "goes on after a JSON array; write one array of objects, or an object on each line",
+                    ));
+                }
+                shape.merge(&found.shape);
+                first_bad = first_bad.or(found.has_bad.then_some(block));
+                values.push(found.totals.scalars);
+                if shape.size() > COLUMNS {
+                    return Err(Error::data(format!(
+                        "its objects have over {COLUMNS} different keys; write such maps as lists"
+                    )));
+                }
+                Ok(())
+            },
+        )?;
+        if layout == Layout::Array && ending == Ending::Open {
+            return Err(Error::data(
+                "its JSON array does not close, so it is cut short or damaged; write the file again",
+            ));
+        }
         let as_text = NameSet::new(&options.text_columns);
         let as_asked = |field: &Arc<Field>| match as_text.contains(field.name()) {
             true => Arc::new(Field::new(field.name(), DataType::Utf8, true)),
             false => field.clone(),
         };
         let schema = Arc::new(Schema::new(shape.fields().iter().map(as_asked).collect::<Fields>()));
-        let file = Self { text, schema, values, first_bad, fingerprint };
+        let file = Self { text, layout, schema, values, first_bad, fingerprint };
         match first_bad {
             Some(block) if shape.objects == 0 => first_bad_row(&file, block),
             _ => Ok(file),
@@ -93,7 +107,7 @@ impl JsonLinesFile {
     }
 }
 
-impl Fragment for JsonLinesFile {
+impl Fragment for JsonFile {
     fn schema(&self) -> SchemaRef {
         self.schema.clone()
     }
@@ -116,7 +130,7 @@ impl Fragment for JsonLinesFile {
         let mut decoded = Decoded::default();
         let mut line_at = self.text.line_finder(group, &bytes);
         let mut rows = RowsBuilder::new(columns.iter().map(|&at| self.schema.fields()[at].clone()).collect());
-        for (row, (offset, line)) in lines(&bytes).enumerate() {
+        for (row, (offset, line)) in self.layout.rows(&bytes).enumerate() {
             let object = str::from_utf8(line).map_err(|_| NOT_UTF8.to_owned()).and_then(Object::check);
             let problem = match (rows.push(object.as_ref().ok())?, object) {
                 (_, Err(problem)) => format!(" {problem}"),

@@ -1,4 +1,4 @@
-//! JSON Lines: an object on each line, whose keys are the columns.
+//! JSON objects, on a line each or in one array. Their keys are the columns.
 //!
 //! Opening reads the whole file once. As in CSV, a column has the type of most of its values.
 
@@ -6,6 +6,7 @@ mod arrays;
 mod file;
 mod inference;
 mod keys;
+mod records;
 mod values;
 
-pub(super) use self::file::JsonLinesFile;
+pub(super) use self::file::JsonFile;

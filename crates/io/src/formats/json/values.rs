@@ -121,7 +121,7 @@ impl<'a> Object<'a> {
             Ok(_) => "it is another kind of value".to_owned(),
             Err(cause) => cause.to_string().replace("at line 1 column", "at byte"),
         };
-        Err(format!("is not a JSON object ({problem}): {}; write one object on each line", excerpt(line)))
+        Err(format!("is not a JSON object ({problem}): {}; write one object for each row", excerpt(line)))
     }
 
     pub(super) fn feed(&self, sink: impl Sink) {

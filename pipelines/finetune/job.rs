@@ -1,0 +1,158 @@
+//! What the arguments and the imported model make of the data and of the optimizer.
+
+use epochflow::data::{Fit, Packing, Tokenizer, TooLong};
+use epochflow::optim::schedule::Decay;
+use epochflow::prelude::*;
+
+use crate::arguments::Arguments;
+use crate::imported::{Imported, PRETRAINED, Task};
+use crate::labels::{self, HeldOut};
+use crate::network::Lora;
+
+pub const EPOCHS: u64 = 3;
+/// Packing fills every sequence, so the default length is at most this, whatever the model allows.
+const PACKED_LENGTH: usize = 1024;
+
+/// What the data, the model and the result are made from.
+pub struct Job {
+    pub imported: Imported,
+    pub input: Vec<String>,
+    /// A language model has no labels.
+    pub label: Option<String>,
+    pub held_out: Vec<HeldOut>,
+    pub tokenizer: Option<Tokenizer>,
+    pub max_length: usize,
+    pub too_long: TooLong,
+    pub packs: bool,
+    pub lora: Lora,
+}
+
+impl Job {
+    pub fn new(arguments: &Arguments) -> Result<Self> {
+        let flags = &arguments.flags;
+        let mut imported = Imported::read(&arguments.model)?;
+        // The classes are those of the head that the run starts from, or that it has trained.
+        let start = flags
+            .init_weights
+            .iter()
+            .map(|path| if path.is_dir() { path } else { path.parent().unwrap_or(path) });
+        for folder in start.chain(flags.out.as_deref().filter(|_| !flags.trains())) {
+            imported.take_labels_of(folder);
+            imported.take_labels_of(&folder.join(PRETRAINED));
+        }
+        let (input, label) = match imported.task {
+            Task::TextClassification => ("text", Some("label")),
+            Task::TokenClassification => ("tokens", Some("ner_tags")),
+            Task::CausalLm => ("text", None),
+            Task::ImageClassification => ("image", Some("label")),
+        };
+        if arguments.input.len()
+            > if matches!(imported.task, Task::TextClassification | Task::CausalLm) { 2 } else { 1 }
+        {
+            return Err(Error::user(
+                "only text-classification and causal-lm take a second column; give fewer to --input",
+            ));
+        }
+        if label.is_none() && arguments.label.is_some() {
+            return Err(Error::user("a language model learns from the text alone; leave out --label"));
+        }
+        if imported.image.is_some() && (arguments.max_length.is_some() || arguments.batch_tokens.is_some()) {
+            return Err(Error::user("images have no tokens; leave out --max-length and --batch-tokens"));
+        }
+        let limit = imported.text.as_ref().map_or(0, |text| text.max_length);
+        if arguments.max_length.is_some_and(|length| length > limit) {
+            return Err(Error::user(format!(
+                "the model takes at most {limit} tokens; lower --max-length, or leave it out"
+            )));
+        }
+        let may_pack = imported.task == Task::CausalLm && !arguments.no_packing && !arguments.flags.predict;
+        let packs = may_pack && imported.text.as_ref().is_some_and(|text| text.separates_documents);
+        // The later parts of a split completion would lack their prompt.
+        let too_long = if packs && arguments.input.len() < 2 { TooLong::Split } else { TooLong::Truncate };
+        let label = arguments.label.clone().or(label.map(str::to_owned));
+        let sets = flags.eval_set.iter().map(|(_, path)| std::slice::from_ref(path));
+        let held_out = [&flags.eval[..], &flags.test]
+            .into_iter()
+            .chain(sets)
+            .filter(|paths| !paths.is_empty() && !flags.predict);
+        let held_out =
+            held_out.filter_map(|paths| Some(HeldOut::read(paths, label.as_ref()?, imported.task, flags)));
+        Ok(Self {
+            held_out: held_out.collect::<Result<_>>()?,
+            tokenizer: imported.text.as_ref().map(|_| Tokenizer::load(&imported.folder)).transpose()?,
+            imported,
+            packs,
+            too_long: arguments.too_long.unwrap_or(too_long),
+            input: if arguments.input.is_empty() { vec![input.to_owned()] } else { arguments.input.clone() },
+            label,
+            max_length: arguments.max_length.unwrap_or(if packs { limit.min(PACKED_LENGTH) } else { limit }),
+            lora: arguments.lora.clone(),
+        })
+    }
+
+    pub fn pipeline(&self, Arguments { batch_tokens, flags, .. }: &Arguments) -> Result<Pipeline> {
+        if flags.train.is_empty() && (flags.trains() || flags.eval.is_empty() && flags.test.is_empty()) {
+            return Err(Error::user(
+                "there is no data; give --train, or --eval with --evaluate or --predict",
+            ));
+        }
+        let label = self.label.clone().filter(|_| !flags.predict);
+        let mut source = Source::files(&flags.train).columns(self.input.iter().chain(&label));
+        if matches!(self.imported.task, Task::TextClassification | Task::CausalLm) {
+            source = self.input.iter().fold(source, |source, column| source.text(column));
+        }
+        if let ([column], Task::CausalLm) = (&self.input[..], self.imported.task) {
+            source = source.documents(column);
+        }
+        let mut pipeline = Pipeline::read(source);
+        if let Some(label) = label {
+            // The fit pass numbers the column that it counts, so it gets a copy.
+            let copy = move |samples: &Samples| {
+                samples.records_with(labels::COUNTED, labels::discrete(samples, &label)?)
+            };
+            pipeline = pipeline.map(copy).fit(Fit::new().index(labels::COUNTED).including_validation_split());
+        }
+        let pipeline = match &self.imported.image {
+            Some(image) => pipeline.decode_images(&self.input[0], image.pixels()),
+            None => self.tokenized(pipeline)?,
+        };
+        Ok(match batch_tokens {
+            Some(tokens) => pipeline.batch_tokens("input_ids", *tokens),
+            None => pipeline.batch(if self.imported.task == Task::CausalLm { 8 } else { 32 }),
+        })
+    }
+
+    fn tokenized(&self, texts: Pipeline) -> Result<Pipeline> {
+        let mut tokenizer = self.tokenizer.clone().expect("a model that takes no images has a tokenizer");
+        if self.imported.task == Task::CausalLm {
+            tokenizer = tokenizer.without_special_tokens();
+        }
+        if !self.packs {
+            let tokenizer = tokenizer.max_length(self.max_length, self.too_long);
+            return Ok(texts.tokenize(&tokenizer, &self.input).micro_batches_by_length("input_ids"));
+        }
+        let [start, end] = self.imported.start_and_end()?;
+        let packing = Packing::new("input_ids", self.max_length as u64, end)
+            .start_token(start)
+            .best_fit()
+            .too_long(self.too_long);
+        let packing = if self.input.len() == 2 { packing.loss_mask("token_type_ids") } else { packing };
+        Ok(texts.tokenize(&tokenizer, &self.input).pack(packing))
+    }
+
+    pub fn recipe(&self, Arguments { freeze, no_decay, flags, .. }: &Arguments) -> Recipe {
+        let epochs = flags.epochs.unwrap_or(EPOCHS).max(1) as f64;
+        let schedule = match flags.steps {
+            Some(steps) => Decay::linear(Length::Steps(steps.max(1))).warmup(Length::Steps(steps / 10)),
+            None => Decay::linear(Length::Epochs(epochs)).warmup(Length::Epochs(epochs / 10.0)),
+        };
+        let rate = if self.lora.is_on() { 3e-4 } else { 5e-5 };
+        let mut recipe =
+            Recipe::new(Adam::adamw(rate, 0.01)).schedule(schedule).clip_norm(1.0).no_decay(no_decay);
+        if self.lora.is_on() {
+            let adapters = recipe.freeze("*").unfreeze("*lora_?.*");
+            recipe = self.imported.head.iter().fold(adapters, |recipe, name| recipe.unfreeze(name));
+        }
+        freeze.iter().fold(recipe, |recipe, pattern| recipe.freeze(pattern))
+    }
+}
