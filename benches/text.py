@@ -103,7 +103,7 @@ class Bench:
             pq.write_table(table, tables / f"{at}.parquet", row_group_size=1000)
 
         def ours(path: Path) -> Callable[[], float]:
-            flags = ["--train", path, "--input", "input_ids", "-w", 2]
+            flags = ["--train", path, "--input", "input_ids", "--cache-mb", 0, "-w", 2]
             return lambda: tokens.size / float(measured(self.folder, PACK, *flags)[0])
 
         def theirs(processes: int) -> Callable[[], float]:

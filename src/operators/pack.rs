@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use timely::dataflow::StreamVec;
@@ -19,12 +20,15 @@ use super::stages::numbered;
 use super::stash::{Stash, earliest, time_of};
 use super::stream::{SampleStream, Sealed, Time};
 use crate::data::{Documents, Packing, Segments};
+use crate::device::release_freed_memory;
 use crate::order::{Key, emptiest};
 use crate::state::KeyedState;
 use crate::{Error, Result, Samples};
 
 /// The most sequences that wait for the next window's documents. It shapes the sequences, so it must not change.
 const MOST_UNFINISHED: usize = 32;
+/// Freed memory is given back at most this often, since its pages must then be faulted in again.
+const RELEASE_INTERVAL: Duration = Duration::from_millis(500);
 /// The key of the unfinished sequences in the operator's state. Worker 0 owns it.
 const UNFINISHED: u64 = 0;
 
@@ -53,9 +57,15 @@ impl<'scope> Pack<'scope> for SampleStream<'scope> {
 
         let mut joiner = Joiner { unfinished, state, key: flow.spec.plan.key(), training: flow.trains() };
         let ledger = flow.ledger();
+        let mut released = Instant::now();
         offload(collect_windows(parts), "Join", "join", move |(time, parts)| {
             let sequences = joiner.join(time, parts)?;
             sequences.iter().for_each(|chunk| ledger.packed(chunk));
+            // A window passes through the heaps of several threads, each of which would keep its own peak.
+            if released.elapsed() >= RELEASE_INTERVAL {
+                release_freed_memory();
+                released = Instant::now();
+            }
             Ok(sequences)
         })
     }
@@ -170,7 +180,16 @@ impl Layout {
             let [first, end] = [0, 1]
                 .map(|next| pieces.partition_point(|piece| piece.item < chunk_starts[chunk.index + next]));
             let mut documents = Documents::new(&chunk.samples, &self.packing)?;
-            let mut by_owner = BTreeMap::new();
+            let mut sizes = BTreeMap::<_, (usize, u64)>::new();
+            for piece in &pieces[first..end] {
+                let (count, tokens) = sizes.entry(owners[piece.sequence]).or_default();
+                *count += 1;
+                *tokens += piece.len;
+            }
+            let mut by_owner: BTreeMap<_, _> = sizes
+                .into_iter()
+                .map(|(owner, (count, tokens))| (owner, documents.room_for(count, tokens)))
+                .collect();
             for piece in &pieces[first..end] {
                 documents.take(
                     piece.len,

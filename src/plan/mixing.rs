@@ -1,6 +1,5 @@
 //! How much each epoch of a mixture takes of each source.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::builder::{Plan, Selection};
@@ -8,8 +7,6 @@ use crate::data::{Shares, StoppingStrategy};
 use crate::order::{Draw, Quota, SampleOrder, SourceBlocks, mixed_windows, quotas};
 use crate::{Error, Result};
 
-/// The tokens in this much of each source are counted.
-const COUNTED_BYTES: u64 = 32 << 20;
 /// Each worker holds an epoch's draws, so repeats may add only so many.
 const MOST_REPEATED_BLOCKS: u64 = 1 << 20;
 
@@ -39,40 +36,6 @@ impl Plan {
         let sources: Vec<_> = self.manifest.source_blocks().collect();
         let totals = sources.iter().map(|blocks| extents[blocks.clone()].iter().sum()).collect();
         Some(Mixer { shares, sources, extents, totals })
-    }
-
-    /// Returns the blocks whose tokens a mixture counts, in ascending order.
-    pub(crate) fn blocks_to_count(&self) -> Vec<u32> {
-        let bytes = self.manifest.block_bytes();
-        let mut chosen = Vec::new();
-        for blocks in self.manifest.source_blocks() {
-            let shuffled =
-                self.key().named("counted blocks").with(blocks.start as u64).permutation(blocks.len() as u32);
-            let mut before = 0;
-            chosen.extend(shuffled.into_iter().map(|at| at + blocks.start as u32).take_while(|&block| {
-                let has_room = before < COUNTED_BYTES;
-                before += bytes[block as usize];
-                has_room
-            }));
-        }
-        chosen.sort_unstable();
-        chosen
-    }
-
-    /// Takes the tokens of the [counted blocks](Self::blocks_to_count), and estimates those of the others.
-    pub(crate) fn set_block_tokens(&mut self, counted: &BTreeMap<u32, u64>) {
-        let bytes = self.manifest.block_bytes();
-        let mut tokens = Vec::with_capacity(bytes.len());
-        for blocks in self.manifest.source_blocks() {
-            let own = || counted.range(blocks.start as u32..blocks.end as u32);
-            let counted_bytes: u64 = own().map(|(&block, _)| bytes[block as usize]).sum();
-            let per_byte = own().map(|(_, tokens)| tokens).sum::<u64>() as f64 / counted_bytes.max(1) as f64;
-            let estimate = |block: usize| ((bytes[block] as f64 * per_byte) as u64).max(1);
-            tokens.extend(
-                blocks.map(|block| counted.get(&(block as u32)).copied().unwrap_or_else(|| estimate(block))),
-            );
-        }
-        self.block_tokens = Some(tokens.into());
     }
 
     /// Refuses a mixture that cannot be drawn, and returns a warning for each way in which it leaves out or repeats data.

@@ -7,9 +7,11 @@ mod mixing;
 mod settings;
 mod sizes;
 mod spec;
+mod token_counts;
 
 pub use builder::Plan;
 pub(crate) use builder::Selection;
 pub(crate) use epoch::EpochPlan;
 pub(crate) use settings::Settings;
 pub(crate) use spec::{DataflowSpec, Purpose, Restore};
+pub(crate) use token_counts::TokenCounts;

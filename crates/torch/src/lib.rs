@@ -49,7 +49,7 @@ pub use host::{all_finite, keep_freed_memory, lower_thread_priority, release_fre
 pub use intercept::{BatchNormCall, GpuGeneratorLock, intercept, replay_key, without_batch_norm_handler};
 pub use libraries::loaded_library;
 pub use matrix::{Aligned, Matrix};
-pub use memory::{Floats, bytes_of, overwrite, tensor_from_bytes};
+pub use memory::{Floats, bytes_of, long_tensor, overwrite, tensor_from_bytes};
 pub use nccl::Nccl;
 pub use operator::{Formal, Operator, Value};
 pub use product::product;

@@ -67,6 +67,18 @@ pub fn tensor_from_bytes(bytes: &[u8], shape: &[i64], kind: Kind) -> Result<Tens
     Ok(tensor)
 }
 
+/// Returns a new `Int64` tensor of zeros that `fill` has written into. That spares the copy of `Tensor::from_slice`.
+pub fn long_tensor(shape: &[i64], fill: impl FnOnce(&mut [i64]) -> Result<()>) -> Result<Tensor> {
+    let tensor = Tensor::f_empty(shape, (Kind::Int64, Device::Cpu))?;
+    let start = start_of::<i64>(&tensor).as_ptr();
+    // SAFETY: the tensor is contiguous, no one else has it yet, and its elements are set before they are lent out.
+    fill(unsafe {
+        start.write_bytes(0, tensor.numel());
+        slice::from_raw_parts_mut(start, tensor.numel())
+    })?;
+    Ok(tensor)
+}
+
 /// Replaces the contents of a contiguous CPU tensor, unseen by autograd.
 ///
 /// This relies on the [step protocol](crate#the-step-protocol): no other thread may be using the tensor.

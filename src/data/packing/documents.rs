@@ -167,6 +167,12 @@ impl<'a> Documents<'a> {
         })
     }
 
+    /// Returns empty segments with room for so many `pieces` of `tokens` in all.
+    pub(crate) fn room_for(&self, pieces: usize, tokens: u64) -> Segments {
+        let segments = pieces + self.spans.len().min(tokens as usize);
+        Segments::with_capacity(segments, (tokens as usize + segments) * self.tokens.width)
+    }
+
     /// Moves the next `len` targets into `segments`, for the sequence of this number.
     pub(crate) fn take(&mut self, mut len: u64, sequence: usize, segments: &mut Segments) {
         let width = self.tokens.width;

@@ -8,7 +8,7 @@ use tch::Tensor;
 use super::segments::{DOCUMENTS, FIELDS, INPUT_IDS, LABELS, LOSS_MASK, Segment};
 use super::tokens::{TokenColumn, TokenSum};
 use crate::data::samples::Samples;
-use crate::device::upload;
+use crate::device::{long_tensor, upload};
 use crate::{Error, ErrorKind, Result};
 
 /// PyTorch's cross-entropy leaves out a target of this value.
@@ -67,37 +67,52 @@ impl Samples {
         let segments = SegmentColumn::of(self)?;
         let columns = [TokenColumn::new(self, INPUT_IDS, 0)?, TokenColumn::new(self, LABELS, 0)?];
         let length = (0..self.len()).map(|row| columns[1].range(row).len()).fold(1, usize::max);
-        let [mut inputs, mut labels, mut positions, mut documents] =
-            [0, IGNORED, 0, -1].map(|padding| vec![padding; self.len() * length]);
         for row in 0..self.len() {
             let packed: u64 = segments.row(row).map(|segment| segment.length).sum();
-            for (column, values) in columns.iter().zip([&mut inputs, &mut labels]) {
-                let tokens = column.row(row);
-                if tokens.len() as u64 != packed {
-                    return Err(self.changed_length(row, tokens.len(), packed));
-                }
-                let mut places = values[row * length..].iter_mut();
-                tokens.for_each(|token| *places.next().expect("the longest row fits") = token);
-            }
-            let mut start = row * length;
-            for (document, segment) in (0..).zip(segments.row(row)) {
-                let places = start..start + segment.length as usize;
-                start = places.end;
-                documents[places.clone()].fill(document);
-                positions[places].iter_mut().zip(0..).for_each(|(place, position)| *place = position);
+            let mut lengths = columns.iter().map(|column| column.range(row).len());
+            if let Some(found) = lengths.find(|&found| found as u64 != packed) {
+                return Err(self.changed_length(row, found, packed));
             }
         }
-        self.ignore_masked(&mut labels, length)?;
-        let tensor = |values: Vec<i64>| {
-            upload(Tensor::f_from_slice(&values)?.f_view([-1, length as i64])?, self.device())
+        let tensor = |fill: &dyn Fn(&mut [i64]) -> Result<()>| {
+            upload(long_tensor(&[self.len() as i64, length as i64], fill)?, self.device())
         };
-        let labels = tensor(labels)?;
+        let tokens = |column: &TokenColumn, padding: i64, values: &mut [i64]| {
+            for (row, places) in values.chunks_mut(length).enumerate() {
+                let (own, rest) = places.split_at_mut(column.range(row).len());
+                column.row(row).widen_into(own);
+                rest.fill(padding);
+            }
+        };
+        let by_segment = |padding: i64, fill: fn(&mut [i64], i64)| {
+            tensor(&|values| {
+                for (row, mut places) in values.chunks_mut(length).enumerate() {
+                    for (document, segment) in (0..).zip(segments.row(row)) {
+                        fill(
+                            places.split_off_mut(..segment.length as usize).expect("the lengths agree"),
+                            document,
+                        );
+                    }
+                    places.fill(padding);
+                }
+                Ok(())
+            })
+        };
+        let labels = tensor(&|values| {
+            tokens(&columns[1], IGNORED, values);
+            self.ignore_masked(values, length)
+        })?;
         Ok(Packed {
-            input_ids: tensor(inputs)?,
+            input_ids: tensor(&|values| {
+                tokens(&columns[0], 0, values);
+                Ok(())
+            })?,
             mask: labels.f_ne(IGNORED)?,
             labels,
-            position_ids: tensor(positions)?,
-            document_ids: tensor(documents)?,
+            position_ids: by_segment(0, |places, _| {
+                places.iter_mut().zip(0..).for_each(|(place, at)| *place = at)
+            })?,
+            document_ids: by_segment(-1, <[i64]>::fill)?,
         })
     }
 

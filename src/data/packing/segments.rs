@@ -57,6 +57,11 @@ pub(super) struct SegmentRef<'a> {
 }
 
 impl Segments {
+    /// Growing by steps would copy the tokens several times, and leave holes of many sizes in the heap.
+    pub(super) fn with_capacity(segments: usize, bytes: usize) -> Self {
+        Self { segments: Vec::with_capacity(segments), tokens: Vec::with_capacity(bytes), ..Self::default() }
+    }
+
     /// `more_labels` follow those of the segment.
     pub(super) fn push(&mut self, segment: &SegmentRef, more_labels: &[u8]) {
         self.width = segment.first_input.len();

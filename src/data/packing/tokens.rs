@@ -90,8 +90,19 @@ impl Tokens<'_> {
         Self { bytes: &self.bytes[start..end], ..self }
     }
 
+    pub(super) fn widen_into(self, places: &mut [i64]) {
+        fn widen<const WIDTH: usize>(bytes: &[u8], places: &mut [i64], value: impl Fn([u8; WIDTH]) -> i64) {
+            places.iter_mut().zip(bytes.as_chunks().0).for_each(|(place, &token)| *place = value(token));
+        }
+        match self.width {
+            1 => widen(self.bytes, places, |[token]| token.into()),
+            2 => widen(self.bytes, places, |token| u16::from_le_bytes(token).into()),
+            _ => widen(self.bytes, places, |token| i32::from_le_bytes(token).into()),
+        }
+    }
+
     #[inline]
-    pub(super) fn for_each(self, mut take: impl FnMut(i64)) {
+    fn for_each(self, mut take: impl FnMut(i64)) {
         match self.width {
             1 => self.bytes.iter().for_each(|&token| take(token.into())),
             2 => self.bytes.as_chunks().0.iter().for_each(|&token| take(u16::from_le_bytes(token).into())),

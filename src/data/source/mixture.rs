@@ -32,7 +32,7 @@ impl Mixture {
 
     /// Starts a mixture whose weights are shares of the tokens that are [packed](crate::Pipeline::pack).
     ///
-    /// A pass before training counts the tokens in up to 32 MiB of each source. Those of the rest are estimated from its size.
+    /// Before training, the tokens of a random sample of each source are counted, and the rest are estimated from its size.
     pub fn by_tokens() -> Self {
         Self { sources: Vec::new(), shares: Shares { counts_tokens: true, ..Shares::default() } }
     }

@@ -1,4 +1,4 @@
-//! Prepares the mixtures before the first step. One by tokens needs a pass that counts some of its blocks.
+//! Prepares the mixtures before the first step. One by tokens needs passes that count some of its blocks.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -10,7 +10,7 @@ use crate::Result;
 use crate::cluster::WorkerContext;
 use crate::data::Fitted;
 use crate::operators::{build_dataflow, count_tokens};
-use crate::plan::{DataflowSpec, Plan, Purpose, Selection};
+use crate::plan::{DataflowSpec, Plan, Purpose, Selection, TokenCounts};
 use crate::run::api::Pipeline;
 
 /// Returns warnings about the data that the epochs leave out or repeat. All workers must call it.
@@ -20,11 +20,15 @@ pub(super) fn prepare(
     plan: &mut Plan,
     fitted: &Arc<Fitted>,
 ) -> Result<Vec<String>> {
+    let mut warnings = Vec::new();
     if plan.shares().is_some_and(|shares| shares.counts_tokens) {
-        let counts = count(worker, pipeline, plan, fitted)?;
-        plan.set_block_tokens(&counts);
+        let mut counts = TokenCounts::new(plan);
+        while let blocks @ [_, ..] = &counts.next_blocks()[..] {
+            counts.counted.extend(count(worker, pipeline, plan, fitted, blocks)?);
+        }
+        warnings = counts.apply_to(plan);
     }
-    plan.check_mixture()
+    Ok([plan.check_mixture()?, warnings].concat())
 }
 
 fn count(
@@ -32,10 +36,10 @@ fn count(
     pipeline: &Pipeline,
     plan: &Plan,
     fitted: &Arc<Fitted>,
+    blocks: &[u32],
 ) -> Result<BTreeMap<u32, u64>> {
     let context = WorkerContext::of(worker);
-    let blocks = plan.blocks_to_count();
-    let pass = Plan { selection: Selection::Only(blocks[..].into()), ..one_pass(plan, &Purpose::Fit) };
+    let pass = Plan { selection: Selection::Only(blocks.into()), ..one_pass(plan, &Purpose::Fit) };
     let split = pass.settings.validation_split;
     let own = Arc::new(Mutex::new(BTreeMap::new()));
     let dataflow = worker.next_dataflow_index();
@@ -51,7 +55,7 @@ fn count(
     });
     context.run_to_end(worker, dataflow)?;
     let own = std::mem::take(&mut *own.lock().unwrap());
-    let mut counts: BTreeMap<_, _> = blocks.into_iter().map(|block| (block, 0)).collect();
+    let mut counts: BTreeMap<_, _> = blocks.iter().map(|&block| (block, 0)).collect();
     for (block, tokens) in context.group.all_gather(own)?.iter().flatten() {
         *counts.entry(*block).or_default() += tokens;
     }

@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use super::Key;
 use super::windows::SampleOrder;
 
 /// One reading of a block, or of a part of it.
@@ -71,17 +72,20 @@ pub fn mixed_windows(
     windows
 }
 
+fn shuffle(key: Key, first_block: u32, purpose: u64, repeat: u64, len: usize) -> Vec<u32> {
+    key.named("mixture").with(first_block.into()).with(purpose).with(repeat).permutation(len as u32)
+}
+
+/// Returns a source's blocks in the order in which a shuffled run first draws them.
+pub fn ring_order(key: Key, blocks: Range<u32>) -> impl Iterator<Item = u32> {
+    shuffle(key, blocks.start, 0, 0, blocks.len()).into_iter().map(move |at| blocks.start + at)
+}
+
 /// Returns one source's draws. Each pass over the ring is shuffled by itself, so repeats lie far apart.
 fn draws(order: SampleOrder, epoch: u64, blocks: &SourceBlocks, quota: Quota) -> Vec<Draw> {
     let permutation = |purpose: u64, repeat: u64, len: usize| match order.buffer_rows {
         0 => (0..len as u32).collect(),
-        _ => order
-            .key
-            .named("mixture")
-            .with(blocks.first.into())
-            .with(purpose)
-            .with(repeat)
-            .permutation(len as u32),
+        _ => shuffle(order.key, blocks.first, purpose, repeat, len),
     };
     let ring = permutation(0, 0, blocks.extents.len());
     let total: u64 = blocks.extents.iter().sum();
@@ -108,7 +112,6 @@ fn draws(order: SampleOrder, epoch: u64, blocks: &SourceBlocks, quota: Quota) ->
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::order::Key;
 
     #[test]
     fn an_epoch_ends_with_the_first_source_or_with_the_last() {
