@@ -6,17 +6,18 @@ DATA ?= ../shared/data
 
 # Where `install` puts the programs.
 PREFIX ?= $(HOME)/.local
-PROGRAMS := epochflow epochflow-tools autoencoder classifier wide_and_deep river finetune gpt
+PROGRAMS := epochflow epochflow-tools autoencoder classifier wide_and_deep river finetune gpt resnet
 
 .PHONY: build setup demo install test test-release test-data test-cluster test-adoption test-manual fuzz lint bench
 .NOTPARALLEL:
 
 build: setup
-	cargo build $(CARGO_FLAGS)
+	cargo build $(CARGO_FLAGS) --features all-formats
 
 setup:
 	@$(SETUP)
 
+# It leaves out the formats that take minutes to build.
 demo: setup
 	cargo build $(CARGO_FLAGS) --bin autoencoder
 	target/release/autoencoder -w 2 --epochs 10
@@ -69,7 +70,7 @@ lint:
 
 bench: build
 	@$(SETUP) --tools test models bench --petastorm
-	cargo build $(CARGO_FLAGS) --example bench_table --example bench_step --example bench_tokens
+	cargo build $(CARGO_FLAGS) --features all-formats --example bench_table --example bench_step --example bench_tokens --example bench_images
 	.venv/bin/python benches/loading.py --petastorm .venv-petastorm/bin/python
 	.venv/bin/python benches/checkpoints.py --mnist "$(DATA)/mnist"
 	.venv/bin/python benches/run.py --mnist "$(DATA)/mnist"
@@ -79,4 +80,5 @@ bench: build
 	.venv/bin/python benches/workloads.py
 	.venv/bin/python benches/fine_tuning.py --banking77 "$(DATA)/banking77"
 	.venv/bin/python benches/text.py --data "$(DATA)"
+	.venv/bin/python benches/images.py
 	.venv/bin/python benches/growth.py

@@ -1,21 +1,20 @@
 //! Labelled images of 28 × 28 grey pixels: their columns, and the built-in ones.
 
+#[path = "fashion_mnist.rs"]
+mod fashion_mnist;
+
 use std::fmt;
 
-use bytes::Bytes;
 use clap::Args;
 use epochflow::data::Pixels;
 use epochflow::prelude::*;
-use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
 pub const PIXELS: i64 = 784;
 pub const CLASSES: i64 = 10;
 
-const BUILT_IN: &[u8] = include_bytes!("data/fashion-mnist.parquet");
-
 #[derive(Args, Clone)]
 pub struct Images {
-    /// 784 values from 0 to 255: a column of lists, vectors, PNG or JPEG, or several columns such as 'pixel*'
+    /// 784 values from 0 to 255: a column of lists, vectors or encoded images, or several columns such as 'pixel*'
     #[arg(long, value_name = "COLUMNS", default_value = "image")]
     image: String,
 
@@ -27,12 +26,8 @@ pub struct Images {
 impl Images {
     /// Reads the files of `--train`, or else the built-in images. Predictions need no labels.
     pub fn read(&self, flags: &Flags) -> Result<Pipeline> {
-        let source = if flags.train.is_empty() {
-            let reader = ParquetRecordBatchReader::try_new(Bytes::from_static(BUILT_IN), 1000);
-            Source::batches(reader.map_err(Error::user)?.collect::<Result<Vec<_>, _>>()?)
-        } else {
-            Source::files(&flags.train)
-        };
+        let source =
+            if flags.train.is_empty() { fashion_mnist::first(6000)? } else { Source::files(&flags.train) };
         let source = source.columns([&self.image].into_iter().chain((!flags.predict).then_some(&self.label)));
         let source = source.expect_width(&self.image, PIXELS).expect_classes(&self.label, CLASSES);
         Ok(Pipeline::read(source).decode_images(&self.image, Pixels::grey(28, 28)))

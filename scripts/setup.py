@@ -28,9 +28,10 @@ TOOLS = {
         "flask-cors",
         "transformers==5.27.1",
         "pillow",
+        # Any other torchvision would bring another torch.
+        "torchvision==0.26.0",
     ],
-    # Any other torchvision would bring another torch.
-    "models": ["torchvision==0.26.0", "timm", "pandas"],
+    "models": ["timm", "pandas"],
     "bench": ["datasets"],
     "lint": ["ruff==0.17.8", "mypy==2.5.0"],
 }

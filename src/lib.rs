@@ -60,6 +60,8 @@ mod manual {
     struct Callbacks;
     #[doc = include_str!("../docs/data.md")]
     struct Data;
+    #[doc = include_str!("../docs/images.md")]
+    struct Images;
     #[doc = include_str!("../docs/operators.md")]
     struct Operators;
     #[doc = include_str!("../docs/pipelines.md")]

@@ -1,6 +1,7 @@
 """What transformers says, as JSON: python hugging_face.py TASK FOLDER [ARGUMENT...]. Each task is a function here."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -86,9 +87,11 @@ def score_rows(path, task, rows):
     if task in ["causal-lm", "completion"]:
         model = load(T.AutoModelForCausalLM, path)
         for row in rows:
-            prompt = tokenizer(row["other"]).input_ids if task == "completion" else []
+            first = row["other"] if task == "completion" else ""
+            joined = tokenizer(first + row["text"]).input_ids
+            prompt = os.path.commonprefix([tokenizer(first).input_ids, joined])
             end = tokenizer.eos_token_id
-            ids = torch.tensor([[end, *prompt, *tokenizer(row["text"]).input_ids, end]])
+            ids = torch.tensor([[end, *joined, end]])
             yield model(input_ids=ids[:, :-1]).logits[0, len(prompt) :], ids[0, 1 + len(prompt) :]
         return
     tags = task == "token-classification"

@@ -6,6 +6,7 @@ use clap::Parser;
 use epochflow::Flags;
 use epochflow::data::TooLong;
 
+use crate::augmentation::Augmentation;
 use crate::network::Lora;
 
 /// Fine-tunes a model from `epochflow import`, and leaves it in RUN/pretrained for from_pretrained.
@@ -53,6 +54,9 @@ pub struct Arguments {
 
     #[command(flatten)]
     pub lora: Lora,
+
+    #[command(flatten)]
+    pub augmentation: Augmentation,
 
     #[command(flatten)]
     pub flags: Flags,

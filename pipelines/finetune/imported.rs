@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use epochflow::data::Pixels;
-use epochflow::nn::Weights;
+use epochflow::nn::{Normalize, Weights};
 use epochflow::prelude::*;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -61,15 +61,15 @@ pub struct Text {
 
 #[derive(Deserialize)]
 pub struct Image {
-    pub channels: u32,
-    pub height: u32,
-    pub width: u32,
+    channels: u32,
+    height: u32,
+    width: u32,
     resize: Resize,
     bicubic: bool,
     /// A pixel becomes `(pixel · scale − mean) / std`.
-    pub scale: f64,
-    pub mean: Vec<f32>,
-    pub std: Vec<f32>,
+    scale: f64,
+    mean: Vec<f64>,
+    std: Vec<f64>,
 }
 
 #[derive(Deserialize)]
@@ -80,6 +80,12 @@ enum Resize {
 }
 
 impl Image {
+    pub fn normalize(&self, vars: &Vars) -> Result<Normalize> {
+        let [mean, std] = [&self.mean, &self.std]
+            .map(|values| values.iter().map(|value| value / (255.0 * self.scale)).collect::<Vec<_>>());
+        Normalize::new(vars, &mean, &std)
+    }
+
     pub fn pixels(&self) -> Pixels {
         let pixels = if self.channels == 1 { Pixels::grey } else { Pixels::rgb }(self.height, self.width);
         let pixels = match self.resize {

@@ -5,6 +5,7 @@ use epochflow::optim::schedule::Decay;
 use epochflow::prelude::*;
 
 use crate::arguments::Arguments;
+use crate::augmentation::Augmentation;
 use crate::imported::{Imported, PRETRAINED, Task};
 use crate::labels::{self, HeldOut};
 use crate::network::Lora;
@@ -25,6 +26,7 @@ pub struct Job {
     pub too_long: TooLong,
     pub packs: bool,
     pub lora: Lora,
+    pub augmentation: Augmentation,
 }
 
 impl Job {
@@ -87,6 +89,7 @@ impl Job {
             label,
             max_length: arguments.max_length.unwrap_or(if packs { limit.min(PACKED_LENGTH) } else { limit }),
             lora: arguments.lora.clone(),
+            augmentation: arguments.augmentation,
         })
     }
 
@@ -98,12 +101,13 @@ impl Job {
         }
         let label = self.label.clone().filter(|_| !flags.predict);
         let mut source = Source::files(&flags.train).columns(self.input.iter().chain(&label));
-        if matches!(self.imported.task, Task::TextClassification | Task::CausalLm) {
-            source = self.input.iter().fold(source, |source, column| source.text(column));
-        }
-        if let ([column], Task::CausalLm) = (&self.input[..], self.imported.task) {
-            source = source.documents(column);
-        }
+        source = match (&self.input[..], self.imported.task) {
+            ([column], Task::CausalLm) => source.documents(column),
+            (columns, Task::TextClassification | Task::CausalLm) => {
+                columns.iter().fold(source, |source, column| source.text(column))
+            }
+            _ => source,
+        };
         let mut pipeline = Pipeline::read(source);
         if let Some(label) = label {
             // The fit pass numbers the column that it counts, so it gets a copy.
@@ -113,7 +117,7 @@ impl Job {
             pipeline = pipeline.map(copy).fit(Fit::new().index(labels::COUNTED).including_validation_split());
         }
         let pipeline = match &self.imported.image {
-            Some(image) => pipeline.decode_images(&self.input[0], image.pixels()),
+            Some(image) => pipeline.decode_images(&self.input[0], self.augmentation.add_to(image.pixels())),
             None => self.tokenized(pipeline)?,
         };
         Ok(match batch_tokens {
@@ -136,8 +140,14 @@ impl Job {
             .start_token(start)
             .best_fit()
             .too_long(self.too_long);
-        let packing = if self.input.len() == 2 { packing.loss_mask("token_type_ids") } else { packing };
-        Ok(texts.tokenize(&tokenizer, &self.input).pack(packing))
+        if self.input.len() == 1 {
+            return Ok(texts.tokenize(&tokenizer, &self.input).pack(packing));
+        }
+        // Packing would cut off the completion, where the tokenizer first cuts a longer prompt.
+        if self.too_long == TooLong::Truncate {
+            tokenizer = tokenizer.max_length(self.max_length.saturating_sub(1), self.too_long);
+        }
+        Ok(texts.tokenize(&tokenizer, &self.input).pack(packing.loss_mask("token_type_ids")))
     }
 
     pub fn recipe(&self, Arguments { freeze, no_decay, flags, .. }: &Arguments) -> Recipe {

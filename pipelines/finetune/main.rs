@@ -1,6 +1,8 @@
 //! Fine-tunes a Hugging Face model that `epochflow import` has prepared, and saves it for `from_pretrained`.
 
 mod arguments;
+#[path = "../augmentation.rs"]
+mod augmentation;
 mod imported;
 mod job;
 mod labels;
@@ -32,6 +34,10 @@ fn run(arguments: Arguments) -> Result<()> {
     let trainer = match flags.predict && job.label.is_none() {
         true => trainer,
         false => trainer.setting("--max-length", format!("{} ({:?})", job.max_length, job.too_long)),
+    };
+    let trainer = match job.imported.image.is_some() && flags.trains() {
+        true => trainer.setting("the augmentation", format!("{:?}", job.augmentation)),
+        false => trainer,
     };
     let trainer = job.label.iter().fold(trainer, |trainer, label| trainer.setting("--label", label));
     let trainer = job

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::fmt;
 use std::sync::Arc;
 
-use epochflow::nn::Exported;
+use epochflow::nn::{Exported, Normalize};
 use epochflow::prelude::*;
 use epochflow::tch::Kind;
 
@@ -71,26 +71,38 @@ impl fmt::Display for Lora {
 
 pub struct Network {
     exported: Exported,
-    job: Arc<Job>,
+    normalize: Option<Normalize>,
+    pub job: Arc<Job>,
 }
 
 impl Network {
     pub fn new(vars: &Vars, job: &Arc<Job>) -> Result<Self> {
         let exported = Exported::load(vars.clone(), &job.imported.folder)?;
-        Ok(Self { exported: job.lora.add_to(exported, vars, &job.imported.head)?, job: job.clone() })
+        let normalize = job.imported.image.as_ref().map(|image| image.normalize(vars)).transpose()?;
+        Ok(Self {
+            exported: job.lora.add_to(exported, vars, &job.imported.head)?,
+            normalize,
+            job: job.clone(),
+        })
+    }
+
+    /// Returns the normalised images, if it takes images.
+    pub fn images(&self, batch: &MicroBatch) -> Result<Option<Tensor>> {
+        self.normalize
+            .as_ref()
+            .map(|normalize| normalize.forward(&batch.tensor(&self.job.input[0])?))
+            .transpose()
+    }
+
+    pub fn logits_of(&self, images: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
+        self.exported.forward(images, batch)
     }
 
     pub fn logits(&self, batch: &MicroBatch) -> Result<Tensor> {
-        let imported = &self.job.imported;
-        if let Some(image) = &imported.image {
-            let shape = [image.channels, image.height, image.width].map(i64::from);
-            let pixels = batch
-                .floats(&self.job.input[0], shape.iter().product())?
-                .view([-1, shape[0], shape[1], shape[2]]);
-            let [mean, std] = [&image.mean, &image.std]
-                .map(|values| Tensor::from_slice(values).view([-1, 1, 1]).to(batch.device()));
-            return self.exported.forward(&((pixels * image.scale - mean) / std), batch);
+        if let Some(images) = self.images(batch)? {
+            return self.logits_of(&images, batch);
         }
+        let imported = &self.job.imported;
         let ([ids, types], mask) = batch.padded(["input_ids", "token_type_ids"])?;
         let missing =
             if imported.task == Task::TextClassification { (SHORTEST - ids.size()[1]).max(0) } else { 0 };

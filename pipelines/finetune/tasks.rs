@@ -45,6 +45,18 @@ impl Model for Classifier {
             )));
         }
         let classes = Tensor::from_slice(&self.labels.classes(column, batch, |row| row)?).to(batch.device());
+        if let Some(images) = self.network.images(batch)? {
+            let Job { augmentation, imported, .. } = &*self.network.job;
+            let network = |images: &Tensor| self.network.logits_of(images, batch);
+            let meters = std::slice::from_ref(&self.accuracy);
+            return augmentation.loss(
+                network,
+                [&images, &classes],
+                imported.labels.len() as i64,
+                meters,
+                batch,
+            );
+        }
         let logits = self.network.logits(batch)?;
         self.accuracy.update(&logits, &classes, batch)?;
         Loss::cross_entropy(&logits, &classes)

@@ -5,8 +5,6 @@ mod model;
 mod sample;
 mod vocabulary;
 
-use std::path::PathBuf;
-
 use clap::{Parser, ValueEnum};
 use epochflow::data::{Mixture, StoppingStrategy};
 use epochflow::optim::Muon;
@@ -50,9 +48,9 @@ struct Arguments {
     #[arg(long, value_enum, default_value = "adamw")]
     optimizer: Algorithm,
 
-    /// Muon's rate; --lr sets AdamW's
-    #[arg(long, value_name = "X", default_value_t = 0.02)]
-    muon_lr: f64,
+    /// Muon's rate, by default 0.02; --lr sets AdamW's
+    #[arg(long, value_name = "X")]
+    muon_lr: Option<f64>,
 
     /// Also evaluate and save a moving average of the weights, such as 0.99
     #[arg(long, value_name = "DECAY")]
@@ -87,7 +85,7 @@ impl Arguments {
         !self.flags.train.is_empty() || !self.mix.is_empty()
     }
 
-    fn documents(&self, vocabulary: &Vocabulary) -> Result<Source> {
+    fn documents(&self) -> Result<Source> {
         let mixture = Mixture::by_tokens().stopping_strategy(self.stopping_strategy);
         let source = match &self.mix[..] {
             [] => generated::stories(&self.input, 1000, 0)?,
@@ -95,8 +93,7 @@ impl Arguments {
                 mix.iter().fold(mixture, |mixture, (path, weight)| mixture.source(path, path, *weight)).into()
             }
         };
-        let source = source.documents(&self.input);
-        Ok(if vocabulary.holds_ids { source } else { source.text(&self.input) })
+        Ok(source.documents(&self.input))
     }
 
     fn recipe(&self, steps: u64) -> Recipe {
@@ -109,7 +106,7 @@ impl Arguments {
         let adamw = Recipe::new(Adam::adamw(1e-3, 0.1).betas(0.9, 0.99)).schedule(schedule.clone());
         let mut recipe = adamw.no_decay(["*.bias", "*.ln_*"]).clip_norm(1.0);
         if self.optimizer == Algorithm::Muon {
-            recipe = recipe.group("*.c_*.weight", Muon::new(self.muon_lr), schedule);
+            recipe = recipe.group("*.c_*.weight", Muon::new(self.muon_lr.unwrap_or(0.02)), schedule);
         }
         self.ema.into_iter().fold(recipe, Recipe::ema)
     }
@@ -118,27 +115,27 @@ impl Arguments {
 fn run(arguments: Arguments) -> Result<()> {
     let Arguments { shape, recompute, .. } = arguments;
     let vocabulary = Vocabulary::new(&arguments.tokens)?;
-    let mut paths = arguments
-        .flags
-        .train
-        .iter()
-        .map(PathBuf::as_path)
-        .chain(arguments.mix.iter().map(|(path, _)| path.as_ref()));
-    if let Some(path) =
-        paths.find(|path| !vocabulary.holds_ids && path.extension().is_some_and(|ending| ending == "bin"))
-    {
-        return Err(Error::user(format!("{path:?} holds token ids; give their number with --vocabulary")));
+    if arguments.sample.is_some() && !arguments.flags.trains() {
+        return Err(Error::user(
+            "--sample follows the evaluations of a run; for a finished model, give its --init-weights and --max-steps 0",
+        ));
+    }
+    if arguments.muon_lr.is_some() && arguments.optimizer != Algorithm::Muon {
+        return Err(Error::user("--muon-lr is Muon's rate; give --optimizer muon too"));
     }
     let size = vocabulary.size;
     let steps = if arguments.has_data() { STEPS } else { GENERATED_STEPS };
-    let documents = Pipeline::read(arguments.documents(&vocabulary)?);
+    let documents = Pipeline::read(arguments.documents()?);
     let mut trainer = vocabulary
         .sequences(documents, &arguments.input, shape.context)
         .batch(12)
         .train(move |vars| Gpt::new(vars, shape, size, recompute), arguments.recipe(steps))
         .steps(steps)
-        .setting("the model", format!("{shape:?}"))
-        .setting("the vocabulary", format!("{vocabulary:?}"));
+        .setting("the model", shape)
+        .setting("the vocabulary", &vocabulary);
+    if arguments.flags.trains() {
+        trainer = trainer.setting("--dropout", shape.dropout);
+    }
     if !arguments.has_data() {
         trainer = trainer.eval_on(generated::stories(&arguments.input, 100, 1)?);
     }

@@ -1,5 +1,7 @@
 //! GPT-2's architecture, with nanoGPT's names and initial weights.
 
+use std::fmt;
+
 use epochflow::metrics::Perplexity;
 use epochflow::nn::{Attention, LayerNorm, Meter, Recompute};
 use epochflow::prelude::*;
@@ -22,7 +24,14 @@ pub struct Shape {
     pub context: i64,
     /// The share of activations and attention weights that is dropped
     #[arg(long, value_name = "P", default_value_t = 0.0)]
-    dropout: f64,
+    pub dropout: f64,
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { layers, heads, width, context, .. } = self;
+        write!(formatter, "--layers {layers} --heads {heads} --width {width} --context {context}")
+    }
 }
 
 struct Block {

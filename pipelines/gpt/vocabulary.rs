@@ -1,5 +1,6 @@
 //! What a token is: a byte, one of a tokenizer's, or an id that the data holds already.
 
+use std::fmt;
 use std::path::PathBuf;
 
 use epochflow::data::{Packing, Tokenizer};
@@ -14,7 +15,7 @@ pub struct Tokens {
     #[arg(long, value_name = "FILE")]
     tokenizer: Option<PathBuf>,
 
-    /// The number of token ids, for data that holds ids and not text
+    /// The number of token ids, for data that holds ids; by default the tokenizer's
     #[arg(long, value_name = "N", value_parser = 1..=1 << 24)]
     vocabulary: Option<i64>,
 
@@ -23,11 +24,11 @@ pub struct Tokens {
     end_token: Option<String>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Vocabulary {
     pub size: i64,
     pub end_token: u32,
-    pub holds_ids: bool,
+    holds_ids: bool,
     tokenizer: Option<Tokenizer>,
 }
 
@@ -54,10 +55,23 @@ impl Vocabulary {
     /// Adds the stages from the documents in `column` to sequences.
     pub fn sequences(&self, documents: Pipeline, column: &str, context: i64) -> Pipeline {
         let packing = |column| Packing::new(column, context as u64, self.end_token);
-        match self.tokenizer.as_ref().filter(|_| !self.holds_ids) {
-            Some(tokenizer) => documents.tokenize(tokenizer, [column]).pack(packing("input_ids")),
-            None => documents.pack(packing(column)),
+        if let Some(tokenizer) = &self.tokenizer {
+            return documents.tokenize(tokenizer, [column]).pack(packing("input_ids"));
         }
+        // Packing takes both, and would mistake bytes for ids or ids for bytes.
+        let holds_ids = self.holds_ids;
+        let name = column.to_owned();
+        let check = move |samples: &Samples| match (holds_ids, samples.column(&name)?.data_type().is_nested())
+        {
+            (false, true) => {
+                Err(Error::user("the data holds token ids; give their number with --vocabulary"))
+            }
+            (true, false) => {
+                Err(Error::user("--vocabulary is for token ids, and this data is text; give --tokenizer too"))
+            }
+            _ => Ok(samples.records().clone()),
+        };
+        documents.map(check).pack(packing(column))
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
@@ -77,5 +91,12 @@ impl Vocabulary {
                 Ok(String::from_utf8_lossy(&ids.iter().map(|&id| id as u8).collect::<Vec<_>>()).into_owned())
             }
         }
+    }
+}
+
+impl fmt::Display for Vocabulary {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} tokens with the end token {}", self.size, self.end_token)?;
+        self.tokenizer.iter().try_for_each(|tokenizer| write!(formatter, ", from {tokenizer:?}"))
     }
 }

@@ -107,7 +107,11 @@ fn run(Arguments { features, training, legacy, mut flags }: Arguments) -> Result
     if !flags.eval.is_empty() || flags.validation_split.is_some_and(|fraction| fraction > 0.0) {
         trainer = trainer.eval_every(Length::Epochs(settings.eval_epoch_interval));
     }
-    let scores = if flags.predict { flags.out.as_deref().map(Scores::new) } else { None };
+    let scores = if flags.predict {
+        flags.out.as_deref().map(|out| Scores::new(out, !has_held_out && flags.validation_split.is_some()))
+    } else {
+        None
+    };
     if let Some(scores) = scores.clone() {
         trainer = trainer.map_predictions(move |predictions| scores.add(predictions));
     }

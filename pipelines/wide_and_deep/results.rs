@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -98,16 +99,18 @@ impl Log {
     }
 }
 
-/// The file of scores, with a probability on each line. The file appears whole or not at all.
+/// The file of scores, with a probability on each line, or `nan` for a row that was left out. The file appears whole or not at all.
 #[derive(Clone)]
 pub struct Scores {
     path: PathBuf,
     unfinished: Arc<Mutex<Option<BufWriter<NamedTempFile>>>>,
+    /// The id of the row that the next line is for, unless the lines are only for a validation split.
+    next_id: Option<Arc<AtomicU64>>,
 }
 
 impl Scores {
-    pub fn new(run: &Path) -> Self {
-        Self { path: run.join(SCORES), unfinished: Arc::default() }
+    pub fn new(run: &Path, is_split: bool) -> Self {
+        Self { path: run.join(SCORES), unfinished: Arc::default(), next_id: (!is_split).then(Arc::default) }
     }
 
     /// Appends the scores, and passes the predictions on unchanged.
@@ -118,7 +121,11 @@ impl Scores {
             none => none.insert(BufWriter::new(unfinished(&self.path)?)),
         };
         let scores = Vec::<f32>::try_from(predictions.tensor(PROBABILITY)?)?;
-        scores.iter().try_for_each(|score| writeln!(file, "{score}")).map_err(unwritable(&self.path))?;
+        for (score, &id) in scores.iter().zip(predictions.ids()) {
+            let expected = self.next_id.as_ref().map_or(id, |next| next.swap(id + 1, Ordering::Relaxed));
+            let gap = (expected..id).try_for_each(|_| writeln!(file, "nan"));
+            gap.and_then(|()| writeln!(file, "{score}")).map_err(unwritable(&self.path))?;
+        }
         Ok(predictions.records().clone())
     }
 

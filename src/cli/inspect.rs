@@ -2,21 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::compute::filter_record_batch;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use clap::Args;
 use indicatif::HumanBytes;
 
+use super::check::{self, COLUMNS_SHOWN};
 use super::output::say;
-use crate::data::{Manifest, Reader, sum_of_numbers};
+use crate::data::{Manifest, Reader};
 use crate::operators::Plan;
 use crate::wording::counted;
-use crate::{Error, Reading, Result, Source};
+use crate::{Reading, Result, Source};
 
-const COLUMNS_SHOWN: usize = 60;
-const BAD_ROWS_SHOWN: u64 = 20;
 const CHARACTERS_SHOWN: usize = 48;
 
 #[derive(Args)]
@@ -37,7 +36,7 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 0)]
     head: usize,
 
-    /// Also read every row, and show the bad ones, and each column's nulls and sum
+    /// Also read every row and decode every image, and show the bad ones, and each column's nulls and sum
     #[arg(long)]
     check: bool,
 
@@ -57,54 +56,27 @@ impl Arguments {
         plan.manifest.warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
         describe(&plan.manifest);
         judge_shuffle(&plan);
-        self.read(&plan, allowed)
+        self.show_head(&plan.manifest)?;
+        if self.check { check::all_rows(&plan.manifest, allowed) } else { Ok(()) }
     }
 
-    fn read(&self, plan: &Plan, allowed: u64) -> Result<()> {
-        let manifest = &plan.manifest;
+    fn show_head(&self, manifest: &Arc<Manifest>) -> Result<()> {
         let mut reader = Reader::new(manifest.clone());
         let mut to_show = self.head;
-        let mut bad = 0;
-        let mut skipped = 0;
-        let mut totals = vec![(0, None); manifest.schema.fields().len()];
         for block in 0..manifest.block_rows().len() as u32 {
-            if !self.check && to_show == 0 {
+            if to_show == 0 {
                 break;
             }
             let rows = reader.read(block)?;
-            for (&row, problem) in &rows.rejected.bad {
-                let id = manifest.ids(block).start + row as u64;
-                bad += 1;
-                if bad <= BAD_ROWS_SHOWN {
-                    say(format!("bad: {}: {problem}", manifest.name_rows(id..id + 1)));
-                }
-            }
-            skipped += rows.rejected.skipped.len();
-            let stays = rows.rejected.mask(rows.records.num_rows());
-            let records =
-                stays.map_or(Ok(rows.records.clone()), |stays| filter_record_batch(&rows.records, &stays))?;
+            let records = check::good_rows(&rows.records, &rows.rejected)?;
             let shown = to_show.min(records.num_rows());
             (0..shown).try_for_each(|row| show_row(&records, row))?;
             to_show -= shown;
-            for ((nulls, sum), column) in totals.iter_mut().zip(records.columns()) {
-                *nulls += column.logical_null_count();
-                *sum = sum_of_numbers(column).map(|more| sum.unwrap_or(0.0) + more);
+            if let Some((&row, problem)) =
+                rows.rejected.bad.first_key_value().filter(|_| manifest.source.most_bad_rows() == 0)
+            {
+                return Err(manifest.refuse_bad_row(manifest.ids(block).start + row as u64, problem));
             }
-        }
-        if self.check {
-            say(format!("checked: {bad} bad rows, and {skipped} that --nulls leaves out"));
-            for (field, (nulls, sum)) in manifest.schema.fields().iter().zip(totals).take(COLUMNS_SHOWN) {
-                say(format!(
-                    "  {}: {nulls} nulls{}",
-                    field.name(),
-                    sum.map(|sum| format!(", sum {sum}")).unwrap_or_default()
-                ));
-            }
-        }
-        if bad > allowed {
-            return Err(Error::data(format!(
-                "a run would stop at these bad rows; mend them, or give --skip-bad-rows {bad}"
-            )));
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 //! They inspect data before a run, launch it, and show its samples and curves afterwards.
 
 mod audit;
+mod check;
 mod command;
 mod inspect;
 mod launch;

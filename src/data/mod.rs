@@ -1,10 +1,11 @@
 //! What goes with a [`Source`](crate::Source): formats, rules for nulls, mixtures, images, tokenizers, packing, series, tables of your own,
 //! and the fit pass.
 
-// From the bottom up: arrays, source, samples, tensor, manifest, and then fit, series, tokenizer and packing. The formats
+// From the bottom up: arrays, source, samples, tensor, manifest, and then fit, images, series, tokenizer and packing. The formats
 // themselves are in the crate `epochflow-io`.
 mod arrays;
 mod fit;
+mod images;
 mod manifest;
 mod packing;
 pub(crate) mod samples;
@@ -19,10 +20,10 @@ pub use epochflow_io::options::{DateOrder, Format};
 #[doc(inline)]
 pub use epochflow_io::table::Table;
 pub use fit::{Fit, Fitted, Statistics, Vocabulary};
+pub use images::Pixels;
 pub use packing::{Packed, Packing};
 pub use series::{Panel, Sequences};
 pub use source::{Csv, Mixture, Nulls, StoppingStrategy};
-pub use tensor::Pixels;
 pub use tokenizer::Tokenizer;
 pub use too_long::TooLong;
 
@@ -30,9 +31,10 @@ pub(crate) use arrays::{RejectedRows, sum_of_numbers};
 pub(crate) use epochflow_io::formats::record_checksum;
 pub(crate) use epochflow_io::storage::Bucket;
 pub(crate) use fit::{FEATURE, FitSummary};
+pub(crate) use images::{Findings, check_images, holds_images, spans_unit_range};
 pub(crate) use manifest::{FileRecord, Manifest, Reader};
 pub(crate) use packing::{Documents, IGNORED, Segments, TokenSum};
 pub(crate) use samples::{DeviceBatch, Fraction, Permuted, ScatteredChunk, SortKey, repeated_id};
-pub(crate) use source::{Shares, TrainingSchema};
+pub(crate) use source::{Pinned, Shares, TrainingSchema};
 pub(crate) use tensor::{Code, Codes, NonFiniteInput, column_of};
 pub(crate) use tokenizer::Tokenized;

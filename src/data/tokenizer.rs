@@ -91,7 +91,9 @@ impl Tokenizer {
     }
 
     /// Leaves out the tokens that the file puts around a text, such as `[CLS]`, as [packing](super::Packing) needs.
-    /// The `token_type_ids` of a pair are then 0 and 1.
+    ///
+    /// A pair is then tokenized as one text, in which `token_type_ids` is 0 as long as the tokens are those of the first.
+    /// With no limit, a column that holds ids already is taken as it is.
     #[doc(alias = "add_special_tokens")]
     pub fn without_special_tokens(self) -> Self {
         Self { adds_special_tokens: false, ..self }
@@ -105,9 +107,8 @@ impl Tokenizer {
 
     /// Returns the ids that the stage would give one text, but with no limit.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let text = Texts::new(&(Arc::new(StringArray::from(vec![text])) as ArrayRef), "text")?;
         let mut tokens = Columns::default();
-        tokens.push(self.template(1)?, &[self.encode_row(&text, 0).map_err(Error::data)?]);
+        tokens.push(self.template(1)?, &[self.encode_words([text]).map_err(Error::data)?]);
         Ok(tokens.ids.into_iter().map(|id| id as u32).collect())
     }
 
@@ -127,6 +128,13 @@ impl Tokenizer {
         columns: &[String],
         cache: Option<(&Manifest, &str)>,
     ) -> Result<Tokenized> {
+        if let ([name], false, None) = (columns, self.adds_special_tokens, self.limit)
+            && items(samples.column(name)?).is_some_and(|(ids, _)| ids.data_type().is_integer())
+        {
+            let samples =
+                samples.replace_records(samples.records_with("input_ids", samples.column(name)?.clone())?)?;
+            return Ok(Tokenized { samples, rejected: RejectedRows::default(), too_long: None });
+        }
         let inputs =
             columns.iter().map(|name| Texts::new(samples.column(name)?, name)).collect::<Result<Vec<_>>>()?;
         let mut too_long = None;
@@ -167,7 +175,12 @@ impl Tokenizer {
     fn encode_rows(&self, inputs: &[Texts], too_long: &mut Option<(usize, String)>) -> Result<Rows> {
         let template = self.template(inputs.len())?;
         let specials = template.map_or(0, Template::n_special);
-        let encode = |row| inputs.iter().map(|input| self.encode_row(input, row)).collect();
+        let encode = |row| match inputs {
+            [first, second] if !self.adds_special_tokens && !first.has_words && !second.has_words => {
+                self.encode_joined(first.texts.value(row), second.texts.value(row))
+            }
+            _ => inputs.iter().map(|input| self.encode_row(input, row)).collect(),
+        };
         let rows = (0..inputs[0].offsets.len() - 1).into_par_iter().with_min_len(ROWS_IN_TASK);
         let encoded: Vec<tokenizers::Result<Vec<_>>> = rows.map(encode).collect();
         let mut rejected = RejectedRows::default();
@@ -217,13 +230,28 @@ impl Tokenizer {
         }
     }
 
-    /// Each word of a list is encoded by itself, as with transformers' `is_split_into_words`.
     fn encode_row(&self, input: &Texts, row: usize) -> tokenizers::Result<Vec<Token>> {
+        self.encode_words(
+            (input.offsets[row]..input.offsets[row + 1]).map(|at| input.texts.value(at as usize)),
+        )
+    }
+
+    /// A second text by itself would get the space that some tokenizers put before a text.
+    fn encode_joined(&self, first: &str, second: &str) -> tokenizers::Result<Vec<Vec<Token>>> {
+        let alone = self.encode_words([first])?;
+        let mut joined = self.encode_words([&[first, second].concat()[..]])?;
+        let rest =
+            joined.split_off(alone.iter().zip(&joined).take_while(|(alone, joined)| alone == joined).count());
+        Ok(vec![joined, rest])
+    }
+
+    /// Each word is encoded by itself, as with transformers' `is_split_into_words`.
+    fn encode_words<'a>(&self, words: impl IntoIterator<Item = &'a str>) -> tokenizers::Result<Vec<Token>> {
         let options = EncodeOptions::no_specials().with_padding(Override::Off).with_truncation(Override::Off);
         let mut tokens = Vec::new();
         let mut ids = Vec::new();
-        for (word, at) in (0..).zip(input.offsets[row] as usize..input.offsets[row + 1] as usize) {
-            self.inner.encode_into(input.texts.value(at), &options, &mut ids)?;
+        for (word, text) in (0..).zip(words) {
+            self.inner.encode_into(text, &options, &mut ids)?;
             tokens.extend(ids.drain(..).map(|token| (token.id(), word)));
         }
         Ok(tokens)
@@ -250,7 +278,7 @@ impl Texts {
         let (values, lengths) = lists.unwrap_or_else(|| (column.clone(), vec![1; column.len()]));
         if !matches!(canonical(values.data_type()), DataType::Utf8 | DataType::Binary | DataType::Null) {
             return Err(Error::data(format!(
-                "column {name:?} holds {}, not texts or lists of words; choose another, or read it with --text",
+                "column {name:?} holds {}, not texts or lists of words; choose another, or for numbers that are text give --text",
                 column.data_type()
             )));
         }
@@ -301,13 +329,13 @@ fn lists<T: ArrowPrimitiveType>(mut values: Vec<T::Native>, offsets: &OffsetBuff
     ))
 }
 
+/// A resume compares this text, and shows it if it differs.
 impl fmt::Debug for Tokenizer {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter
-            .debug_struct("Tokenizer")
-            .field("file", &self.file)
-            .field("limit", &self.limit)
-            .field("adds_special_tokens", &self.adds_special_tokens)
-            .finish_non_exhaustive()
+        write!(formatter, "the file with the hash {:016x}", self.file)?;
+        if let Some((tokens, rule)) = self.limit {
+            write!(formatter, ", up to {tokens} tokens ({rule:?})")?;
+        }
+        formatter.write_str(if self.adds_special_tokens { "" } else { ", without special tokens" })
     }
 }

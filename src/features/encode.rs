@@ -135,7 +135,7 @@ impl Feature {
             Some(at) => Err(samples.error(
                 at / width,
                 format!(
-                    "column {:?} is {}, which makes no finite value of the feature {:?}; mend the row or filter it out",
+                    "column {:?} is {}, which makes no finite value of the feature {:?}; mend the row or filter it out, or for NaN give a rule with --nulls",
                     self.column,
                     given.f_view([-1])?.f_double_value(&[at as i64])?,
                     self.name

@@ -9,6 +9,9 @@ use crate::{Pipeline, Result, Samples};
 impl Features {
     /// Adds the [fit pass](Pipeline::fit) that learns the scales and vocabularies, if there are any.
     pub fn prepare(&self, pipeline: Pipeline) -> Pipeline {
+        // A list such as 101,205 would pass for a number.
+        let lists = self.0.iter().filter(|feature| !feature.separators.is_empty());
+        let pipeline = pipeline.with_code_columns(lists.map(|feature| feature.column.clone()));
         if !self.0.iter().any(Feature::is_fitted) {
             return pipeline;
         }

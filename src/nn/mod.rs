@@ -20,8 +20,9 @@ mod weights;
 
 pub use batch_norm_mode::BatchNormMode;
 pub use layers::{
-    Attention, Bags, BatchNorm, Dense, Dropout, Embedding, Exported, LayerNorm, Lstm, Recompute, RmsNorm,
-    Rotary, TorchScript,
+    AdaptiveAvgPool2d, Attention, AvgPool2d, Bags, BatchNorm, Conv2d, Conv2dBuilder, Dense, Dropout,
+    Embedding, Exported, LayerNorm, Lstm, MaxPool2d, Mixup, Normalize, Recompute, RmsNorm, Rotary,
+    TorchScript,
 };
 pub use loss::Loss;
 pub use micro_batch::MicroBatch;

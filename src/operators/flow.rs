@@ -123,6 +123,12 @@ impl<'scope> Flow<'scope> {
         Ok((self.states.add(name, own.map(|(key, value)| (*key, value.clone())).collect()), restored))
     }
 
+    /// Returns the most threads for a stage: the worker's share of the cores, or its readers if those are more.
+    pub(super) fn stage_threads(&self) -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        cores.div_ceil(self.worker.group.topology.workers_on_host).max(self.spec.plan.readers() as usize)
+    }
+
     /// Returns the number of a new stage, counted from 0.
     pub(super) fn next_stage(&self) -> usize {
         self.stages.replace(self.stages.get() + 1)

@@ -1,20 +1,21 @@
-//! The user's functions over Arrow batches, each on a thread of its own.
+//! The stages: functions over Arrow batches, each on threads of its own.
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow::array::{BooleanArray, RecordBatch};
 
 use super::flow::Flow;
 use super::offload::{offload, offload_in_parallel};
 use super::stream::{SampleStream, Sealed};
-use crate::data::{Fit, Pixels, Tokenized, Tokenizer};
+use crate::data::{Fit, RejectedRows, Tokenized, Tokenizer};
 use crate::panics::catch;
 use crate::plan::Purpose;
 use crate::{Result, Samples};
 
 /// Stages on a stream of samples. They declare what they drop and add to the audit themselves.
 ///
-/// The functions are those of [`Pipeline`](crate::Pipeline), which describes them.
+/// The functions are those of [`Pipeline`](crate::Pipeline), which describes them. Here each runs on one thread, since it need not be `Sync`.
 pub trait Stages<'scope>: Sealed {
     /// See [`Pipeline::map`](crate::Pipeline::map).
     fn map_samples(
@@ -46,13 +47,70 @@ pub trait Stages<'scope>: Sealed {
     ) -> Self;
 }
 
+type Function<R> = Arc<dyn Fn(&Samples) -> Result<R> + Send + Sync>;
+
+/// A function of the user's, with what its result means.
+#[derive(Clone)]
+pub(crate) enum UserStage {
+    Map(Function<RecordBatch>),
+    Filter(Function<BooleanArray>),
+    FlatMap(Function<(RecordBatch, Vec<usize>)>),
+}
+
+impl UserStage {
+    pub(crate) fn wire<'scope>(
+        &self,
+        stream: SampleStream<'scope>,
+        flow: &Flow<'scope>,
+    ) -> SampleStream<'scope> {
+        self.clone().wire_on(stream, flow, flow.stage_threads())
+    }
+
+    fn wire_on<'scope>(
+        self,
+        stream: SampleStream<'scope>,
+        flow: &Flow<'scope>,
+        threads: usize,
+    ) -> SampleStream<'scope> {
+        match self {
+            Self::Map(map) => {
+                stage(stream, flow, "map", threads, move |samples, _| samples.replace_records(map(samples)?))
+            }
+            Self::Filter(keep) => {
+                let ledger = flow.ledger();
+                stage(stream, flow, "filter", threads, move |samples, _| {
+                    let (kept, dropped) = samples.split(&keep(samples)?)?;
+                    ledger.dropped(&dropped);
+                    Ok(kept)
+                })
+            }
+            Self::FlatMap(expand) => {
+                let ledger = flow.ledger();
+                stage(stream, flow, "flat_map", threads, move |samples, name| {
+                    let (records, parents) = expand(samples)?;
+                    let derived = samples.derive(name, records, &parents)?;
+                    ledger.dropped(samples);
+                    ledger.added(&derived);
+                    Ok(derived)
+                })
+            }
+        }
+    }
+}
+
+/// Wraps a function that only one thread may call at a time.
+fn exclusive<R>(function: impl Fn(&Samples) -> Result<R> + Send + 'static) -> Function<R> {
+    let function = Mutex::new(function);
+    Arc::new(move |samples| function.lock().unwrap_or_else(PoisonError::into_inner)(samples))
+}
+
 impl<'scope> Stages<'scope> for SampleStream<'scope> {
     fn map_samples(
         self,
         flow: &Flow<'scope>,
         map: impl Fn(&Samples) -> Result<RecordBatch> + Send + 'static,
     ) -> Self {
-        stage(self, flow, "map", move |samples, _| samples.replace_records(map(&samples)?))
+        UserStage::Map(exclusive(map)).wire_on(self, flow, 1)
     }
 
     fn filter_samples(
@@ -60,12 +118,7 @@ impl<'scope> Stages<'scope> for SampleStream<'scope> {
         flow: &Flow<'scope>,
         keep: impl Fn(&Samples) -> Result<BooleanArray> + Send + 'static,
     ) -> Self {
-        let ledger = flow.ledger();
-        stage(self, flow, "filter", move |samples, _| {
-            let (kept, dropped) = samples.split(&keep(&samples)?)?;
-            ledger.dropped(&dropped);
-            Ok(kept)
-        })
+        UserStage::Filter(exclusive(keep)).wire_on(self, flow, 1)
     }
 
     fn flat_map_samples(
@@ -73,14 +126,7 @@ impl<'scope> Stages<'scope> for SampleStream<'scope> {
         flow: &Flow<'scope>,
         expand: impl Fn(&Samples) -> Result<(RecordBatch, Vec<usize>)> + Send + 'static,
     ) -> Self {
-        let ledger = flow.ledger();
-        stage(self, flow, "flat_map", move |samples, name| {
-            let (records, parents) = expand(&samples)?;
-            let derived = samples.derive(name, records, &parents)?;
-            ledger.dropped(&samples);
-            ledger.added(&derived);
-            Ok(derived)
-        })
+        UserStage::FlatMap(exclusive(expand)).wire_on(self, flow, 1)
     }
 
     fn tokenize_samples(
@@ -111,7 +157,7 @@ impl<'scope> Stages<'scope> for SampleStream<'scope> {
             let none = samples.slice(0, 0);
             Ok(ledger.drop_rejected(samples, &rejected)?.pop().unwrap_or(none))
         });
-        offload_in_parallel(self, &name, "tokenize", work)
+        offload_in_parallel(self, &name, "tokenize", flow.stage_threads(), Box::new(work))
     }
 }
 
@@ -131,24 +177,6 @@ pub(crate) fn validation_split<'scope>(
     })
 }
 
-pub(crate) fn decode_images<'scope>(
-    stream: SampleStream<'scope>,
-    flow: &Flow<'scope>,
-    column: &str,
-    pixels: Pixels,
-) -> SampleStream<'scope> {
-    if !Pixels::may_apply(&flow.spec.plan.manifest.schema, column) {
-        return stream;
-    }
-    let ledger =
-        if flow.spec.plan.manifest.source.most_bad_rows() > 0 { flow.ledger() } else { flow.ledger.clone() };
-    let column = column.to_owned();
-    offload(stream, "Decode", "images", move |samples: Samples| {
-        let (decoded, rejected) = pixels.decode(&samples, &column)?;
-        ledger.drop_rejected(decoded, &rejected)
-    })
-}
-
 pub(crate) fn apply_fit<'scope>(
     stream: SampleStream<'scope>,
     flow: &Flow<'scope>,
@@ -156,19 +184,42 @@ pub(crate) fn apply_fit<'scope>(
 ) -> SampleStream<'scope> {
     let fitted = flow.spec.fitted.clone();
     let predicts = matches!(flow.spec.purpose, Purpose::Predict { .. });
-    stage(stream, flow, "fit", move |samples, _| {
-        samples.replace_records(fit.apply(&samples, &fitted, predicts)?)
+    stage(stream, flow, "fit", flow.stage_threads(), move |samples, _| {
+        samples.replace_records(fit.apply(samples, &fitted, predicts)?)
     })
 }
 
+/// Where bad rows are skipped, `apply` is called again without those that its error names.
 fn stage<'scope>(
     stream: SampleStream<'scope>,
     flow: &Flow<'scope>,
     kind: &str,
-    apply: impl Fn(Samples, &str) -> Result<Samples> + Send + 'static,
+    most_threads: usize,
+    apply: impl Fn(&Samples, &str) -> Result<Samples> + Send + Sync + 'static,
 ) -> SampleStream<'scope> {
-    let (name, work) = numbered(flow, kind, apply);
-    offload(stream, &name, kind, work)
+    let ledger = (flow.spec.plan.manifest.source.most_bad_rows() > 0).then(|| flow.ledger());
+    let (name, work) = numbered(flow, kind, move |mut samples, name| {
+        loop {
+            let (error, ledger) = match (apply(&samples, name), &ledger) {
+                (Err(error), Some(ledger)) => (error, ledger),
+                (result, _) => return result,
+            };
+            let (ids, problem) = error.clone().into_rows();
+            let ids: HashSet<_> = ids.into_iter().collect();
+            let rows = (0..samples.len()).filter(|&row| ids.contains(&samples.ids()[row]));
+            let rejected = RejectedRows {
+                bad: rows.map(|row| (row, problem.clone())).collect(),
+                ..RejectedRows::default()
+            };
+            if rejected.bad.is_empty() {
+                return Err(error);
+            }
+            let none = samples.slice(0, 0);
+            let Some(rest) = ledger.drop_rejected(samples, &rejected)?.pop() else { return Ok(none) };
+            samples = rest;
+        }
+    });
+    offload_in_parallel(stream, &name, kind, most_threads, Box::new(work))
 }
 
 /// Returns a new stage's name, and its function, whose errors and panics say where they happened.

@@ -10,6 +10,8 @@ use crate::optim::{check_fraction, check_learning_rate, check_positive};
 use crate::{Error, Result};
 
 const MOST_MICRO_BATCHES: u64 = 1 << 16;
+/// With fewer on average, a split may have none, or several times its share.
+const LEAST_HELD_OUT_DOCUMENTS: f64 = 5.0;
 const MOST_PREFETCHED: u64 = 1024;
 const MOST_THREADS: u64 = 4096;
 /// More threads than this spend their time waiting for one another.
@@ -53,6 +55,14 @@ impl Plan {
         if let Some(fraction) = self.settings.validation_split {
             check_positive("--validation-split", fraction)
                 .and(check_fraction("--validation-split", fraction))?;
+            if self.manifest.has_whole_documents()
+                && (self.rows() as f64 * fraction) < LEAST_HELD_OUT_DOCUMENTS
+            {
+                return Err(Error::settings(format!(
+                    "--validation-split takes whole documents, or parts of 1 MiB, and the data has only {}; give --eval, or --format lines",
+                    self.rows()
+                )));
+            }
         }
         lr.map_or(Ok(()), check_learning_rate)
     }
@@ -74,8 +84,10 @@ impl Plan {
     /// Returns the settings that decide the rows of each step, besides the seed and the sizes. Each has its name.
     pub(crate) fn order_settings(&self) -> BTreeMap<String, String> {
         let resolved = self.resolved();
+        let counts_tokens = self.settings.packing.is_some() || self.settings.batch_tokens.is_some();
         let names =
-            ["packing", "batch_tokens", "mixture"].into_iter().filter(|name| !resolved[name].is_null());
+            ["packing", "batch_tokens", "mixture"].into_iter().chain(counts_tokens.then_some("tokenizer"));
+        let names = names.filter(|name| !resolved[name].is_null());
         names.map(|name| (name.to_owned(), resolved[name].to_string())).collect()
     }
 

@@ -26,6 +26,9 @@ pub(crate) struct Settings {
     pub(crate) micro_batches_by_length: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) packing: Option<Packing>,
+    /// A description of the last tokenizer among the stages.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) tokenizer: Option<String>,
     pub(crate) shuffle_buffer: Option<u64>,
     pub(crate) micro_batches: Option<u64>,
     pub(crate) device: DeviceKind,
@@ -64,6 +67,7 @@ impl Default for Settings {
             batch_tokens: None,
             micro_batches_by_length: None,
             packing: None,
+            tokenizer: None,
             shuffle_buffer: None,
             micro_batches: None,
             device: DeviceKind::Cpu,

@@ -72,7 +72,15 @@ impl Evaluation {
                 self.rows, self.unscored_rows
             )
         });
-        bad.into_iter().chain(prefix).chain(self.sets.iter().flat_map(|(_, set)| set.warnings())).collect()
+        // A loss that is not finite explains such a metric by itself.
+        let undefined = self.metrics.iter().filter(|(_, value)| value.is_nan() && self.loss.is_finite()).map(|(name, _)| {
+            format!("the metric {name:?} has no value, as when the held-out rows have only one class or no target; it can never improve on these rows")
+        });
+        bad.into_iter()
+            .chain(prefix)
+            .chain(undefined)
+            .chain(self.sets.iter().flat_map(|(_, set)| set.warnings()))
+            .collect()
     }
 
     pub(crate) fn to_json(&self) -> Value {

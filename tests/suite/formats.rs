@@ -138,10 +138,12 @@ fn markers_and_leftovers_are_ignored_and_directories_give_columns() {
     for (marker, kind) in [("_delta_log/0.json", "Delta"), ("metadata/v1.metadata.json", "Iceberg")] {
         scratch.write(&format!("lakes/{kind}/{marker}"), "{}");
         write_parquet(&scratch.write(&format!("lakes/{kind}/data/a.parquet"), ""), &numbers([1]), 1);
-        for below in ["", "data", "data/*.parquet", "data/a.parquet"] {
+        let root = if kind == "Delta" { ".." } else { "" };
+        for below in [root, "data", "data/*.parquet", "data/a.parquet"] {
+            let kind_named = if below == ".." { "table" } else { kind };
             assert_says(
                 rows_of(scratch.path(&format!("lakes/{kind}/{below}"))).unwrap_err(),
-                &[kind, "superseded"],
+                &[kind_named, "superseded"],
             );
         }
     }

@@ -128,8 +128,21 @@ fn it_takes_token_files_and_tables_and_names_what_is_wrong() {
         gpt(&scratch, &format!("{TINY} --epochs 1 --train {data} --out run-{tokens}")).succeeded();
         assert_eq!(scratch.lines(&format!("run-{tokens}/epochs.jsonl"))[0]["tokens"], tokens);
     }
+    word_tokenizer(&scratch);
+    scratch.write("words.txt", "w1 w2 w3");
+    let padded = "--train train.bin --vocabulary 512 --tokenizer tokenizer.json --eval words.txt --steps 9 --resume --out both";
+    gpt(&scratch, &format!("{TINY} {padded} --max-steps 2")).succeeded();
+    assert_eq!(scratch.json("both/eval.json")["tokens"], 4);
+    scratch.write(
+        "tokenizer.json",
+        String::from_utf8(scratch.bytes("tokenizer.json")).unwrap().replace("w3", "x3"),
+    );
+    gpt(&scratch, &format!("{TINY} {padded}")).failed(2, &["tokenizer was"]);
     for (arguments, parts) in [
         ("--train train.bin", &["--vocabulary"][..]),
+        ("--train rows.csv --input body --eval train.bin", &["--vocabulary"]),
+        ("--train rows.csv --input body --vocabulary 500", &["--tokenizer"]),
+        ("--train train.bin --vocabulary 500 --validation-split 0.1", &["whole documents", "--format lines"]),
         ("--train train.bin --vocabulary 400 --batch-size 40", &["train.bin", "give ids from 0 to 399"]),
         ("--train rows.csv", &["rows.csv", "\"text\"", "body"]),
         ("--heads 3", &["no multiple of --heads"]),

@@ -153,8 +153,27 @@ fn only_wanted_columns_are_fetched_and_an_object_that_changes_ends_the_run() {
         run(trainer().epochs(3).callback(Replace(server.address.clone())), 2).unwrap_err(),
         &["s3://data/a.parquet", "changed during the run"],
     );
-    for key in ["lake", "lake/k=1"] {
+    for key in ["lake/*/*.csv", "lake/k=1"] {
         assert_says(rows_of(server.s3(key)).unwrap_err(), &["\"s3://data/lake\" is a Delta table"]);
+    }
+}
+
+#[test]
+#[cfg(feature = "all-formats")]
+fn tables_and_their_records_are_read_from_a_bucket_as_from_a_disk() {
+    let server = Server::start(&fixture("tables"));
+    for key in [
+        "delta",
+        "delta@v1",
+        "delta-mapped",
+        "rows.avro",
+        "shard.tar",
+        "river-2.zarr",
+        "arrays.zarr",
+        "saved/train/*.arrow",
+        "stream",
+    ] {
+        assert_eq!(rows_of(server.s3(key)).unwrap(), rows_of(fixture("tables").join(key)).unwrap(), "{key}");
     }
 }
 

@@ -20,6 +20,7 @@ pub const WIDE_AND_DEEP: &str = env!("CARGO_BIN_EXE_wide_and_deep");
 pub const RIVER: &str = env!("CARGO_BIN_EXE_river");
 pub const FINETUNE: &str = env!("CARGO_BIN_EXE_finetune");
 pub const GPT: &str = env!("CARGO_BIN_EXE_gpt");
+pub const RESNET: &str = env!("CARGO_BIN_EXE_resnet");
 pub const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// A child that is killed when the test lets go of it.
@@ -117,6 +118,17 @@ impl Scratch {
 
     pub fn tool(&self, arguments: &str) -> Ended {
         self.launch(env!("CARGO_BIN_EXE_epochflow"), arguments).wait()
+    }
+
+    /// Copies a fixture, which may be a folder, under its own name.
+    pub fn copy(&self, fixture: &Path) {
+        Running::start(Command::new("cp").arg("-r").arg(fixture).arg(self.0.path())).wait().succeeded();
+    }
+
+    /// Runs a task of `vision.py` on this directory.
+    pub fn vision(&self, task: &str, words: &[&str]) -> Value {
+        let words = words.iter().map(Path::new);
+        python("vision.py", &[task.as_ref(), self.0.path()].into_iter().chain(words).collect::<Vec<_>>())
     }
 
     /// Also makes the directories above it.

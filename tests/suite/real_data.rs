@@ -291,3 +291,20 @@ fn gpt_reaches_nanogpts_loss_on_shakespeare_and_begins_as_pytorch_does() {
     println!("{scores}");
     assert!(scores["loss"].as_f64().unwrap() <= 1.92);
 }
+
+#[test]
+#[ignore = "downloads a model"]
+fn resnet_trains_from_timms_weights_and_torchvision_gives_our_accuracy() {
+    let scratch = Scratch::new();
+    scratch.vision("classes", &["60", "80"]);
+    let weights = scratch.vision("pretrained", &[]);
+    let start = format!("--init-weights {} --new-weights fc.*", weights.as_str().unwrap());
+    scratch
+        .run(
+            crate::processes::RESNET,
+            1,
+            &format!("--train train --eval held {start} --epochs 6 --batch-size 30 -w 2 --out run"),
+        )
+        .succeeded();
+    assert!(crate::resnet::check_scores(&scratch, "run", "64") > 0.6);
+}

@@ -243,3 +243,8 @@ pub fn assert_warns(report: &Report, parts: &[&str]) {
     assert_eq!(report.warnings.len(), 1, "{:?}", report.warnings);
     assert_says(&report.warnings[0], parts);
 }
+
+/// What a run would warn of as it opens the source, a line each.
+pub fn warnings_of(source: impl Into<Source>) -> String {
+    epochflow::operators::Plan::new(source).unwrap().warnings().join("\n")
+}

@@ -20,6 +20,8 @@ pub struct Error {
     message: String,
     /// The id of the sample at fault, until an operator replaces it by a file's name and row.
     row: Option<u64>,
+    /// The ids of the samples that are bad rows, if a stage returns this error.
+    samples: Vec<u64>,
 }
 
 /// The broad cause of an [`Error`].
@@ -76,7 +78,7 @@ impl Error {
             .fold(&message[..], |text, stack| text.split(stack).next().unwrap_or_default());
         let cause = cause.trim_end().trim_end_matches("\\n");
         let kind = if kind == ErrorKind::User && is_gpu_fault(cause) { ErrorKind::Io } else { kind };
-        Self { kind, message: printable(cause), row: None }
+        Self { kind, message: printable(cause), row: None, samples: Vec::new() }
     }
 
     #[doc(hidden)]
@@ -133,6 +135,18 @@ impl Error {
     pub fn at_row(mut self, row: u64) -> Self {
         self.row = Some(row);
         self
+    }
+
+    #[doc(hidden)]
+    pub fn about_samples(mut self, ids: Vec<u64>) -> Self {
+        self.samples = ids;
+        self
+    }
+
+    /// Returns the ids of the samples at fault, and the message without a row's name.
+    #[doc(hidden)]
+    pub fn into_rows(self) -> (Vec<u64>, String) {
+        (self.samples, self.message)
     }
 
     /// Names the row at fault, if there is one.

@@ -95,8 +95,12 @@ impl<'a> Finder<'a> {
     }
 }
 
+pub(crate) fn is_pattern(text: &str) -> bool {
+    text.contains(['*', '?', '['])
+}
+
 fn pattern(text: &str) -> Option<Pattern> {
-    text.contains(['*', '?', '[']).then(|| Pattern::new(text).ok())?
+    is_pattern(text).then(|| Pattern::new(text).ok())?
 }
 
 pub fn find(schema: &Schema, name: &str) -> Result<Option<usize>> {

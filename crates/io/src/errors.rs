@@ -23,3 +23,11 @@ pub fn catch_decoder_panic<T>(decode: impl FnOnce() -> Result<T>) -> Result<T> {
     catch(|| Ok(decode()))
         .map_err(|panic| Error::data(format!("it is damaged ({panic}); replace the file or leave it out")))?
 }
+
+/// Refuses a format whose reader is not in this build.
+#[allow(dead_code, reason = "a build may have all formats")]
+pub(crate) fn needs_feature(what: &str, feature: &str) -> Error {
+    Error::settings(format!(
+        "is {what}, which this build cannot read; build with epochflow's feature {feature:?}"
+    ))
+}

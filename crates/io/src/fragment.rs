@@ -55,6 +55,11 @@ pub trait Fragment: Send + Sync {
         false
     }
 
+    /// Whether a row may leave out a column that has no value. A column that all rows leave out is then null.
+    fn has_optional_columns(&self) -> bool {
+        false
+    }
+
     /// Returns false if reading costs nothing.
     fn is_worth_caching(&self) -> bool {
         true

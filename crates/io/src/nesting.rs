@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, FixedSizeListArray, UInt8Array};
-use arrow::datatypes::{ArrowNativeType, DataType, Field};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, FixedSizeListArray, ListArray, UInt8Array};
+use arrow::compute::nullif;
+use arrow::datatypes::{ArrowNativeType, DataType, Field, Float16Type, Float32Type, Float64Type};
 
 use crate::Result;
 
@@ -83,4 +84,25 @@ pub fn nest(mut values: ArrayRef, shape: &[i64]) -> Result<ArrayRef> {
         values = Arc::new(FixedSizeListArray::try_new(item, len as i32, values, None)?);
     }
     Ok(values)
+}
+
+/// Returns the array with a null for each NaN, in its lists too.
+pub fn nan_to_null(array: &ArrayRef) -> Result<ArrayRef> {
+    let is_nan = match array.data_type() {
+        DataType::Float16 => {
+            BooleanArray::from_unary(array.as_primitive::<Float16Type>(), |value| value.is_nan())
+        }
+        DataType::Float32 => BooleanArray::from_unary(array.as_primitive::<Float32Type>(), f32::is_nan),
+        DataType::Float64 => BooleanArray::from_unary(array.as_primitive::<Float64Type>(), f64::is_nan),
+        DataType::List(item) if !item.data_type().is_integer() => {
+            let (item, offsets, values, nulls) = array.as_list::<i32>().clone().into_parts();
+            return Ok(Arc::new(ListArray::try_new(item, offsets, nan_to_null(&values)?, nulls)?));
+        }
+        DataType::FixedSizeList(item, 1..) if !item.data_type().is_integer() => {
+            let (item, len, values, nulls) = array.as_fixed_size_list().clone().into_parts();
+            return Ok(Arc::new(FixedSizeListArray::try_new(item, len, nan_to_null(&values)?, nulls)?));
+        }
+        _ => return Ok(array.clone()),
+    };
+    Ok(if is_nan.true_count() > 0 { nullif(array, &is_nan)? } else { array.clone() })
 }

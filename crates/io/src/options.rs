@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use clap::ValueEnum;
 
+use crate::columns::{NameSet, alike};
+
 /// How paths are turned into files.
 #[derive(Default)]
 pub struct ListOptions {
@@ -15,6 +17,10 @@ pub struct ListOptions {
     pub reads_documents: bool,
     /// Settings of the `object_store` crate, which override the environment's.
     pub store_options: BTreeMap<String, String>,
+    /// See [`ReadOptions::as_first_release`].
+    pub as_first_release: bool,
+    /// The version to read of each Delta table, by the table's id. Any other is read at its newest.
+    pub table_versions: BTreeMap<String, u64>,
 }
 
 /// How a file is opened. What is `None` is detected from the file.
@@ -30,6 +36,10 @@ pub struct ReadOptions {
     pub assumes_windows_1252: bool,
     /// The names or patterns of the columns to read as text.
     pub text_columns: Vec<String>,
+    /// More such columns, which stay as they are if they hold lists.
+    pub code_columns: Vec<String>,
+    /// Whether to find the rows that the first release found, even where it was wrong, since a run of it goes on.
+    pub as_first_release: bool,
     /// The most rows in one TFRecord.
     pub prebatch_size: Option<u64>,
     pub skips_bad_rows: bool,
@@ -37,10 +47,25 @@ pub struct ReadOptions {
     pub document_column: Option<String>,
 }
 
+impl ReadOptions {
+    /// Returns the columns that are text if they hold single values.
+    pub fn all_text_columns(&self) -> NameSet {
+        NameSet::new(&[&self.text_columns[..], &self.code_columns].concat())
+    }
+
+    /// Whether a column is asked for by its name, and not by a pattern or by default.
+    pub fn names_column(&self, name: &str) -> bool {
+        self.columns.iter().flatten().flat_map(|one| one.split(',')).any(|one| alike(one, name))
+    }
+}
+
 /// The settings behind `epochflow::data::Csv`, whose methods describe them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CsvOptions {
     pub separator: Option<char>,
+    pub delimiter: Option<String>,
+    pub quoting: Option<bool>,
+    pub backslash_escapes: Option<bool>,
     pub header: Option<bool>,
     pub names: Option<Vec<String>>,
     pub skip_lines: Option<usize>,
@@ -72,7 +97,7 @@ pub enum Format {
     Numpy,
     /// MNIST's format
     Idx,
-    /// A PNG or JPEG file, as one row
+    /// A PNG, JPEG, WebP or BMP file, as one row
     Image,
     /// Plain text, with a document for each file
     Text,
@@ -82,6 +107,11 @@ pub enum Format {
     Tokens,
     /// Raw tokens of 32 bits
     Tokens32,
+    /// An Avro container file
+    Avro,
+    /// A tar file whose members with one stem are a row
+    #[value(name = "webdataset", aliases = ["tar", "tgz"])]
+    WebDataset,
 }
 
 /// What comes first in a date such as 01/02/2024.

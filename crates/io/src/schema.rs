@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, ListArray};
+use arrow::array::{Array, ArrayRef, AsArray, ListArray, StructArray, new_null_array};
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::DataType::{self, *};
-use arrow::datatypes::{Field, Fields};
+use arrow::datatypes::{Field, FieldRef, Fields};
 
 use crate::nesting::items;
 use crate::{Error, Result};
@@ -115,7 +115,7 @@ fn widen_in_order(left: &DataType, right: &DataType) -> Option<DataType> {
         }
         (Utf8 | FixedSizeBinary(_), Binary | FixedSizeBinary(_)) => Some(Binary),
         (Date32, Timestamp(_, None)) => Some(right.clone()),
-        (Timestamp(unit, zone), Timestamp(other, other_zone)) if zone == other_zone => {
+        (Timestamp(unit, zone), Timestamp(other, other_zone)) if zone.is_some() == other_zone.is_some() => {
             Some(Timestamp(*unit.max(other), zone.clone()))
         }
         (FixedSizeList(item, width), FixedSizeList(other, other_width)) if width == other_width => {
@@ -130,13 +130,18 @@ fn widen_in_order(left: &DataType, right: &DataType) -> Option<DataType> {
         (single, List(item)) if !single.is_nested() && !item.data_type().is_nested() => {
             Some(DataType::new_list(widen(single, item.data_type())?, true))
         }
+        // Objects may leave out a key that has no value, but two that have no key in common are not of one kind.
         (Struct(fields), Struct(others))
-            if fields.iter().map(|field| field.name()).eq(others.iter().map(|field| field.name())) =>
+            if fields.is_empty() || fields.iter().any(|one| others.find(one.name()).is_some()) =>
         {
-            let widened = fields.iter().zip(others).map(|(one, other)| {
-                Some(Field::new(one.name(), widen(one.data_type(), other.data_type())?, true))
+            let widened = fields.iter().map(|one| match others.find(one.name()) {
+                Some((_, other)) => {
+                    Some(Field::new(one.name(), widen(one.data_type(), other.data_type())?, true).into())
+                }
+                None => Some(one.clone()),
             });
-            widened.collect::<Option<Fields>>().map(Struct)
+            let added = others.iter().filter(|other| fields.find(other.name()).is_none()).cloned().map(Some);
+            widened.chain(added).collect::<Option<Fields>>().map(Struct)
         }
         _ => None,
     }
@@ -157,6 +162,35 @@ pub fn convert(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
         let offsets = OffsetBuffer::from_repeated_length(1, array.len());
         let values = convert(array, item.data_type())?;
         return Ok(Arc::new(ListArray::try_new(item.clone(), offsets, values, array.logical_nulls())?));
+    }
+    match (array.data_type(), to) {
+        (Struct(_), Struct(fields)) => {
+            let object = array.as_struct();
+            let column = |field: &FieldRef| match object.column_by_name(field.name()) {
+                Some(values) => convert(values, field.data_type()),
+                None => Ok(new_null_array(field.data_type(), array.len())),
+            };
+            let columns = fields.iter().map(column).collect::<Result<_>>()?;
+            return Ok(Arc::new(StructArray::try_new_with_length(
+                fields.clone(),
+                columns,
+                array.logical_nulls(),
+                array.len(),
+            )?));
+        }
+        (List(own) | LargeList(own) | FixedSizeList(own, _), List(item))
+            if matches!(item_type(to), Struct(_)) =>
+        {
+            let (_, offsets, values, nulls) =
+                cast_strictly(array, &List(own.clone()))?.as_list::<i32>().clone().into_parts();
+            return Ok(Arc::new(ListArray::try_new(
+                item.clone(),
+                offsets,
+                convert(&values, item.data_type())?,
+                nulls,
+            )?));
+        }
+        _ => {}
     }
     let converted = cast_strictly(array, to)?;
     check_exact(array, &converted)?;
@@ -182,4 +216,33 @@ fn check_exact(before: &ArrayRef, after: &ArrayRef) -> Result<()> {
         return Err(Error::data("it has whole numbers that a float would round"));
     }
     Ok(())
+}
+
+/// Returns the name of an extension type in `field` whose stored values are not what it means, or might not be.
+pub fn misleading_extension(field: &Field) -> Option<String> {
+    const AS_STORED: [&str; 9] = [
+        "arrow.bool8",
+        "arrow.json",
+        "arrow.uuid",
+        "arrow.fixed_shape_tensor",
+        "arrow.variable_shape_tensor",
+        "pandas.interval",
+        "datasets.features.features.Array",
+        "ray.data.arrow_tensor",
+        "ray.data.arrow_variable_shaped_tensor",
+    ];
+    let metadata =
+        field.extension_type_metadata().and_then(|text| serde_json::from_str::<serde_json::Value>(text).ok());
+    let order = metadata.as_ref().and_then(|metadata| metadata["permutation"].as_array());
+    match (field.extension_type_name(), field.data_type()) {
+        (Some(name), _)
+            if order.is_some_and(|order| order.iter().zip(0..).any(|(axis, at): (_, u64)| *axis != at)) =>
+        {
+            Some(format!("{name} with permuted dimensions"))
+        }
+        (Some(name), _) if !AS_STORED.iter().any(|known| name.starts_with(known)) => Some(name.to_owned()),
+        (_, List(item) | LargeList(item) | FixedSizeList(item, _)) => misleading_extension(item),
+        (_, Struct(fields)) => fields.iter().find_map(|field| misleading_extension(field)),
+        _ => None,
+    }
 }

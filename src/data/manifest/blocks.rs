@@ -3,6 +3,7 @@
 //! A sample's id is its row number across the manifest. Files that are added later take ids after
 //! the highest ever issued, so there may be gaps.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ use super::projection::{ColumnInput, Projection, common_columns};
 use super::record::{FileRecord, fingerprint};
 use super::rules::{self, Rule};
 use super::warnings;
-use crate::data::source::Source;
+use crate::data::source::{Pinned, Source};
 use crate::order::{BlockIndex, Key};
 use crate::{Error, Result};
 
@@ -42,6 +43,7 @@ pub(crate) struct Manifest {
     /// The first sample id that has never been issued.
     pub(crate) next_id: u64,
     pub(crate) warnings: Vec<String>,
+    pub(super) table_versions: BTreeMap<String, u64>,
 }
 
 pub(super) enum File {
@@ -92,13 +94,16 @@ impl Manifest {
         let mut members = Vec::new();
         let mut warnings = Vec::new();
         let mut file_ends = Vec::new();
+        let mut table_versions = BTreeMap::new();
         for part in source.parts() {
             let found = opening::open(&part, [].into_iter(), |_| true)?;
             found.files.into_iter().try_for_each(|file| file.map(|file| members.push(Member::New(file))))?;
             warnings.extend(found.warnings);
+            table_versions.extend(found.table_versions);
             file_ends.push(members.len());
         }
         let mut manifest = Self::assemble(source, members, 0, warnings)?;
+        manifest.table_versions = table_versions;
         if source.shares().is_some() {
             let end = |files: usize| manifest.blocks.partition_point(|block| block.file < files) as u32;
             manifest.source_ends = file_ends.into_iter().map(end).collect();
@@ -118,8 +123,9 @@ impl Manifest {
         let present: Vec<_> = members.iter().filter_map(Member::opened).collect();
         let path_schema = PathSchema::new(present.iter().map(|file| &file.path_columns), source);
         let (mut fields, projections) = common_columns(&present, source, &path_schema)?;
+        let of_columns = warnings::of_columns(&present, &projections, &fields, source)?;
         let rules = if present.is_empty() { Vec::new() } else { rules::resolve(source, &mut fields)? };
-        let warnings = warnings::collect(warnings, &present, &path_schema, source);
+        let warnings = [warnings::collect(warnings, &present, &path_schema, source), of_columns].concat();
 
         let mut manifest = Self {
             source: source.clone(),
@@ -135,6 +141,7 @@ impl Manifest {
             bytes: 0,
             next_id,
             warnings,
+            table_versions: BTreeMap::new(),
         };
         let mut projections = projections.into_iter();
         let mut blocks_to_check = Vec::new();
@@ -235,6 +242,14 @@ impl Manifest {
         self.files.push(file);
     }
 
+    /// Returns what makes the same source give these rows again.
+    pub(crate) fn pinned(&self) -> Pinned {
+        Pinned {
+            rules: u32::from(!self.source.as_first_release()),
+            table_versions: self.table_versions.clone(),
+        }
+    }
+
     pub(crate) fn rows(&self) -> u64 {
         self.rows
     }
@@ -260,6 +275,11 @@ impl Manifest {
     /// files.
     pub(crate) fn classes(&self) -> Option<Vec<String>> {
         self.opened().any(|file| file.path_columns.image.is_some()).then(|| self.path_schema.classes.clone())
+    }
+
+    /// Returns a warning if this training data shares files with `held_out`.
+    pub(crate) fn overlap(&self, held_out: &Self) -> Option<String> {
+        warnings::overlap(self.opened(), held_out.opened())
     }
 
     /// Whether reading may leave rows out.
@@ -353,6 +373,7 @@ impl Serialize for Manifest {
             rows: u64,
             blocks: usize,
             columns: Vec<Value>,
+            reading: Pinned,
             #[serde(serialize_with = "files")]
             files: &'a Manifest,
         }
@@ -361,7 +382,13 @@ impl Serialize for Manifest {
         }
         let fields = self.schema.fields().iter();
         let columns = fields.map(|one| json!({"name": one.name(), "type": one.data_type().to_string()}));
-        Fields { rows: self.rows(), blocks: self.blocks.len(), columns: columns.collect(), files: self }
-            .serialize(output)
+        Fields {
+            rows: self.rows(),
+            blocks: self.blocks.len(),
+            columns: columns.collect(),
+            reading: self.pinned(),
+            files: self,
+        }
+        .serialize(output)
     }
 }

@@ -1,10 +1,10 @@
 //! Manifests that follow their files: rebuilding one from a checkpoint's records, and making the next one.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::blocks::{File, Manifest, Member};
-use super::opening::{self, OpenFile};
+use super::opening::{self, OpenFile, OpenFiles};
 use super::record::{FileRecord, identity};
 use crate::Result;
 use crate::data::source::Source;
@@ -47,7 +47,9 @@ impl Manifest {
             .files
             .into_iter()
             .filter(|file| !file.as_ref().is_err_and(|error| error.exit_status() == 2));
-        Self::assemble(source, match_up(records, files.collect::<Result<_>>()?).0, next_id, Vec::new())
+        let manifest =
+            Self::assemble(source, match_up(records, files.collect::<Result<_>>()?).0, next_id, Vec::new())?;
+        Ok(manifest.of_versions(found.table_versions))
     }
 
     /// Returns a manifest of the files as they are now, if they have changed. A new one that does not fit is
@@ -56,7 +58,7 @@ impl Manifest {
         let source = self.next_source();
         let records: Vec<_> = self.records().collect();
         let mut leave_out = |error| warnings.push(format!("a file is left out for now: {error}"));
-        let found = opening::open(&source, self.opened(), |_| true)?.files;
+        let OpenFiles { files: found, table_versions, .. } = opening::open(&source, self.opened(), |_| true)?;
         let (mut members, mut new) = match_up(
             &records,
             found.into_iter().filter_map(|file| file.map_err(&mut leave_out).ok()).collect(),
@@ -88,14 +90,22 @@ impl Manifest {
             return Ok(None);
         }
         members.extend(new.into_iter().map(Member::New));
-        Self::assemble(&source, members, self.next_id, Vec::new()).map(Some)
+        Ok(Some(Self::assemble(&source, members, self.next_id, Vec::new())?.of_versions(table_versions)))
     }
 
-    /// Returns its source, with the labels of the image folders and the order of the columns fixed.
+    fn of_versions(mut self, table_versions: BTreeMap<String, u64>) -> Self {
+        self.table_versions = table_versions;
+        self
+    }
+
+    /// Returns its source, with the labels of the image folders and the columns fixed, and with no table's version pinned.
     pub(crate) fn next_source(&self) -> Source {
         let mut source = self.source.clone();
         source.training_schema.classes = source.training_schema.classes.or(self.classes());
-        source.training_schema.columns = self.column_names();
+        source.training_schema.set_columns(
+            self.schema.fields().iter().map(|field| (field.name().clone(), field.data_type().clone())),
+        );
+        source.pinned.iter_mut().for_each(|pinned| pinned.table_versions.clear());
         source
     }
 

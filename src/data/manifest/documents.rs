@@ -16,6 +16,11 @@ impl Manifest {
         blocks.collect()
     }
 
+    /// Whether some file is one document.
+    pub(crate) fn has_whole_documents(&self) -> bool {
+        self.opened().any(|file| file.fragment.is_one_document())
+    }
+
     /// Returns whether a row begins its document, and whether it ends it. Only a large file's parts do not do both.
     pub(in crate::data) fn document_edges(&self, id: u64) -> (bool, bool) {
         let at = self.blocks.partition_point(|block| block.ids.end <= id);

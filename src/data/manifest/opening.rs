@@ -1,7 +1,7 @@
 //! Lists a source's files, and opens them in parallel.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -31,6 +31,8 @@ pub(super) struct OpenFile {
     /// The length of the path's mount point.
     mount_point: usize,
     stamp: u64,
+    /// A number that is the same for all names of one file, and 0 for a table in memory.
+    pub(super) identity: u64,
     pub(super) fragment: Arc<dyn Fragment>,
     pub(super) format: Cow<'static, str>,
     pub(super) path_columns: PathColumns,
@@ -38,10 +40,12 @@ pub(super) struct OpenFile {
     pub(super) fingerprint: u64,
 }
 
+#[derive(Default)]
 pub(super) struct OpenFiles {
     /// The files that have rows, in the order of their paths. An error names its file.
     pub(super) files: Vec<Result<Arc<OpenFile>>>,
     pub(super) warnings: Vec<String>,
+    pub(super) table_versions: BTreeMap<String, u64>,
 }
 
 /// Opens the files whose relative paths are `wanted`. Those that are `known` and have not changed are not
@@ -51,8 +55,8 @@ pub(super) fn open<'a>(
     known: impl Iterator<Item = &'a Arc<OpenFile>>,
     wanted: impl Fn(&str) -> bool + Sync,
 ) -> Result<OpenFiles> {
-    let without_warnings = |files| OpenFiles { files, warnings: Vec::new() };
-    let OpenFiles { mut files, mut warnings } = match &source.location {
+    let without_warnings = |files| OpenFiles { files, ..OpenFiles::default() };
+    let OpenFiles { mut files, mut warnings, table_versions } = match &source.location {
         Location::Files(paths) => open_files(paths, source, known, wanted)?,
         Location::Memory(batches) => {
             let batches = batches.iter().map(|batch| InMemory(batch.clone())).enumerate();
@@ -76,7 +80,7 @@ pub(super) fn open<'a>(
             warnings.push(format!("{:?} has no rows, read as CSV", file.path));
         }
     }
-    Ok(OpenFiles { files, warnings })
+    Ok(OpenFiles { files, warnings, table_versions })
 }
 
 fn in_memory(name: String, fragment: impl Fragment + 'static) -> Arc<OpenFile> {
@@ -84,6 +88,7 @@ fn in_memory(name: String, fragment: impl Fragment + 'static) -> Arc<OpenFile> {
         path: name.into(),
         mount_point: 0,
         stamp: 0,
+        identity: 0,
         fingerprint: fragment.fingerprint(),
         fragment: Arc::new(fragment),
         format: "Arrow in memory".into(),
@@ -100,7 +105,7 @@ fn open_files<'a>(
     let known: HashMap<_, _> = known.map(|file| ((&file.path, file.stamp), file)).collect();
     let spill = Arc::<Spill>::default();
     let options = source.read_options();
-    let Listing { groups, warnings } = Listing::new(paths, &source.list_options(), &spill)?;
+    let Listing { groups, warnings, table_versions } = Listing::new(paths, &source.list_options(), &spill)?;
     let threads = if groups.iter().any(FileGroup::is_remote) { REMOTE_THREADS } else { 0 };
     let pool = rayon::ThreadPoolBuilder::new()
         .num_threads(threads)
@@ -119,14 +124,15 @@ fn open_files<'a>(
     };
     let files = pool
         .install(|| groups.par_iter().filter(|group| wanted(group.first().relative())).map(open).collect());
-    Ok(OpenFiles { files, warnings })
+    Ok(OpenFiles { files, warnings, table_versions })
 }
 
 fn open_file(group: &FileGroup, options: &ReadOptions, spill: &Arc<Spill>) -> Result<OpenFile> {
     let file = group.first();
     let OpenedFragment { fragment, format, description } =
         catch_decoder_panic(|| formats::open(group, options, spill))?;
-    let path_columns = PathColumns::of(file, format == Format::Image, options);
+    let path_columns =
+        format.map(|format| PathColumns::of(file, format == Format::Image, options)).unwrap_or_default();
     let from_path = path_columns.partitions.iter().map(|(_, value)| value.as_deref().unwrap_or_default());
     let from_path = from_path.chain(path_columns.image.iter().map(ImagePath::relative));
     let fingerprint = from_path.fold(Key::new(fragment.fingerprint()), Key::named).bits();
@@ -134,6 +140,7 @@ fn open_file(group: &FileGroup, options: &ReadOptions, spill: &Arc<Spill>) -> Re
         path: file.path.clone(),
         mount_point: file.path.len() - file.relative().len(),
         stamp: group.stamp(),
+        identity: file.identity(),
         fragment,
         format: description,
         path_columns,

@@ -7,8 +7,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, StringArray, UInt32Array};
 use arrow::compute::take;
 use arrow::datatypes::DataType;
-use epochflow_io::columns;
-use epochflow_io::listing::ListedFile;
+use epochflow_io::listing::{FoundBy, ListedFile};
 use epochflow_io::options::ReadOptions;
 use epochflow_io::schema::cast_strictly;
 use percent_encoding::percent_decode_str;
@@ -48,23 +47,15 @@ impl PathColumns {
     /// `options` name as columns.
     pub(super) fn of(file: &ListedFile, is_image: bool, options: &ReadOptions) -> Self {
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let is_named = |name: &str| {
-            options
-                .columns
-                .iter()
-                .flatten()
-                .flat_map(|one| one.split(','))
-                .any(|one| columns::alike(one, name))
-        };
         let directories: Vec<_> = file.path.rsplit('/').skip(1).collect();
         let partitions = directories.iter().enumerate().rev().filter_map(|(up, directory)| {
             let (name, value) = directory.split_once('=').filter(|(name, _)| !name.is_empty())?;
             let name = decode(name);
-            (up + 1 < file.depth || is_named(&name))
+            (up + 1 < file.depth || options.names_column(&name))
                 .then(|| (name, (value != NO_VALUE).then(|| decode(value))))
         });
         // As in torchvision, folders within a class's folder belong to it.
-        let up = if file.in_directory { file.depth.saturating_sub(2) } else { 0 };
+        let up = if file.found_by == FoundBy::Directory { file.depth.saturating_sub(2) } else { 0 };
         let end = file.path.rmatch_indices('/').nth(up).map_or(0, |(slash, _)| slash);
         let class = (end - directories.get(up).map_or(0, |class| class.len())) as u32..end as u32;
         let relative = (file.path.len() - file.relative().len()) as u32;
@@ -118,8 +109,13 @@ impl PathSchema {
         let is_named = folders
             .iter()
             .any(|folder| folder.parse::<u32>().is_err() || (folder.starts_with('0') && folder.len() > 1));
-        let classes = source.training_schema.classes.clone().unwrap_or_else(|| {
-            if is_named { folders.into_iter().map(str::to_owned).collect() } else { Vec::new() }
+        let earlier = &source.training_schema.earlier_classes;
+        let are_known = !folders.is_empty()
+            && folders.iter().all(|folder| earlier.binary_search_by(|known| known[..].cmp(folder)).is_ok());
+        let classes = source.training_schema.classes.clone().unwrap_or_else(|| match () {
+            () if are_known => earlier.clone(),
+            () if is_named => folders.into_iter().map(str::to_owned).collect(),
+            () => Vec::new(),
         });
         Self { types: types.collect(), classes }
     }

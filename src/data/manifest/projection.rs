@@ -1,6 +1,6 @@
 //! Finds the columns that all files have in common, their types, and where each file has them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
@@ -26,17 +26,20 @@ pub(super) enum ColumnInput {
     Stored(usize),
     /// The name of a column that the file's path gives.
     Path(String),
+    /// All of the file's rows leave the column out.
+    Absent,
 }
 
 impl Projection {
     /// `found` are the common columns in `schema`, whose first `stored_count` columns are stored in the file.
-    fn new(schema: &Schema, stored_count: usize, found: &[usize]) -> Self {
-        let mut stored: Vec<_> = found.iter().copied().filter(|&at| at < stored_count).collect();
+    fn new(schema: &Schema, stored_count: usize, found: &[Option<usize>]) -> Self {
+        let mut stored: Vec<_> = found.iter().flatten().copied().filter(|&at| at < stored_count).collect();
         stored.sort_unstable();
         stored.dedup();
-        let input = |at: &usize| match stored.binary_search(at) {
-            Ok(index) => ColumnInput::Stored(index),
-            Err(_) => ColumnInput::Path(schema.field(*at).name().clone()),
+        let input = |at: &Option<usize>| match at.map(|at| stored.binary_search(&at).map_err(|_| at)) {
+            Some(Ok(index)) => ColumnInput::Stored(index),
+            Some(Err(at)) => ColumnInput::Path(schema.field(at).name().clone()),
+            None => ColumnInput::Absent,
         };
         Self { inputs: found.iter().map(input).collect(), stored }
     }
@@ -52,13 +55,20 @@ struct CommonColumn<'a> {
 
 impl<'a> CommonColumn<'a> {
     /// Widens the type to hold `own`, the column's type in the file at `path`.
-    fn widen(&mut self, own: &DataType, path: &'a str, as_text: &NameSet) -> Result<()> {
+    fn widen(&mut self, own: &DataType, path: &'a str, [as_text, as_code]: &[NameSet; 2]) -> Result<()> {
         let Self { name, data_type, widened_by } = &*self;
         let refuse = |problem: String| Error::data(format!("{path:?}: column {name:?} {problem}"));
         if depth(own) > NESTING {
             return Err(refuse(format!("has over {NESTING} levels; leave it out")));
         }
-        let own = if as_text.contains(name) { DataType::Utf8 } else { canonical(own) };
+        let own = match canonical(own) {
+            own if !own.is_nested()
+                && (as_text.contains(name) || (as_code.contains(name) && own.is_integer())) =>
+            {
+                DataType::Utf8
+            }
+            own => own,
+        };
         let wider = widen(data_type, &own).ok_or_else(|| {
             refuse(format!(
                 "is {own}, but {data_type} in {widened_by:?}; write them with one type, or name it in --text"
@@ -79,7 +89,7 @@ pub(super) fn common_columns(
     path_schema: &PathSchema,
 ) -> Result<(Vec<Field>, Vec<Arc<Projection>>)> {
     let Some(first) = files.first() else { return Ok(Default::default()) };
-    let leading = first.schema(path_schema);
+    let leading = leading_schema(files, source, path_schema);
     let names = wanted_names(&leading, source).map_err(|error| first.explain(error))?;
     if names.len() > COLUMNS {
         let problem = format!(
@@ -90,7 +100,7 @@ pub(super) fn common_columns(
     }
     let in_first = Finder::new(&leading);
     let wanted = NameSet::new(source.columns.as_deref().unwrap_or_default());
-    let as_text = NameSet::new(&source.text);
+    let as_text = [NameSet::new(&source.text), NameSet::new(&source.all_code_columns())];
     let mut common: Vec<_> = names
         .into_iter()
         .map(|name| CommonColumn { name, data_type: DataType::Null, widened_by: &first.path })
@@ -105,8 +115,11 @@ pub(super) fn common_columns(
             continue;
         }
         let finder = Finder::new(&schema);
+        let may_lack = file.fragment.has_optional_columns()
+            && common.iter().any(|column| matches!(finder.find(&column.name), Ok(Some(_))));
         let find = |CommonColumn { name, .. }: &CommonColumn| {
-            finder.find(name)?.ok_or_else(|| columns::missing(&schema, name))
+            let found = finder.find(name)?;
+            if found.is_some() || may_lack { Ok(found) } else { Err(columns::missing(&schema, name)) }
         };
         let found =
             common.iter().map(find).collect::<Result<Vec<_>>>().map_err(|error| file.explain(error))?;
@@ -119,7 +132,7 @@ pub(super) fn common_columns(
                 file.path, first.path
             )));
         }
-        for (column, &at) in common.iter_mut().zip(&found) {
+        for (column, at) in common.iter_mut().zip(&found).filter_map(|(column, at)| Some((column, (*at)?))) {
             column.widen(schema.field(at).data_type(), &file.path, &as_text)?;
         }
         projections.push(Arc::new(Projection::new(&schema, stored_count, &found)));
@@ -127,6 +140,29 @@ pub(super) fn common_columns(
     }
     let fields = common.into_iter().map(|column| Field::new(column.name, column.data_type, true));
     Ok((fields.collect(), projections))
+}
+
+/// Returns the first file's columns. If its rows may leave columns out, those that later files of that kind have come too.
+fn leading_schema(files: &[&OpenFile], source: &Source, path_schema: &PathSchema) -> SchemaRef {
+    let first = files[0].schema(path_schema);
+    if !files[0].fragment.has_optional_columns() || source.as_first_release() {
+        return first;
+    }
+    let plain = |name: &str| columns::folded(name).collect::<String>();
+    let mut known: HashSet<_> = first.fields().iter().map(|field| plain(field.name())).collect();
+    let mut fields = first.fields().to_vec();
+    for file in files[1..].iter().filter(|file| file.fragment.has_optional_columns()) {
+        let own = file.fragment.schema();
+        // A file with no key in common is not of this table, and is refused for the columns that it lacks.
+        if own.fields().iter().any(|field| known.contains(&plain(field.name()))) {
+            fields.extend(own.fields().iter().filter(|field| known.insert(plain(field.name()))).cloned());
+        }
+    }
+    let trained =
+        source.training_schema.columns.iter().filter(|_| source.held_out && !source.may_lack_columns);
+    let absent = trained.filter(|name| source.columns.is_some() && known.insert(plain(name)));
+    fields.extend(absent.map(|name| Arc::new(Field::new(name, DataType::Null, true))));
+    Arc::new(Schema::new(fields))
 }
 
 /// Returns the names of the wanted columns. One that is asked for by name takes that spelling.

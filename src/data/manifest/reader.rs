@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::array::{RecordBatch, RecordBatchOptions, new_null_array};
 use epochflow_io::errors::catch_decoder_panic;
 use epochflow_io::fragment::{Decoded, ReadState};
 use epochflow_io::schema::convert;
@@ -82,6 +82,7 @@ impl Manifest {
                             "column {name:?} cannot be read as {to} ({error}); write all files with one type"
                         ))
                     })?,
+                    ColumnInput::Absent => new_null_array(to, len),
                     ColumnInput::Path(path_column) => {
                         self.path_schema.column(&file.path_columns, path_column, to, len)?
                     }

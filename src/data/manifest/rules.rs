@@ -9,7 +9,7 @@ use arrow::compute::kernels::zip::zip;
 use arrow::compute::{is_null, take};
 use arrow::datatypes::{DataType, Field, Float64Type, Schema};
 use epochflow_io::columns::{Finder, NameSet};
-use epochflow_io::nesting::{items, rows_with_nulls, widths};
+use epochflow_io::nesting::{items, nan_to_null, rows_with_nulls, widths};
 use epochflow_io::schema::{cast_strictly, item_type, with_item_type};
 
 use crate::data::arrays::{
@@ -25,6 +25,8 @@ pub(super) struct Rule {
     filler: Option<ArrayRef>,
     skips: bool,
     refuses: bool,
+    /// Whether a NaN counts as a null, as it does in a text file. That holds where there is a rule for nulls.
+    covers_nan: bool,
     width: Option<usize>,
     classes: Option<usize>,
 }
@@ -46,6 +48,9 @@ pub(super) fn resolve(source: &Source, fields: &mut [Field]) -> Result<Vec<Rule>
         };
         for &at in &chosen {
             rules[at].add(constraint, &mut fields[at], chosen.len() == 1)?;
+            if let Constraint::Nulls(nulls) = constraint {
+                rules[at].covers_nan = *nulls != Nulls::Nan && !source.as_first_release();
+            }
         }
     }
     Ok(rules)
@@ -129,6 +134,9 @@ impl Rule {
         mut array: ArrayRef,
         rejected: &mut RejectedRows,
     ) -> Result<ArrayRef> {
+        if self.covers_nan {
+            array = nan_to_null(&array)?;
+        }
         if let Some(filler) = &self.filler
             && !rows_with_nulls(&array).is_empty()
         {

@@ -146,11 +146,17 @@ impl Samples {
 
     /// Makes an error about one row. From a stage or a model, the run's message will name the file and the
     /// row in it, and from an operator the row's number across the files.
+    ///
+    /// From a stage it declares a [bad row](crate::Source::skip_bad_rows). Where those are skipped, the stage is called again without it.
     pub fn error(&self, row: usize, problem: impl Display) -> Error {
-        match self.origins().get(row) {
-            Some(&origin) => Error::data(problem).at_row(origin),
-            None => Error::data(problem),
-        }
+        self.errors(&[row], problem)
+    }
+
+    /// Works like [`error`](Self::error) for several rows, so that a stage is called again only once for all of them.
+    pub fn errors(&self, rows: &[usize], problem: impl Display) -> Error {
+        let rows = || rows.iter().filter(|&&row| row < self.len());
+        let error = Error::data(problem).about_samples(rows().map(|&row| self.ids[row]).collect());
+        rows().take(1).fold(error, |error, &row| error.at_row(self.origins()[row]))
     }
 
     /// Returns the columns with `values` in place of the column `name`, or added under that name.

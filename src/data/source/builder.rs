@@ -8,10 +8,10 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use epochflow_io::options::{CsvOptions, Format};
 use epochflow_io::table::Table;
-use serde::{Deserialize, Serialize};
 
 use super::budget::Budget;
 use super::csv::Csv;
+use super::inherited::{Pinned, TrainingSchema};
 use super::nulls::{Constraint, Nulls};
 use super::shares::Shares;
 #[cfg(feature = "arrow2")]
@@ -44,6 +44,8 @@ pub struct Source {
     pub(super) encoding: Option<String>,
     pub(super) assumes_windows_1252: bool,
     pub(in crate::data) text: Vec<String>,
+    /// More such columns, which stay as they are if they hold lists.
+    pub(crate) code_columns: Vec<String>,
     pub(super) prebatch_size: Option<u64>,
     pub(in crate::data) constraints: Vec<(String, Constraint)>,
     pub(super) bad_rows: Option<u64>,
@@ -56,15 +58,8 @@ pub struct Source {
     /// Whether the files may lack named columns, since a prediction needs no labels.
     pub(crate) may_lack_columns: bool,
     pub(crate) training_schema: TrainingSchema,
-}
-
-/// What the training data has fixed for all that is read after it.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct TrainingSchema {
-    /// The image folders in the order of their labels.
-    pub(crate) classes: Option<Vec<String>>,
-    /// The names of the columns, in order.
-    pub(crate) columns: Vec<String>,
+    /// How an earlier start has read this data, if it must give the same rows again.
+    pub(crate) pinned: Option<Pinned>,
 }
 
 #[derive(Clone, Debug)]
@@ -147,6 +142,7 @@ impl Source {
             encoding: None,
             assumes_windows_1252: false,
             text: Vec::new(),
+            code_columns: Vec::new(),
             prebatch_size: None,
             constraints: Vec::new(),
             bad_rows: None,
@@ -157,6 +153,7 @@ impl Source {
             held_out: false,
             may_lack_columns: false,
             training_schema: TrainingSchema::default(),
+            pinned: None,
         }
     }
 
@@ -222,7 +219,8 @@ impl Source {
 
     /// Leaves out up to this many bad rows in each epoch, over all workers, and counts them. One more is an error.
     ///
-    /// A row is bad if it is damaged, has a value of another type than its column, or breaks what is expected.
+    /// A row is bad if it is damaged, has a value of another type than its column, breaks what is expected, or a stage
+    /// returns an [error](crate::Samples::error) about it.
     pub fn skip_bad_rows(self, most: u64) -> Self {
         Self { bad_rows: Some(most), ..self }
     }
@@ -236,7 +234,7 @@ impl Source {
     }
 
     /// Sets the number of threads that read and decode on each worker. The default is 1, or 4 for an object
-    /// store.
+    /// store. A stage may take as many, even if the cores are fewer.
     #[doc(alias = "num_workers")]
     pub fn readers(self, threads: usize) -> Self {
         Self { readers: Some(threads as u64), ..self }

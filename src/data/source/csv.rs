@@ -13,9 +13,25 @@ impl Csv {
     }
 
     /// Sets the separator, an ASCII character. A comma, a semicolon, a tab and `|` are detected without it.
-    #[doc(alias = "delimiter")]
     pub fn separator(self, separator: char) -> Self {
-        Self(CsvOptions { separator: Some(separator), ..self.0 })
+        Self(CsvOptions { separator: Some(separator), delimiter: None, ..self.0 })
+    }
+
+    /// Sets a separator of up to 8 bytes, such as `::`. A space or `blanks` stands for any run of spaces and tabs.
+    pub fn delimiter(self, text: &str) -> Self {
+        Self(CsvOptions { delimiter: Some(text.to_owned()), ..self.0 })
+    }
+
+    /// Says whether quotes enclose fields. Otherwise they are letters.
+    #[doc(alias = "QUOTE_NONE")]
+    pub fn quoting(self, quoting: bool) -> Self {
+        Self(CsvOptions { quoting: Some(quoting), ..self.0 })
+    }
+
+    /// Says whether a backslash escapes a quote or a backslash within quotes, as in Spark's files.
+    #[doc(alias = "escapechar")]
+    pub fn backslash_escapes(self, escapes: bool) -> Self {
+        Self(CsvOptions { backslash_escapes: Some(escapes), ..self.0 })
     }
 
     /// Says whether the first row holds names.

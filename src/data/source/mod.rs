@@ -3,6 +3,7 @@
 mod budget;
 mod builder;
 mod csv;
+mod inherited;
 mod mixture;
 mod nulls;
 mod settings;
@@ -11,8 +12,8 @@ mod shares;
 pub(super) use self::budget::Budget;
 pub(super) use self::builder::Location;
 pub use self::builder::Source;
-pub(crate) use self::builder::TrainingSchema;
 pub use self::csv::Csv;
+pub(crate) use self::inherited::{Pinned, TrainingSchema};
 pub use self::mixture::Mixture;
 pub(super) use self::nulls::Constraint;
 pub use self::nulls::Nulls;

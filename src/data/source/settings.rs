@@ -24,6 +24,8 @@ impl Source {
             reads_documents: self.document_column.is_some()
                 || matches!(self.format, Some(Format::Text | Format::Lines)),
             store_options: self.store_options.0.clone(),
+            as_first_release: self.as_first_release(),
+            table_versions: self.pinned.iter().flat_map(|pinned| pinned.table_versions.clone()).collect(),
         }
     }
 
@@ -35,10 +37,29 @@ impl Source {
             encoding: self.encoding.clone(),
             assumes_windows_1252: self.assumes_windows_1252,
             text_columns: self.text.clone(),
+            code_columns: self.all_code_columns(),
+            as_first_release: self.as_first_release(),
             prebatch_size: self.prebatch_size,
             skips_bad_rows: self.most_bad_rows() > 0,
             document_column: self.document_column.clone(),
         }
+    }
+
+    /// Whether a run of the first release goes on, and so must keep the rows that it began with.
+    pub(in crate::data) fn as_first_release(&self) -> bool {
+        self.pinned.as_ref().is_some_and(|pinned| pinned.rules == 0)
+    }
+
+    /// Held-out data may happen to have only digits in a column that has text in training.
+    pub(in crate::data) fn all_code_columns(&self) -> Vec<String> {
+        let trained = self.training_schema.texts.iter().filter(|_| self.held_out);
+        self.code_columns
+            .iter()
+            .chain(&self.document_column)
+            .chain(trained)
+            .filter(|_| !self.as_first_release())
+            .cloned()
+            .collect()
     }
 
     /// Checks what it can without opening a file.
@@ -85,7 +106,12 @@ impl Source {
     /// Returns the sources of a mixture, each with the settings that it is opened by, or else this source.
     pub(in crate::data) fn parts(&self) -> Vec<Cow<'_, Self>> {
         let Location::Mixture(sources, _) = &self.location else { return vec![Cow::Borrowed(self)] };
-        let part = |source: &Self| Self { held_out: self.held_out, ..source.clone().read_like(self) };
+        let part = |source: &Self| Self {
+            held_out: self.held_out,
+            training_schema: self.training_schema.clone(),
+            pinned: self.pinned.clone(),
+            ..source.clone().read_like(self)
+        };
         sources.iter().map(part).map(Cow::Owned).collect()
     }
 
@@ -104,7 +130,7 @@ impl Source {
 
     /// Describes the settings that change values without changing the manifest, so that they can be compared.
     pub(crate) fn describe_rules(&self) -> String {
-        let CsvOptions { decimal, dates, missing, .. } = &self.csv;
+        let CsvOptions { decimal, dates, missing, delimiter, quoting, backslash_escapes, .. } = &self.csv;
         let nulls = self.constraints.iter().filter_map(|(columns, constraint)| match constraint {
             Constraint::Nulls(Nulls::Fill(value)) => Some(format!("--nulls {columns}={value}")),
             Constraint::Nulls(rule) => {
@@ -114,6 +140,9 @@ impl Source {
         });
         let others = [
             decimal.map(|mark| format!("--decimal {mark}")),
+            delimiter.as_ref().map(|text| format!("--delimiter {text:?}")),
+            quoting.map(|is_so| format!("--quoting {is_so}")),
+            backslash_escapes.map(|is_so| format!("--backslash-escapes {is_so}")),
             dates.map(|order| format!("--dates {order:?}")),
             self.encoding.as_ref().map(|label| format!("--encoding {label}")),
             (!missing.is_empty()).then(|| format!("--missing {missing:?}")),
@@ -159,6 +188,7 @@ impl Source {
             csv: if self.csv == CsvOptions::default() { other.csv } else { self.csv },
             encoding: self.encoding.or(other.encoding),
             text: if self.text.is_empty() { other.text } else { self.text },
+            code_columns: [other.code_columns, self.code_columns].concat(),
             prebatch_size: self.prebatch_size.or(other.prebatch_size),
             constraints: [other.constraints, self.constraints].concat(),
             bad_rows: self.bad_rows.or(other.bad_rows),

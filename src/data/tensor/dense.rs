@@ -150,7 +150,7 @@ impl Samples {
 
 pub(in crate::data) struct Flattened {
     pub(in crate::data) values: ArrayRef,
-    shape: Vec<i64>,
+    pub(in crate::data) shape: Vec<i64>,
 }
 
 impl Flattened {

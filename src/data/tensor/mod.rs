@@ -2,13 +2,11 @@
 
 mod codes;
 mod dense;
-mod images;
 mod non_finite;
 mod outputs;
 mod padding;
 mod prefetch;
 
 pub(crate) use self::codes::{Code, Codes};
-pub use self::images::Pixels;
 pub(crate) use self::non_finite::NonFiniteInput;
 pub(crate) use self::outputs::column_of;

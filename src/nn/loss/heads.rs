@@ -94,7 +94,7 @@ impl Loss {
     /// `weight`.
     pub fn weighted_cross_entropy(logits: &Tensor, classes: &Tensor, class_weights: &Tensor) -> Result<Self> {
         let (classes, check) = ClassCheck::clamp(classes, logits, Some(class_weights))?;
-        let terms = cross_entropy(logits, &classes, Reduction::None)?;
+        let terms = cross_entropy(logits, &classes, Reduction::None, 0.0)?;
         Ok(Self::weighted_mean(&terms, &class_weights.f_take(&classes)?)?.of_classes(check))
     }
 
@@ -140,8 +140,18 @@ impl Loss {
     /// The mean cross-entropy of `logits`, `[rows, classes]`, against class numbers, `[rows]`.
     #[doc(alias("CrossEntropyLoss", "sparse_categorical_crossentropy"))]
     pub fn cross_entropy(logits: &Tensor, classes: &Tensor) -> Result<Self> {
-        let (classes, check) = ClassCheck::clamp(classes, logits, None)?;
-        let sum = cross_entropy(logits, &classes, Reduction::Sum)?;
+        Self::smoothed_cross_entropy(logits, classes, 0.0)
+    }
+
+    /// The mean cross-entropy with PyTorch's `label_smoothing`, which spreads that share of each target over all classes.
+    /// The targets are class numbers, or probabilities in the shape of the logits.
+    #[doc(alias("label_smoothing", "SoftTargetCrossEntropy"))]
+    pub fn smoothed_cross_entropy(logits: &Tensor, targets: &Tensor, smoothing: f64) -> Result<Self> {
+        if !(0.0..=1.0).contains(&smoothing) {
+            return Err(Error::settings(format!("the label smoothing is {smoothing}; choose from 0 to 1")));
+        }
+        let (targets, check) = ClassCheck::clamp(targets, logits, None)?;
+        let sum = cross_entropy(logits, &targets, Reduction::Sum, smoothing)?;
         let terms = logits.f_select(1, 0)?;
         Ok(Self::head("loss", sum, per_row(&terms)?).of_classes(check))
     }
@@ -168,7 +178,7 @@ impl Loss {
         let logits = if kept.numel() == mask.numel() { logits } else { logits.f_index_select(0, &kept)? };
         let classes = classes.f_reshape([-1])?.f_index_select(0, &kept)?.f_to_kind(Kind::Int64)?;
         let (classes, check) = ClassCheck::clamp(&classes, &logits, None)?;
-        let sum = cross_entropy(&logits, &classes, Reduction::Sum)?;
+        let sum = cross_entropy(&logits, &classes, Reduction::Sum, 0.0)?;
         Ok(Self::counted(&sum, kept.numel() as f64)?.of_classes(check))
     }
 
@@ -224,8 +234,8 @@ fn per_row(terms: &Tensor) -> Result<Count> {
 }
 
 /// This has no `ignore_index`, because the terms of an ignored class would still be counted.
-fn cross_entropy(logits: &Tensor, classes: &Tensor, reduction: Reduction) -> Result<Tensor> {
-    widened(logits)?.f_cross_entropy_loss::<Tensor>(classes, None, reduction, i64::MIN, 0.0).map_err(|cause| {
+fn cross_entropy(logits: &Tensor, classes: &Tensor, reduction: Reduction, smoothing: f64) -> Result<Tensor> {
+    widened(logits)?.f_cross_entropy_loss::<Tensor>(classes, None, reduction, i64::MIN, smoothing).map_err(|cause| {
         Error::user(format!(
             "a cross-entropy got logits of shape {:?} and {:?} classes of {:?} ({}); give [rows, classes] with a \
              logit for each class from 0 on, and Int64 of [rows]; for a loss per token, use Loss::masked_cross_entropy",

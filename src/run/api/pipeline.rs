@@ -6,8 +6,8 @@ use arrow::array::{BooleanArray, RecordBatch};
 
 use crate::data::{Fit, Packing, Pixels, Tokenizer};
 use crate::operators::{
-    Batch, Flow, Pack, SampleStream, ShuffleBuffer, Stages, apply_fit, decode_images, validation_split,
-    watched,
+    Batch, Flow, Pack, SampleStream, ShuffleBuffer, Stages, UserStage, apply_fit, decode_images,
+    validation_split, watched,
 };
 use crate::plan::Settings;
 use crate::{Result, Samples, Source};
@@ -18,7 +18,7 @@ type Operator = dyn for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> Sampl
 ///
 /// A stage before [`shuffle_buffer`](Self::shuffle_buffer) sees blocks of up to 16 MiB.
 /// After it, a stage sees about a micro-batch at a time, so that is the place for one that makes
-/// rows larger. After [`batch`](Self::batch) it sees exactly the micro-batches.
+/// rows larger. After [`batch`](Self::batch) it sees exactly the micro-batches. A slow stage runs on several threads.
 ///
 /// ```
 /// use epochflow::arrow::array::{AsArray, BooleanArray};
@@ -66,8 +66,7 @@ impl Pipeline {
 
     /// Replaces the columns, row for row. Draw random numbers from [`Samples::rngs`].
     pub fn map(self, map: impl Fn(&Samples) -> Result<RecordBatch> + Send + Sync + 'static) -> Self {
-        let map = Arc::new(map);
-        self.stage(Box::new(move |stream, flow| stream.map_samples(flow, shared(&map))))
+        self.user_stage(UserStage::Map(Arc::new(map)))
     }
 
     /// Adds a [`map`](Self::map) that evaluation and prediction leave out. All other stages apply to them too.
@@ -79,8 +78,7 @@ impl Pipeline {
 
     /// Keeps the rows for which `keep` gives true. Batches stay full unless it comes after `batch`.
     pub fn filter(self, keep: impl Fn(&Samples) -> Result<BooleanArray> + Send + Sync + 'static) -> Self {
-        let keep = Arc::new(keep);
-        self.stage(Box::new(move |stream, flow| stream.filter_samples(flow, shared(&keep))))
+        self.user_stage(UserStage::Filter(Arc::new(keep)))
     }
 
     /// Replaces the rows by any number of new ones. `expand` gives their columns, and for each the
@@ -89,8 +87,7 @@ impl Pipeline {
         self,
         expand: impl Fn(&Samples) -> Result<(RecordBatch, Vec<usize>)> + Send + Sync + 'static,
     ) -> Self {
-        let expand = Arc::new(expand);
-        self.stage(Box::new(move |stream, flow| stream.flat_map_samples(flow, shared(&expand))))
+        self.user_stage(UserStage::FlatMap(Arc::new(expand)))
     }
 
     /// Learns statistics and vocabularies from the training rows that reach this point, in one pass
@@ -104,11 +101,11 @@ impl Pipeline {
         self
     }
 
-    /// Decodes a column of PNG or JPEG to bytes of the shape `[channels, height, width]`. One that
+    /// Decodes a column of PNG, JPEG, WebP or BMP to bytes of the shape `[channels, height, width]`, on all cores. One that
     /// cannot be decoded is a [bad row](Source::skip_bad_rows).
     ///
     /// The shuffle comes first, so call [`shuffle_buffer`](Self::shuffle_buffer) before this if at all.
-    /// A column of numbers stays as it is, so that one program can take both.
+    /// A column of numbers stays as it is, so that one program can take both, unless `pixels` has a crop or a random transform.
     pub fn decode_images(self, column: &str, pixels: Pixels) -> Self {
         let column = column.to_owned();
         self.shuffled().stage(Box::new(move |stream, flow| decode_images(stream, flow, &column, pixels)))
@@ -129,10 +126,11 @@ impl Pipeline {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn tokenize(
-        self,
+        mut self,
         tokenizer: &Tokenizer,
         columns: impl IntoIterator<Item = impl Into<String>>,
     ) -> Self {
+        self.settings.tokenizer = Some(format!("{tokenizer:?}"));
         let tokenizer = tokenizer.clone();
         let columns: Vec<String> = columns.into_iter().map(Into::into).collect();
         self.stage(Box::new(move |stream, flow| stream.tokenize_samples(flow, &tokenizer, &columns)))
@@ -176,6 +174,16 @@ impl Pipeline {
         let number = self.own_operators;
         self.own_operators += 1;
         self.stage(Box::new(move |stream, flow| watched(stream, flow, number, |stream| wire(stream, flow))))
+    }
+
+    fn user_stage(self, stage: UserStage) -> Self {
+        self.stage(Box::new(move |stream, flow| stage.wire(stream, flow)))
+    }
+
+    /// Reads these columns as text wherever they hold single values.
+    pub(crate) fn with_code_columns(mut self, columns: impl Iterator<Item = String>) -> Self {
+        self.source.code_columns.extend(columns);
+        self
     }
 
     fn stage(mut self, wire: Box<Operator>) -> Self {
@@ -268,12 +276,4 @@ impl Pipeline {
             Stage::Operator(wire) => wire(stream, flow),
         })
     }
-}
-
-/// Returns one worker's handle to a function that all workers call.
-fn shared<R, F: Fn(&Samples) -> R + Send + Sync>(
-    function: &Arc<F>,
-) -> impl Fn(&Samples) -> R + Send + use<R, F> {
-    let function = function.clone();
-    move |samples| function(samples)
 }

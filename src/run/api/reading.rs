@@ -46,6 +46,18 @@ pub struct Reading {
     #[arg(long, value_name = "CHARACTER", value_parser = separator)]
     pub separator: Option<char>,
 
+    /// A separator of several characters, such as ::, or "blanks" for any run of spaces and tabs
+    #[arg(id = "epochflow.delimiter", long = "delimiter", value_name = "TEXT", allow_hyphen_values = true)]
+    pub delimiter: Option<String>,
+
+    /// Whether quotes in CSV enclose fields, or else are letters: yes or no
+    #[arg(id = "epochflow.quoting", long = "quoting", value_name = "YES|NO", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub quoting: Option<bool>,
+
+    /// Whether a backslash escapes within quotes in CSV: yes or no
+    #[arg(id = "epochflow.backslash-escapes", long = "backslash-escapes", value_name = "YES|NO", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub backslash_escapes: Option<bool>,
+
     /// Whether CSV has a header: yes or no
     #[arg(long, value_name = "YES|NO", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     pub header: Option<bool>,
@@ -75,7 +87,7 @@ pub struct Reading {
     #[arg(long, value_name = "MIB")]
     pub cache_mb: Option<u64>,
 
-    /// Each worker's threads for reading and decoding; by default 1, or 4 for an object store
+    /// Each worker's threads for reading, and the least that a slow stage may take; by default 1, or 4 for an object store
     #[arg(long, value_name = "N")]
     pub readers: Option<usize>,
 }
@@ -84,8 +96,12 @@ fn by_name<'de, D: Deserializer<'de>, T: ValueEnum>(deserializer: D) -> Result<O
     T::from_str(&String::deserialize(deserializer)?, true).map(Some).map_err(de::Error::custom)
 }
 
-fn separator(text: &str) -> Result<char, std::char::ParseCharError> {
-    if ["tab", "\\t"].contains(&text) { Ok('\t') } else { text.parse() }
+fn separator(text: &str) -> Result<char, &'static str> {
+    match text {
+        "tab" | "\\t" => Ok('\t'),
+        "space" => Ok(' '),
+        _ => text.parse().map_err(|_| "give one character here, or several to --delimiter"),
+    }
 }
 
 impl Reading {
@@ -93,6 +109,9 @@ impl Reading {
     pub fn apply_to(&self, mut source: Source) -> Source {
         let csv = &mut source.csv;
         csv.separator = self.separator.or(csv.separator);
+        csv.delimiter = self.delimiter.clone().or(csv.delimiter.take().filter(|_| self.separator.is_none()));
+        csv.quoting = self.quoting.or(csv.quoting);
+        csv.backslash_escapes = self.backslash_escapes.or(csv.backslash_escapes);
         csv.header = self.header.or(csv.header);
         csv.names = Some(self.column_names.clone()).filter(|names| !names.is_empty()).or(csv.names.take());
         csv.skip_lines = self.skip_lines.or(csv.skip_lines);

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use serde::{Deserialize, Serialize};
 
 use super::listing::Listing;
-use crate::data::Manifest;
+use crate::data::{Manifest, Pinned};
 use crate::optim::Recipe;
 use crate::plan::{Plan, Settings};
 use crate::state::cannot_resume;
@@ -39,6 +39,8 @@ pub(in crate::run) struct ResumeConfig {
     pub(in crate::run) next_id: u64,
     pub(in crate::run) follows: bool,
     pub(in crate::run) rules: String,
+    #[serde(default)]
+    pub(in crate::run) reading: Pinned,
     /// All files of the last epoch are gone.
     #[serde(skip)]
     has_no_columns: bool,
@@ -75,6 +77,7 @@ impl ResumeConfig {
             next_id: plan.manifest.next_id,
             follows: plan.manifest.source.follows,
             rules: plan.manifest.source.describe_rules(),
+            reading: plan.manifest.pinned(),
         }
     }
 

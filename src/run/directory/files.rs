@@ -5,7 +5,10 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use arrow::datatypes::DataType;
 use serde_json::Value;
+
+use crate::data::TrainingSchema;
 
 use crate::{Error, Result};
 
@@ -44,10 +47,16 @@ pub(in crate::run) fn run_of(weights: &Path) -> Option<(&Path, Value)> {
     Some((run, serde_json::from_slice(&fs::read(run.join(RUN)).ok()?).ok()?))
 }
 
-/// Returns the columns that a `run.json` says were trained on, in order.
-pub(in crate::run) fn columns_in(run_json: &Value) -> Vec<String> {
+/// Returns the columns that a `run.json` says were trained on.
+pub(in crate::run) fn training_schema_in(run_json: &Value) -> TrainingSchema {
     let columns = run_json["manifest"]["columns"].as_array().into_iter().flatten();
-    columns.filter_map(|column| column["name"].as_str().map(str::to_owned)).collect()
+    let data_type =
+        |column: &Value| column["type"].as_str().and_then(|name| name.parse().ok()).unwrap_or(DataType::Null);
+    let mut schema = TrainingSchema::default();
+    schema.set_columns(
+        columns.filter_map(|column| Some((column["name"].as_str()?.to_owned(), data_type(column)))),
+    );
+    schema
 }
 
 /// Returns the entries of `directory` that are named `step-N` and `suffix`, by that number.

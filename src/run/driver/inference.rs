@@ -1,19 +1,21 @@
 //! `--evaluate` and `--predict`: a saved model on held-out data, with no training.
 
+use std::collections::HashSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use serde::Deserialize;
 use serde_json::Value;
 use timely::worker::Worker;
 
 use super::checks;
 use super::opening::open_once_per_process;
-use super::plans::{open_held_out, open_sets};
+use super::plans::{Rows, open_held_out, open_sets};
 use super::scoring::{score, score_sets};
 use crate::cluster::WorkerContext;
-use crate::data::{Fitted, TrainingSchema};
+use crate::data::{Fitted, Pinned, TrainingSchema};
 use crate::plan::{DataflowSpec, Plan, Purpose, Settings};
 use crate::run::api::{Flags, Report, Trainer};
 use crate::run::directory::{self, RunDirectory};
@@ -24,7 +26,10 @@ use crate::{Error, Result, Source};
 struct Prepared {
     model: PathBuf,
     fitted: Arc<Fitted>,
-    columns: Vec<String>,
+    schema: TrainingSchema,
+    /// How the run has read its training data, and the first id and the fingerprint of each file.
+    reading: Option<Pinned>,
+    files: Vec<(u64, String)>,
     warnings: Vec<String>,
     predictions: Mutex<Option<PredictionFiles>>,
     directory: Option<RunDirectory>,
@@ -54,12 +59,17 @@ fn work(
     }
     checks::processes_agree(trainer, purpose, &group)?;
     let inherited = group.broadcast(|| {
-        Ok(prepared.map(|one| (one.fitted.clone(), one.columns.clone())).unwrap_or_default())
+        Ok(prepared
+            .map(|one| (one.fitted.clone(), one.schema.clone(), one.reading.clone()))
+            .unwrap_or_default())
     })?;
-    let (fitted, columns) = Arc::unwrap_or_clone(inherited);
-    let training_schema = TrainingSchema { classes: fitted.classes.values().next_back().cloned(), columns };
+    let (fitted, schema, reading) = Arc::unwrap_or_clone(inherited);
+    let training_schema = TrainingSchema { classes: fitted.classes.values().next_back().cloned(), ..schema };
     let (mut plan, sets) =
-        open_once_per_process(trainer, &group, || open(trainer, purpose, training_schema))?;
+        open_once_per_process(trainer, &group, || open(trainer, purpose, training_schema, reading))?;
+    if let (Some(prepared), None) = (prepared, held_out(trainer)) {
+        check_split_files(&prepared.files, &plan)?;
+    }
     plan.settings.init_weights = prepared.map(|one| one.model.clone());
     plan.settings.conversion = trainer.settings().conversion.clone();
     plan.settings.takes_whole_model = trainer.settings().init_weights.is_none();
@@ -96,6 +106,18 @@ fn work(
         evaluations.push(evaluation);
     } else {
         say(format!("wrote {} predictions", evaluation.predictions));
+        let takes_all = plan.settings.validation_split.is_none() && evaluation.unscored_rows == 0;
+        if takes_all
+            && plan.manifest.may_drop_rows()
+            && evaluation.predictions < plan.rows()
+            && group.rank == 0
+        {
+            warnings.push(format!(
+                "the data has {} rows, so match the predictions to them by sample_id or --keys",
+                plan.rows()
+            ));
+            say(format!("warning: {}", warnings[warnings.len() - 1]));
+        }
     }
     Ok(Report { epochs: Vec::new(), evaluations, weights, warnings, steps: 0 })
 }
@@ -105,6 +127,7 @@ fn open(
     trainer: &Trainer,
     purpose: &Purpose,
     training_schema: TrainingSchema,
+    reading: Option<Pinned>,
 ) -> Result<(Plan, Vec<(String, Plan)>)> {
     let phase = trainer.last();
     let has_sets = *purpose == Purpose::Evaluate && phase.test.is_none();
@@ -113,7 +136,12 @@ fn open(
         Some((_, first)) if phase.held_out.is_none() && trainer.settings().validation_split.is_none() => {
             first.clone()
         }
-        _ => open_held_out(phase, held_out(trainer), purpose, training_schema)?,
+        _ => open_held_out(
+            phase,
+            held_out(trainer).map_or(Rows::Split(reading), Rows::Of),
+            purpose,
+            training_schema,
+        )?,
     };
     Ok((plan, sets))
 }
@@ -156,10 +184,16 @@ fn prepare(trainer: &Trainer, flags: &Flags) -> Result<Prepared> {
         }
         _ => None,
     };
+    let identity =
+        |file: &Value| Some((file["first_sample_id"].as_u64()?, file["fingerprint"].as_str()?.to_owned()));
     let run_json = run.map(|(_, run_json)| run_json).unwrap_or_default();
     Ok(Prepared {
         warnings: changed_settings(&run_json, trainer.settings()),
-        columns: directory::columns_in(&run_json),
+        schema: directory::training_schema_in(&run_json),
+        reading: run_json
+            .get("manifest")
+            .map(|manifest| Pinned::deserialize(&manifest["reading"]).unwrap_or_default()),
+        files: run_json["manifest"]["files"].as_array().into_iter().flatten().filter_map(identity).collect(),
         model,
         fitted,
         predictions: Mutex::new(predictions),
@@ -190,6 +224,22 @@ fn check_split(out: &Path, run_json: &Value, settings: &Settings) -> Result<()> 
             "this split holds rows that {out:?} was trained on; give --seed {seed} --validation-split {trained}, or --eval"
         ))),
         None => Err(Error::settings(format!("{out:?} was trained with no validation split; give --eval"))),
+    }
+}
+
+/// The split goes by the rows' ids, so a file must not have moved to other ids.
+fn check_split_files(trained: &[(u64, String)], plan: &Plan) -> Result<()> {
+    let prints: HashSet<_> = trained.iter().map(|(_, fingerprint)| fingerprint).collect();
+    let places: HashSet<_> = trained.iter().map(|(id, fingerprint)| (*id, fingerprint)).collect();
+    let mut files = plan.manifest.records();
+    match files.find(|file| {
+        prints.contains(&file.fingerprint) && !places.contains(&(file.first_sample_id, &file.fingerprint))
+    }) {
+        Some(file) => Err(Error::data(format!(
+            "the rows of {:?} have other ids than in training, so this split would hold rows that were trained; give the run's own files, or --eval",
+            file.path
+        ))),
+        None => Ok(()),
     }
 }
 

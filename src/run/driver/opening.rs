@@ -11,7 +11,7 @@ use super::checks;
 use super::plans::{PhasePlans, resume_config};
 use crate::Result;
 use crate::cluster::ProcessGroup;
-use crate::data::{FileRecord, Fitted, Manifest};
+use crate::data::{FileRecord, Fitted, Manifest, TrainingSchema};
 use crate::plan::{DataflowSpec, Purpose, Restore};
 use crate::run::api::Trainer;
 use crate::run::checkpoint::{Listing, ResumeConfig, Saved};
@@ -33,6 +33,8 @@ pub(super) struct Start {
     pub(super) fitted: Arc<Fitted>,
     /// The columns in the order in which the model has been trained on them, if it has.
     columns: Vec<String>,
+    /// The class folders that the initial weights have learnt.
+    classes: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -50,6 +52,7 @@ impl Start {
         Ok(Self {
             fitted: Arc::new(Fitted::read(&checkpoint.files().weights_header()?[..])?),
             columns: config.columns.clone(),
+            classes: Vec::new(),
             followed: if follows { listing.read() } else { None },
             listing: Some(listing),
             resumed: Some((config, Arc::new(checkpoint))),
@@ -59,17 +62,20 @@ impl Start {
     pub(super) fn fresh(trainer: &Trainer) -> Result<Self> {
         let init_weights = trainer.settings().init_weights.as_deref();
         let mut fitted = init_weights.map(Fitted::load).transpose()?.unwrap_or_default();
-        // A new run may have other classes, under a new head.
+        // New weights are most likely a new head, for other classes.
+        let classes =
+            if trainer.settings().new_weights.is_empty() { fitted.classes().to_vec() } else { Vec::new() };
         fitted.classes.clear();
         fitted.forget(&trainer.refit, !trainer.settings().new_weights.is_empty())?;
-        let columns =
-            init_weights.and_then(directory::run_of).map(|(_, run_json)| directory::columns_in(&run_json));
+        let run = init_weights.and_then(directory::run_of);
+        let columns = run.map(|(_, run_json)| directory::training_schema_in(&run_json).columns);
         Ok(Self {
             resumed: None,
             followed: None,
             listing: None,
             fitted: Arc::new(fitted),
             columns: columns.unwrap_or_default(),
+            classes,
         })
     }
 
@@ -110,34 +116,46 @@ impl Start {
                 "the checkpoint is in phase {first}, counted from 0, which the program lacks"
             )));
         }
-        let mut columns = self.columns.clone();
+        let mut schema = TrainingSchema {
+            columns: self.columns.clone(),
+            earlier_classes: self.classes.clone(),
+            ..Default::default()
+        };
         let mut plans = Vec::new();
         for (at, phase) in trainer.phases.iter().enumerate() {
             let in_phase = |error| trainer.in_phase(at, error);
-            let manifest = self.open_manifest(trainer, at, &columns).map_err(in_phase)?;
-            if at >= first {
-                columns = manifest.column_names();
+            if let Some(saved) = self.fitted.classes.get(&at) {
+                schema.earlier_classes = saved.clone();
             }
+            let manifest = self.open_manifest(trainer, at, schema.clone()).map_err(in_phase)?;
+            if at >= first {
+                schema.columns = manifest.column_names();
+            }
+            schema.earlier_classes = manifest.classes().unwrap_or(schema.earlier_classes);
             plans.push(PhasePlans::open(phase, manifest).map_err(in_phase)?);
         }
         let mut warnings = self.check_resume(trainer, &mut plans)?;
         for PhasePlans { training, held_out, sets, test, .. } in &plans[first..] {
             let all =
                 [training].into_iter().chain(held_out).chain(sets.iter().map(|(_, plan)| plan)).chain(test);
-            warnings.extend(all.flat_map(|plan| plan.warnings()));
+            warnings.extend(all.clone().flat_map(|plan| plan.warnings()));
+            // A validation split has the training data's own manifest.
+            let mut others = all.filter(|plan| !Arc::ptr_eq(&plan.manifest, &training.manifest));
+            warnings.extend(others.find_map(|plan| training.manifest.overlap(&plan.manifest)));
         }
         warnings.extend(checks::leaks(&plans));
         Ok(Opened { plans, warnings, seconds: 0.0 })
     }
 
     /// A resumed phase that follows its files starts from those that the checkpoint lists.
-    fn open_manifest(&self, trainer: &Trainer, phase: usize, columns: &[String]) -> Result<Manifest> {
+    fn open_manifest(&self, trainer: &Trainer, phase: usize, schema: TrainingSchema) -> Result<Manifest> {
         let mut source = trainer.phases[phase].pipeline.source.clone();
-        source.training_schema.columns = columns.to_vec();
+        source.training_schema = schema;
         if let Some((config, _)) = &self.resumed
             && phase == self.first_phase()
         {
             source.keep_blocks_of(&config.rules);
+            source.pinned = Some(config.reading.clone());
             source.follows |= config.follows;
             if source.follows {
                 source.training_schema.classes = self.fitted.classes.get(&phase).cloned();

@@ -1,6 +1,6 @@
 //! Turns a phase's sources into plans.
 
-use crate::data::{Manifest, TrainingSchema};
+use crate::data::{Manifest, Pinned, TrainingSchema};
 use crate::plan::{Plan, Purpose, Selection, Settings};
 use crate::run::api::{Intervals, Phase, Trainer};
 use crate::run::checkpoint::ResumeConfig;
@@ -29,7 +29,7 @@ impl PhasePlans {
         let open = |source| {
             open_held_out(
                 phase,
-                Some(source),
+                Rows::Of(source),
                 &Purpose::Evaluate,
                 training.manifest.next_source().training_schema,
             )
@@ -66,15 +66,27 @@ impl PhasePlans {
     }
 }
 
-/// Opens `given`, or else the validation split of the training data.
+/// Where held-out rows come from.
+pub(super) enum Rows<'a> {
+    Of(&'a Source),
+    /// The validation split of the training data, which is read as the run has read it.
+    Split(Option<Pinned>),
+}
+
 pub(super) fn open_held_out(
     phase: &Phase,
-    given: Option<&Source>,
+    rows: Rows,
     purpose: &Purpose,
     training_schema: TrainingSchema,
 ) -> Result<Plan> {
-    let mut source = given.unwrap_or(&phase.pipeline.source).clone();
-    source.held_out = given.is_some();
+    let is_split = matches!(rows, Rows::Split(_));
+    let (source, pinned) = match rows {
+        Rows::Of(source) => (source, None),
+        Rows::Split(pinned) => (&phase.pipeline.source, pinned),
+    };
+    let mut source = source.clone();
+    source.pinned = pinned;
+    source.held_out = !is_split;
     source.training_schema = training_schema;
     source.follows = false;
     source.may_lack_columns = matches!(purpose, Purpose::Predict { .. });
@@ -84,7 +96,7 @@ pub(super) fn open_held_out(
         return Err(Error::data("the evaluation data has no rows; check the path"));
     }
     plan.settings = phase.pipeline.settings.clone();
-    if given.is_some() {
+    if !is_split {
         plan.settings.validation_split = None;
     }
     plan.selection = Selection::All;
@@ -95,7 +107,7 @@ pub(super) fn open_held_out(
 /// Opens the phase's named sets.
 pub(super) fn open_sets(phase: &Phase, training_schema: &TrainingSchema) -> Result<Vec<(String, Plan)>> {
     let open = |(name, source): &(String, Source)| {
-        let plan = open_held_out(phase, Some(source), &Purpose::Evaluate, training_schema.clone());
+        let plan = open_held_out(phase, Rows::Of(source), &Purpose::Evaluate, training_schema.clone());
         Ok((name.clone(), plan.map_err(|error| error.within(format!("the set {name:?}")))?))
     };
     phase.sets.iter().map(open).collect()

@@ -30,6 +30,8 @@ pub(in crate::run) struct Display {
     epoch_rows: u64,
     /// Whether those are estimated at each step instead, since the data is packed or mixed.
     estimates_rows: bool,
+    is_packed: bool,
+    is_mixed: bool,
     started: Instant,
     rows: u64,
     tokens: u64,
@@ -55,6 +57,8 @@ impl Display {
             last_step: None,
             epoch_rows: 0,
             estimates_rows: false,
+            is_packed: false,
+            is_mixed: false,
             tokens: 0,
             started: Instant::now(),
             rows: 0,
@@ -74,6 +78,8 @@ impl Display {
         phases: usize,
         resumed: Option<TrainState>,
     ) {
+        self.is_packed = plan.settings.packing.is_some();
+        self.is_mixed |= plan.shares().is_some();
         if phases > 1 {
             self.phase = format!("phase {}/{phases}, ", start.phase + 1);
         }
@@ -201,8 +207,9 @@ impl Display {
         let done = if had_finished { "the run had already finished" } else { "done" };
         let by = stopped_by.map(|name| format!(", stopped by {name}")).unwrap_or_default();
         let steps = counted(steps, "step");
-        let unit = if self.tokens > 0 { "token" } else { "row" };
-        self.line(&format!("{done} after {steps}{by}, with no {unit} lost or repeated; {saved}"));
+        let unit = if self.is_packed { "token" } else { "row" };
+        let beyond = if self.is_mixed { " beyond what the weights ask" } else { "" };
+        self.line(&format!("{done} after {steps}{by}, with no {unit} lost or repeated{beyond}; {saved}"));
     }
 
     /// People count epochs from 1, as Keras's display does.

@@ -47,7 +47,7 @@ impl TimeSplit {
         let excess = own[1] - compute;
         let straggles = own[1] > STRAGGLING * compute && excess > communication / 2.0;
         let bottleneck = match means.iter().max_by(|left, right| left.1.total_cmp(&right.1))?.0 {
-            "data" => "data: look at the stages, --readers and --cache-mb".to_owned(),
+            "data" => "data: look at the stages, --cache-mb and the free cores, and raise --readers if they wait for a disk or a network".to_owned(),
             "other" => "what lies outside the steps: the start, callbacks and checkpoints".to_owned(),
             _ if straggles && (steps < SIGNIFICANT_STEPS || excess < SIGNIFICANT_SECONDS) => {
                 "not clear from so short a run".to_owned()

@@ -4,18 +4,17 @@ use bytes::Bytes;
 use clap::ValueEnum;
 
 use super::npy::NPY_MAGIC;
-use super::{idx, tfrecord};
-use crate::listing::ListedFile;
+use super::{idx, tfrecord, webdataset};
+use crate::listing::{COMPRESSED, ListedFile, is_image};
 use crate::options::Format;
 use crate::storage::{Spill, Unpacked, members, unpack};
 use crate::{Error, Result};
 
 /// The magic bytes of formats that people may try, so that the error can name them.
-const UNSUPPORTED: [(&[u8], &str); 10] = [
+const UNSUPPORTED: [(&[u8], &str); 9] = [
     (b"FEA1", "Feather 1"),
     (b"PARE", "encrypted Parquet"),
     (b"ORC\x08", "ORC"),
-    (b"Obj\x01", "Avro"),
     (b"\x89HDF", "HDF5"),
     (b"SQLite format 3", "an SQLite database"),
     (b"\xd0\xcf\x11\xe0", "an Excel workbook"),
@@ -24,17 +23,18 @@ const UNSUPPORTED: [(&[u8], &str); 10] = [
     (b"version https://git-lfs", "only a pointer of Git LFS"),
 ];
 
-const COMPRESSED: [&str; 5] = ["gz", "zst", "bz2", "xz", "zip"];
+/// A tar file has its magic bytes this far in.
+const HEAD_BYTES: u64 = 264;
 
 pub(super) fn unsupported(what: &str) -> Error {
     Error::data(format!(
-        "is {what}; give Parquet, Arrow, CSV, JSON Lines, TFRecord, NumPy, IDX, PNG or JPEG, or leave it out"
+        "is {what}; convert it to a format that --help lists under --format, such as Parquet, or leave it out"
     ))
 }
 
 /// Returns what is inside any compression, and its first bytes.
 pub(super) fn unpack_file(file: &ListedFile, spill: &Spill) -> Result<(Unpacked, Bytes)> {
-    let head = file.blob.read_up_to(0, 32)?;
+    let head = file.blob.read_up_to(0, HEAD_BYTES)?;
     let plain = |blob, codec| Unpacked { blob, codec, damage: None };
     let unpacked = match &head[..] {
         _ if tfrecord::has_magic(&head) => None,
@@ -52,7 +52,7 @@ pub(super) fn unpack_file(file: &ListedFile, spill: &Spill) -> Result<(Unpacked,
         },
         _ => unpack(&file.blob, &head, spill)?,
     };
-    let head = unpacked.as_ref().map_or(Ok(head), |unpacked| unpacked.blob.read_up_to(0, 32))?;
+    let head = unpacked.as_ref().map_or(Ok(head), |unpacked| unpacked.blob.read_up_to(0, HEAD_BYTES))?;
     let unpacked = unpacked.unwrap_or_else(|| plain(file.blob.clone(), ""));
     if head.is_empty() {
         return Err(unpacked
@@ -67,6 +67,9 @@ pub(super) fn by_magic(head: &[u8]) -> Result<Option<Format>> {
     Ok(match head {
         _ if tfrecord::has_magic(head) => Some(Format::TfRecord),
         _ if head.starts_with(NPY_MAGIC) => Some(Format::Numpy),
+        _ if webdataset::has_magic(head) => Some(Format::WebDataset),
+        [b'O', b'b', b'j', 1, ..] => Some(Format::Avro),
+        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Some(Format::Image),
         _ if idx::has_magic(head) => Some(Format::Idx),
         [b'P', b'A', b'R', b'1', ..=31, ..] => Some(Format::Parquet),
         [b'P', b'K', 3, 4, ..] => Some(Format::Numpy),
@@ -101,9 +104,9 @@ pub(super) fn by_extension(name: &str) -> Option<Format> {
     let name = name.to_lowercase();
     match extension(&name)? {
         _ if name.contains("-idx") && name.contains("ubyte") => Some(Format::Idx),
-        "png" | "jpg" | "jpeg" => name.ends_with('g').then_some(Format::Image),
+        _ if is_image(&name) => Some(Format::Image),
         tfrecord if tfrecord.starts_with("tfrec") => Some(Format::TfRecord),
-        "image" | "numpy" | "idx" | "text" | "lines" | "tokens" | "tokens32" => None,
+        "image" | "webdataset" | "numpy" | "idx" | "text" | "lines" | "tokens" | "tokens32" => None,
         other => Format::from_str(other, true).ok(),
     }
 }

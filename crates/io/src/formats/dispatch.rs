@@ -15,28 +15,49 @@ use super::parquet::ParquetFile;
 use super::plain_text::PlainText;
 use super::tfrecord::TfRecordFile;
 use super::tokens::TokenFile;
+use super::webdataset::Shard;
 use super::{idx, npy};
 use crate::fragment::Fragment;
-use crate::listing::{FileGroup, ListedFile};
+use crate::listing::{FileGroup, GroupKind, ListedFile};
 use crate::options::{Format, ReadOptions};
 use crate::storage::{Blob, Spill, Unpacked, members};
 use crate::{Error, Result};
 
 pub struct OpenedFragment {
     pub fragment: Arc<dyn Fragment>,
-    pub format: Format,
+    /// This is `None` for a Zarr store and for a Delta table's file, whose paths say nothing of their rows.
+    pub format: Option<Format>,
     /// The format and any compression in words, such as "csv in gzip".
     pub description: Cow<'static, str>,
 }
 
 /// Detects the format of `files` and reads their metadata. What has to be unpacked goes to `spill`.
 pub fn open(files: &FileGroup, options: &ReadOptions, spill: &Arc<Spill>) -> Result<OpenedFragment> {
+    let (fragment, description): (Arc<dyn Fragment>, _) = match &files.kind {
+        GroupKind::Files => return open_files(files, options, spill),
+        #[cfg(feature = "zarr")]
+        GroupKind::Zarr => (Arc::new(super::zarr::ZarrTable::open(files, options)?), "zarr"),
+        #[cfg(not(feature = "zarr"))]
+        GroupKind::Zarr => (Err(crate::errors::needs_feature("a Zarr store", "zarr"))?, "zarr"),
+        #[cfg(feature = "delta")]
+        GroupKind::Delta(entry) => {
+            let blob = &files.first().blob;
+            (
+                Arc::new(blob.with_prefetch(|| super::delta::DeltaFile::open(blob.clone(), entry.clone()))?),
+                "delta",
+            )
+        }
+    };
+    Ok(OpenedFragment { fragment, format: None, description: description.into() })
+}
+
+fn open_files(files: &FileGroup, options: &ReadOptions, spill: &Arc<Spill>) -> Result<OpenedFragment> {
     let first = files.first();
     let by_name = detect::by_extension(first.name());
     // There may be millions of image files, so they are not read yet.
     if options.format.or(by_name) == Some(Format::Image) {
         let fragment = Arc::new(ImageFile(first.blob.clone()));
-        return Ok(OpenedFragment { fragment, format: Format::Image, description: "image".into() });
+        return Ok(OpenedFragment { fragment, format: Some(Format::Image), description: "image".into() });
     }
     first.blob.with_prefetch(|| {
         let by_document_name =
@@ -69,7 +90,7 @@ pub fn open(files: &FileGroup, options: &ReadOptions, spill: &Arc<Spill>) -> Res
         let (fragment, format) = open_as(format, content, &head, files, options, spill)?;
         let name = format.to_possible_value().expect("no format is hidden").get_name().to_owned();
         let description = if codec.is_empty() { name } else { format!("{name} in {codec}") };
-        Ok(OpenedFragment { fragment, format, description: description.into() })
+        Ok(OpenedFragment { fragment, format: Some(format), description: description.into() })
     })
 }
 
@@ -91,6 +112,11 @@ fn open_as(
         }
         Format::Tokens => Arc::new(TokenFile::open(blob, 2, options)?),
         Format::Tokens32 => Arc::new(TokenFile::open(blob, 4, options)?),
+        #[cfg(feature = "avro")]
+        Format::Avro => Arc::new(super::avro::AvroFile::open(blob)?),
+        #[cfg(not(feature = "avro"))]
+        Format::Avro => return Err(crate::errors::needs_feature("Avro", "avro")),
+        Format::WebDataset => Arc::new(Shard::open(blob, options)?),
         Format::Parquet => Arc::new(ParquetFile::open(blob)?),
         Format::Arrow => Arc::new(IpcFile::open(blob, spill.clone())?),
         Format::TfRecord => Arc::new(TfRecordFile::open(blob, options.prebatch_size, damage.is_some())?),
@@ -113,9 +139,15 @@ fn open_text(
     options: &ReadOptions,
     spill: &Spill,
 ) -> Result<(Arc<dyn Fragment>, Format)> {
-    let text = Text::open(blob, options, spill)?;
+    let text = Text::open(blob.clone(), options, spill)?;
     if format.is_none() && text.is_binary() {
-        return Err(unsupported("in no known format (UTF-16 with no byte order mark needs --encoding)"));
+        // These three letters may begin a text too.
+        if blob.read_up_to(0, 3)? == b"ORC"[..] {
+            return Err(unsupported("ORC"));
+        }
+        return Err(unsupported(
+            "in no known format (token ids need --format tokens, and UTF-16 with no byte order mark --encoding)",
+        ));
     }
     text.check_encoding()?;
     let otherwise = if options.document_column.is_some() { Format::Text } else { Format::Csv };

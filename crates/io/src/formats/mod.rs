@@ -10,8 +10,12 @@
 //! 3. Add its magic bytes to `by_magic` in `detect.rs`, and an arm to `open_as` in `dispatch.rs`.
 //! 4. Describe it in `docs/formats.md`, and add a fixture to `tests/suite/formats.rs`.
 
+#[cfg(feature = "avro")]
+mod avro;
 mod common;
 mod csv;
+#[cfg(feature = "delta")]
+mod delta;
 mod detect;
 mod dispatch;
 #[cfg(test)]
@@ -25,6 +29,9 @@ mod parquet;
 mod plain_text;
 mod tfrecord;
 mod tokens;
+mod webdataset;
+#[cfg(feature = "zarr")]
+mod zarr;
 
 pub use self::dispatch::{OpenedFragment, open};
 pub use self::npy::NpyCells;

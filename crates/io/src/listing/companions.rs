@@ -2,16 +2,29 @@
 
 use std::collections::HashMap;
 
-use super::file::{ListedFile, hash};
+use super::file::{FoundBy, ListedFile, hash};
 use super::names;
 
 /// One file, or several that hold different columns of the same rows. The first names the group.
 pub struct FileGroup {
     first: ListedFile,
     companions: Vec<ListedFile>,
+    pub(crate) kind: GroupKind,
+}
+
+pub(crate) enum GroupKind {
+    Files,
+    /// The first file stands for the store's folder, and the others are all that is in it.
+    Zarr,
+    #[cfg(feature = "delta")]
+    Delta(std::sync::Arc<super::table_file::TableFile>),
 }
 
 impl FileGroup {
+    pub(super) fn new(first: ListedFile, companions: Vec<ListedFile>, kind: GroupKind) -> Self {
+        Self { first, companions, kind }
+    }
+
     pub fn first(&self) -> &ListedFile {
         &self.first
     }
@@ -50,11 +63,27 @@ pub(super) fn group(files: Vec<ListedFile>) -> Vec<FileGroup> {
                     .into_iter()
                     .map(|name| format!("{}{name}", file.directory()));
                 by_key.extend(labels.chain(shard).map(|key| (key, groups.len())));
-                groups.push(FileGroup { first: file, companions: Vec::new() });
+                groups.push(FileGroup::new(file, Vec::new(), GroupKind::Files));
             }
         }
     }
     groups
+}
+
+/// Takes the files of each Zarr store out of `files`.
+pub(super) fn take_zarr_stores(files: &mut Vec<ListedFile>) -> Vec<FileGroup> {
+    let mut stores = Vec::new();
+    let is_marker = |file: &&ListedFile| {
+        file.found_by != FoundBy::Name && [".zgroup", ".zarray", "zarr.json"].contains(&file.name())
+    };
+    while let Some(marker) = files.iter().filter(is_marker).min_by_key(|file| file.depth).cloned() {
+        let folder = marker.directory();
+        let members = files.extract_if(.., |file| file.path.starts_with(folder)).collect();
+        let path = folder.strip_suffix('/').unwrap_or(".").into();
+        let first = ListedFile { path, depth: marker.depth.saturating_sub(1).max(1), ..marker };
+        stores.push(FileGroup::new(first, members, GroupKind::Zarr));
+    }
+    stores
 }
 
 fn npy_stem(name: &str) -> Option<&str> {

@@ -12,13 +12,22 @@ pub struct ListedFile {
     pub path: Arc<str>,
     /// How many of the last parts of the path lie below the directory that the user gave.
     pub depth: usize,
-    /// Whether the user gave a directory, and not a pattern or the file.
-    pub in_directory: bool,
+    pub found_by: FoundBy,
     pub(crate) blob: Blob,
     /// A hash that changes when the file does.
     pub(super) stamp: u64,
     /// Two hashes of a path that is the same for all names of one file. One might collide among millions.
     pub(super) identity: [u64; 2],
+}
+
+/// What the user gave.
+#[derive(Clone, Copy, PartialEq)]
+pub enum FoundBy {
+    Name,
+    Pattern,
+    Directory,
+    /// Another file. This one is no data, but may record which files of its folder are.
+    Neighbour,
 }
 
 /// Stands in for a value that would take more memory for each file. It holds only within this process.
@@ -44,7 +53,12 @@ impl ListedFile {
             .map_or(&self.path[..], |(at, _)| &self.path[at + 1..])
     }
 
-    pub(super) fn directory(&self) -> &str {
+    /// Returns a number that is the same for all names of one file, within this process.
+    pub fn identity(&self) -> u64 {
+        self.identity[0]
+    }
+
+    pub(crate) fn directory(&self) -> &str {
         &self.path[..self.path.len() - self.name().len()]
     }
 }

@@ -5,24 +5,78 @@ use crate::Error;
 /// The table formats whose files include superseded rows. Each has the folder that marks such a table, and an
 /// ending of the names in that folder.
 pub(super) const LAKES: [(&str, &str, &str); 3] =
-    [("a Delta", "_delta_log", ""), ("an Iceberg", "metadata", ".metadata.json"), ("a Hudi", ".hoodie", "")];
+    [("a Delta", DELTA_LOG, ""), ("an Iceberg", "metadata", ".metadata.json"), ("a Hudi", ".hoodie", "")];
+pub(super) const DELTA_LOG: &str = "_delta_log";
+pub(super) const STREAM_LOG: &str = "_spark_metadata";
+/// Spark and Hadoop write unfinished output here.
+const UNFINISHED: &str = "_temporary";
+
+pub(crate) const COMPRESSED: [&str; 5] = ["gz", "zst", "bz2", "xz", "zip"];
+/// Those that cannot be decoded are listed too, so that each is a bad row and does not stop its whole folder.
+const IMAGES: [&str; 13] =
+    ["png", "jpg", "jpeg", "jfif", "webp", "bmp", "gif", "tif", "tiff", "heic", "heif", "avif", "jxl"];
+const TABLES: [&str; 14] = [
+    "parquet",
+    "arrow",
+    "feather",
+    "csv",
+    "tsv",
+    "jsonl",
+    "ndjson",
+    "tfrecord",
+    "tfrecords",
+    "npy",
+    "npz",
+    "avro",
+    "tar",
+    "txt",
+];
 
 pub(super) fn lake_refusal(table: &str, kind: &str) -> Error {
-    Error::data(format!(
-        "{table:?} is {kind} table, whose files include superseded rows; export it to plain Parquet"
-    ))
+    let advice = match kind {
+        "a Delta" => "give exactly that folder, so that its log decides what is read",
+        _ => "export it to plain Parquet",
+    };
+    Error::data(format!("{table:?} is {kind} table, whose files include superseded rows; {advice}"))
 }
 
 /// Whether `name` is a marker, a checksum or unfinished output by Spark's rule, or another system's temporary
 /// file.
 pub(super) fn is_leftover(name: &str) -> bool {
+    is_temporary(name) || (name.starts_with('_') && !name.contains('='))
+}
+
+/// The same rule for an image and its folders, where an underscore means nothing: cameras write `_DSC0001.JPG`.
+pub(super) fn is_temporary(name: &str) -> bool {
     name.starts_with('.')
-        || (name.starts_with('_') && !name.contains('='))
         || name.starts_with("~$")
         || ["._COPYING_", "_$folder$", ".tmp", ".bak", ".crdownload", "~"]
             .iter()
             .any(|ending| name.ends_with(ending))
-        || ["Thumbs.db", "desktop.ini"].contains(&name)
+        || ["Thumbs.db", "desktop.ini", "Icon\r", "__MACOSX", UNFINISHED].contains(&name)
+}
+
+/// Whether a file that a name leaves out would pass for data. `relative` is its path below what was given.
+pub(super) fn looks_like_data(relative: &str) -> bool {
+    let mut parts = relative.rsplit('/');
+    let name = parts.next().unwrap_or_default().to_lowercase();
+    let ending = name.rsplit('.').find(|part| !COMPRESSED.contains(part)).unwrap_or_default();
+    (is_image(&name) || TABLES.contains(&ending))
+        && !name.starts_with("._")
+        && !parts.any(|folder| is_temporary(folder) || [DELTA_LOG, STREAM_LOG].contains(&folder))
+}
+
+/// Returns which part of a data set a path's words speak of.
+pub(super) fn split_of(relative: &str) -> Option<&'static str> {
+    let splits = [
+        ("training", &["train", "training"][..]),
+        ("test", &["test", "testing", "t10k"]),
+        ("validation", &["val", "valid", "validation", "dev", "eval"]),
+    ];
+    let words = || relative.split(|one: char| !one.is_ascii_alphanumeric());
+    let is_named =
+        |names: &[&str]| words().any(|word| names.iter().any(|name| word.eq_ignore_ascii_case(name)));
+    splits.into_iter().find(|(_, names)| is_named(names)).map(|(split, _)| split)
 }
 
 /// Whether the file is written for people, as a README is. Among documents, other Markdown files are data.
@@ -33,13 +87,9 @@ pub(super) fn is_note(name: &str, among_documents: bool) -> bool {
     (extension == "md" && !among_documents) || (["md", "txt"].contains(&extension) && is_about_data)
 }
 
-pub(super) fn is_image(name: &str) -> bool {
+pub(crate) fn is_image(name: &str) -> bool {
     name.rsplit_once('.')
-        .is_some_and(|(_, ending)| ["png", "jpg", "jpeg"].contains(&&ending.to_lowercase()[..]))
-}
-
-pub(super) fn is_pattern(text: &str) -> bool {
-    text.contains(['*', '?', '['])
+        .is_some_and(|(_, ending)| IMAGES.iter().any(|image| ending.eq_ignore_ascii_case(image)))
 }
 
 /// Returns the names that the label file of an IDX image file may have.

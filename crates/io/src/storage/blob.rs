@@ -171,9 +171,13 @@ impl Seek for Stream {
         match target.checked_sub(self.position).filter(|&gap| gap <= self.buffer.len() as u64) {
             Some(gap) => self.consume(gap as usize),
             None => {
+                // Small steps through a remote file would otherwise each cost a request.
+                let is_near = target.checked_sub(self.position).is_some_and(|gap| gap < Self::LARGEST_READ);
+                if !(is_near && self.blob.is_remote() && matches!(to, SeekFrom::Current(_))) {
+                    self.next_read = Self::FIRST_READ;
+                }
                 self.buffer = Bytes::new();
                 self.position = target;
-                self.next_read = Self::FIRST_READ;
             }
         }
         Ok(target)

@@ -99,6 +99,12 @@ impl<'a> Stores<'a> {
         first.iter().any(|metadata: &ObjectMeta| metadata.location.as_ref().ends_with(ending))
     }
 
+    /// Makes a client with no connections yet, for a library that has a runtime of its own.
+    #[cfg(feature = "delta")]
+    pub(crate) fn new_store(&self, origin: &str) -> Result<Arc<dyn ObjectStore>> {
+        Ok(Client::new(origin, self.options)?.store)
+    }
+
     fn client(&mut self, url: &str) -> Result<&Client> {
         if !self.clients.contains_key(url) {
             self.clients.insert(url.to_owned(), Client::new(url, self.options)?);

@@ -20,6 +20,7 @@ const HEAD_BYTES: u64 = 256 << 10;
 ///
 /// A file in a declared encoding is transcoded whole, and then cut into blocks. A file in a detected one is
 /// cut as it is stored, and each block is decoded. The cuts fix the sample order, so neither may change.
+#[derive(Clone)]
 pub(crate) struct Text {
     blob: Blob,
     /// The encoding of `blob`. Unless declared, it is detected at the first bytes that are not UTF-8.
@@ -35,6 +36,7 @@ pub(crate) struct Text {
     pub(crate) blocks: Vec<TextBlock>,
 }
 
+#[derive(Clone)]
 pub(crate) struct TextBlock {
     range: Range<u64>,
     /// The number of its first line, counted from 1.

@@ -8,8 +8,9 @@ use arrow::datatypes::DataType;
 
 use super::cells::{Number, boolean, number, plain_integer};
 use super::dates::{MICROS_IN_DAY, timestamp};
+use super::dialect::Dialect;
 use super::inference::Kind;
-use super::split::{Dialect, Field};
+use super::split::Field;
 use crate::Result;
 use crate::errors::excerpt;
 use crate::formats::common::{NOT_UTF8, is_missing, to_nfc};

@@ -8,6 +8,7 @@ use arrow::datatypes::{Field, Schema, SchemaRef};
 use super::column::{CellFormat, ColumnBuilder};
 use super::inference::{Conventions, Counts, Kind};
 use super::layout::Layout;
+use super::scanned::Scanned;
 use super::split::Records;
 use super::summary::Summary;
 use crate::columns::NameSet;
@@ -34,6 +35,8 @@ struct InferredColumn {
     kind: Kind,
     /// What can be read in two ways, and the option that settles it.
     ambiguity: Option<String>,
+    /// A cell that is read as a number, and might be a list of ids.
+    might_be_list: Option<String>,
     /// The first block in which this column, though not of text, has a cell that can only be text.
     first_text: Option<usize>,
 }
@@ -57,7 +60,8 @@ fn infer_columns(
     options: &ReadOptions,
 ) -> Result<(SchemaRef, Vec<InferredColumn>)> {
     let names = column_names(layout, &options.csv)?;
-    let as_text = NameSet::new(&options.text_columns);
+    let as_text = options.all_text_columns();
+    let wanted = options.columns.as_deref().map(NameSet::new);
     let mut fields = Vec::new();
     let mut inferred = Vec::new();
     for (field, counts) in counts.iter().enumerate() {
@@ -73,8 +77,12 @@ fn infer_columns(
             ambiguity = None;
         }
         let first_text = if kind == Kind::Text { None } else { counts.first_text };
+        let is_read = kind != Kind::Text
+            && ambiguity.is_none()
+            && wanted.as_ref().is_none_or(|wanted| wanted.contains(&name));
+        let might_be_list = conventions.might_be_list(counts).filter(|_| is_read).cloned();
         fields.push(Field::new(name, kind.data_type(), true));
-        inferred.push(InferredColumn { field, kind, ambiguity, first_text });
+        inferred.push(InferredColumn { field, kind, ambiguity, might_be_list, first_text });
     }
     if options.csv.names.is_some() && layout.width > 0 && names.len() != fields.len() {
         return Err(Error::data(format!(
@@ -87,25 +95,23 @@ fn infer_columns(
 }
 
 impl CsvFile {
-    pub(crate) fn open(mut text: Text, options: &ReadOptions) -> Result<Self> {
+    pub(crate) fn open(text: Text, options: &ReadOptions) -> Result<Self> {
         let csv = &options.csv;
-        // The layout shows in a few rows, however long they are.
-        let first_lines = text.first_lines((csv.skip_lines.unwrap_or(0) as u64).saturating_add(3))?;
-        let layout = Layout::find(&first_lines, csv)?;
-        text.skip(&first_lines[..layout.start]);
+        let Scanned { text, mut layout, mut summary, fingerprint } = Scanned::of(text, options)?;
+        let names = column_names(&layout, csv)?;
+        layout.is_header_unsure &= !names.iter().any(|name| options.names_column(name));
 
-        let mut summary = Summary::empty(layout.width);
-        let fingerprint = text.scan(
-            |bytes| layout.dialect.whole_records(bytes),
-            |bytes| Summary::of_block(bytes, &layout, &csv.missing),
-            |block, found| {
-                summary.merge(found, block);
-                Ok(())
-            },
-        )?;
-
-        let counts = std::mem::take(&mut summary.fields);
-        let conventions = Conventions::find(&counts, csv, layout.dialect.separator)?;
+        let mut counts = std::mem::take(&mut summary.fields);
+        if !options.as_first_release {
+            // What is read as text says nothing of how the file writes its numbers.
+            let as_text = options.all_text_columns();
+            counts
+                .iter_mut()
+                .zip(&names)
+                .filter(|(_, name)| as_text.contains(name))
+                .for_each(|(counts, _)| *counts = Counts::default());
+        }
+        let conventions = Conventions::find(&counts, options, layout.dialect.separator)?;
         let (schema, columns) = infer_columns(&layout, &counts, &conventions, options)?;
         let cell_format = CellFormat {
             dialect: layout.dialect,
@@ -207,21 +213,39 @@ impl Fragment for CsvFile {
             )
         });
         let merged = (self.summary.merged_rows > 0).then(|| {
+            let advice = match self.layout.dialect.quotes {
+                true => "if those quotes are letters, give --quoting no",
+                false => "those quotes are read as letters, unless you give --quoting yes",
+            };
             format!(
-                "has fields in quotes that span what look like rows: {}; if those quotes are letters, \
-                 write it with quoting",
+                "has fields in quotes that span what look like rows: {}; {advice}",
                 self.summary.merged_rows
             )
         });
-        self.text.warnings().into_iter().chain(titles).chain(valueless).chain(merged).collect()
+        let header = self.layout.is_header_unsure.then(|| {
+            let advice = if self.layout.width == 1 { "--format lines reads plain text" } else { "--header no keeps it as a row" };
+            format!("has only text, so its first line is taken for a header; --header yes confirms that, and {advice}")
+        });
+        let lists = self.columns.iter().zip(self.schema.fields()).find_map(|(column, field)| {
+            let cell = column.might_be_list.as_ref()?;
+            Some(format!(
+                "has {cell} in column {:?}, which is read as one number; if it is a list, name it in --text",
+                field.name()
+            ))
+        });
+        self.text
+            .warnings()
+            .into_iter()
+            .chain([titles, valueless, merged, header, lists].into_iter().flatten())
+            .collect()
     }
 
     fn details(&self) -> Option<String> {
         let header = if self.layout.header.is_some() { "a header" } else { "no header" };
-        let separator = char::from(self.layout.dialect.separator);
+        let dialect = self.layout.dialect;
         let decimal = char::from(self.cell_format.decimal);
         Some(format!(
-            "it is read with {header}, --separator {separator:?} and --decimal {decimal:?}; --header and --column-names say otherwise"
+            "it is read with {header}, {dialect} and --decimal {decimal:?}; --header and --column-names say otherwise"
         ))
     }
 }

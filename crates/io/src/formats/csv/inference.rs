@@ -9,7 +9,7 @@ use super::cells::{LONGEST_VALUE, Number, boolean, number, plain_integer};
 use super::dates::timestamp;
 use crate::errors::excerpt;
 use crate::formats::common::is_missing;
-use crate::options::{CsvOptions, DateOrder};
+use crate::options::{DateOrder, ReadOptions};
 use crate::{Error, Result};
 
 const MARKS: [u8; 2] = [b'.', b','];
@@ -29,6 +29,14 @@ pub(super) struct Counts {
     ambiguous: Option<String>,
     /// Whether such a cell has a point, as 1.234 does.
     ambiguous_point: bool,
+    /// The numbers that have a comma, and those of them that could be lists of ids too.
+    commas: u64,
+    lists: u64,
+    /// One such list, with its count of commas and the length of its last item; and whether others differ in those.
+    list: Option<(String, (usize, usize))>,
+    lists_differ: bool,
+    /// The most digits in the first and in the last item of such a list.
+    item_digits: [usize; 2],
     /// The first block with a cell that is only text.
     pub(super) first_text: Option<usize>,
 }
@@ -84,6 +92,7 @@ impl Counts {
             self.huge += u64::from(matches!(numbers[0], Some(Number::Huge(_))));
             let differ = matches!(numbers, [Some(left), Some(right)] if left != right);
             self.ambiguous_point |= differ && cell.contains(&b'.');
+            self.add_commas(cell);
             differ
         } else {
             let mut timestamps = ORDERS.map(|order| timestamp(cell, order));
@@ -104,12 +113,39 @@ impl Counts {
         }
     }
 
+    fn add_commas(&mut self, cell: &[u8]) {
+        let items = || cell.split(|&byte| byte == b',');
+        let is_id =
+            |item: &[u8]| matches!(item, [b'0'] | [b'1'..=b'9', ..]) && item.iter().all(u8::is_ascii_digit);
+        if cell.contains(&b',') {
+            self.commas += 1;
+            if items().all(is_id) {
+                self.lists += 1;
+                let shape = (items().count(), items().next_back().map_or(0, <[u8]>::len));
+                self.add_item_digits([items().next().map_or(0, <[u8]>::len), shape.1]);
+                self.lists_differ |=
+                    self.list.get_or_insert_with(|| (excerpt(&String::from_utf8_lossy(cell)), shape)).1
+                        != shape;
+            }
+        }
+    }
+
+    fn add_item_digits(&mut self, digits: [usize; 2]) {
+        self.item_digits = [0, 1].map(|at| self.item_digits[at].max(digits[at]));
+    }
+
     pub(super) fn merge(&mut self, other: Self, block: usize) {
         self.present += other.present;
         add(&mut self.numbers, other.numbers);
         add(&mut self.floats, other.floats);
         add(&mut self.dates, other.dates);
         self.huge += other.huge;
+        self.commas += other.commas;
+        self.lists += other.lists;
+        self.add_item_digits(other.item_digits);
+        self.lists_differ |= other.lists_differ
+            || self.list.as_ref().zip(other.list.as_ref()).is_some_and(|(own, other)| own.1 != other.1);
+        self.list = self.list.take().or(other.list);
         self.booleans += other.booleans;
         self.times += other.times;
         self.ambiguous = self.ambiguous.take().or(other.ambiguous);
@@ -132,10 +168,13 @@ pub(super) struct Conventions {
     decimal_is_given: bool,
     order: Option<usize>,
     semicolons: bool,
+    /// Whether the options, the separator or a cell such as 3,05 show that a comma may stand within a number.
+    has_commas_in_numbers: bool,
 }
 
 impl Conventions {
-    pub(super) fn find(columns: &[Counts], options: &CsvOptions, separator: u8) -> Result<Self> {
+    pub(super) fn find(columns: &[Counts], read_options: &ReadOptions, separator: u8) -> Result<Self> {
+        let options = &read_options.csv;
         let vote = |counts: &mut dyn Iterator<Item = [u64; 2]>| {
             let [first, second] = counts.fold([0; 2], |[left, right], one| [left + one[0], right + one[1]]);
             (first != second).then_some(usize::from(second > first))
@@ -157,11 +196,21 @@ impl Conventions {
             order: options.dates.map(|order| usize::from(order == ORDERS[1])).or(vote(dates)),
             decimal_is_given: options.decimal.is_some(),
             semicolons: separator == b';',
+            has_commas_in_numbers: read_options.as_first_release
+                || options.decimal.is_some()
+                || separator == b';'
+                || columns.iter().any(|column| column.holds_numbers() && column.commas > column.lists),
         })
     }
 
     pub(super) fn decimal(&self) -> u8 {
         MARKS[self.decimal.unwrap_or(0)]
+    }
+
+    /// Returns a cell of a column whose numbers look like lists of ids of several lengths.
+    pub(super) fn might_be_list<'a>(&self, counts: &'a Counts) -> Option<&'a String> {
+        let vary = counts.lists_differ || counts.commas < counts.present;
+        counts.list.as_ref().filter(|_| vary && !self.has_commas_in_numbers).map(|(cell, _)| cell)
     }
 
     /// Returns a column's type. If the column is ambiguous, it also says why, and how to settle that.
@@ -190,7 +239,12 @@ impl Conventions {
             };
             (
                 if counts.floats[decimal] > 0 { Kind::Float } else { Kind::Integer },
-                ambiguity(unsure, "give --decimal . or --decimal ,"),
+                ambiguity(unsure, "give --decimal . or --decimal ,").or_else(|| {
+                    // Ids are of one range, where a number's fraction is often shorter than its whole part.
+                    let is_likely = self.decimal() == b',' && counts.item_digits[1] >= counts.item_digits[0];
+                    let cell = self.might_be_list(counts).filter(|_| is_likely)?;
+                    Some(format!("has {cell}, which may be a number or a list of ids; give --decimal , or name it in --text"))
+                }),
             )
         } else if counts.holds(counts.booleans) {
             (Kind::Boolean, None)

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use super::cells::{LONGEST_VALUE, boolean, number, plain_integer};
 use super::dates::timestamp;
-use super::split::{Dialect, Field, Records};
+use super::dialect::Dialect;
+use super::split::{Field, Records};
 use crate::errors::excerpt;
 use crate::formats::common::{count_lines, is_missing};
 use crate::limits::COLUMNS;
-use crate::options::{CsvOptions, DateOrder};
+use crate::options::{CsvOptions, DateOrder, ReadOptions};
 use crate::{Error, Result};
 
 const SAMPLED_RECORDS: usize = 200;
@@ -18,6 +19,8 @@ const TITLE_RECORDS: usize = 50;
 pub(super) struct Layout {
     pub(super) dialect: Dialect,
     pub(super) header: Option<Vec<Vec<u8>>>,
+    /// Whether nothing but its place speaks for the header, since all cells are text.
+    pub(super) is_header_unsure: bool,
     pub(super) width: usize,
     /// The offset of the first row.
     pub(super) start: usize,
@@ -76,31 +79,40 @@ fn usual_width(records: &[Record]) -> (usize, usize) {
 }
 
 impl Layout {
-    /// Finds the layout in `bytes`, which are the file's first whole lines.
-    pub(super) fn find(bytes: &[u8], options: &CsvOptions) -> Result<Self> {
+    /// Finds the layout in `bytes`, which are the file's first whole lines. The dialect is guessed unless one is `chosen`.
+    pub(super) fn find(bytes: &[u8], read_options: &ReadOptions, chosen: Option<Dialect>) -> Result<Self> {
+        let options = &read_options.csv;
+        let is_corrected = !read_options.as_first_release;
         let mut start =
             (0..options.skip_lines.unwrap_or(0).min(bytes.len())).fold(0, |at, _| line_end(bytes, at));
-        let mut separator = options
-            .separator
-            .map(|one| u8::try_from(one).ok().filter(|one| one.is_ascii() && !b"\"\r\n".contains(one)));
+        let mut given = Dialect::given(options)?;
         // Excel names the separator in a first line such as `sep=;`.
         if let [b's' | b'S', b'e' | b'E', b'p' | b'P', b'=', named, b'\r' | b'\n', ..] = bytes[start..] {
-            separator = separator.or(Some(Some(named)));
+            given = given.or(Some(Dialect::of(named)));
             start = line_end(bytes, start);
         }
-        let separator = separator
-            .map(|one| {
-                one.ok_or_else(|| Error::settings("--separator must be one ASCII character, and no quote"))
-            })
-            .transpose()?;
-        let dialect = dialect(bytes, start, separator);
+        if given.is_none() && is_corrected && is_libsvm(&sample(bytes, start, Dialect::BLANKS)) {
+            return Err(Error::data(
+                "is in LIBSVM's format; write it as Parquet with sparse vectors, as Spark does, or as CSV",
+            ));
+        }
+        let dialect = chosen.unwrap_or_else(|| dialect(bytes, start, given, read_options));
         let records = sample(bytes, start, dialect);
         let Some(first) = first_of_table(&records, options) else {
-            return Ok(Self { dialect, header: None, width: 0, start: bytes.len(), titles: None });
+            return Ok(Self {
+                dialect,
+                header: None,
+                is_header_unsure: false,
+                width: 0,
+                start: bytes.len(),
+                titles: None,
+            });
         };
         let top = &records[first];
         let rest = &records[first + 1..];
-        let has_header = options.header.unwrap_or_else(|| is_header(top, rest, options));
+        let has_header = options
+            .header
+            .unwrap_or_else(|| is_header(top, rest, options) || (is_corrected && names_periods(top, rest)));
         let width = if has_header { top.fields.len() } else { usual_width(&records[first..]).0 };
         if width > COLUMNS {
             return Err(Error::data(format!(
@@ -114,6 +126,12 @@ impl Layout {
             header: has_header.then(|| {
                 top.fields.iter().map(|field| dialect.unescape(field).trim_ascii().to_vec()).collect()
             }),
+            is_header_unsure: has_header
+                && options.header.is_none()
+                && options.names.is_none()
+                && !rest.is_empty()
+                && !top.has_values()
+                && !rest.iter().take(20).any(Record::has_values),
             width,
             start: if has_header { top.end } else { top.start },
             titles: first.checked_sub(1).map(|last| (line(&records[0]), line(&records[last]))),
@@ -126,12 +144,17 @@ impl Layout {
         let width = self.width;
         // Text with tabs seldom has quoting, so there a quote is a letter.
         if record.stray_quote && self.dialect.separator != b'\t' {
-            Some("has a quote that does not close at the end of a field; mend it".to_owned())
+            Some("has a quote that does not close at the end of a field; mend it, or check --quoting and --backslash-escapes".to_owned())
         } else if fields < width || record.fields[width..].iter().any(|field| !field.raw.is_empty()) {
             let first = record.fields.iter().find(|field| !field.raw.is_empty());
             let first = excerpt(&String::from_utf8_lossy(first.map_or(&[][..], |field| field.raw)));
             Some(format!(
-                "has {fields} fields and the table {width}, from {first} on; mend it, or check --separator and --skip-lines"
+                "has {fields} fields and the table {width}, from {first} on; mend it, or {}",
+                if width == 1 {
+                    "for plain text give --format lines"
+                } else {
+                    "check --separator, --quoting and --skip-lines"
+                }
             ))
         } else {
             None
@@ -146,11 +169,7 @@ fn line_end(bytes: &[u8], start: usize) -> usize {
 
 /// Chooses the separator that gives the most records one width. With decimal commas a comma does so too, so
 /// it loses ties.
-fn dialect(bytes: &[u8], start: usize, given: Option<u8>) -> Dialect {
-    let separators = given.map_or(b",|;\t".to_vec(), |given| vec![given]);
-    let dialects = separators
-        .into_iter()
-        .flat_map(|separator| [true, false].map(|backslashes| Dialect { separator, backslashes }));
+fn dialect(bytes: &[u8], start: usize, given: Option<Dialect>, options: &ReadOptions) -> Dialect {
     let score = |dialect: &Dialect| {
         let records = sample(bytes, start, *dialect);
         let (width, count) = usual_width(&records);
@@ -158,7 +177,58 @@ fn dialect(bytes: &[u8], start: usize, given: Option<u8>) -> Dialect {
         let per_mille = if width > 1 { 1000 * count / records.len() } else { 0 };
         (per_mille, width == 1 && dialect.separator == b',', std::cmp::Reverse(strays))
     };
-    dialects.max_by_key(score).expect("there is a separator to try")
+    let best = |separators: &[Dialect]| {
+        separators
+            .iter()
+            .flat_map(|one| one.variants(&options.csv))
+            .max_by_key(score)
+            .expect("there is a separator to try")
+    };
+    let usual = given.map_or_else(|| best(&b",|;\t".map(Dialect::of)), |given| best(&[given]));
+    if given.is_some() || options.as_first_release || score(&usual).0 == 1000 {
+        return usual;
+    }
+    // Blanks also stand between words, and within one date or number.
+    let cells = |dialect| sample(bytes, start, dialect).into_iter().skip(1).flat_map(|record| record.fields);
+    let parts_numbers = || {
+        2 * cells(Dialect::BLANKS).filter(is_value).count() > cells(Dialect::BLANKS).count()
+            && !cells(usual).any(|cell| is_value(&cell))
+    };
+    match [Dialect::COLONS, Dialect::BLANKS].map(|other| best(&[other])) {
+        [colons, _] if score(&colons).0 == 1000 => colons,
+        [_, blanks] if score(&blanks).0 == 1000 && parts_numbers() => blanks,
+        _ => usual,
+    }
+}
+
+/// Whether each record is a label and then pairs such as `7:0.5`, with rising indices.
+fn is_libsvm(records: &[Record]) -> bool {
+    let index = |field: &Field| {
+        let (index, value) = field.raw.split_at(field.raw.iter().position(|&byte| byte == b':')?);
+        number(&value[1..], b'.').and(if index == b"qid" { Some(-1) } else { plain_integer(index) })
+    };
+    let is_row = |record: &Record| {
+        let indices: Option<Vec<_>> = record.fields[1..].iter().map(index).collect();
+        number(record.fields[0].raw, b'.').is_some() && indices.is_some_and(|indices| indices.is_sorted())
+    };
+    records.iter().any(|record| record.fields.len() > 2) && records.iter().all(is_row)
+}
+
+/// Whether the first record has years or dates above columns that hold neither, as in `country,2019,2020`.
+fn names_periods(top: &Record, rest: &[Record]) -> bool {
+    let is_period = |field: &Field| match plain_integer(field.raw) {
+        Some(year) => (1800..=2200).contains(&year),
+        None => {
+            is_value(field)
+                && number(field.raw, b'.').or(number(field.raw, b',')).is_none()
+                && boolean(field.raw).is_none()
+        }
+    };
+    let values: Vec<_> = top.fields.iter().enumerate().filter(|(_, field)| is_value(field)).collect();
+    let periods_below =
+        |at: usize| rest.iter().filter(|record| record.fields.get(at).is_some_and(is_period)).count();
+    values.len() >= 2
+        && values.iter().all(|(at, field)| is_period(field) && 4 * periods_below(*at) < rest.len())
 }
 
 /// Finds the record after any titles: a header below sparser records, or else the first that is about as wide

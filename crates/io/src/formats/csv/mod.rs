@@ -7,10 +7,18 @@
 mod cells;
 mod column;
 mod dates;
+mod dialect;
 mod file;
 mod inference;
 mod layout;
+mod scanned;
 mod split;
 mod summary;
 
 pub(super) use self::file::CsvFile;
+
+/// Parses a date or a time that begins with its year, to microseconds.
+#[cfg(feature = "zarr")]
+pub(super) fn iso_timestamp(text: &str) -> Option<i64> {
+    dates::timestamp(text.as_bytes(), crate::options::DateOrder::DayFirst).map(|(micros, _)| micros)
+}

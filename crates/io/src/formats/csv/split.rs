@@ -6,15 +6,9 @@ use std::borrow::Cow;
 
 use memchr::{memchr, memchr2};
 
+use super::dialect::Dialect;
 use crate::formats::common::whole_lines;
 use crate::limits::COLUMNS;
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Dialect {
-    pub(super) separator: u8,
-    /// Whether a backslash escapes within quotes, as Spark writes them.
-    pub(super) backslashes: bool,
-}
 
 #[derive(Clone, Copy)]
 pub(super) struct Field<'a> {
@@ -59,7 +53,7 @@ impl Dialect {
 
     /// Returns the length of the records that no later bytes can change.
     pub(super) fn whole_records(self, bytes: &[u8]) -> usize {
-        if memchr(b'"', bytes).is_none() {
+        if !self.quotes || memchr(b'"', bytes).is_none() {
             return whole_lines(bytes);
         }
         let mut records = self.records(bytes);
@@ -112,7 +106,6 @@ impl<'a> Records<'a> {
 
     fn advance_one(&mut self) -> bool {
         let bytes = self.bytes;
-        let separator = self.dialect.separator;
         self.start = self.end;
         self.stray_quote = false;
         self.incomplete = false;
@@ -122,18 +115,19 @@ impl<'a> Records<'a> {
         while self.start < bytes.len() {
             at = self.past_spaces(at, true);
             at = self.quoted(at).unwrap_or_else(|| {
-                let len =
-                    bytes[at..].iter().position(|&byte| byte == separator || byte == b'\n' || byte == b'\r');
-                let end = len.map_or(bytes.len(), |len| at + len);
+                let end = at + self.dialect.field_len(&bytes[at..]);
                 self.push(Field { raw: bytes[at..end].trim_ascii_end(), quoted: false });
                 end
             });
-            if bytes.get(at) != Some(&separator) {
+            let separator = self.dialect.separator_len(&bytes[at..]);
+            at += separator.unwrap_or(0);
+            if separator.is_none()
+                || (self.dialect.has_blanks && matches!(bytes.get(at), None | Some(b'\n' | b'\r')))
+            {
                 self.end = bytes.len().min(at + if bytes[at..].starts_with(b"\r\n") { 2 } else { 1 });
                 self.incomplete |= matches!(bytes[at..], [] | [b'\r']);
                 return true;
             }
-            at += 1;
         }
         false
     }
@@ -151,7 +145,7 @@ impl<'a> Records<'a> {
     fn quoted(&mut self, at: usize) -> Option<usize> {
         let bytes = self.bytes;
         let mut next = at + 1;
-        if bytes.get(at) != Some(&b'"') {
+        if bytes.get(at) != Some(&b'"') || !self.dialect.quotes {
             return None;
         }
         let escape = if self.dialect.backslashes { b'\\' } else { b'"' };
@@ -163,8 +157,10 @@ impl<'a> Records<'a> {
                 continue;
             }
             let end = self.past_spaces(found + 1, false);
-            if bytes.get(end).is_none_or(|byte| [self.dialect.separator, b'\n', b'\r'].contains(byte)) {
-                self.incomplete |= end == bytes.len();
+            self.incomplete |= end + self.dialect.rest_len() >= bytes.len();
+            if matches!(bytes.get(end), None | Some(b'\n' | b'\r'))
+                || self.dialect.separator_len(&bytes[end..]).is_some()
+            {
                 self.push(Field { raw: &bytes[at + 1..found], quoted: true });
                 return Some(end);
             }
@@ -179,7 +175,8 @@ impl<'a> Records<'a> {
     /// Skips spaces. With a space as the separator, several before a field count as one.
     fn past_spaces(&self, at: usize, leading: bool) -> usize {
         let is_space = |&&byte: &&u8| {
-            (byte == b' ' && leading) || (matches!(byte, b' ' | b'\t') && byte != self.dialect.separator)
+            let is_separator = byte == self.dialect.separator || (self.dialect.has_blanks && !leading);
+            (byte == b' ' && leading) || (matches!(byte, b' ' | b'\t') && !is_separator)
         };
         at + self.bytes[at..].iter().take_while(is_space).count()
     }
@@ -213,12 +210,12 @@ mod tests {
                 let ending = if crlf { csv::Terminator::CRLF } else { csv::Terminator::Any(b'\n') };
                 let mut writer = csv::WriterBuilder::new().delimiter(separator).terminator(ending).from_writer(Vec::new());
                 rows.iter().for_each(|row| writer.write_record(row).unwrap());
-                prop_assert_eq!(split(Dialect { separator, backslashes: false }, &writer.into_inner().unwrap()), rows);
+                prop_assert_eq!(split(Dialect::of(separator), &writer.into_inner().unwrap()), rows);
             }
 
             #[test]
             fn a_cut_changes_no_record(text in "[a,\"\\\\\n\r ]{0,40}", window in 0..40_usize, backslashes: bool) {
-    let dialect = Dialect { separator: b',', backslashes };
+    let dialect = Dialect { backslashes, ..Dialect::of(b',') };
     let bytes = text.as_bytes();
                 let (before, after) = bytes.split_at(dialect.whole_records(&bytes[..window.min(bytes.len())]));
                 prop_assert_eq!([split(dialect, before), split(dialect, after)].concat(), split(dialect, bytes));

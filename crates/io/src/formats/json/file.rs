@@ -94,7 +94,9 @@ impl JsonFile {
             ));
         }
         let as_text = NameSet::new(&options.text_columns);
-        let as_asked = |field: &Arc<Field>| match as_text.contains(field.name()) {
+        let as_code = NameSet::new(&options.code_columns);
+        let is_code = |field: &Field| as_code.contains(field.name()) && !field.data_type().is_nested();
+        let as_asked = |field: &Arc<Field>| match as_text.contains(field.name()) || is_code(field) {
             true => Arc::new(Field::new(field.name(), DataType::Utf8, true)),
             false => field.clone(),
         };
@@ -151,5 +153,9 @@ impl Fragment for JsonFile {
 
     fn warnings(&self) -> Vec<String> {
         self.text.warnings()
+    }
+
+    fn has_optional_columns(&self) -> bool {
+        true
     }
 }

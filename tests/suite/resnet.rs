@@ -1,0 +1,58 @@
+//! The `resnet` program.
+
+use crate::processes::{RESNET, Scratch};
+use crate::support::*;
+
+/// torchvision's own network and transforms give our evaluation.
+pub fn check_scores(scratch: &Scratch, run: &str, side: &str) -> f64 {
+    let theirs = scratch.vision("score", &[run, side]);
+    let ours = scratch.json(&format!("{run}/eval.json"));
+    println!("{ours} beside torchvision's {theirs}");
+    let [accuracy, loss] =
+        ["accuracy", "loss"].map(|name| [&ours, &theirs].map(|scores| scores[name].as_f64().unwrap()));
+    assert!((accuracy[0] - accuracy[1]).abs() < 1e-9 && (loss[0] - loss[1]).abs() < 0.01 * loss[1].max(1.0));
+    accuracy[0]
+}
+
+#[test]
+fn with_all_augmentation_its_bytes_are_equal_on_any_cluster_and_load_in_torchvision() {
+    let scratch = Scratch::new();
+    scratch.vision("classes", &[]);
+    let augmented = "--color-jitter 0.3 --random-erasing 0.5 --mixup 0.2 --cutmix 1 --micro-batches 3";
+    let job = format!("--train train --eval held --side 32 --batch-size 18 --steps 3 --lr 0.002 {augmented}");
+    for (processes, more) in [
+        (1, "--out one"),
+        (1, "-w 3 --out threads"),
+        (2, "--max-steps 1 --out resumed"),
+        (2, "--resume --out resumed"),
+    ] {
+        scratch.run(RESNET, processes, &format!("{job} {more}")).succeeded();
+    }
+    for run in ["threads", "resumed"] {
+        assert!(
+            scratch.bytes(&format!("{run}/model.safetensors")) == scratch.bytes("one/model.safetensors"),
+            "{run}"
+        );
+    }
+    check_scores(&scratch, "one", "32");
+    assert_says(
+        scratch.run(RESNET, 1, "--predict --eval held --side 32 --out one").succeeded().stderr,
+        &["wrote 36 predictions"],
+    );
+}
+
+#[test]
+fn it_takes_shards_and_its_own_arrays() {
+    let scratch = Scratch::new();
+    scratch.copy(&fixture("tables/shard.tar"));
+    let local = scratch
+        .run(RESNET, 1, "--train shard.tar --side 16 --steps 1 -w 2 --local-batch-norm --out shard")
+        .succeeded();
+    assert_says(local.stderr, &["BatchNorm normalises each micro-batch by itself"]);
+    let weights = epochflow::tch::Tensor::read_safetensors(scratch.path("shard/model.safetensors")).unwrap();
+    assert!(weights.iter().any(|(name, tensor)| name == "fc.weight" && tensor.size() == [4, 512]));
+    scratch
+        .run(RESNET, 1, "--train shard.tar --classes 3 --steps 1")
+        .failed(2, &["shard.tar\", row 3", "from 0 to 2"]);
+    scratch.run(RESNET, 1, "--side 16 --crop-padding 2 --steps 2").succeeded();
+}
