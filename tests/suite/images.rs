@@ -60,7 +60,7 @@ fn every_format_size_and_orientation_is_within_two_levels_of_torchvision() {
         let report = collect(Pipeline::read(scratch.path(name)).decode_images("image", Pixels::rgb(2, 2)), 1)
             .unwrap()
             .1;
-        assert_warns(&report, &[name, warning]);
+        assert_says(report.warnings.last().unwrap(), &[name, warning]);
     }
 
     let jpeg = scratch.bytes("all/0/plain.jpg");

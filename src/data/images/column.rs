@@ -19,6 +19,7 @@ use super::pixels::Pixels;
 use crate::Result;
 use crate::data::arrays::{RejectedRows, cast_numbers};
 use crate::data::samples::Samples;
+use crate::device::vectorised;
 use crate::order::Rng;
 
 /// What decoding has found in a chunk.
@@ -92,13 +93,7 @@ impl Pixels {
         jitter(&mut bytes, self, &mut color);
         erase(&mut bytes, self, &mut erasing);
         if self.channels == 3 {
-            let (reds, rest) = target.split_at_mut(bytes.len() / 3);
-            let (greens, blues) = rest.split_at_mut(reds.len());
-            for (((red, green), blue), color) in
-                reds.iter_mut().zip(greens).zip(blues).zip(bytes.as_chunks().0)
-            {
-                [*red, *green, *blue] = *color;
-            }
+            deinterleave(bytes.as_chunks().0, target);
         } else {
             target.copy_from_slice(&bytes);
         }
@@ -139,6 +134,19 @@ impl Pixels {
         let place = |at: i64| if is_planar { at % channels * height * width + at / channels } else { at };
         let bytes = (0..values.len() as i64).map(|at| values[place(at) as usize].round() as u8).collect();
         Ok(plain_image(bytes, channels as u32, height as u32, width as u32))
+    }
+}
+
+fn deinterleave(colors: &[[u8; 3]], planes: &mut [u8]) {
+    for (channel, plane) in planes.chunks_exact_mut(colors.len()).enumerate() {
+        vectorised(
+            #[inline(always)]
+            || match channel {
+                0 => plane.iter_mut().zip(colors).for_each(|(value, [red, ..])| *value = *red),
+                1 => plane.iter_mut().zip(colors).for_each(|(value, [_, green, _])| *value = *green),
+                _ => plane.iter_mut().zip(colors).for_each(|(value, [.., blue])| *value = *blue),
+            },
+        );
     }
 }
 

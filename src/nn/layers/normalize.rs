@@ -2,6 +2,7 @@
 
 use tch::{Kind, Tensor};
 
+use crate::device::{bytes_of, vectorised, write_floats};
 use crate::nn::vars::Vars;
 use crate::{Error, Result};
 
@@ -10,6 +11,8 @@ use crate::{Error, Result};
 /// It is a layer so that images travel as bytes, also to a GPU.
 #[derive(Debug)]
 pub struct Normalize {
+    /// Each channel's factor and offset, and the same as tensors on the device.
+    channels: Vec<[f32; 2]>,
     scale: Tensor,
     shift: Tensor,
 }
@@ -25,17 +28,15 @@ impl Normalize {
                 "images are normalised by {mean:?} and {std:?}; give each channel a mean, and a deviation other than 0"
             )));
         }
-        let by_channel = |value: fn((&f64, &f64)) -> f64| -> Result<_> {
-            let values: Vec<_> = mean.iter().zip(std).map(value).collect();
-            Ok(Tensor::f_from_slice(&values)?
-                .f_view([-1, 1, 1])?
-                .f_to_kind(Kind::Float)?
-                .f_to_device(vars.device())?)
-        };
-        Ok(Self {
-            scale: by_channel(|(_, std)| 1.0 / (255.0 * std))?,
-            shift: by_channel(|(mean, std)| -mean / std)?,
-        })
+        let channels: Vec<_> = mean
+            .iter()
+            .zip(std)
+            .map(|(mean, std)| [(1.0 / (255.0 * std)) as f32, (-mean / std) as f32])
+            .collect();
+        let both = Tensor::f_from_slice(channels.as_flattened())?
+            .f_view([-1, 2, 1, 1])?
+            .f_to_device(vars.device())?;
+        Ok(Self { scale: both.f_select(1, 0)?, shift: both.f_select(1, 1)?, channels })
     }
 
     /// Creates a layer with ImageNet's statistics, which most pretrained models expect.
@@ -45,16 +46,28 @@ impl Normalize {
 
     /// Takes `[rows, channels, height, width]` from 0 to 255, as [`decode_images`](crate::Pipeline::decode_images) gives them.
     pub fn forward(&self, pixels: &Tensor) -> Result<Tensor> {
-        let channels = self.scale.numel() as i64;
-        match pixels.size()[..] {
-            [_, found, _, _] if found == channels => {}
-            ref shape => {
-                return Err(Error::user(format!(
-                    "Normalize takes [rows, {channels}, height, width], and got {shape:?}"
-                )));
-            }
+        let shape = pixels.size();
+        let channels = self.channels.len();
+        if !matches!(shape[..], [_, found, height, width] if found == channels as i64 && height * width > 0) {
+            return Err(Error::user(format!(
+                "Normalize takes [rows, {channels}, height, width], and got {shape:?}"
+            )));
         }
-        let mut floats = pixels.f_to_dtype(Kind::Float, false, true)?;
-        Ok(floats.f_mul_(&self.scale)?.f_add_(&self.shift)?)
+        if pixels.device().is_cuda() || pixels.f_kind()? != Kind::Uint8 {
+            return Ok(self.shift.f_addcmul(&pixels.f_to_kind(Kind::Float)?, &self.scale)?);
+        }
+        // libtorch would pass over the floats twice.
+        let bytes = bytes_of(pixels)?;
+        write_floats(&shape, |floats| {
+            for (plane, &[scale, shift]) in
+                bytes.chunks((shape[2] * shape[3]) as usize).zip(self.channels.iter().cycle())
+            {
+                vectorised(
+                    #[inline(always)]
+                    || floats.extend(plane.iter().map(|&pixel| f32::from(pixel) * scale + shift)),
+                );
+            }
+            Ok(())
+        })
     }
 }

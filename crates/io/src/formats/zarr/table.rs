@@ -120,9 +120,10 @@ fn row_dimensions(all: &[Variable], is_wanted: impl Fn(&Variable) -> bool) -> Op
         variables = all.iter().filter(|one| !is_coordinate(one)).collect();
     }
     let dimensions: Vec<_> = variables.iter().map(|one| one.dimensions.as_ref()).collect::<Option<_>>()?;
-    // Where the variables have their dimensions in several orders, time comes first.
+    // Where the variables have their dimensions in several orders, time comes first. Times that cannot be read
+    // do too, so that they are refused and not left out.
     let is_time = |name: &String| {
-        all.iter().any(|one| one.name == *name && one.data_type().is_ok_and(|own| own.is_temporal()))
+        all.iter().any(|one| one.name == *name && one.data_type().ok().is_none_or(|own| own.is_temporal()))
     };
     let widest =
         dimensions.iter().rev().max_by_key(|names| (names.len(), names.first().is_some_and(is_time)))?;
