@@ -6,33 +6,17 @@ The pictures are generated. It needs `taskset` and two cores. Run nothing else m
 import argparse
 import json
 import os
-import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
-from peers.photos import photo
 from programs import CHECKOUT, Programs, measured
 from turns import Entrants, compare
 
-DISTINCT = 100
 USUAL = "DataLoader, Pillow"
 TUNED = "DataLoader, decode_image and bytes"
-
-
-def write_images(folder: Path, count: int) -> None:
-    generator = np.random.default_rng(0)
-    paths = [folder / f"class-{at % 10}" / f"{at}.jpg" for at in range(count)]
-    for at, path in enumerate(paths):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if at < DISTINCT:
-            photo(generator, *((500, 375) if at % 4 else (375, 500))).save(path, quality=96)
-        else:
-            shutil.copy(paths[at % DISTINCT], path)
-    print(f"{count} JPEGs of {np.mean([path.stat().st_size for path in paths]) / 1000:.0f} kB")
 
 
 def main() -> None:
@@ -43,7 +27,9 @@ def main() -> None:
     cores = sorted(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_images(folder / "images", args.images)
+        subprocess.run(
+            [sys.executable, CHECKOUT / "benches/peers/photos.py", folder / "images", str(args.images)], check=True
+        )
 
         def on(count: int, *command: object) -> str:
             return measured(folder, "taskset", "-c", ",".join(map(str, cores[:count])), *command)[0]

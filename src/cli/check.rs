@@ -37,12 +37,14 @@ pub(super) fn good_rows(records: &RecordBatch, rejected: &RejectedRows) -> Resul
     Ok(stays.map_or(Ok(records.clone()), |stays| filter_record_batch(records, &stays))?)
 }
 
-fn check_block(reader: &mut Reader, block: u32, has_image_files: bool) -> Result<BlockFindings> {
+fn check_block(reader: &mut Reader, block: u32, is_image: &[bool]) -> Result<BlockFindings> {
     let rows = reader.read(block)?;
     let mut rejected = rows.rejected.clone();
     let mut warnings = Vec::new();
-    for (field, column) in rows.records.schema_ref().fields().iter().zip(rows.records.columns()) {
-        if (has_image_files && field.name() == "image") || holds_images(column) {
+    for ((field, column), is_image) in
+        rows.records.schema_ref().fields().iter().zip(rows.records.columns()).zip(is_image)
+    {
+        if *is_image || holds_images(column) {
             let findings = check_images(field.name(), column);
             warnings.extend(findings.warnings);
             // A null may be an image that a row need not have, and is counted with the nulls.
@@ -68,14 +70,24 @@ fn check_block(reader: &mut Reader, block: u32, has_image_files: bool) -> Result
 
 /// Fails if more rows are bad than are `allowed`.
 pub(super) fn all_rows(manifest: &Arc<Manifest>, allowed: u64) -> Result<()> {
-    let has_image_files = manifest.classes().is_some();
     let blocks: Vec<_> = (0..manifest.block_rows().len() as u32).collect();
+    // A block may have no good image at all, so the first and the last block speak for their columns too.
+    let has_image_files = manifest.classes().is_some();
+    let mut is_image: Vec<_> =
+        manifest.schema.fields().iter().map(|field| has_image_files && field.name() == "image").collect();
+    for &block in blocks.first().into_iter().chain(blocks.last()) {
+        let rows = Reader::new(manifest.clone()).read(block)?;
+        is_image
+            .iter_mut()
+            .zip(rows.records.columns())
+            .for_each(|(is_image, column)| *is_image |= holds_images(column));
+    }
     let mut bad = 0;
     let mut skipped = 0;
     let mut warned = BTreeSet::new();
     let mut totals = vec![ColumnTotals::default(); manifest.schema.fields().len()];
     for blocks in blocks.chunks(BLOCKS_AT_ONCE * rayon::current_num_threads()) {
-        let check = |reader: &mut Reader, &block: &u32| check_block(reader, block, has_image_files);
+        let check = |reader: &mut Reader, &block: &u32| check_block(reader, block, &is_image);
         let found: Vec<_> = blocks.par_iter().map_init(|| Reader::new(manifest.clone()), check).collect();
         for (&block, findings) in blocks.iter().zip(found) {
             let BlockFindings { rejected, warnings, columns } = findings?;
@@ -102,6 +114,10 @@ pub(super) fn all_rows(manifest: &Arc<Manifest>, allowed: u64) -> Result<()> {
         }
     }
     say(format!("checked: {bad} bad rows, and {skipped} that --nulls leaves out"));
+    if totals.iter().any(|totals| totals.nulls > 0) {
+        say("a run stops at a null in a column that its model takes, unless --nulls has a rule for it"
+            .to_owned());
+    }
     let columns = manifest.schema.fields().iter().zip(totals).enumerate();
     for (_, (field, totals)) in columns
         .filter(|(at, (_, totals))| *at < COLUMNS_SHOWN || totals.nulls + totals.nans > 0)

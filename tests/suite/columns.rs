@@ -168,3 +168,29 @@ fn extension_types_and_time_zones_are_honoured_or_refused() {
         &["1970-01-01T00:00:00Z", "1970-01-01T00:00:01Z"],
     );
 }
+
+#[test]
+fn class_numbers_with_other_names_are_refused() {
+    let scratch = Scratch::new();
+    for (name, classes) in
+        [("a", r#"["cat","dog"]"#), ("more", r#"["cat","dog","eel"]"#), ("swapped", r#"["dog","cat"]"#)]
+    {
+        let features =
+            format!(r#"{{"info":{{"features":{{"value":{{"names":{classes},"_type":"ClassLabel"}}}}}}}}"#);
+        let records = numbers(0..name.len() as i64);
+        let schema = records
+            .schema()
+            .as_ref()
+            .clone()
+            .with_metadata(HashMap::from([("huggingface".to_owned(), features)]));
+        write_parquet(&scratch.path(name), &records.with_schema(Arc::new(schema)).unwrap(), 9);
+    }
+    assert_eq!(rows_of(Source::files(["a", "more"].map(|name| scratch.path(name)))).unwrap().len(), 5);
+    let refusal = ["swapped\": class 0 of column \"value\" is \"dog\", but \"cat\""];
+    assert_says(rows_of(scratch.path("")).unwrap_err(), &refusal);
+    assert_says(
+        run(Witness::default().train(Pipeline::read(scratch.path("a"))).eval_on(scratch.path("swapped")), 1)
+            .unwrap_err(),
+        &refusal,
+    );
+}

@@ -197,7 +197,15 @@ fn no_shared_flag_is_lost() {
     assert_eq!(groups, ["Cluster", "Flags", "Reading"].into(), "give a new struct of flags #[group(skip)]");
 
     // Each flag that was added later is listed, so that it is guarded from its first release.
-    const ADDED: [&str; 3] = ["batch-norm", "rename-weights", "transpose-weights"];
+    const ADDED: [&str; 7] = [
+        "eval-set",
+        "batch-norm",
+        "rename-weights",
+        "transpose-weights",
+        "delimiter",
+        "quoting",
+        "backslash-escapes",
+    ];
     assert_eq!(added.iter().map(|flag| flag.get_long().unwrap()).collect::<Vec<_>>(), ADDED);
     for flag in added {
         assert_eq!(flag.get_id().as_str(), format!("epochflow.{}", flag.get_long().unwrap()));

@@ -58,7 +58,11 @@ fn check_same(scratch: &Scratch, model: &str, data: &str) {
     let running = scratch.launch(FINETUNE, &(arguments("killed") + " -w 2 --checkpoint-every 1"));
     let logged =
         || fs::read_to_string(scratch.path(&format!("{model}-killed/steps.jsonl"))).unwrap_or_default();
-    wait_until(|| logged().lines().count() >= 4);
+    // Checkpoints are written in the background, so the log may be ahead of the first.
+    let saved = scratch.path(&format!("{model}-killed/checkpoints/step-*[0-9]"));
+    wait_until(|| {
+        logged().lines().count() >= 4 && glob::glob(saved.to_str().unwrap()).unwrap().next().is_some()
+    });
     drop(running);
     let resumed = finetune(scratch, &(arguments("killed") + " -w 3 --resume")).succeeded();
     assert_says(resumed.stderr, &["resuming"]);

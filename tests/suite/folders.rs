@@ -36,6 +36,8 @@ fn a_saved_data_set_has_only_the_files_of_its_state() {
         glob::glob(scratch.path("saved/train/*.arrow").to_str().unwrap()).unwrap().map(Result::unwrap);
     assert_says(warnings_of(Source::files(named).columns(["value"])), &["may repeat rows"]);
     assert_says(rows_of(scratch.path("saved")).unwrap_err(), &["[\"train\", \"test\"]", "saved/train"]);
+    scratch.write("saved/test/state.json", "{\"_data_files\": [");
+    assert_says(rows_of(scratch.path("saved/test/*.arrow")).unwrap_err(), &["state.json"]);
     fs::remove_file(scratch.path("saved/train/data-00001-of-00002.arrow")).unwrap();
     assert_says(
         rows_of(scratch.path("saved/train")).unwrap_err(),
@@ -145,6 +147,12 @@ fn an_underscore_hides_no_image_and_other_data_only_with_a_warning() {
         .iter()
         .for_each(|name| drop(scratch.write(name, "x\n1\n")));
     assert_says(warnings_of(scratch.path("t")), &["leave out 2 files", "_c.csv"]);
+    ["sets/train_test/train0.csv", "sets/train_test/test0.csv"]
+        .iter()
+        .for_each(|name| drop(scratch.write(name, "x\n1\n")));
+    assert_says(warnings_of(scratch.path("sets")), &["test0.csv\" looks like the test set"]);
+    scratch.write("photos/labels.csv", "x\n1\n");
+    assert_says(warnings_of(scratch.path("photos")), &["only the images are read", "labels.csv"]);
     assert_eq!(rows_of(scratch.path("[v2] set/*.csv")).unwrap(), ["1"]);
 }
 

@@ -24,6 +24,9 @@ fn a_first_row_is_never_lost_in_silence() {
     assert_says(warnings_of(pairs.clone()), &["taken for a header", "--header no"]);
     assert_eq!(warnings_of(pairs.clone().columns(["bonjour"])), "");
     assert_eq!(rows_of(pairs.csv(Csv::new().header(false))).unwrap().len(), 2);
+    for text in ["word,tag\nthe,DET\nword,NOUN\n", "0,1\n0.5,1.5\n"] {
+        assert_says(warnings_of(scratch.write("d.csv", text)), &["taken for a row", "--header yes"]);
+    }
     assert_says(
         warnings_of(scratch.write("lines.txt", "The first line.\nThe second line.\n")),
         &["--format lines"],

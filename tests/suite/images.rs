@@ -68,6 +68,9 @@ fn every_format_size_and_orientation_is_within_two_levels_of_torchvision() {
     scratch.write("broken/0/empty.jpg", "");
     scratch.write("broken/0/webp.jpg", scratch.bytes("all/0/lossy.webp"));
     scratch.write("broken/0/moving.gif", scratch.bytes("moving.gif"));
+    let cells: ArrayRef = Arc::new(BinaryArray::from_iter_values([&jpeg[..], b"<html>", b"<html>"]));
+    write_parquet(&scratch.path("late.parquet"), &table([("photo", cells)]), 1);
+    assert_says(scratch.tool("inspect late.parquet --check").stdout, &["2 bad rows"]);
     let checked = scratch.tool("inspect broken --check");
     assert_says(checked.stdout, &["cut short", "is empty", "GIF", "3 bad rows"]);
     assert_says(checked.stderr, &["--skip-bad-rows 3"]);

@@ -59,6 +59,11 @@ fn a_tar_that_would_lose_or_split_rows_is_refused_and_a_large_one_has_several_bl
     tar(
         "tar cf one.tar 00.cls; cat one.tar one.tar > joined.tar; echo cat > word.cls; tar cf word.tar word.cls",
     );
+    tar("touch 00.jpg 00.png; tar cf masks.tar 00.cls 00.jpg 00.png");
+    assert_says(
+        rows_of(Source::from(scratch.path("masks.tar")).columns(["image"])).unwrap_err(),
+        &["[\"jpg\", \"png\"]"],
+    );
     let large = Source::from(scratch.path("large.tgz")).columns(["cls"]);
     assert_eq!(rows_of(large).unwrap(), (0..12).map(|at| at.to_string()).collect::<Vec<_>>());
     assert_says(scratch.tool("inspect large.tgz").succeeded().stdout, &["webdataset in gzip", "blocks: 3"]);
@@ -151,6 +156,16 @@ fn zarr_has_the_rows_of_xarrays_data_frame_or_else_a_row_along_the_first_dimensi
         r#"{"_ARRAY_DIMENSIONS": ["date"], "units": "days since 2003-09-15", "calendar": "noleap"}"#,
     );
     assert_says(rows_of(scratch.path("river-2.zarr")).unwrap_err(), &["\"date\"", "noleap"]);
+    for (attributes, second) in [
+        (r#""units": "hours since 1900-01-01 00:00:0.0""#, "1900-01-01T01:00:00"),
+        (r#""units": "hours", "dtype": "timedelta64[ns]""#, "PT3600S"),
+    ] {
+        scratch.write(
+            "river-2.zarr/date/.zattrs",
+            format!(r#"{{"_ARRAY_DIMENSIONS": ["date"], {attributes}}}"#),
+        );
+        assert_eq!(rows_of(Source::from(scratch.path("river-2.zarr")).columns(["date"])).unwrap()[1], second);
+    }
 
     fn sorted_texts(texts: &[&'static str]) -> Vec<&'static str> {
         std::collections::BTreeSet::from_iter(texts.iter().copied()).into_iter().collect()

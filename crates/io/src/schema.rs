@@ -1,12 +1,13 @@
 //! Finds one type for a column that files store in different types, and converts to it without loss.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, ListArray, StructArray, new_null_array};
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::DataType::{self, *};
-use arrow::datatypes::{Field, FieldRef, Fields};
+use arrow::datatypes::{Field, FieldRef, Fields, Schema};
 
 use crate::nesting::items;
 use crate::{Error, Result};
@@ -245,4 +246,19 @@ pub fn misleading_extension(field: &Field) -> Option<String> {
         (_, Struct(fields)) => fields.iter().find_map(|field| misleading_extension(field)),
         _ => None,
     }
+}
+
+/// The key of a schema's metadata under which Hugging Face's `datasets` describes the columns.
+pub(crate) const HUGGING_FACE: &str = "huggingface";
+
+/// Returns the names of the classes of each column that is a `ClassLabel`, or a list of them.
+pub fn class_names(schema: &Schema) -> BTreeMap<String, Vec<String>> {
+    let metadata = schema.metadata().get(HUGGING_FACE).and_then(|text| serde_json::from_str(text).ok());
+    let metadata: serde_json::Value = metadata.unwrap_or_default();
+    let names = |(column, feature): (&String, &serde_json::Value)| {
+        let feature =
+            [feature, &feature["feature"]].into_iter().find(|feature| feature["_type"] == "ClassLabel")?;
+        Some((column.clone(), serde_json::from_value(feature["names"].clone()).ok()?))
+    };
+    metadata["info"]["features"].as_object().into_iter().flatten().filter_map(names).collect()
 }

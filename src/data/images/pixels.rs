@@ -34,7 +34,7 @@ pub struct Pixels {
     pub(super) erasing: f64,
 }
 
-/// [`check`](Pixels::check) refuses a NaN.
+// Only a NaN is unequal to itself, and `check` refuses that.
 impl Eq for Pixels {}
 
 #[derive(Clone, Copy, Debug, PartialEq)]

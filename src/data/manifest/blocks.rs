@@ -18,7 +18,7 @@ use super::path_columns::PathSchema;
 use super::projection::{ColumnInput, Projection, common_columns};
 use super::record::{FileRecord, fingerprint};
 use super::rules::{self, Rule};
-use super::warnings;
+use super::{class_names, warnings};
 use crate::data::source::{Pinned, Source};
 use crate::order::{BlockIndex, Key};
 use crate::{Error, Result};
@@ -44,6 +44,7 @@ pub(crate) struct Manifest {
     pub(crate) next_id: u64,
     pub(crate) warnings: Vec<String>,
     pub(super) table_versions: BTreeMap<String, u64>,
+    pub(super) class_names: BTreeMap<String, Vec<String>>,
 }
 
 pub(super) enum File {
@@ -123,6 +124,7 @@ impl Manifest {
         let present: Vec<_> = members.iter().filter_map(Member::opened).collect();
         let path_schema = PathSchema::new(present.iter().map(|file| &file.path_columns), source);
         let (mut fields, projections) = common_columns(&present, source, &path_schema)?;
+        let class_names = class_names::common(&present, &fields, source)?;
         let of_columns = warnings::of_columns(&present, &projections, &fields, source)?;
         let rules = if present.is_empty() { Vec::new() } else { rules::resolve(source, &mut fields)? };
         let warnings = [warnings::collect(warnings, &present, &path_schema, source), of_columns].concat();
@@ -142,6 +144,7 @@ impl Manifest {
             next_id,
             warnings,
             table_versions: BTreeMap::new(),
+            class_names,
         };
         let mut projections = projections.into_iter();
         let mut blocks_to_check = Vec::new();
@@ -373,6 +376,8 @@ impl Serialize for Manifest {
             rows: u64,
             blocks: usize,
             columns: Vec<Value>,
+            #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+            class_names: &'a BTreeMap<String, Vec<String>>,
             reading: Pinned,
             #[serde(serialize_with = "files")]
             files: &'a Manifest,
@@ -386,6 +391,7 @@ impl Serialize for Manifest {
             rows: self.rows(),
             blocks: self.blocks.len(),
             columns: columns.collect(),
+            class_names: &self.class_names,
             reading: self.pinned(),
             files: self,
         }

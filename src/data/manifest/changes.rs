@@ -105,6 +105,7 @@ impl Manifest {
         source.training_schema.set_columns(
             self.schema.fields().iter().map(|field| (field.name().clone(), field.data_type().clone())),
         );
+        source.training_schema.class_names = self.class_names.clone();
         source.pinned.iter_mut().for_each(|pinned| pinned.table_versions.clear());
         source
     }

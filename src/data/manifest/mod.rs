@@ -6,6 +6,7 @@
 mod blocks;
 mod cache;
 mod changes;
+mod class_names;
 mod documents;
 mod loading;
 mod opening;

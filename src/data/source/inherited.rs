@@ -17,6 +17,8 @@ pub(crate) struct TrainingSchema {
     /// Those among them that hold a text in each row, and those that hold a number.
     pub(crate) texts: Vec<String>,
     pub(crate) numbers: Vec<String>,
+    /// The names of the classes, by column, where the files give them.
+    pub(crate) class_names: BTreeMap<String, Vec<String>>,
 }
 
 impl TrainingSchema {

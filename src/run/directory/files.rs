@@ -52,7 +52,8 @@ pub(in crate::run) fn training_schema_in(run_json: &Value) -> TrainingSchema {
     let columns = run_json["manifest"]["columns"].as_array().into_iter().flatten();
     let data_type =
         |column: &Value| column["type"].as_str().and_then(|name| name.parse().ok()).unwrap_or(DataType::Null);
-    let mut schema = TrainingSchema::default();
+    let class_names = serde_json::from_value(run_json["manifest"]["class_names"].clone()).unwrap_or_default();
+    let mut schema = TrainingSchema { class_names, ..TrainingSchema::default() };
     schema.set_columns(
         columns.filter_map(|column| Some((column["name"].as_str()?.to_owned(), data_type(column)))),
     );

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use arrow::compute::concat_batches;
 use arrow::datatypes::SchemaRef;
+use arrow_avro::compression::CompressionCodec;
 use arrow_avro::reader::{ReaderBuilder, read_header_info};
 use bytes::Bytes;
 
@@ -48,6 +49,11 @@ fn count(input: &mut impl Read) -> Result<u64> {
 impl AvroFile {
     pub(super) fn open(blob: Blob) -> Result<Self> {
         let info = read_header_info(blob.stream()).map_err(broken)?;
+        if matches!(info.compression(), Ok(Some(CompressionCodec::Xz))) {
+            return Err(crate::Error::data(
+                "is Avro compressed with xz, which cannot be read; write it with zstd, Snappy or deflate",
+            ));
+        }
         let header = blob.read(0..info.header_len())?;
         let schema = ReaderBuilder::new().build(&header[..]).map_err(broken)?.schema();
         let mut input = blob.stream();

@@ -108,3 +108,14 @@ fn fuzz_idx() {
     let header = [0x803_u32, 3, 2, 2].map(u32::to_be_bytes).concat();
     fuzz_file("digits-idx3-ubyte", &[header, (0..12).collect()].concat(), <[u8]>::to_vec);
 }
+
+#[test]
+fn fuzz_tar() {
+    fuzz_file("shard.tar", &fixture("tables/shard.tar"), <[u8]>::to_vec);
+}
+
+#[test]
+#[cfg(feature = "avro")]
+fn fuzz_avro() {
+    fuzz_file("rows.avro", &fixture("tables/rows.avro"), <[u8]>::to_vec);
+}

@@ -53,7 +53,7 @@ impl Row {
 
     fn member(&self, column: &str) -> Option<Range<usize>> {
         let stands_for = |extension: &str| match column {
-            IMAGE => is_image(&format!(".{extension}")) && !extension.contains('.'),
+            IMAGE => is_image_extension(extension),
             _ => column == LABEL && extension == "cls",
         };
         let exact = self.members.iter().find(|(extension, _)| extension == column);
@@ -61,6 +61,10 @@ impl Row {
             exact.or_else(|| self.members.iter().find(|(extension, _)| stands_for(extension)))?;
         Some(bytes.start as usize..bytes.end as usize)
     }
+}
+
+fn is_image_extension(extension: &str) -> bool {
+    !extension.contains('.') && is_image(&format!(".{extension}"))
 }
 
 fn broken(cause: impl std::fmt::Display) -> Error {
@@ -77,9 +81,8 @@ fn for_each_row(input: impl Read + Seek, mut take: impl FnMut(Row) -> Result<()>
         end = bytes.end;
         let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
         let (folder, name) = path.split_at(path.rfind('/').map_or(0, |at| at + 1));
-        let is_metadata = path
-            .split('/')
-            .any(|part| part == "__MACOSX" || (part.starts_with("__") && part.ends_with("__")));
+        let top = path.split('/').next().unwrap_or_default();
+        let is_metadata = top == "__MACOSX" || (top.starts_with("__") && top.ends_with("__"));
         let Some((stem, extension)) =
             name.split_once('.').filter(|(stem, _)| !stem.is_empty() && !is_metadata)
         else {
@@ -116,6 +119,16 @@ impl Shard {
         let mut extensions = BTreeMap::new();
         let mut keys = HashSet::new();
         let end = for_each_row(blob.stream(), |row| {
+            let extensions_in_row = || row.members.iter().map(|(extension, _)| extension);
+            let images: Vec<_> =
+                extensions_in_row().filter(|extension| is_image_extension(extension)).collect();
+            if images.len() > 1 && options.names_column(IMAGE) && !extensions_in_row().any(|own| own == IMAGE)
+            {
+                return Err(Error::data(format!(
+                    "{:?} has the images {images:?}; name one of those columns in the place of \"image\"",
+                    row.key
+                )));
+            }
             for (extension, _) in &row.members {
                 let next = extensions.len();
                 extensions.entry(extension.clone()).or_insert(next);
@@ -153,7 +166,7 @@ impl Shard {
 
         let mut names: Vec<_> = extensions.keys().map(String::as_str).collect();
         names.sort_by_key(|name| extensions[*name]);
-        let has_image = names.iter().any(|name| is_image(&format!(".{name}")));
+        let has_image = names.iter().any(|name| is_image_extension(name));
         let aliases = [(IMAGE, has_image), (LABEL, extensions.contains_key("cls"))].into_iter();
         names.extend(
             aliases
@@ -220,7 +233,7 @@ impl Fragment for Shard {
             let refuse = |row: usize, cell: &[u8]| {
                 let cell = excerpt(&String::from_utf8_lossy(cell));
                 let problem = format!(
-                    "{:?}, column {:?} is {cell}, which is no {}; mend it",
+                    "{:?}, column {:?} is {cell}, which is no {}; mend it, or for words give --text",
                     rows[row].key,
                     field.name(),
                     field.data_type()
@@ -243,7 +256,10 @@ impl Fragment for Shard {
     }
 
     fn details(&self) -> Option<String> {
-        Some("the members with one stem are a row; folders of classes must be unpacked".to_owned())
+        Some(
+            "the members that agree up to a name's first dot are a row; folders of classes must be unpacked"
+                .to_owned(),
+        )
     }
 
     fn has_optional_columns(&self) -> bool {

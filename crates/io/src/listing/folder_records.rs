@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use epochflow_core::wording::counted;
+use memchr::memmem;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -74,6 +75,9 @@ fn saved_files(state: &ListedFile) -> Result<Option<BTreeSet<String>>> {
         }
         Ok(State { _data_files: files, .. }) => {
             Ok(Some(files.into_iter().map(|file| file.filename).collect()))
+        }
+        Err(cause) if memmem::find(&state.blob.read_up_to(0, 4096)?, b"_data_files").is_some() => {
+            Err(unreadable(state, cause))
         }
         Err(_) => Ok(None),
     }

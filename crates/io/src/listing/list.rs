@@ -97,6 +97,9 @@ impl Listing {
             let stores = companions::take_zarr_stores(&mut found);
             hidden.extend(strays::take_hidden(&mut found, path, options));
             listing.warnings.extend(strays::leave_out_notes(&mut found, options));
+            if !options.reads_documents && !options.as_first_release {
+                listing.warnings.extend(strays::leave_out_sidecars(&mut found));
+            }
             if found.is_empty() && stores.is_empty() && !(options.follows && paths.len() > 1) {
                 let why = strays::hidden_data_warning(&hidden).unwrap_or_else(|| "check the path".to_owned());
                 return Err(Error::data(format!("{shown} holds no data files; {why}")));
@@ -120,7 +123,7 @@ impl Listing {
         }
         let of_rows = [
             lister.disk.warning(),
-            strays::mixed_splits_warning(&files),
+            strays::mixed_splits_warning(files.iter().chain(listing.groups.iter().map(FileGroup::first))),
             strays::hidden_data_warning(&hidden),
         ];
         listing.warnings.splice(..0, of_rows.into_iter().flatten());

@@ -13,8 +13,11 @@ const UNFINISHED: &str = "_temporary";
 
 pub(crate) const COMPRESSED: [&str; 5] = ["gz", "zst", "bz2", "xz", "zip"];
 /// Those that cannot be decoded are listed too, so that each is a bad row and does not stop its whole folder.
-const IMAGES: [&str; 13] =
-    ["png", "jpg", "jpeg", "jfif", "webp", "bmp", "gif", "tif", "tiff", "heic", "heif", "avif", "jxl"];
+const IMAGES: [&str; 15] = [
+    "png", "jpg", "jpeg", "jfif", "webp", "bmp", "gif", "tif", "tiff", "heic", "heif", "avif", "jxl", "ppm",
+    "pgm",
+];
+const SIDECARS: [&str; 8] = ["csv", "tsv", "txt", "json", "xml", "yaml", "mat", "html"];
 const TABLES: [&str; 14] = [
     "parquet",
     "arrow",
@@ -34,7 +37,9 @@ const TABLES: [&str; 14] = [
 
 pub(super) fn lake_refusal(table: &str, kind: &str) -> Error {
     let advice = match kind {
-        "a Delta" => "give exactly that folder, so that its log decides what is read",
+        "a Delta" => {
+            "give exactly that folder, so that its log decides what is read, and choose rows with a filter stage"
+        }
         _ => "export it to plain Parquet",
     };
     Error::data(format!("{table:?} is {kind} table, whose files include superseded rows; {advice}"))
@@ -66,17 +71,27 @@ pub(super) fn looks_like_data(relative: &str) -> bool {
         && !parts.any(|folder| is_temporary(folder) || [DELTA_LOG, STREAM_LOG].contains(&folder))
 }
 
-/// Returns which part of a data set a path's words speak of.
+/// Returns which part of a data set a path's words speak of. The last such word decides.
 pub(super) fn split_of(relative: &str) -> Option<&'static str> {
     let splits = [
         ("training", &["train", "training"][..]),
         ("test", &["test", "testing", "t10k"]),
         ("validation", &["val", "valid", "validation", "dev", "eval"]),
     ];
-    let words = || relative.split(|one: char| !one.is_ascii_alphanumeric());
-    let is_named =
-        |names: &[&str]| words().any(|word| names.iter().any(|name| word.eq_ignore_ascii_case(name)));
-    splits.into_iter().find(|(_, names)| is_named(names)).map(|(split, _)| split)
+    let mut words = relative.rsplit(|one: char| !one.is_ascii_alphanumeric());
+    words.find_map(|word| {
+        let word = word.trim_end_matches(|one: char| one.is_ascii_digit());
+        splits
+            .iter()
+            .find(|(_, names)| names.iter().any(|name| word.eq_ignore_ascii_case(name)))
+            .map(|(split, _)| *split)
+    })
+}
+
+/// Whether a file among images is of a kind that holds none, such as a list of their labels.
+pub(super) fn is_sidecar(name: &str) -> bool {
+    name.rsplit_once('.')
+        .is_some_and(|(_, ending)| SIDECARS.iter().any(|known| ending.eq_ignore_ascii_case(known)))
 }
 
 /// Whether the file is written for people, as a README is. Among documents, other Markdown files are data.

@@ -72,6 +72,20 @@ pub(super) fn leave_out_notes(files: &mut Vec<ListedFile>, options: &ListOptions
     warnings
 }
 
+/// Leaves out the lists and notes in a folder that mostly has images. Returns a warning about that.
+pub(super) fn leave_out_sidecars(files: &mut Vec<ListedFile>) -> Option<String> {
+    let images = files.iter().filter(|file| names::is_image(file.name())).count();
+    let is_sidecar =
+        |file: &ListedFile| file.found_by == FoundBy::Directory && names::is_sidecar(file.name());
+    let sidecars = files.iter().filter(|file| is_sidecar(file)).count();
+    let first = files.iter().find(|file| is_sidecar(file)).filter(|_| images >= sidecars)?.path.clone();
+    files.retain(|file| !is_sidecar(file));
+    Some(format!(
+        "only the images are read, with their folders as classes, and not {} such as {first:?}",
+        counted(sidecars, "other file")
+    ))
+}
+
 /// Leaves out each compressed file that has been unpacked beside itself. Returns a warning about that.
 pub(super) fn leave_out_packed_copies(files: &mut Vec<ListedFile>) -> Option<String> {
     fn unpacked(file: &ListedFile) -> Option<&str> {
@@ -93,8 +107,10 @@ pub(super) fn leave_out_packed_copies(files: &mut Vec<ListedFile>) -> Option<Str
 }
 
 /// Warns if the names speak of a training set and of a held-out one.
-pub(super) fn mixed_splits_warning(files: &[ListedFile]) -> Option<String> {
-    let splits = || files.iter().filter_map(|file| Some((names::split_of(file.relative())?, &file.path)));
+pub(super) fn mixed_splits_warning<'a>(
+    files: impl Iterator<Item = &'a ListedFile> + Clone,
+) -> Option<String> {
+    let splits = || files.clone().filter_map(|file| Some((names::split_of(file.relative())?, &file.path)));
     splits().find(|(split, _)| *split == "training")?;
     let (split, path) = splits().find(|(split, _)| *split != "training")?;
     Some(format!("{path:?} looks like the {split} set, and is read together with the training set"))

@@ -223,6 +223,9 @@ impl Fragment for CsvFile {
             )
         });
         let header = self.layout.is_header_unsure.then(|| {
+            if self.layout.header.is_none() {
+                return "has a first line that is taken for a row; --header no confirms that, and --header yes makes it the names".to_owned();
+            }
             let advice = if self.layout.width == 1 { "--format lines reads plain text" } else { "--header no keeps it as a row" };
             format!("has only text, so its first line is taken for a header; --header yes confirms that, and {advice}")
         });

@@ -19,7 +19,7 @@ const TITLE_RECORDS: usize = 50;
 pub(super) struct Layout {
     pub(super) dialect: Dialect,
     pub(super) header: Option<Vec<Vec<u8>>>,
-    /// Whether nothing but its place speaks for the header, since all cells are text.
+    /// Whether the first line may as well be a header as a row.
     pub(super) is_header_unsure: bool,
     pub(super) width: usize,
     /// The offset of the first row.
@@ -126,12 +126,9 @@ impl Layout {
             header: has_header.then(|| {
                 top.fields.iter().map(|field| dialect.unescape(field).trim_ascii().to_vec()).collect()
             }),
-            is_header_unsure: has_header
-                && options.header.is_none()
+            is_header_unsure: options.header.is_none()
                 && options.names.is_none()
-                && !rest.is_empty()
-                && !top.has_values()
-                && !rest.iter().take(20).any(Record::has_values),
+                && is_header_unsure(top, rest, has_header),
             width,
             start: if has_header { top.end } else { top.start },
             titles: first.checked_sub(1).map(|last| (line(&records[0]), line(&records[last]))),
@@ -199,6 +196,15 @@ fn dialect(bytes: &[u8], start: usize, given: Option<Dialect>, options: &ReadOpt
         [_, blanks] if score(&blanks).0 == 1000 && parts_numbers() => blanks,
         _ => usual,
     }
+}
+
+/// Whether all cells are text, or the first record is taken for a row though it counts 0, 1, 2… as pandas' names do.
+fn is_header_unsure(top: &Record, rest: &[Record], has_header: bool) -> bool {
+    let is_numbered = top.fields.len() > 1
+        && (0..).zip(&top.fields).all(|(at, field)| plain_integer(field.raw) == Some(at));
+    !rest.is_empty()
+        && ((is_numbered && !has_header)
+            || ![top].into_iter().chain(rest.iter().take(20)).any(Record::has_values))
 }
 
 /// Whether each record is a label and then pairs such as `7:0.5`, with rising indices.

@@ -1,5 +1,6 @@
 //! A file's footer, and the little of it that must stay in memory.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -13,6 +14,7 @@ use parquet::file::metadata::{
 use super::read_ahead::{ReadAhead, damaged};
 use crate::Result;
 use crate::fragment::RowGroup;
+use crate::schema::HUGGING_FACE;
 use crate::storage::Blob;
 
 /// Once a process keeps this much of footers, those of further files are read again with each row group.
@@ -110,8 +112,9 @@ fn load(blob: &Blob) -> Result<ArrowReaderMetadata> {
 fn shared(schema: &Schema) -> SchemaRef {
     static LAST: Mutex<Weak<Schema>> = Mutex::new(Weak::new());
     let mut last = LAST.lock().unwrap();
-    let shared = last.upgrade().filter(|last| last.fields() == schema.fields());
-    let shared = shared.unwrap_or_else(|| Arc::new(Schema::new(schema.fields().clone())));
+    let features = schema.metadata().get(HUGGING_FACE).map(|text| (HUGGING_FACE.to_owned(), text.clone()));
+    let own = Schema::new_with_metadata(schema.fields().clone(), HashMap::from_iter(features));
+    let shared = last.upgrade().filter(|last| **last == own).unwrap_or_else(|| Arc::new(own));
     *last = Arc::downgrade(&shared);
     shared
 }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BooleanArray};
 use arrow::compute::{cast, nullif};
-use arrow::datatypes::{DataType, Float64Type, Int64Type, TimestampMicrosecondType};
+use arrow::datatypes::{DataType, DurationMicrosecondType, Float64Type, Int64Type, TimestampMicrosecondType};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use chrono::NaiveDate;
+use chrono::{NaiveDate, NaiveTime};
 use serde_json::{Map, Value};
 
 use crate::formats::csv::iso_timestamp;
@@ -29,8 +29,8 @@ pub(super) struct Conventions {
     missing: Vec<f64>,
     /// A factor and an offset.
     scale: Option<(f64, f64)>,
-    /// The microseconds in a unit, and the time of 0.
-    time: Option<(f64, i64)>,
+    /// The microseconds in a unit, and the time of 0 unless the values are durations.
+    time: Option<(f64, Option<i64>)>,
 }
 
 /// Version 3 has no NaN in its attributes, so xarray writes a float's bytes.
@@ -40,22 +40,40 @@ fn number(value: &Value) -> Option<f64> {
         .or_else(|| Some(f64::from_le_bytes(STANDARD.decode(value.as_str()?).ok()?.try_into().ok()?)))
 }
 
-fn time(units: &str, calendar: &str) -> Result<Option<(f64, i64)>> {
-    let Some((unit, origin)) = units.split_once(" since ") else { return Ok(None) };
-    let micros =
-        MICROS.iter().find(|(name, _)| unit.trim().trim_end_matches('s') == *name).map(|(_, micros)| *micros);
-    let reform = NaiveDate::from_ymd_opt(1582, 10, 15).and_then(|day| day.and_hms_opt(0, 0, 0));
-    let is_gregorian = |origin: &i64| match calendar {
-        "proleptic_gregorian" => true,
-        "standard" | "gregorian" => {
-            reform.is_some_and(|reform| *origin >= reform.and_utc().timestamp_micros())
+/// Returns the microseconds in a unit, and for points in time the time of 0. xarray marks durations by their `dtype`.
+fn time(units: &str, calendar: &str, dtype: &str) -> Result<Option<(f64, Option<i64>)>> {
+    let (unit, origin) = match units.split_once(" since ") {
+        Some((unit, origin)) if origin.contains(|one: char| one.is_ascii_digit()) => {
+            (unit, Some(origin.trim()))
         }
-        _ => false,
+        _ if dtype.starts_with("timedelta64") => (units, None),
+        _ => return Ok(None),
     };
-    let known = micros.zip(iso_timestamp(origin.trim()).filter(is_gregorian));
-    known.map(Some).ok_or_else(|| {
-        Error::data(format!("has times in {units:?} of the calendar {calendar:?}, which cannot be converted; leave it out, or write it in a Gregorian one"))
-    })
+    let refuse = |problem: &str| {
+        Error::data(format!("has times in {units:?}, {problem}; leave it out, or write it otherwise"))
+    };
+    let micros = MICROS
+        .iter()
+        .find(|(name, _)| unit.trim().trim_end_matches('s') == *name)
+        .ok_or_else(|| refuse("whose unit has no fixed length"))?
+        .1;
+    let Some(origin) = origin else { return Ok(Some((micros, None))) };
+    // Midnight has many spellings, such as 00:00:0.0.
+    let day = origin
+        .split_once(' ')
+        .filter(|(_, time)| time.trim_matches(['0', ':', '.']).is_empty())
+        .map_or(origin, |(day, _)| day);
+    let origin = iso_timestamp(day).ok_or_else(|| refuse("whose origin is no date that can be read"))?;
+    let is_after_reform = NaiveDate::from_ymd_opt(1582, 10, 15)
+        .is_some_and(|day| origin >= day.and_time(NaiveTime::MIN).and_utc().timestamp_micros());
+    if calendar != "proleptic_gregorian"
+        && !(is_after_reform && ["standard", "gregorian"].contains(&calendar))
+    {
+        return Err(refuse(&format!(
+            "in the calendar {calendar:?}, which is not Gregorian from that origin on"
+        )));
+    }
+    Ok(Some((micros, Some(origin))))
 }
 
 impl Conventions {
@@ -76,6 +94,7 @@ impl Conventions {
             time: time(
                 text("units").unwrap_or_default(),
                 &text("calendar").unwrap_or("standard").to_lowercase(),
+                text("dtype").unwrap_or_default(),
             )?,
         })
     }
@@ -97,7 +116,7 @@ impl Conventions {
             values = Arc::new(doubles(&values)?.unary::<_, Float64Type>(|value| value * factor + offset));
         }
         let Some((unit, origin)) = self.time else { return Ok(values) };
-        // NumPy's "not a time" is the lowest whole number, and it overflows here or is left out.
+        // NumPy's "not a time" is the lowest whole number.
         let elapsed = if values.data_type().is_integer() {
             let counts = cast_strictly(&values, &DataType::Int64)?;
             counts.as_primitive::<Int64Type>().unary_opt::<_, Int64Type>(|count| match count {
@@ -107,6 +126,9 @@ impl Conventions {
             })
         } else {
             doubles(&values)?.unary_opt(|count| count.is_finite().then(|| (count * unit).round() as i64))
+        };
+        let Some(origin) = origin else {
+            return Ok(Arc::new(elapsed.reinterpret_cast::<DurationMicrosecondType>()));
         };
         let times = elapsed.unary_opt::<_, TimestampMicrosecondType>(|elapsed| elapsed.checked_add(origin));
         Ok(Arc::new(times))

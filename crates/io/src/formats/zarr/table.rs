@@ -1,7 +1,7 @@
 //! A store's arrays as one table.
 //!
 //! The rows run along the arrays' first dimension. If xarray has written the store, they also run along each other
-//! dimension that all its variables have and that has coordinates, as in `to_dataframe`. Any further ones are lists.
+//! dimension that has coordinates, as in `to_dataframe`. Any further ones are lists.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -110,39 +110,38 @@ impl Column {
 
 /// Returns the names of the dimensions that the rows run along, or `None` if they have no names.
 fn row_dimensions(all: &[Variable], is_wanted: impl Fn(&Variable) -> bool) -> Option<Vec<String>> {
-    let has_coordinates = |name: &String| {
-        all.iter()
-            .any(|one| one.name == *name && one.dimensions.as_deref() == Some(std::slice::from_ref(name)))
+    let is_coordinate_of = |one: &Variable, name: &String| {
+        one.name.rsplit('/').next() == Some(name)
+            && one.dimensions.as_deref() == Some(std::slice::from_ref(name))
     };
-    let is_coordinate = |one: &&Variable| has_coordinates(&one.name);
-    let mut variables: Vec<_> = all.iter().filter(|one| is_wanted(one) && !is_coordinate(one)).collect();
-    if variables.is_empty() {
-        variables = all.iter().filter(|one| !is_coordinate(one)).collect();
+    let wanted = all.iter().filter(|one| is_wanted(one));
+    let mut dimensions: Vec<_> = wanted.map(|one| one.dimensions.as_ref()).collect::<Option<_>>()?;
+    dimensions.sort_by_key(|names| std::cmp::Reverse(names.len()));
+    let mut rows = vec![dimensions.first()?.first()?.clone()];
+    for name in dimensions.into_iter().flatten() {
+        if !rows.contains(name) && all.iter().any(|one| is_coordinate_of(one, name)) {
+            rows.push(name.clone());
+        }
     }
-    let dimensions: Vec<_> = variables.iter().map(|one| one.dimensions.as_ref()).collect::<Option<_>>()?;
-    // Where the variables have their dimensions in several orders, time comes first. Times that cannot be read
-    // do too, so that they are refused and not left out.
-    let is_time = |name: &String| {
-        all.iter().any(|one| one.name == *name && one.data_type().ok().is_none_or(|own| own.is_temporal()))
-    };
-    let widest =
-        dimensions.iter().rev().max_by_key(|names| (names.len(), names.first().is_some_and(is_time)))?;
-    let first = widest.first()?;
-    // A variable that is the same along the first dimension, such as a place's elevation, does not decide.
-    let is_shared = |name: &&String| {
-        has_coordinates(name) && dimensions.iter().all(|names| names.contains(name) || !names.contains(first))
-    };
-    Some([first].into_iter().chain(widest[1..].iter().filter(is_shared)).cloned().collect())
+    Some(rows)
 }
 
 impl ZarrTable {
     pub(crate) fn open(group: &FileGroup, options: &ReadOptions) -> Result<Self> {
         let store = Arc::new(Store::new(group));
         let own_name = group.first().name().trim_end_matches(".zarr");
-        let open = |path: &str| Variable::open(&store, path, if path.is_empty() { own_name } else { path });
-        let mut variables = store.arrays()?.into_iter().map(open).collect::<Result<Vec<_>>>()?;
-        variables.retain(|variable| !variable.shape().is_empty());
         let wanted = options.columns.as_deref().map(NameSet::new);
+        let mut variables = Vec::new();
+        for path in store.arrays()? {
+            let name = if path.is_empty() { own_name } else { path };
+            match Variable::open(&store, path, name) {
+                Ok(variable) => {
+                    variables.extend(Some(variable).filter(|variable| !variable.shape().is_empty()))
+                }
+                Err(_) if wanted.as_ref().is_some_and(|wanted| !wanted.contains(name)) => {}
+                Err(error) => return Err(error),
+            }
+        }
         let wanted = wanted.filter(|wanted| variables.iter().any(|one| wanted.contains(&one.name)));
         let is_wanted =
             |variable: &Variable| wanted.as_ref().is_none_or(|wanted| wanted.contains(&variable.name));
@@ -166,7 +165,7 @@ impl ZarrTable {
                     )));
                 }
             }
-            // One that runs along none of them holds the coordinates of a list's items.
+            // One that runs along none of them has no value for a row.
             if axes.iter().any(Option::is_some) {
                 columns.push(Column { variable, axes });
             }
