@@ -70,7 +70,7 @@ lint:
 
 bench: build
 	@$(SETUP) --tools test models bench --petastorm
-	cargo build $(CARGO_FLAGS) --features all-formats --example bench_table --example bench_step --example bench_tokens --example bench_images
+	cargo build $(CARGO_FLAGS) --features all-formats --example bench_table --example bench_step --example bench_tokens --example bench_images --example bench_operators
 	.venv/bin/python benches/loading.py --petastorm .venv-petastorm/bin/python
 	.venv/bin/python benches/checkpoints.py --mnist "$(DATA)/mnist"
 	.venv/bin/python benches/run.py --mnist "$(DATA)/mnist"
@@ -81,4 +81,5 @@ bench: build
 	.venv/bin/python benches/fine_tuning.py --banking77 "$(DATA)/banking77"
 	.venv/bin/python benches/text.py --data "$(DATA)"
 	.venv/bin/python benches/images.py
+	.venv/bin/python benches/operators.py --mnist "$(DATA)/mnist"
 	.venv/bin/python benches/growth.py

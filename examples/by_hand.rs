@@ -1,5 +1,7 @@
 //! The operators in a Timely dataflow of your own, with Timely's operators beside them.
 //!
+//! `Plan::train` runs the same operators with checkpoints, evaluation and logs.
+//!
 //! `cargo run --release --example by_hand -- -w 2`
 
 use epochflow::operators::*;

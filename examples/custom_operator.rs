@@ -1,72 +1,82 @@
-//! A stateful Timely operator of your own: each epoch trains at most 200 images of each class.
+//! A Timely operator of your own, which waits for feedback: each epoch drops the rows that the epoch before found easiest.
 //!
 //! `cargo run --release --example custom_operator -- -w 2`
 
 use std::collections::BTreeMap;
 
-use epochflow::arrow::array::{AsArray, BooleanArray};
-use epochflow::arrow::datatypes::UInt8Type;
-use epochflow::operators::{Flow, SampleStream};
+use epochflow::operators::{Flow, Reported, SampleStream};
 use epochflow::prelude::*;
+use epochflow::tch::Reduction;
 use epochflow::timely::dataflow::channels::pact::Exchange;
 use epochflow::timely::dataflow::operators::Operator;
 
-const QUOTA: u32 = 200;
+const EASY_LOSS: f32 = 0.05;
 
-/// One worker sees all of an epoch, and takes each window's blocks in the order of their ids.
-/// Since it never goes by arrival, it keeps the same rows on any number of workers. Its counts are
-/// in no checkpoint, so to resume it, keep the whole data in one window.
-fn quota<'scope>(blocks: SampleStream<'scope>, flow: &Flow<'scope>) -> SampleStream<'scope> {
+/// Worker 0 gets all blocks and all reports, and so owns the state's one key. `Pipeline::feedback_column` and a
+/// filter do the same on all workers.
+fn without_easy<'scope>(blocks: SampleStream<'scope>, flow: &Flow<'scope>) -> SampleStream<'scope> {
+    let easy = flow.state::<Vec<u64>>("easy");
     let ledger = flow.ledger();
-    blocks.unary_frontier(Exchange::new(Samples::epoch), "Quota", |_, _| {
-        let mut windows = BTreeMap::new();
-        let mut epoch = 0;
-        let mut taken = [0; 256];
-        move |(input, frontier), output| {
-            input.for_each(|message, blocks| {
-                let time = message.retain_least(0).expect("samples have a time");
-                windows.entry(*time).or_insert((time, Vec::new())).1.append(blocks);
-            });
-            while let Some(window) = windows.first_entry().filter(|first| !frontier.less_equal(first.key())) {
-                let (time, mut blocks) = window.remove();
-                if time.0 != epoch {
-                    epoch = time.0;
-                    taken = [0; 256];
-                }
-                blocks.sort_by_key(|block| block.ids()[0]);
-                for block in blocks {
-                    let (kept, surplus) = take(&block, &mut taken).unwrap_or_else(|error| error.raise());
-                    // Without this line, the audit would end the run and name the missing rows.
-                    ledger.dropped(&surplus);
-                    output.session(&time).give(kept);
+    let to_first = Exchange::new(|_: &Samples| 0);
+    blocks.binary_frontier(
+        flow.feedback("loss"),
+        to_first,
+        Exchange::new(|_: &Reported| 0),
+        "Easy",
+        |_, _| {
+            let mut waiting = BTreeMap::<_, (_, Vec<Samples>, Vec<Reported>)>::new();
+            move |(blocks, blocks_frontier), (reports, reports_frontier), output| {
+                blocks.for_each(|message, blocks| {
+                    let time = message.retain_least(0).expect("samples have a time");
+                    waiting.entry(*time).or_insert((time, Vec::new(), Vec::new())).1.append(blocks);
+                });
+                reports.for_each(|message, reports| {
+                    let time = message.retain_least(0).expect("reports have a time");
+                    waiting.entry(*time).or_insert((time, Vec::new(), Vec::new())).2.append(reports);
+                });
+                let is_complete =
+                    |time: &_| !blocks_frontier.less_equal(time) && !reports_frontier.less_equal(time);
+                while let Some(first) = waiting.first_entry().filter(|first| is_complete(first.key())) {
+                    let (time, blocks, reports) = first.remove();
+                    if time.1 == 0 {
+                        let mut ids: Vec<_> =
+                            reports.iter().filter(|one| one.value < EASY_LOSS).map(|one| one.id).collect();
+                        ids.sort_unstable();
+                        easy.insert(*time, 0, ids);
+                    }
+                    let easy = easy.get(0).unwrap_or_default();
+                    for block in blocks {
+                        let is_hard =
+                            block.ids().iter().map(|id| Some(easy.binary_search(id).is_err())).collect();
+                        let (kept, dropped) = block.split(&is_hard).unwrap_or_else(|error| error.raise());
+                        ledger.dropped(&dropped);
+                        output.session(&time).give(kept);
+                    }
                 }
             }
-        }
-    })
-}
-
-/// Splits a block into the rows within their class's quota and the rest.
-fn take(block: &Samples, taken: &mut [u32; 256]) -> Result<(Samples, Samples)> {
-    let labels = block.column("label")?.as_primitive::<UInt8Type>();
-    block.split(&BooleanArray::from_unary(labels, |label| {
-        taken[usize::from(label)] += 1;
-        taken[usize::from(label)] <= QUOTA
-    }))
+        },
+    )
 }
 
 fn linear(vars: &Vars) -> Result<impl Model + use<>> {
     let layer = Dense::new(vars / "layer", 784, 10)?;
     Ok(move |batch: &MicroBatch| {
-        Loss::cross_entropy(
-            &layer.forward(&(batch.floats("image", 784)? / 255.0))?,
+        let logits = layer.forward(&(batch.floats("image", 784)? / 255.0))?;
+        let losses = logits.cross_entropy_loss::<Tensor>(
             &batch.classes("label", 10)?,
-        )
+            None,
+            Reduction::None,
+            -100,
+            0.0,
+        );
+        batch.report("loss", &losses)?;
+        Loss::per_row(&losses)
     })
 }
 
 fn train() -> Result<()> {
     let report = Pipeline::read("pipelines/data/*.parquet")
-        .operator(quota)
+        .operator(without_easy)
         .batch(100)
         .train(linear, Adam::new(3e-3))
         .epochs(3)

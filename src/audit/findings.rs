@@ -15,9 +15,10 @@ pub(crate) struct Findings(pub(crate) BTreeMap<Finding, Tally>);
 
 impl Findings {
     /// Fills in the epoch's audit, unless a row or a token was lost or repeated, or too many rows were bad.
-    pub(crate) fn check(&self, epoch: Epoch, plan: &Plan) -> Result<Epoch> {
+    /// `resumed` is the epoch within which the run has resumed.
+    pub(crate) fn check(&self, epoch: Epoch, plan: &Plan, resumed: Option<u64>) -> Result<Epoch> {
         let manifest = &plan.manifest;
-        self.check_remainders(epoch.epoch, manifest)?;
+        self.check_remainders(epoch.epoch, resumed == Some(epoch.epoch), manifest)?;
         let tokens = |source| plan.settings.packing.as_ref().map(|_| self.balance(Unit::Tokens, source));
         let names = plan.shares().into_iter().flat_map(|shares| &shares.names);
         let source = |(at, name): (u32, &String)| SourceAudit {
@@ -35,7 +36,7 @@ impl Findings {
         })
     }
 
-    fn check_remainders(&self, epoch: u64, manifest: &Manifest) -> Result<()> {
+    fn check_remainders(&self, epoch: u64, is_resumed: bool, manifest: &Manifest) -> Result<()> {
         let mut remainders = self.0.iter().filter_map(|(finding, tally)| match finding {
             Finding::Remainder(unit, block) => Some((*unit, *block, *tally)),
             _ => None,
@@ -46,6 +47,11 @@ impl Findings {
             count => format!(", and {count} more of the blocks are wrong"),
         };
         let (problem, advice) = match unit {
+            Unit::Rows if is_resumed => (
+                describe(block, tally, manifest),
+                "the epoch was resumed, so look for an operator that has lost state which it keeps outside \
+                 Flow::state, or that drops or adds rows without declaring them to the flow's ledger",
+            ),
             Unit::Rows => (
                 describe(block, tally, manifest),
                 "an operator that drops or adds rows must declare them to the flow's ledger",

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
 /// One micro-batch's gradient of one parameter.
@@ -14,7 +15,7 @@ pub(crate) enum Gradient {
 }
 
 /// Some rows of a table: their gradient, or their new weights.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Rows {
     /// The rows' ids, in ascending order.
     pub(crate) ids: Vec<u32>,
@@ -44,6 +45,10 @@ impl Rows {
 }
 
 impl<'a> RowsRef<'a> {
+    pub(crate) fn to_rows(self) -> Rows {
+        Rows { ids: self.ids.to_vec(), values: self.values.to_vec() }
+    }
+
     pub(crate) fn iter(self) -> impl Iterator<Item = (usize, &'a [f32])> {
         let width = self.values.len().checked_div(self.ids.len()).unwrap_or(1);
         self.ids.iter().map(|&id| id as usize).zip(self.values.chunks(width))

@@ -1,4 +1,4 @@
-//! The samples that a model is given, and its sums over the step's other micro-batches.
+//! The samples that a model is given, and its collectives with the step's other micro-batches.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -6,13 +6,13 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::batch_norm_mode::BatchNormMode;
 use super::hardware::widened;
 use crate::device::{attach_backward, upload};
 use crate::metrics::doubles;
-use crate::{Result, Samples};
+use crate::{Error, Result, Rng, Samples};
 
 /// The samples that go through the model at once. It dereferences to its [`Samples`].
 pub struct MicroBatch {
@@ -31,6 +31,20 @@ pub struct MicroBatch {
     /// The mode of libtorch's other BatchNorm layers, while a layer runs that has a default for them.
     pub(super) libtorch_batch_norm_mode: Cell<Option<BatchNormMode>>,
     pub(crate) warnings: RefCell<BTreeSet<String>>,
+    /// A GPU's values are read only after the backward pass, so that the model need not wait for them.
+    reports: RefCell<BTreeMap<String, Tensor>>,
+}
+
+/// What the model has [reported](MicroBatch::report) for one sample.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Reported {
+    /// The sample's [id](Samples::ids).
+    pub id: u64,
+    /// The id of the source's row behind the sample. It differs for a repeat, and for a row made from another.
+    pub source_row: u64,
+    /// The value.
+    pub value: f32,
 }
 
 /// Where a micro-batch stands in the run.
@@ -39,6 +53,8 @@ pub(crate) struct Position {
     pub(crate) step: u64,
     /// Its index among the step's micro-batches.
     pub(crate) index: usize,
+    /// The rows of the micro-batches before it.
+    pub(crate) offset: u64,
     pub(crate) batch_rows: u64,
     /// Whether the number of micro-batches is set, so that they do not depend on the workers.
     pub(crate) is_count_fixed: bool,
@@ -47,7 +63,18 @@ pub(crate) struct Position {
 /// The other micro-batches of a step. Each call blocks until all of them have made it.
 pub(crate) trait Peers: Send + Sync {
     /// Sums `values` over the micro-batches, element by element.
-    fn sum(&self, tag: SumTag, values: Vec<f64>) -> Result<Vec<f64>>;
+    fn sum(&self, tag: SumTag, values: Vec<f64>) -> Result<Vec<f64>> {
+        if self.is_alone() {
+            return Ok(values);
+        }
+        Ok(Vec::try_from(self.sum_tensors(tag, &Tensor::f_from_slice(&values)?)?)?)
+    }
+
+    /// Sums tensors over the micro-batches. The result is on the CPU, unless there is no other micro-batch.
+    fn sum_tensors(&self, tag: SumTag, part: &Tensor) -> Result<Tensor>;
+
+    /// Joins tensors in the order of the micro-batches. The result is on the CPU, unless there is no other micro-batch.
+    fn gather(&self, tag: SumTag, part: &Tensor) -> Result<Tensor>;
 
     /// Returns whether the step has no other micro-batch.
     fn is_alone(&self) -> bool;
@@ -60,8 +87,12 @@ pub(crate) trait Peers: Send + Sync {
 struct NoPeers;
 
 impl Peers for NoPeers {
-    fn sum(&self, _: SumTag, values: Vec<f64>) -> Result<Vec<f64>> {
-        Ok(values)
+    fn sum_tensors(&self, _: SumTag, part: &Tensor) -> Result<Tensor> {
+        Ok(part.shallow_clone())
+    }
+
+    fn gather(&self, _: SumTag, part: &Tensor) -> Result<Tensor> {
+        Ok(part.shallow_clone())
     }
 
     fn is_alone(&self) -> bool {
@@ -76,7 +107,7 @@ impl Peers for NoPeers {
 /// The number of terms of each loss head, by the head's name.
 pub(crate) type Counts = BTreeMap<String, f64>;
 
-/// Identifies one global sum within a step.
+/// Identifies one global sum or all-gather within a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct SumTag {
     pub(crate) ordinal: u32,
@@ -112,6 +143,7 @@ impl MicroBatch {
             batch_norm_modes: RefCell::default(),
             libtorch_batch_norm_mode: Cell::default(),
             warnings: RefCell::default(),
+            reports: RefCell::default(),
         }
     }
 
@@ -137,6 +169,74 @@ impl MicroBatch {
     /// Returns the number of rows in the whole batch, over all workers.
     pub fn batch_rows(&self) -> u64 {
         self.position.batch_rows
+    }
+
+    /// Returns how many of the batch's rows come before these, in the order of [`all_gather`](Self::all_gather).
+    pub fn offset(&self) -> u64 {
+        self.position.offset
+    }
+
+    /// Returns a generator that is the same in all micro-batches of the step. It depends only on the seed, `purpose`,
+    /// the step and whether the model trains.
+    pub fn step_rng(&self, purpose: &str) -> Rng {
+        self.samples.key.named("steps").named(purpose).with(self.is_training().into()).with(self.step()).rng()
+    }
+
+    /// Reports a value for each sample, such as its loss, to the next epoch. `values` is `[rows]`.
+    ///
+    /// A [`Sampler`](crate::data::Sampler::by_feedback), a [column](crate::Pipeline::feedback_column) or an
+    /// [operator](crate::operators::Flow::feedback) takes them by `name`. Outside training they go nowhere.
+    #[doc(alias("feedback", "per_sample_loss"))]
+    pub fn report(&self, name: &str, values: &Tensor) -> Result<()> {
+        if values.numel() != self.len() || values.size().first() != Some(&(self.len() as i64)) {
+            return Err(Error::user(format!(
+                "the report {name:?} has the shape {:?} for {} samples; give one number for each row",
+                values.size(),
+                self.len()
+            )));
+        }
+        // The model may go on to change its tensor in place.
+        let values = values.f_detach()?.f_to_dtype(Kind::Float, false, true)?;
+        match self.reports.borrow_mut().insert(name.to_owned(), values) {
+            Some(_) => Err(Error::user(format!("{name:?} is reported twice; give each report its own name"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns what the model has reported under `name`, which may be nothing.
+    pub(crate) fn reported(&self, name: &str) -> Result<Vec<Reported>> {
+        let values = self.reports.borrow().get(name).map(doubles).transpose()?.unwrap_or_default();
+        let rows = self.ids().iter().zip(self.origins()).zip(values);
+        Ok(rows.map(|((&id, &source_row), value)| Reported { id, source_row, value: value as f32 }).collect())
+    }
+
+    /// Joins `part`, which is `[rows, ...]`, over all micro-batches of the step into `[batch rows, ...]`. These rows
+    /// start at [`offset`](Self::offset). Gradients flow back to each micro-batch from the losses of all.
+    ///
+    /// The rules and the cost are those of [`global_sum`](Self::global_sum).
+    #[doc(alias("allgather", "in_batch_negatives", "GatherLayer"))]
+    pub fn all_gather(&self, part: &Tensor) -> Result<Tensor> {
+        let rows = self.len() as i64;
+        if part.size().first() != Some(&rows) {
+            return Err(Error::user(format!(
+                "all_gather got the shape {:?} for {rows} samples; give a row for each",
+                part.size()
+            )));
+        }
+        let GlobalSum { peers, ordinal } = self.next_global_sum();
+        if self.is_alone() {
+            return Ok(part.f_to_dtype(part.f_kind()?, false, true)?);
+        }
+        let device = part.device();
+        let whole = upload(peers.gather(SumTag { ordinal, backward: false }, &part.f_detach()?)?, device)?;
+        if !part.requires_grad() {
+            return Ok(whole);
+        }
+        let offset = self.offset() as i64;
+        attach_backward(whole.f_detach()?, &[part], move |gradient| {
+            let total = peers.sum_tensors(SumTag { ordinal, backward: true }, &widened(gradient)?)?;
+            Ok(vec![Some(upload(total.f_narrow(0, offset, rows)?.f_to_kind(gradient.f_kind()?)?, device)?)])
+        })
     }
 
     /// Sums `part` over all micro-batches of the step, element by element. Gradients flow through.
@@ -189,7 +289,7 @@ impl MicroBatch {
     }
 
     /// Warns that the model depends on the workers, if it would. `cause` follows "since".
-    pub(super) fn warn_unless_count_is_fixed(&self, cause: &str) {
+    pub(crate) fn warn_unless_count_is_fixed(&self, cause: &str) {
         if !self.position.is_count_fixed && !self.is_alone() {
             self.warn(&format!(
                 "the model depends on the number of workers, since {cause}; give --micro-batches N, with N at least \

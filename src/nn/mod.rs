@@ -11,7 +11,7 @@ mod gradient;
 pub(crate) mod hardware;
 mod layers;
 mod loss;
-mod micro_batch;
+pub(crate) mod micro_batch;
 mod model;
 mod predictions;
 mod replica;
@@ -38,5 +38,7 @@ pub(crate) use hardware::Placement;
 pub(crate) use layers::check_exported;
 pub(crate) use loss::HeadLoss;
 pub(crate) use micro_batch::{Counts, Peers, Position, SumTag};
-pub(crate) use replica::{Observation, Replica};
-pub(crate) use weights::{Conversion, DeviceWeights, Entry, name_matches, to_safetensors, weights_file};
+pub(crate) use replica::{Observation, Outcome, Replica};
+pub(crate) use weights::{
+    Conversion, DeviceWeights, Entry, from_safetensors, name_matches, to_safetensors, weights_file,
+};

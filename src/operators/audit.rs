@@ -20,6 +20,7 @@ use timely::progress::frontier::MutableAntichain;
 
 use super::control::Control;
 use super::credit::Gates;
+use super::epoch_plans::EpochPlans;
 use super::flow::Flow;
 use crate::audit::{EpochTracker, Findings, Ledger};
 use crate::cluster::Supervisor;
@@ -36,20 +37,26 @@ pub(super) struct Inputs {
     gates: Rc<Gates>,
     tracker: Rc<RefCell<EpochTracker>>,
     plan: Plan,
+    plans: Rc<EpochPlans>,
     supervisor: Arc<Supervisor>,
     epochs: Range<u64>,
+    /// The epoch within which the dataflow has resumed, if it has.
+    resumed: Option<u64>,
 }
 
 impl Inputs {
     pub(super) fn of(flow: &Flow) -> Self {
+        let cursor = flow.spec.first_state().cursor;
         Self {
+            plans: flow.plans.clone(),
+            resumed: (cursor.batched > 0).then_some(cursor.epoch),
             control: flow.control.clone(),
             ledger: flow.ledger.clone(),
             gates: flow.gates.clone(),
             tracker: flow.tracker.clone(),
             plan: flow.spec.plan.clone(),
             supervisor: flow.worker.supervisor.clone(),
-            epochs: flow.spec.first_state().cursor.epoch..flow.spec.end_epoch(),
+            epochs: cursor.epoch..flow.spec.end_epoch(),
         }
     }
 }
@@ -59,15 +66,16 @@ pub(super) fn audit(steps: StreamVec<'_, u64, Step>, inputs: Inputs) -> StreamVe
     let control = inputs.control.clone();
     let plan = inputs.plan.clone();
     let supervisor = inputs.supervisor.clone();
+    let resumed = inputs.resumed;
     let findings = close_ledgers(steps, inputs, pending.clone()).consolidate();
 
-    let epochs = check(findings.inner.broadcast(), plan, supervisor, pending);
+    let epochs = check(findings.inner.broadcast(), plan, resumed, supervisor, pending);
     gather_usage(epochs).inspect(move |epoch| control.epoch_ended(epoch))
 }
 
 fn close_ledgers(
     steps: StreamVec<'_, u64, Step>,
-    Inputs { control, ledger, gates, tracker, plan, supervisor, epochs }: Inputs,
+    Inputs { control, ledger, gates, tracker, plans, supervisor, epochs, .. }: Inputs,
     pending: Pending,
 ) -> VecCollection<'_, u64, Finding, Tally> {
     let scope = steps.scope();
@@ -82,8 +90,7 @@ fn close_ledgers(
             let closes = |epoch: u64| epoch < end && !frontier.less_equal(&epoch) && control.allows(epoch);
             while let Some(time) = next.as_mut().filter(|time| closes(***time)) {
                 let epoch = **time;
-                let findings =
-                    ledger.close(epoch, (0..).zip(plan.planned_rows(epoch)).skip(rank).step_by(workers));
+                let findings = ledger.close(epoch, (0..).zip(plans.close(epoch)).skip(rank).step_by(workers));
                 output
                     .session(&*time)
                     .give_iterator(findings.into_iter().map(|(key, tally)| (key, epoch, tally)));
@@ -100,6 +107,7 @@ fn close_ledgers(
 fn check(
     findings: StreamVec<'_, u64, (Finding, u64, Tally)>,
     plan: Plan,
+    resumed: Option<u64>,
     supervisor: Arc<Supervisor>,
     pending: Pending,
 ) -> StreamVec<'_, u64, Epoch> {
@@ -120,7 +128,7 @@ fn check(
                 let findings = found.remove(&epoch.epoch).unwrap_or_default();
                 output
                     .session(&time)
-                    .give_container(&mut vec![supervisor.or_abort(findings.check(epoch, &plan))]);
+                    .give_container(&mut vec![supervisor.or_abort(findings.check(epoch, &plan, resumed))]);
             }
             next.take_if(|_| frontier.is_empty());
         }

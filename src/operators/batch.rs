@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::rc::Rc;
 
 use timely::dataflow::StreamVec;
 use timely::dataflow::channels::pact::{Exchange, Pipeline};
@@ -14,14 +15,15 @@ use timely::dataflow::operators::Operator;
 use super::credit::SourcePosition;
 use super::flow::{Flow, Wired};
 use super::regroup::{Regroup, regroup};
-use super::row_counts::{RowCounts, count_lengths, count_rows};
+use super::replay::ReplayCheck;
+use super::row_counts::{Measured, RowCounts, count_and_measure};
 use super::stash::{Stash, earliest};
 use super::stream::{SampleStream, Sealed, Time};
 use crate::audit::Ledger;
 use crate::data::SortKey;
 use crate::order::{BatchLayout, cut_by_length};
 use crate::plan::Purpose;
-use crate::state::Cursor;
+use crate::state::{Cursor, SectionHash};
 use crate::{Result, Samples};
 
 /// Batching, on a stream from `shuffle_buffer` or [`Flow::partition`].
@@ -37,7 +39,9 @@ impl<'scope> Batch<'scope> for SampleStream<'scope> {
         let plan = &flow.spec.plan;
         let from = flow.spec.first_state().cursor;
         // Where no stage between them changes the count, the shuffle's positions are ours.
-        if flow.gates.row_changers_before_shuffle.get() == Some(flow.gates.row_changers()) {
+        if flow.gates.row_changers_before_shuffle.get() == Some(flow.gates.row_changers())
+            && !flow.gates.replays_whole_window.get()
+        {
             flow.gates.skip_to.set(from.batched / plan.section_rows() * plan.section_rows());
         }
         let budget = plan.settings.batch_tokens.as_ref().map(|(_, tokens)| *tokens);
@@ -47,7 +51,9 @@ impl<'scope> Batch<'scope> for SampleStream<'scope> {
         let batches =
             if budget.is_some() { from.batches } else { from.batched.div_ceil(plan.settings.batch_size) };
         let predicts = matches!(flow.spec.purpose, Purpose::Predict { .. });
+        let spot_checks = flow.spec.has_driver && flow.has_user_code.get();
         let batcher = Batcher {
+            replay: spot_checks.then(|| flow.replay.clone()),
             budget,
             // Predictions are written in the order of the micro-batches, which must stay that of the data.
             sorts: plan.settings.micro_batches_by_length.is_some() && !predicts,
@@ -62,7 +68,8 @@ impl<'scope> Batch<'scope> for SampleStream<'scope> {
             sources: VecDeque::new(),
             window: Some((from.window, from.batched_before)),
         };
-        let chunks = regroup(count(self, flow), Pipeline, flow, "Batch", (from.epoch, batches), batcher);
+        let chunks =
+            regroup(count(self, flow, spot_checks), Pipeline, flow, "Batch", (from.epoch, batches), batcher);
 
         let supervisor = flow.worker.supervisor.clone();
         let to_trainer = Exchange::new(|(worker, _): &(usize, Samples)| *worker as u64);
@@ -81,13 +88,23 @@ impl<'scope> Batch<'scope> for SampleStream<'scope> {
 }
 
 /// An empty row counts as one item, so that a budget bounds the rows too.
-fn count<'scope>(stream: SampleStream<'scope>, flow: &Flow<'scope>) -> StreamVec<'scope, Time, RowCounts> {
-    let Some(column) = flow.spec.plan.settings.length_column().cloned() else { return count_rows(stream) };
+fn count<'scope>(
+    stream: SampleStream<'scope>,
+    flow: &Flow<'scope>,
+    spot_checks: bool,
+) -> StreamVec<'scope, Time, RowCounts> {
+    let column = flow.spec.plan.settings.length_column().cloned();
+    let measure = move |samples: &Samples| -> Result<Measured> {
+        let lengths = column.as_ref().map(|column| samples.lengths(column)).transpose()?;
+        Ok(Measured {
+            lengths: lengths.into_iter().flatten().map(|length| length.max(1) as u64).collect(),
+            spot_check: if spot_checks { samples.spot_check()? } else { [0; 2] },
+        })
+    };
     let supervisor = flow.worker.supervisor.clone();
     let manifest = flow.spec.plan.manifest.clone();
-    count_lengths(stream, move |samples| {
-        let lengths = samples.lengths(&column).map_err(|error| manifest.locate(error).within("batch"));
-        supervisor.or_abort(lengths).into_iter().map(|length| length.max(1) as u64).collect()
+    count_and_measure(stream, move |samples| {
+        supervisor.or_abort(measure(samples).map_err(|error| manifest.locate(error).within("batch")))
     })
 }
 
@@ -98,6 +115,7 @@ fn assemble(mut chunks: Vec<Samples>) -> Result<Vec<Samples>> {
 }
 
 struct Batcher {
+    replay: Option<Rc<ReplayCheck>>,
     layout: BatchLayout,
     /// The most tokens in a batch, which then has any number of rows.
     budget: Option<u64>,
@@ -162,6 +180,11 @@ impl Regroup for Batcher {
         self.window = Some((source.cursor.window, batched_before));
         source.cursor.batched_before = batched_before;
         for counts in inputs {
+            if let Some(replay) = &self.replay {
+                let [ids, values] = counts.spot_check;
+                replay
+                    .add(counts.time.0, SectionHash { position: self.taken, rows: counts.rows, ids, values });
+            }
             for length in
                 counts.lengths.into_iter().flatten().skip(self.sent.saturating_sub(self.taken) as usize)
             {

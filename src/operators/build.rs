@@ -40,6 +40,8 @@ impl<'scope> Flow<'scope> {
     /// [`partition`](Self::partition) to [`allreduce`](super::Allreduce::allreduce), and the audit
     /// is added around them.
     ///
+    /// It takes no checkpoints. [`Plan::train`] runs the same operators with those, evaluation and logs.
+    ///
     /// An error here or in any operator ends the run, and [`Cluster::execute`] returns it.
     ///
     /// # Panics
@@ -74,6 +76,7 @@ pub(crate) fn build_dataflow<'scope>(
         flow.or_abort(plan.check().and_then(|()| plan.check_mixture()));
         flow.or_abort(flow.worker.group.check_equal(|| plan.facts(purpose)));
         let steps = wire(&flow).leave(scope);
+        flow.warn_of_unused_states();
         // The initial weights have just been sent, and are no part of the first epoch's traffic.
         flow.control.exclude_time(Duration::ZERO);
         (steps, flow.weights.get().cloned(), StateReader::new(&flow), super::audit::Inputs::of(&flow))

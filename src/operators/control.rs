@@ -135,6 +135,10 @@ impl Control {
         !self.has_driver || (!self.is_paused() && epoch <= self.state().cursor.epoch)
     }
 
+    pub(super) fn is_stopped(&self) -> bool {
+        self.gates.stopped_after().is_some()
+    }
+
     pub(super) fn rate_factor(&self) -> f64 {
         self.rate_factor.get()
     }

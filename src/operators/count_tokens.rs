@@ -9,8 +9,8 @@ use timely::dataflow::channels::pact::Pipeline;
 use timely::dataflow::operators::Operator;
 
 use super::flow::Flow;
+use super::numbered::numbered;
 use super::offload::offload;
-use super::stages::numbered;
 use super::stash::earliest;
 use super::stream::{SampleStream, Time};
 use crate::data::Documents;

@@ -29,6 +29,8 @@ pub(super) struct Gates {
     pub(super) row_changers_before_shuffle: Cell<Option<usize>>,
     /// On a resume, the position up to which the shuffle need not hand on its first window.
     pub(super) skip_to: Cell<u64>,
+    /// An operator with state comes after the shuffle, so a resume must not skip any of that window.
+    pub(super) replays_whole_window: Cell<bool>,
 }
 
 /// Where in the source a timestamp's rows are.
@@ -40,6 +42,8 @@ pub(super) struct SourcePosition {
     pub(super) rows_after: f64,
     /// How many the whole epoch has.
     pub(super) epoch_rows: u64,
+    /// The number that the shuffle has given the first section of the cursor's window.
+    pub(super) first_section: u64,
     /// Each gate fills in more of the cursor.
     pub(super) cursor: Cursor,
 }

@@ -1,21 +1,23 @@
 //! One worker's training scope, and what its operators share.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
-use bytes::Bytes;
 use timely::dataflow::Scope;
 
 use super::control::Control;
 use super::credit::Gates;
+use super::epoch_plans::EpochPlans;
+use super::feedback_loop::FeedbackLoop;
+use super::replay::ReplayCheck;
 use super::stream::Time;
 use crate::audit::{EpochTracker, Ledger};
 use crate::cluster::WorkerContext;
+use crate::data::JoinRecord;
 use crate::nn::Weights;
 use crate::plan::{DataflowSpec, Purpose};
-use crate::state::{KeyedState, OperatorStates};
+use crate::state::{OperatorStates, TimeUnit};
 use crate::step::{Engine, Updater};
 use crate::{Error, Result};
 
@@ -36,6 +38,12 @@ pub struct Flow<'scope> {
     /// The model's operator sets the engine, so that a driver can run the model during a pause.
     pub(super) engine: OnceCell<Engine>,
     pub(super) states: Rc<OperatorStates>,
+    pub(super) plans: Rc<EpochPlans>,
+    /// The model's operator closes these loops.
+    pub(super) loops: RefCell<Vec<FeedbackLoop<'scope>>>,
+    pub(super) joins: RefCell<Vec<JoinRecord>>,
+    pub(super) replay: Rc<ReplayCheck>,
+    pub(super) has_user_code: Cell<bool>,
     last_wired: Cell<Wired>,
     stages: Cell<usize>,
 }
@@ -62,8 +70,14 @@ impl<'scope> Flow<'scope> {
         }
         let gates = Rc::new(Gates::default());
         let tracker = Rc::new(RefCell::new(EpochTracker::new(&spec, &worker.group)));
+        let control = Rc::new(Control::new(&spec, gates.clone(), tracker.clone()));
         Self {
-            control: Rc::new(Control::new(&spec, gates.clone(), tracker.clone())),
+            plans: Rc::new(EpochPlans::new(spec.plan.clone())),
+            replay: Rc::new(ReplayCheck::new(&spec, &worker, control.clone())),
+            loops: RefCell::default(),
+            joins: RefCell::default(),
+            has_user_code: Cell::new(false),
+            control,
             scope,
             spec,
             worker,
@@ -88,7 +102,8 @@ impl<'scope> Flow<'scope> {
         self.ledger.clone()
     }
 
-    pub(crate) fn trains(&self) -> bool {
+    /// Returns false in a dataflow that evaluates, predicts or fits.
+    pub fn is_training(&self) -> bool {
         self.spec.purpose == Purpose::Train
     }
 
@@ -105,22 +120,33 @@ impl<'scope> Flow<'scope> {
 
     /// Whether the chunks here are whole blocks, and so the same in every epoch.
     pub(super) fn carries_blocks(&self) -> bool {
-        self.last_wired.get() == Wired::Partition
+        self.last_wired.get() == Wired::Partition && self.spec.plan.settings.sampler.is_none()
     }
 
-    /// Returns an operator's state, and all workers' values in the checkpoint that the dataflow resumes. All workers
-    /// must call it.
-    pub(super) fn keyed_state(&self, name: &'static str) -> Result<(KeyedState, Arc<BTreeMap<u64, Bytes>>)> {
-        if !self.spec.has_driver {
-            return Ok((KeyedState::UNSAVED, Arc::default()));
+    /// Returns what the second part of the timestamps counts here.
+    pub(super) fn time_unit(&self) -> TimeUnit {
+        match self.last_wired.get() {
+            Wired::Nothing | Wired::Partition | Wired::Pack => TimeUnit::Windows,
+            Wired::ShuffleBuffer => TimeUnit::Sections,
+            Wired::Batch | Wired::ForwardBackward => TimeUnit::Steps,
         }
-        let group = &self.worker.group;
-        let restored = match self.spec.checkpoint() {
-            Some(checkpoint) => group.broadcast(|| checkpoint.operator_state(name))?,
-            None => Arc::default(),
-        };
-        let own = restored.iter().filter(|(key, _)| *key % group.world_size() as u64 == group.rank as u64);
-        Ok((self.states.add(name, own.map(|(key, value)| (*key, value.clone())).collect()), restored))
+    }
+
+    /// Whether the model has been wired, after which no stage can follow.
+    pub(super) fn has_model(&self) -> bool {
+        self.last_wired.get() == Wired::ForwardBackward
+    }
+
+    /// Notes that the rows pass through code of the user's, which a resume must not take on trust.
+    pub(crate) fn note_user_code(&self) {
+        self.has_user_code.set(true);
+    }
+
+    /// Has worker 0 show a warning that all workers would give.
+    pub(super) fn warn(&self, warning: String) {
+        if self.scope.index() == 0 {
+            self.worker.warnings.raise(warning);
+        }
     }
 
     /// Returns the most threads for a stage: the worker's share of the cores, or its readers if those are more.

@@ -31,7 +31,8 @@ pub trait ForwardBackward<'scope>: Sealed {
 
 /// A model and its batches, which have yet to be given to [`allreduce`](super::Allreduce::allreduce).
 ///
-/// This is no stream. Gradients travel beside Timely, so that they can leave during the backward pass.
+/// This is no stream. Gradients travel beside Timely, so that they can leave during the backward pass. The
+/// [recipe](crate::optim::Recipe::gradient_stage) has the stages that they pass through.
 #[doc(alias = "backward")]
 #[must_use = "gradients must go on to `allreduce`"]
 pub struct Gradients<'scope> {
@@ -67,7 +68,7 @@ impl<'scope> Gradients<'scope> {
         mut inspect: InspectStep,
     ) -> StreamVec<'scope, Time, Step> {
         let supervisor = flow.worker.supervisor.clone();
-        self.batches.unary_frontier(Pipeline, "ForwardBackward", |_, info| {
+        let steps = self.batches.unary_frontier(Pipeline, "ForwardBackward", |_, info| {
             let mut stepper = flow.or_abort(Stepper::new(flow, self.context, info.address));
             move |(input, frontier), output| {
                 input.for_each(|message, batches| {
@@ -80,7 +81,12 @@ impl<'scope> Gradients<'scope> {
                     output.session(&time).give_container(&mut vec![ended.outcome.step]);
                 }
             }
-        })
+        });
+        let epochs = flow.spec.first_state().cursor.epoch..flow.spec.end_epoch();
+        for open in flow.loops.take() {
+            open.close(steps.clone(), epochs.clone(), flow.control.clone());
+        }
+        steps
     }
 }
 

@@ -8,15 +8,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use timely::dataflow::StreamVec;
 use timely::dataflow::channels::pact::{Exchange, Pipeline};
 use timely::dataflow::operators::Operator;
 
 use super::flow::{Flow, Wired};
+use super::numbered::numbered;
 use super::offload::offload;
-use super::row_counts::{RowCounts, count_lengths};
-use super::stages::numbered;
+use super::row_counts::{Measured, RowCounts, count_and_measure};
 use super::stash::{Stash, earliest, time_of};
 use super::stream::{SampleStream, Sealed, Time};
 use crate::data::{Documents, Packing, Segments};
@@ -43,19 +44,23 @@ impl<'scope> Pack<'scope> for SampleStream<'scope> {
         flow.check_order(Wired::Pack, &[Wired::Partition]);
         let missing = || Error::settings("pack needs to know how; call Plan::packing");
         let packing = Arc::new(flow.or_abort(flow.spec.plan.settings.packing.clone().ok_or_else(missing)));
-        let (state, restored) = flow.or_abort(flow.keyed_state("pack"));
-        let restored =
-            restored.get(&UNFINISHED).map(|bytes| bincode::deserialize(bytes).map_err(Error::data));
+        let state = flow.state::<Bytes>("pack");
+        let restored = flow.or_abort(flow.worker.group.broadcast(|| Ok(state.get(UNFINISHED))));
+        let restored = restored.as_deref().map(|bytes| bincode::deserialize(bytes).map_err(Error::data));
         let unfinished: Segments = flow.or_abort(restored.transpose()).unwrap_or_default();
 
         let rank = flow.scope.index();
         let mut layout = Layout { packing: packing.clone(), rank, unfinished: unfinished.sequence_lengths() };
         let measured = measure(self, flow, packing.clone());
-        let counts = count_lengths(measured, move |documents| Documents::items(documents, &packing));
+        let counts = count_and_measure(measured, move |documents| Measured {
+            lengths: Documents::items(documents, &packing),
+            ..Measured::default()
+        });
         let windows = mark_last_windows(counts, flow, !layout.unfinished.is_empty());
         let parts = offload(windows, "Cut", "pack", move |(counts, is_last)| layout.cut(counts, is_last));
 
-        let mut joiner = Joiner { unfinished, state, key: flow.spec.plan.key(), training: flow.trains() };
+        let mut joiner =
+            Joiner { unfinished, state, key: flow.spec.plan.key(), training: flow.is_training() };
         let ledger = flow.ledger();
         let mut released = Instant::now();
         offload(collect_windows(parts), "Join", "join", move |(time, parts)| {
@@ -104,8 +109,11 @@ fn mark_last_windows<'scope>(
     flow: &Flow<'scope>,
     has_unfinished: bool,
 ) -> StreamVec<'scope, Time, (RowCounts, bool)> {
-    let plan = flow.spec.plan.clone();
-    let last_of = move |epoch| (epoch, plan.epoch(epoch).windows().saturating_sub(1));
+    let plans = flow.plans.clone();
+    let last_of = move |epoch| {
+        let plan = plans.get(epoch).expect("the plan of packed data waits for no feedback");
+        (epoch, plan.windows().saturating_sub(1))
+    };
     let mut last = last_of(flow.spec.first_state().cursor.epoch);
     counts.unary_frontier(Pipeline, "LastWindow", |capability, _| {
         let mut stash = Stash::<(RowCounts, bool)>::new();
@@ -222,7 +230,7 @@ fn collect_windows(parts: StreamVec<'_, Time, (usize, Part)>) -> StreamVec<'_, T
 struct Joiner {
     /// Only worker 0 uses these.
     unfinished: Segments,
-    state: KeyedState,
+    state: KeyedState<Bytes>,
     key: Key,
     training: bool,
 }
@@ -251,9 +259,11 @@ impl Joiner {
                 samples
             })?;
         if unfinished.is_some() {
-            self.state.set(time, UNFINISHED, || {
-                bincode::serialize(&rest).expect("segments are plain values").into()
-            });
+            self.state.insert(
+                time,
+                UNFINISHED,
+                bincode::serialize(&rest).expect("segments are plain values").into(),
+            );
             self.unfinished = rest;
         }
         Ok(sequences)

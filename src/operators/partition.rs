@@ -2,9 +2,10 @@
 //!
 //! It emits a block at the time (epoch, window). Reads one window ahead of the one in use, or a few
 //! if they are too small to keep every reader busy. The next epoch is read ahead like any window,
-//! unless its files may change.
+//! unless its files may change or its plan waits for feedback.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use timely::dataflow::StreamVec;
@@ -13,8 +14,11 @@ use timely::dataflow::operators::generic::operator::source;
 use timely::dataflow::operators::vec::{Map, Partition};
 
 use super::credit::SourcePosition;
+use super::epoch_plans::{EpochPlans, Sampled, Weighting};
 use super::flow::{Flow, Wired};
 use super::offload::offload;
+use super::sampler::weigh_blocks;
+use super::split::validation_split;
 use super::stream::{SampleStream, Time};
 use crate::Samples;
 use crate::data::{Fraction, Reader, SortKey, repeated_id};
@@ -38,16 +42,27 @@ struct Reading {
     repeat: u32,
     rows: Range<usize>,
     drawn: Option<Fraction>,
+    sampled: Option<Sampled>,
 }
 
 impl<'scope> Flow<'scope> {
-    /// Reads each epoch's blocks in that epoch's order, as fast as they are trained.
+    /// Reads each epoch's blocks in that epoch's order, as fast as they are trained. It leaves out the other side of any
+    /// validation split.
     pub fn partition(&self) -> SampleStream<'scope> {
         self.check_order(Wired::Partition, &[Wired::Nothing]);
-        let manifest = &self.spec.plan.manifest;
-        if manifest.may_drop_rows() {
+        let plan = &self.spec.plan;
+        if plan.manifest.may_drop_rows() {
             self.gates.note_row_changer();
         }
+        if let Some(sampler) = &plan.settings.sampler {
+            let weighed = weigh_blocks(self, sampler);
+            self.or_abort(weighed.map_err(|error| plan.manifest.locate(error).within("the sampler")));
+        }
+        let split = plan.settings.validation_split.into_iter();
+        split.fold(self.read_blocks(), |blocks, fraction| validation_split(blocks, self, fraction))
+    }
+
+    fn read_blocks(&self) -> SampleStream<'scope> {
         let blocks = own_blocks(self);
         let readers = self.spec.plan.readers();
         if readers == 1 {
@@ -66,28 +81,55 @@ impl<'scope> Flow<'scope> {
 
 fn read<'scope>(jobs: StreamVec<'scope, Time, Job>, flow: &Flow<'scope>) -> SampleStream<'scope> {
     let ledger = flow.ledger.clone();
-    let key = flow.spec.plan.key();
+    let plan = flow.spec.plan.clone();
     let stopped = flow.gates.stop_flag();
-    let manifest = flow.spec.plan.manifest.clone();
-    let training = flow.trains();
-    let mut reader = Reader::new(manifest.clone());
-    let mut read_one = move |(epoch, window), Reading { index, block, repeat, rows, drawn }| {
+    let training = flow.is_training();
+    let mut reader = Reader::new(plan.manifest.clone());
+    let mut read_one = move |(epoch, window), Reading { index, block, repeat, rows, drawn, sampled }| {
         if stopped.load(Relaxed) {
             ledger.unread(epoch, block, rows.len());
             return Ok(Vec::new());
         }
-        let first_id = manifest.ids(block).start + rows.start as u64;
-        ledger.reading(epoch, window, block, (first_id..).take(rows.len()).map(|id| repeated_id(id, repeat)));
         let decoded = reader.read(block)?;
-        let is_whole = rows.len() == decoded.records.num_rows();
-        let records =
-            if is_whole { decoded.records.clone() } else { decoded.records.slice(rows.start, rows.len()) };
-        let mut samples =
-            Samples::new(records, first_id, SortKey::new(index as u64), epoch, key).repeated(repeat);
+        let from = |first_id, records| {
+            Samples::new(records, first_id, SortKey::new(index as u64), epoch, plan.key())
+        };
+        let first_id = plan.manifest.ids(block).start;
+        let (mut samples, rejected) = match sampled {
+            Some(Sampled { slice, weighting }) => {
+                let whole = from(first_id, decoded.records.clone());
+                let weights = (weighting.rows)(block, &whole, &decoded.rejected);
+                let weights = weights.map_err(|error| plan.manifest.locate(error).within("the sampler"))?;
+                let draws = slice.rows(plan.sampling_key(epoch).with(block.into()), &weights);
+                ledger.reading(
+                    epoch,
+                    window,
+                    block,
+                    draws.iter().map(|&(row, repeat)| repeated_id(first_id + row as u64, repeat)),
+                );
+                (whole.drawn(&draws)?, decoded.rejected.among(draws.iter().map(|(row, _)| *row)))
+            }
+            None => {
+                let first_id = first_id + rows.start as u64;
+                ledger.reading(
+                    epoch,
+                    window,
+                    block,
+                    (first_id..).take(rows.len()).map(|id| repeated_id(id, repeat)),
+                );
+                let is_whole = rows.len() == decoded.records.num_rows();
+                let records = if is_whole {
+                    decoded.records.clone()
+                } else {
+                    decoded.records.slice(rows.start, rows.len())
+                };
+                (from(first_id, records).repeated(repeat), decoded.rejected.within(rows))
+            }
+        };
         samples.training = training;
         samples.lineage.window = window;
         samples.lineage.drawn = drawn;
-        ledger.drop_rejected(samples, &decoded.rejected.within(rows))
+        ledger.drop_rejected(samples, &rejected)
     };
     offload(jobs, "Read", "reader", move |(time, readings): Job| {
         let mut chunks = Vec::with_capacity(readings.len());
@@ -100,7 +142,8 @@ fn read<'scope>(jobs: StreamVec<'scope, Time, Job>, flow: &Flow<'scope>) -> Samp
 
 /// Emits this worker's blocks, as credit allows.
 fn own_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, Job> {
-    let plan = flow.spec.plan.clone();
+    let plan = &flow.spec.plan;
+    let plans = flow.plans.clone();
     let rank = flow.scope.index();
     let workers = flow.scope.peers();
     let ledger = flow.ledger.clone();
@@ -113,18 +156,24 @@ fn own_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, Job> {
         if let Some(control) = &control {
             control.activate_on_command(flow.scope.activator_for(info.address.clone()));
         }
+        let _ = plans.partition.set(flow.scope.activator_for(info.address.clone()));
         let mut outstanding = gates.open::<(usize, u64)>(flow.scope.activator_for(info.address));
         let Cursor { epoch, window, .. } = flow.spec.first_state().cursor;
-        let mut windows = Windows::new(plan.epoch(epoch), rank, workers);
-        windows.by_ref().take(window as usize).for_each(drop);
-        let mut next = (epoch < epochs && windows.has_next()).then(|| capability.delayed(&(epoch, window)));
+        let mut next = (epoch < epochs).then(|| capability.delayed(&(epoch, window)));
+        let mut current: Option<Windows> = None;
         move |output| {
             while let Some(time) = &mut next {
                 let (epoch, index) = **time;
+                current = current.take().or_else(|| Windows::new(&plans, **time, rank, workers));
                 if gates.stopped_after().is_some() {
-                    for reading in windows.by_ref().flat_map(|window| window.own) {
+                    for reading in current.iter_mut().flatten().flat_map(|window| window.own) {
                         ledger.unread(epoch, reading.block, reading.rows.len());
                     }
+                    next = None;
+                    break;
+                }
+                let Some(windows) = &mut current else { break };
+                if !windows.has_next() {
                     next = None;
                     break;
                 }
@@ -148,12 +197,13 @@ fn own_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, Job> {
                     rows_after: windows.rows_before as f64,
                     epoch_rows: windows.epoch_rows,
                     cursor: Cursor { epoch, window: index, ..Cursor::default() },
+                    ..SourcePosition::default()
                 };
                 outstanding.push((epoch, index), (window.blocks, window.rows), position);
                 if windows.has_next() {
                     time.downgrade(&(epoch, index + 1));
                 } else if epoch + 1 < epochs {
-                    windows = Windows::new(plan.epoch(epoch + 1), rank, workers);
+                    current = None;
                     time.downgrade(&(epoch + 1, 0));
                 } else {
                     next = None;
@@ -166,6 +216,7 @@ fn own_blocks<'scope>(flow: &Flow<'scope>) -> StreamVec<'scope, Time, Job> {
 /// Goes through an epoch's windows as one worker sees them. Rows are counted as the shuffle buffer counts them.
 struct Windows {
     plan: EpochPlan,
+    weighting: Option<Arc<Weighting>>,
     rank: usize,
     workers: usize,
     epoch_rows: u64,
@@ -182,9 +233,15 @@ struct Window {
 }
 
 impl Windows {
-    fn new(plan: EpochPlan, rank: usize, workers: usize) -> Self {
+    /// Starts at a window of an epoch. Returns `None` while that epoch's plan waits for feedback.
+    fn new(plans: &EpochPlans, (epoch, window): Time, rank: usize, workers: usize) -> Option<Self> {
+        let plan = plans.get(epoch)?;
+        let weighting = plans.weighting(epoch);
         let epoch_rows = plan.draws_from(0).map(|draw| plan.size(&draw)).sum();
-        Self { plan, rank, workers, epoch_rows, next: 0, blocks_before: 0, rows_before: 0 }
+        let mut windows =
+            Self { plan, weighting, rank, workers, epoch_rows, next: 0, blocks_before: 0, rows_before: 0 };
+        windows.by_ref().take(window as usize).for_each(drop);
+        Some(windows)
     }
 
     fn has_next(&self) -> bool {
@@ -197,11 +254,18 @@ impl Iterator for Windows {
 
     fn next(&mut self) -> Option<Window> {
         let draws = self.has_next().then(|| self.plan.window(self.next))?;
-        let is_own = |index| reader_of(self.blocks_before, index, draws.len(), self.workers) == self.rank;
-        let own = draws.iter().enumerate().filter(|(index, _)| is_own(*index)).map(|(index, draw)| {
-            let (rows, drawn) = self.plan.reading(draw);
-            Reading { index, block: draw.block, repeat: draw.repeat, rows, drawn }
-        });
+        let readers = self.weighting.as_ref().and_then(|weighting| weighting.readers.as_ref());
+        let reader = |index: usize| match readers {
+            Some(readers) => readers[draws[index].block as usize],
+            None => reader_of(self.blocks_before, index, draws.len(), self.workers),
+        };
+        let own =
+            draws.iter().enumerate().filter(|(index, _)| reader(*index) == self.rank).map(|(index, draw)| {
+                let (rows, drawn) = self.plan.reading(draw);
+                let sampled = self.plan.slice(draw).zip(self.weighting.clone());
+                let sampled = sampled.map(|(slice, weighting)| Sampled { slice, weighting });
+                Reading { index, block: draw.block, repeat: draw.repeat, rows, drawn, sampled }
+            });
         let rows = draws.iter().map(|draw| self.plan.size(draw)).sum();
         let window = Window { blocks: draws.len(), rows, own: own.collect() };
         self.next += 1;

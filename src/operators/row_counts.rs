@@ -29,6 +29,8 @@ pub(super) struct RowCounts {
     pub(super) ranks: Vec<usize>,
     /// The lengths that were measured of each chunk, in order.
     pub(super) lengths: Vec<Vec<u64>>,
+    /// The [spot check](Samples::spot_check) of all rows, if that was measured.
+    pub(super) spot_check: [u64; 2],
     /// This worker's chunks, in order.
     pub(super) own: Vec<Chunk>,
 }
@@ -56,34 +58,41 @@ impl ChunkSize {
     }
 }
 
+/// What all workers learn of a chunk, besides its size.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Measured {
+    pub(super) lengths: Vec<u64>,
+    pub(super) spot_check: [u64; 2],
+}
+
 #[derive(Default)]
 struct Received {
     /// Each has the sizes of the chunks that it holds.
     own: Vec<(Samples, Vec<ChunkSize>)>,
     small: Vec<Samples>,
-    sizes: Vec<(ChunkSize, Vec<u64>)>,
+    sizes: Vec<(ChunkSize, Measured)>,
 }
 
-type Addressed = (usize, ChunkSize, Vec<u64>);
+type Addressed = (usize, ChunkSize, Measured);
 
 pub(super) fn count_rows(stream: SampleStream<'_>) -> StreamVec<'_, Time, RowCounts> {
-    count_lengths(stream, |_| Vec::new())
+    count_and_measure(stream, |_| Measured::default())
 }
 
 /// Also joins small chunks while they wait.
 pub(super) fn count_and_coalesce(stream: SampleStream<'_>) -> StreamVec<'_, Time, RowCounts> {
-    count(stream, true, Box::new(|_| Vec::new()))
+    count(stream, true, Box::new(|_| Measured::default()))
 }
 
 /// Also tells every worker what `measure` gives for each chunk.
-pub(super) fn count_lengths(
+pub(super) fn count_and_measure(
     stream: SampleStream<'_>,
-    measure: impl Fn(&Samples) -> Vec<u64> + 'static,
+    measure: impl Fn(&Samples) -> Measured + 'static,
 ) -> StreamVec<'_, Time, RowCounts> {
     count(stream, false, Box::new(measure))
 }
 
-type Measure = Box<dyn Fn(&Samples) -> Vec<u64>>;
+type Measure = Box<dyn Fn(&Samples) -> Measured>;
 
 fn count(stream: SampleStream<'_>, coalesces: bool, measure: Measure) -> StreamVec<'_, Time, RowCounts> {
     let rank = stream.scope().index();
@@ -96,7 +105,7 @@ fn count(stream: SampleStream<'_>, coalesces: bool, measure: Measure) -> StreamV
                     .filter(|chunk| !chunk.is_empty())
                     .map(|chunk| (ChunkSize::of(chunk, rank), measure(chunk)));
                 let addressed = sizes
-                    .flat_map(|(size, lengths)| (0..peers).map(move |peer| (peer, size, lengths.clone())));
+                    .flat_map(|(size, measured)| (0..peers).map(move |peer| (peer, size, measured.clone())));
                 output.session(&message).give_iterator(addressed);
                 chunks.clear();
             });
@@ -115,7 +124,7 @@ fn count(stream: SampleStream<'_>, coalesces: bool, measure: Measure) -> StreamV
                     .for_each(|chunk| received.add(chunk, rank, coalesces));
             });
             sizes.for_each(|message, sizes| {
-                stash.at(&message).sizes.extend(sizes.drain(..).map(|(_, size, lengths)| (size, lengths)))
+                stash.at(&message).sizes.extend(sizes.drain(..).map(|(_, size, measured)| (size, measured)))
             });
             let open = earliest(chunks_frontier).min(earliest(sizes_frontier));
             while let Some((time, received)) = stash.pop_before(open) {
@@ -156,8 +165,11 @@ impl Received {
     fn count(mut self, time: Time, rank: usize) -> RowCounts {
         std::mem::take(&mut self.small).into_iter().for_each(|chunk| self.keep(chunk, rank));
         let Self { own, mut sizes, .. } = self;
-        sizes.sort_unstable();
-        let (sizes, lengths): (Vec<_>, Vec<_>) = sizes.into_iter().unzip();
+        sizes.sort_unstable_by(|left, right| (left.0, &left.1.lengths).cmp(&(right.0, &right.1.lengths)));
+        let ids = sizes.iter().fold(0_u64, |sum, (_, measured)| sum.wrapping_add(measured.spot_check[0]));
+        let spot_check = [ids, sizes[0].1.spot_check[1]];
+        let (sizes, lengths): (Vec<_>, Vec<_>) =
+            sizes.into_iter().map(|(size, measured)| (size, measured.lengths)).unzip();
         let mut rows = 0;
         let mut starts = Vec::with_capacity(sizes.len());
         for size in &sizes {
@@ -179,6 +191,13 @@ impl Received {
         };
         let mut own: Vec<_> = own.into_iter().map(place).collect();
         own.sort_by_key(|chunk| chunk.index);
-        RowCounts { time, rows, ranks: sizes.iter().map(|size| size.rank).collect(), lengths, own }
+        RowCounts {
+            time,
+            rows,
+            ranks: sizes.iter().map(|size| size.rank).collect(),
+            lengths,
+            spot_check,
+            own,
+        }
     }
 }

@@ -26,12 +26,15 @@ use crate::{Error, Result, Samples};
 
 /// The shuffle, on a stream from [`Flow::partition`].
 pub trait ShuffleBuffer<'scope>: Sealed {
-    /// Shuffles within windows of the plan's [`shuffle_buffer`](super::Plan::shuffle_buffer) rows.
+    /// Shuffles within windows of the plan's [`shuffle_buffer`](super::Plan::shuffle_buffer) rows. Outside training it does nothing.
     fn shuffle_buffer(self, flow: &Flow<'scope>) -> Self;
 }
 
 impl<'scope> ShuffleBuffer<'scope> for SampleStream<'scope> {
     fn shuffle_buffer(self, flow: &Flow<'scope>) -> Self {
+        if !flow.is_training() {
+            return self;
+        }
         flow.check_order(Wired::ShuffleBuffer, &[Wired::Partition, Wired::Pack]);
         let index = flow.scope.index();
         let layout = flow.spec.plan.batch_layout(flow.scope.peers());
@@ -49,6 +52,7 @@ impl<'scope> ShuffleBuffer<'scope> for SampleStream<'scope> {
             layout,
             index,
             section_rows: flow.spec.plan.section_rows(),
+            sections: 0,
             window: Window::default(),
         };
         let to_trainer = Exchange::new(|(worker, _): &(usize, Part)| *worker as u64);
@@ -129,6 +133,8 @@ struct Buffer {
     layout: BatchLayout,
     index: usize,
     section_rows: u64,
+    /// The sections of this epoch that have been sent.
+    sections: u64,
     window: Window,
 }
 
@@ -180,8 +186,8 @@ impl Regroup for Buffer {
                 }
             }
         }
-        let source =
-            SourcePosition { cursor: Cursor { shuffled_before: all.start, ..source.cursor }, ..source };
+        let cursor = Cursor { shuffled_before: all.start, ..source.cursor };
+        let source = SourcePosition { cursor, first_section: self.sections, ..source };
         let own_rows = self.layout.worker_rows(self.index);
         let start = self.gates.skip_to.take().clamp(all.start, all.end);
         let sent =
@@ -195,6 +201,7 @@ impl Regroup for Buffer {
     }
 
     fn emit(&mut self) -> (Vec<Section>, SourcePosition) {
+        self.sections += 1;
         let layout = self.layout;
         let Window { source, all, positions, chunks, rows, sent, .. } = &mut self.window;
         let section_end = (positions.start + 1).next_multiple_of(self.section_rows).min(positions.end);
@@ -223,6 +230,7 @@ impl Regroup for Buffer {
     }
 
     fn reset(&mut self, ledger: &Ledger) {
+        self.sections = 0;
         self.gates.skip_to.take();
         let Window { ids: chunks, rows, sent, .. } = std::mem::take(&mut self.window);
         let mut left = vec![Vec::new(); chunks.len()];

@@ -5,11 +5,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow::array::{BooleanArray, RecordBatch};
 
+use super::feedback::feedback_column;
 use super::flow::Flow;
-use super::offload::{offload, offload_in_parallel};
+use super::join::join;
+use super::numbered::numbered;
+use super::offload::offload_in_parallel;
 use super::stream::{SampleStream, Sealed};
-use crate::data::{Fit, RejectedRows, Tokenized, Tokenizer};
-use crate::panics::catch;
+use crate::data::{Fit, Join, RejectedRows, Tokenized, Tokenizer};
 use crate::plan::Purpose;
 use crate::{Result, Samples};
 
@@ -45,6 +47,12 @@ pub trait Stages<'scope>: Sealed {
         tokenizer: &Tokenizer,
         columns: impl IntoIterator<Item = impl Into<String>>,
     ) -> Self;
+
+    /// See [`Pipeline::join`](crate::Pipeline::join).
+    fn join_samples(self, flow: &Flow<'scope>, table: &Join) -> Self;
+
+    /// See [`Pipeline::feedback_column`](crate::Pipeline::feedback_column).
+    fn feedback_column(self, flow: &Flow<'scope>, name: &str) -> Self;
 }
 
 type Function<R> = Arc<dyn Fn(&Samples) -> Result<R> + Send + Sync>;
@@ -72,6 +80,7 @@ impl UserStage {
         flow: &Flow<'scope>,
         threads: usize,
     ) -> SampleStream<'scope> {
+        flow.note_user_code();
         match self {
             Self::Map(map) => {
                 stage(stream, flow, "map", threads, move |samples, _| samples.replace_records(map(samples)?))
@@ -159,22 +168,14 @@ impl<'scope> Stages<'scope> for SampleStream<'scope> {
         });
         offload_in_parallel(self, &name, "tokenize", flow.stage_threads(), Box::new(work))
     }
-}
 
-/// Keeps the split's rows outside training, and the others in it. It does not count as a stage.
-pub(crate) fn validation_split<'scope>(
-    stream: SampleStream<'scope>,
-    flow: &Flow<'scope>,
-    fraction: f64,
-) -> SampleStream<'scope> {
-    let ledger = flow.ledger();
-    let evaluates = !matches!(flow.spec.purpose, Purpose::Train | Purpose::Fit);
-    offload(stream, "Split", "split", move |samples: Samples| {
-        let keep = samples.in_split(fraction).map(|held_out| Some(held_out == evaluates));
-        let (kept, dropped) = samples.split(&keep.collect())?;
-        ledger.dropped(&dropped);
-        Ok(Vec::from_iter(Some(kept).filter(|kept| !kept.is_empty())))
-    })
+    fn join_samples(self, flow: &Flow<'scope>, table: &Join) -> Self {
+        join(self, flow, table)
+    }
+
+    fn feedback_column(self, flow: &Flow<'scope>, name: &str) -> Self {
+        feedback_column(self, flow, name)
+    }
 }
 
 pub(crate) fn apply_fit<'scope>(
@@ -220,25 +221,4 @@ fn stage<'scope>(
         }
     });
     offload_in_parallel(stream, &name, kind, most_threads, Box::new(work))
-}
-
-/// Returns a new stage's name, and its function, whose errors and panics say where they happened.
-pub(super) fn numbered<F: Fn(Samples, &str) -> Result<Samples>>(
-    flow: &Flow,
-    kind: &str,
-    apply: F,
-) -> (String, impl Fn(Samples) -> Result<Vec<Samples>> + use<F>) {
-    let name = format!("stage {} ({kind})", flow.next_stage());
-    let worker = flow.scope.index();
-    let manifest = flow.spec.plan.manifest.clone();
-    (name.clone(), move |samples: Samples| {
-        if samples.is_empty() {
-            return Ok(Vec::new());
-        }
-        let epoch = samples.epoch();
-        let result = catch(|| apply(samples, &name)).map_err(|error| {
-            manifest.locate(error).within(format!("{name}, epoch {epoch}, worker {worker}"))
-        })?;
-        Ok(if result.is_empty() { Vec::new() } else { vec![result] })
-    })
 }

@@ -17,6 +17,8 @@ struct InFlight {
     frontiers: [Time; 2],
     /// The rows that it has taken on this worker, less those that it has given.
     surplus: BTreeMap<Time, i64>,
+    /// An operator that takes feedback holds the next epoch's rows back for as long as this one lasts.
+    waits_for_feedback: bool,
 }
 
 /// Wires a user's operator between two probes. `number` counts the pipeline's own operators from 0.
@@ -26,6 +28,7 @@ pub(crate) fn watched<'scope>(
     number: usize,
     wire: impl FnOnce(SampleStream<'scope>) -> SampleStream<'scope>,
 ) -> SampleStream<'scope> {
+    flow.note_user_code();
     let in_flight = Rc::new(RefCell::new(InFlight::default()));
     let holding = flow
         .worker
@@ -36,7 +39,7 @@ pub(crate) fn watched<'scope>(
         let scheduling = flow.worker.scheduling.clone();
         let suspect = format!("an operator on Timely's thread, most likely your operator {number},");
         stream.inspect_core(move |event| {
-            let InFlight { frontiers, surplus } = &mut *in_flight.borrow_mut();
+            let InFlight { frontiers, surplus, waits_for_feedback } = &mut *in_flight.borrow_mut();
             match event {
                 Ok((stamp, chunks)) => {
                     let Some(time) = stamp.iter().min() else { return };
@@ -47,12 +50,15 @@ pub(crate) fn watched<'scope>(
                 Err(frontier) => frontiers[side] = frontier.first().copied().unwrap_or(END),
             }
             surplus.retain(|time, _| *time >= frontiers[1]);
-            if !surplus.range(..frontiers[0]).any(|(_, rows)| *rows > 0) {
+            if *waits_for_feedback || !surplus.range(..frontiers[0]).any(|(_, rows)| *rows > 0) {
                 holding.end();
             } else if side == 1 || !holding.is_busy() {
                 holding.begin();
             }
         })
     };
-    watch(wire(watch(stream, 0)), 1)
+    let loops = flow.loops.borrow().len();
+    let wired = wire(watch(stream, 0));
+    in_flight.borrow_mut().waits_for_feedback = flow.loops.borrow().len() > loops;
+    watch(wired, 1)
 }

@@ -6,9 +6,11 @@ use std::sync::{Arc, Mutex};
 
 use super::control::Control;
 use super::flow::Flow;
+use super::replay::ReplayCheck;
 use crate::Result;
 use crate::audit::{EpochTracker, Ledger};
 use crate::cluster::CommThread;
+use crate::data::JoinRecord;
 use crate::state::{DataflowState, OperatorStates, PhaseStart, StateDestination, StateShard, StateSlice};
 use crate::step::{Engine, Updater};
 
@@ -18,6 +20,8 @@ pub(crate) struct StateReader {
     ledger: Ledger,
     tracker: Rc<RefCell<EpochTracker>>,
     states: Rc<OperatorStates>,
+    replay: Rc<ReplayCheck>,
+    pub(crate) joins: Vec<JoinRecord>,
     updater: Option<Arc<Mutex<Updater>>>,
     engine: Option<Engine>,
 }
@@ -31,6 +35,8 @@ impl StateReader {
             ledger: flow.ledger.clone(),
             tracker: flow.tracker.clone(),
             states: flow.states.clone(),
+            replay: flow.replay.clone(),
+            joins: flow.joins.borrow().clone(),
             updater: flow.updater.get().cloned(),
             engine: flow.engine.get().cloned(),
         }
@@ -46,7 +52,7 @@ impl StateReader {
         Ok(StateShard {
             optimizer,
             ledger: self.ledger.save(cursor.epoch, cursor.window),
-            operators: self.states.snapshot(cursor),
+            operators: self.states.snapshot(cursor)?,
         })
     }
 
@@ -71,6 +77,13 @@ impl StateReader {
     pub(crate) fn common(&self) -> DataflowState {
         let train = self.control.state();
         let totals = self.tracker.borrow().so_far(train.cursor.epoch);
-        DataflowState { phase_start: self.phase_start, train, totals, ..DataflowState::default() }
+        DataflowState {
+            phase_start: self.phase_start,
+            train,
+            totals,
+            section: self.replay.at(train.cursor),
+            joins: self.joins.clone(),
+            ..DataflowState::default()
+        }
     }
 }

@@ -11,6 +11,7 @@ use timely::scheduling::SyncActivator;
 
 use super::control::Control;
 use super::credit::{Credit, Gates};
+use super::feedback_loop::ReportLog;
 use super::flow::Flow;
 use super::row_counts::{Chunk, RowCounts};
 use super::stream::Time;
@@ -38,6 +39,7 @@ pub(super) struct Stepper {
     tracker: Rc<RefCell<EpochTracker>>,
     ledger: Ledger,
     states: Rc<OperatorStates>,
+    report_logs: Vec<Arc<ReportLog>>,
 }
 
 struct WaitingBatch {
@@ -58,7 +60,9 @@ impl Stepper {
         let (done, outputs) = bounded(1);
         let prefetcher = Prefetcher::new(&context)?;
         let scales_loss = updater.is_some() && settings.precision == Precision::F16;
-        let engine = Engine::new(context, &flow.spec, flow.ledger.clone(), updater)?;
+        let report_logs: Vec<_> = flow.loops.borrow().iter().map(|open| open.log.clone()).collect();
+        let wanted_reports = report_logs.iter().map(|log| log.name.clone()).collect();
+        let engine = Engine::new(context, &flow.spec, flow.ledger.clone(), updater, wanted_reports)?;
         let _ = flow.engine.set(engine.clone());
         Ok(Self {
             waiting: VecDeque::new(),
@@ -77,12 +81,16 @@ impl Stepper {
             tracker: flow.tracker.clone(),
             ledger: flow.ledger.clone(),
             states: flow.states.clone(),
+            report_logs,
         })
     }
 
     pub(super) fn push(&mut self, RowCounts { rows, ranks, own, .. }: RowCounts, time: Capability<Time>) {
-        let micro_batches =
-            own.into_iter().map(|Chunk { index, samples, .. }| LocalMicroBatch { index, samples });
+        let micro_batches = own.into_iter().map(|Chunk { index, ranges, samples }| LocalMicroBatch {
+            index,
+            offset: ranges[0].start,
+            samples,
+        });
         self.waiting.push_back(WaitingBatch { time, rows, ranks, micro_batches: micro_batches.collect() });
     }
 
@@ -112,12 +120,17 @@ impl Stepper {
 
     fn take_ended(&mut self) -> Option<(Capability<Time>, StepOutput)> {
         let output = self.outputs.try_recv().ok()?;
-        let StepOutput { outcome, compute, communication, .. } = &output;
+        let StepOutput { outcome, compute, communication, reports, .. } = &output;
+        let time = self.running.take().expect("only a running step has an output");
         self.tracker.borrow_mut().add(&outcome.step, outcome.has_gradient, *compute, *communication);
         self.ledger.settle(outcome.after.cursor, outcome.batch, outcome.step.skipped);
-        self.states.advance_to(outcome.after.cursor);
+        // A skipped step's rows count as dropped.
+        for log in self.report_logs.iter().filter(|_| !outcome.step.skipped) {
+            reports.get(&log.name).into_iter().for_each(|reports| log.add(time.0, reports));
+        }
+        self.states.step_ended(outcome.after.cursor, self.credit.source_position(*time).first_section);
         self.control.step_ended(outcome);
-        Some((self.running.take().expect("only a running step has an output"), output))
+        Some((time, output))
     }
 
     fn start(&mut self, WaitingBatch { time, rows, ranks, mut micro_batches }: WaitingBatch) {

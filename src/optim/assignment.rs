@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::optimizer::Optimizer;
 use super::recipe::{Recipe, Rule};
+use super::stages::{Stage, StageKind};
 use crate::nn::{BatchNormModes, Weights, name_matches};
 use crate::{Error, Result};
 
@@ -21,6 +22,8 @@ pub(crate) struct Assignment {
     pub(crate) optimizers: Vec<Option<Arc<dyn Optimizer>>>,
     /// The decay of each parameter's average, if it has one.
     pub(crate) ema: Vec<Option<f64>>,
+    /// Each stage, with whether it covers each parameter.
+    pub(crate) stages: Vec<(Stage, Vec<bool>)>,
     /// The first group that trains a parameter. Its rate is the one in the logs.
     pub(crate) logged_group: usize,
     pub(crate) batch_norm_modes: Arc<BatchNormModes>,
@@ -33,18 +36,24 @@ impl Assignment {
         own.chain(self.ema[parameter].map(|_| (EMA, 0.0))).collect()
     }
 
-    /// Whether a parameter's optimizer needs it whole.
+    /// Whether a parameter's optimizer or a stage needs it whole.
     pub(crate) fn is_whole(&self, parameter: usize) -> bool {
+        let has_stage = self
+            .stages
+            .iter()
+            .any(|(stage, covers)| stage.kind != StageKind::MicroBatch && covers[parameter]);
         self.optimizers[parameter]
             .as_ref()
-            .is_some_and(|optimizer| optimizer.as_parameter_optimizer().is_some())
+            .is_some_and(|optimizer| has_stage || optimizer.as_parameter_optimizer().is_some())
     }
 }
 
 impl Recipe {
     pub(crate) fn assign(&self, weights: &Weights) -> Result<Assignment> {
         let names: Vec<_> = weights.parameters().iter().map(|one| one.name.as_str()).collect();
-        let mut patterns = self.groups.iter().map(|group| &group.pattern).chain(&self.no_decay);
+        let of_stages = self.stages.iter().map(|stage| &stage.pattern);
+        let mut patterns =
+            self.groups.iter().map(|group| &group.pattern).chain(&self.no_decay).chain(of_stages);
         if let Some(pattern) =
             patterns.find(|pattern| !names.iter().any(|name| weights.matches(pattern, name)))
         {
@@ -86,7 +95,13 @@ impl Recipe {
             }
             whole.check_parameter(&parameter.name, &parameter.shape)?;
         }
+        let stages = self.stages.iter().cloned().chain(self.log_norms.into_iter().flat_map(Stage::norms));
+        let with_parameters = |stage: Stage| {
+            let covers = names.iter().map(|name| weights.matches(&stage.pattern, name)).collect();
+            (stage, covers)
+        };
         Ok(Assignment {
+            stages: stages.map(with_parameters).collect(),
             optimizers,
             ema,
             logged_group: self.logged_group(&groups),

@@ -14,6 +14,7 @@ mod recipe;
 mod rmsprop;
 pub mod schedule;
 mod sgd;
+mod stages;
 #[cfg(test)]
 mod tests;
 
@@ -28,3 +29,5 @@ pub use optimizer::{Optimizer, ParameterOptimizer, ParameterUpdate, TensorUpdate
 pub use recipe::Recipe;
 pub use rmsprop::RmsProp;
 pub use sgd::Sgd;
+pub use stages::{ParameterTensor, StageContext};
+pub(crate) use stages::{Stage, StageKind};

@@ -1,12 +1,14 @@
-//! Parameter groups, each with its optimizer and schedule, gradient clipping, and how BatchNorm trains.
+//! Parameter groups, each with its optimizer and schedule, stages on gradients, clipping, and how BatchNorm trains.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::checks::{check_fraction, check_learning_rate, check_positive};
 use super::optimizer::Optimizer;
 use super::schedule::{Constant, Progress, Schedule};
-use crate::Result;
+use super::stages::{ParameterTensor, Stage, StageContext, StageKind};
 use crate::nn::BatchNormMode;
+use crate::{Error, Result};
 
 /// An optimizer with its schedule, parameter groups and gradient clipping. An optimizer alone converts to a
 /// recipe.
@@ -33,6 +35,8 @@ pub struct Recipe {
     /// The patterns of the parameters that have no weight decay.
     pub(super) no_decay: Vec<String>,
     pub(super) batch_norm: Vec<(String, BatchNormMode)>,
+    pub(super) stages: Vec<Stage>,
+    pub(crate) log_norms: Option<u64>,
     pub(crate) clip_norm: Option<f64>,
     pub(crate) skip_non_finite: bool,
     pub(crate) ema: Option<f64>,
@@ -65,6 +69,8 @@ impl Recipe {
             groups: Vec::new(),
             no_decay: Vec::new(),
             batch_norm: Vec::new(),
+            stages: Vec::new(),
+            log_norms: None,
             clip_norm: None,
             skip_non_finite: false,
             ema: None,
@@ -120,6 +126,78 @@ impl Recipe {
         self
     }
 
+    /// Adds a stage that gets all gradients of each micro-batch, before they are summed. They are that micro-batch's
+    /// share of the batch's gradient, so they are already divided by the batch's count.
+    ///
+    /// The model then depends on how a batch is cut, so set [`micro_batches`](crate::Trainer::micro_batches). No
+    /// gradient leaves until the backward pass is over.
+    #[doc(alias("per_sample_gradient", "register_comm_hook"))]
+    pub fn micro_batch_stage(
+        mut self,
+        name: &str,
+        stage: impl Fn(&mut [ParameterTensor], &mut StageContext) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let name = name.to_owned();
+        let function = Arc::new(stage);
+        self.stages.push(Stage {
+            kind: StageKind::MicroBatch,
+            name,
+            pattern: "*".to_owned(),
+            interval: 1,
+            function,
+        });
+        self
+    }
+
+    /// Adds a stage that gets the whole batch's gradient of each of some parameters, before any clipping.
+    ///
+    /// Stages of one kind run in the order in which they were added, and leave out parameters that have no gradient.
+    /// They may run on any worker, and more than once for a step, so they must keep nothing between calls.
+    ///
+    /// ```
+    /// use epochflow::prelude::*;
+    ///
+    /// let recipe = Recipe::new(Sgd::new(0.1))
+    ///     .gradient_stage("noise", "*", |gradient, _| {
+    ///         gradient.values += gradient.values.randn_like() * 0.01;
+    ///         Ok(())
+    ///     })
+    ///     .after_update("max norm", "*.weight", |weights, _| {
+    ///         weights.values = weights.values.renorm(2, 0, 3.0);
+    ///         Ok(())
+    ///     });
+    /// ```
+    #[doc(alias("register_hook", "on_before_optimizer_step", "gradient_transformers"))]
+    pub fn gradient_stage(
+        mut self,
+        name: &str,
+        parameters: &str,
+        stage: impl Fn(&mut ParameterTensor, &mut StageContext) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.stages.push(Stage::on_each(StageKind::Summed, name, parameters, stage));
+        self
+    }
+
+    /// Adds a stage that gets the new weights of each of some parameters, after each update and before any
+    /// [average](Self::ema). The rules are those of [`gradient_stage`](Self::gradient_stage).
+    #[doc(alias("constraint", "register_step_post_hook", "weight_clipping"))]
+    pub fn after_update(
+        mut self,
+        name: &str,
+        parameters: &str,
+        stage: impl Fn(&mut ParameterTensor, &mut StageContext) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.stages.push(Stage::on_each(StageKind::AfterUpdate, name, parameters, stage));
+        self
+    }
+
+    /// Logs `gradient_norm/NAME` and `weight_norm/NAME` of each parameter every so many steps, after the other stages.
+    /// It changes no weight. A sparse table has only the first.
+    #[doc(alias("track_grad_norm", "watch"))]
+    pub fn log_norms(self, steps: u64) -> Self {
+        Self { log_norms: Some(steps), ..self }
+    }
+
     /// Scales the whole batch's gradient down to this norm, as `torch.nn.utils.clip_grad_norm_`
     /// does. It costs a round trip in each step.
     #[doc(alias("clip_grad_norm_", "global_clipnorm", "max_grad_norm"))]
@@ -159,6 +237,14 @@ impl Recipe {
         for (optimizer, schedule) in self.groups.iter().flat_map(Group::trains) {
             check_learning_rate(optimizer.learning_rate()).and(optimizer.check()).and(schedule.check())?;
         }
+        let mut names = BTreeSet::new();
+        if let Some(stage) = self.stages.iter().find(|stage| !names.insert(&stage.name)) {
+            return Err(Error::settings(format!(
+                "two stages are called {:?}; give each its own name",
+                stage.name
+            )));
+        }
+        self.log_norms.map_or(Ok(()), |steps| check_positive("--log-norms", steps as f64))?;
         self.ema.map_or(Ok(()), |decay| check_fraction("the decay of the average", decay))?;
         self.clip_norm.map_or(Ok(()), |norm| check_positive("the norm to clip to", norm))
     }
@@ -192,6 +278,7 @@ impl Recipe {
         groups
             .chain(no_decay)
             .chain(batch_norm)
+            .chain(self.stages.iter().map(|stage| format!("{stage:?}")))
             .chain(clipping)
             .chain(skipping)
             .chain(self.ema.map(|decay| format!("averaged with a decay of {decay}")))

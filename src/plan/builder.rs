@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::settings::Settings;
-use crate::data::{Manifest, Packing};
+use crate::data::{Manifest, Packing, Sampler};
 use crate::nn::weights_file;
 use crate::{DeviceKind, Error, Precision, Result, Source};
 
@@ -80,6 +80,12 @@ impl Plan {
     /// Says how the [`pack`](crate::operators::Pack::pack) operator works.
     pub fn packing(mut self, packing: Packing) -> Self {
         self.settings.packing = Some(packing);
+        self
+    }
+
+    /// See [`Pipeline::sampler`](crate::Pipeline::sampler).
+    pub fn sampler(mut self, sampler: Sampler) -> Self {
+        self.settings.sampler = Some(sampler);
         self
     }
 

@@ -5,13 +5,15 @@ use std::collections::BTreeMap;
 use super::builder::Plan;
 use super::settings::Settings;
 use super::spec::Purpose;
-use crate::data::Packing;
+use crate::data::{Packing, SampleBy};
 use crate::optim::{check_fraction, check_learning_rate, check_positive};
 use crate::{Error, Result};
 
 const MOST_MICRO_BATCHES: u64 = 1 << 16;
 /// With fewer on average, a split may have none, or several times its share.
 const LEAST_HELD_OUT_DOCUMENTS: f64 = 5.0;
+/// Each worker holds an epoch's plan, so a sampler may add only so many readings of blocks to it.
+const MOST_SAMPLED_BLOCKS: u64 = 1 << 22;
 const MOST_PREFETCHED: u64 = 1024;
 const MOST_THREADS: u64 = 4096;
 /// More threads than this spend their time waiting for one another.
@@ -46,6 +48,7 @@ impl Plan {
         };
         within("--batch-size", batch_size, 1, u32::MAX.into())?;
         self.check_text_settings()?;
+        self.check_sampler()?;
         within("--eval-batch-size", self.settings.eval_batch_size.unwrap_or(1), 1, u32::MAX.into())?;
         within("--eval-batches", self.settings.eval_batches.unwrap_or(1), 1, u64::MAX)?;
         within("--prefetch", self.settings.prefetch, 0, MOST_PREFETCHED)?;
@@ -81,12 +84,34 @@ impl Plan {
         }
     }
 
+    fn check_sampler(&self) -> Result<()> {
+        let Some(sampler) = &self.settings.sampler else { return Ok(()) };
+        let most = (MOST_SAMPLED_BLOCKS * self.largest_block()).min(u32::MAX.into());
+        let problem = match sampler.num_samples {
+            Some(draws) if !(1..=most).contains(&draws) => {
+                &format!("a sampler's num_samples is {draws}; choose from 1 to {most}")
+            }
+            _ if self.shares().is_some() => {
+                "a sampler and a mixture would both plan the epochs; give one of them"
+            }
+            _ if self.manifest.source.follows => {
+                "a sampler needs files that stay the same; leave out --follow-files"
+            }
+            _ if self.settings.packing.is_some() && matches!(sampler.by, SampleBy::Feedback(_)) => {
+                "a model reports on sequences, and a sampler draws documents; sample by a column, or do not pack"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::settings(problem))
+    }
+
     /// Returns the settings that decide the rows of each step, besides the seed and the sizes. Each has its name.
     pub(crate) fn order_settings(&self) -> BTreeMap<String, String> {
         let resolved = self.resolved();
         let counts_tokens = self.settings.packing.is_some() || self.settings.batch_tokens.is_some();
-        let names =
-            ["packing", "batch_tokens", "mixture"].into_iter().chain(counts_tokens.then_some("tokenizer"));
+        let names = ["packing", "batch_tokens", "mixture", "sampler"]
+            .into_iter()
+            .chain(counts_tokens.then_some("tokenizer"));
         let names = names.filter(|name| !resolved[name].is_null());
         names.map(|name| (name.to_owned(), resolved[name].to_string())).collect()
     }

@@ -43,7 +43,7 @@ impl Plan {
         match self.mixer() {
             Some(mixer) => mixer.check(),
             None if self.shares().is_some() => {
-                Err(Error::settings("only a trainer can count a mixture's tokens; mix by rows"))
+                Err(Error::settings("only a pipeline can count a mixture's tokens; mix by rows"))
             }
             None => Ok(Vec::new()),
         }

@@ -13,5 +13,5 @@ pub use builder::Plan;
 pub(crate) use builder::Selection;
 pub(crate) use epoch::EpochPlan;
 pub(crate) use settings::Settings;
-pub(crate) use spec::{DataflowSpec, Purpose, Restore};
+pub(crate) use spec::{DataflowSpec, JoinTables, Purpose, Restore};
 pub(crate) use token_counts::TokenCounts;

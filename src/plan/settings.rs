@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use crate::data::Packing;
+use crate::data::{Packing, Sampler};
 use crate::nn::Conversion;
 use crate::state::PhaseStart;
 use crate::{DeviceKind, Precision};
@@ -26,6 +26,8 @@ pub(crate) struct Settings {
     pub(crate) micro_batches_by_length: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) packing: Option<Packing>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) sampler: Option<Sampler>,
     /// A description of the last tokenizer among the stages.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) tokenizer: Option<String>,
@@ -67,6 +69,7 @@ impl Default for Settings {
             batch_tokens: None,
             micro_batches_by_length: None,
             packing: None,
+            sampler: None,
             tokenizer: None,
             shuffle_buffer: None,
             micro_batches: None,

@@ -44,6 +44,11 @@ impl Plan {
         }
     }
 
+    /// The rows of the largest block.
+    pub(super) fn largest_block(&self) -> u64 {
+        self.manifest.block_rows().into_iter().max().unwrap_or(1)
+    }
+
     /// The size of all blocks.
     pub(crate) fn size(&self) -> u64 {
         self.sequence_length().map_or(self.rows(), |_| self.block_sizes().iter().sum())

@@ -1,10 +1,11 @@
 //! What one dataflow is to do with a plan, and where it starts.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 
 use super::builder::Plan;
 use crate::cluster::CommThread;
-use crate::data::Fitted;
+use crate::data::{Fitted, JoinTable};
 use crate::nn::Weights;
 use crate::state::{Checkpoint, PhaseStart, StateShard, TrainState};
 
@@ -19,9 +20,13 @@ pub(crate) struct DataflowSpec {
     pub(crate) weights: Option<Weights>,
     /// The connection between the GPUs of the dataflow before. NCCL may hang if one ends while another starts.
     pub(crate) comm: Option<Arc<CommThread>>,
+    pub(crate) join_tables: JoinTables,
     pub(crate) phase_start: PhaseStart,
     pub(crate) restore: Option<Restore>,
 }
+
+/// The tables that this worker has loaded in a phase, by each join's number and settings. Evaluations use them again.
+pub(crate) type JoinTables = Arc<Mutex<BTreeMap<(usize, String), Arc<JoinTable>>>>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Purpose {
@@ -52,6 +57,7 @@ impl DataflowSpec {
             fitted,
             weights: None,
             comm: None,
+            join_tables: Arc::default(),
             phase_start,
             restore: None,
         }

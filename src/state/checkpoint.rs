@@ -12,8 +12,10 @@ use tch::Kind;
 
 use super::epoch::EpochTotals;
 use super::ledger::LedgerEntry;
-use super::position::{PhaseStart, TrainState};
+use super::position::{PhaseStart, SectionHash, TrainState};
+use super::saved_values::SavedValues;
 use super::tensor_files::TensorFiles;
+use crate::data::JoinRecord;
 use crate::nn::{Entry, Weights, to_safetensors};
 use crate::{Error, Result};
 
@@ -28,6 +30,14 @@ pub(crate) struct DataflowState {
     pub(crate) ledger: Vec<LedgerEntry>,
     /// How often each parameter has been updated.
     pub(crate) updates: BTreeMap<String, u64>,
+    /// The names of the operators' states.
+    #[serde(default)]
+    pub(crate) operators: Vec<String>,
+    /// The hash of the cursor's section, if the user's code has made its rows and they are there yet.
+    #[serde(default)]
+    pub(crate) section: Option<SectionHash>,
+    #[serde(default)]
+    pub(crate) joins: Vec<JoinRecord>,
 }
 
 /// A checkpoint to go on from. Only process 0 has its tensors, which it broadcasts piece by piece.
@@ -61,7 +71,7 @@ pub(crate) struct StateShard {
     pub(crate) optimizer: Vec<StateSlice>,
     pub(crate) ledger: Vec<LedgerEntry>,
     /// Each operator's values that the worker owns.
-    pub(crate) operators: BTreeMap<String, BTreeMap<u64, Bytes>>,
+    pub(crate) operators: BTreeMap<String, SavedValues>,
 }
 
 /// Where a [`StateShard`] goes.
@@ -75,12 +85,17 @@ pub(crate) enum StateDestination {
 
 impl Snapshot {
     /// Joins every worker's shard. Training must be paused.
-    pub(crate) fn new(mut state: DataflowState, weights: &Weights, shards: Vec<StateShard>) -> Result<Self> {
+    pub(crate) fn new(
+        mut state: DataflowState,
+        weights: &Weights,
+        mut shards: Vec<StateShard>,
+    ) -> Result<Self> {
         weights.check_finite()?;
-        let mut operators = BTreeMap::<_, BTreeMap<_, _>>::new();
-        for (name, values) in shards.iter().flat_map(|shard| shard.operators.clone()) {
-            operators.entry(name).or_default().extend(values);
+        let mut operators = BTreeMap::<_, Vec<_>>::new();
+        for (name, values) in shards.iter_mut().flat_map(|shard| std::mem::take(&mut shard.operators)) {
+            operators.entry(name).or_default().push(values);
         }
+        state.operators = operators.keys().cloned().collect();
         let (slices, ledgers): (Vec<_>, Vec<_>) =
             shards.into_iter().map(|one| (one.optimizer, one.ledger)).unzip();
         state.ledger = LedgerEntry::consolidate(ledgers.concat());
@@ -99,8 +114,8 @@ impl Snapshot {
             }
             state.updates.insert(parameter, count);
         }
-        for (name, values) in operators {
-            let bytes = bincode::serialize(&values).expect("the values are bytes");
+        for (name, parts) in operators {
+            let bytes = bincode::serialize(&SavedValues::merge(parts)).expect("the values are bytes");
             let entry =
                 Entry { kind: Kind::Uint8, shape: vec![bytes.len() as i64], pieces: vec![bytes.into()] };
             tensors.insert(operator_tensor(&name), entry);
@@ -115,7 +130,7 @@ impl Checkpoint {
     }
 
     /// Returns an operator's values, over all workers. Only process 0 may call this.
-    pub(crate) fn operator_state(&self, name: &str) -> Result<BTreeMap<u64, Bytes>> {
+    pub(crate) fn operator_state(&self, name: &str) -> Result<SavedValues> {
         let missing = || cannot_resume(format!("the checkpoint has no state of the operator {name:?}"));
         bincode::deserialize(&self.files().tensor_bytes(&operator_tensor(name))?.ok_or_else(missing)?)
             .map_err(Error::data)
@@ -127,7 +142,7 @@ impl Checkpoint {
     }
 }
 
-/// An operator's state is a tensor of bytes beside the optimizer's. Those have a dot in their names, and this has none.
+/// An operator's state is a tensor of bytes beside the optimizer's.
 fn operator_tensor(name: &str) -> String {
     format!("operator:{name}")
 }

@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::epoch::SavedEpoch;
 use super::step::Step;
 use super::untrained::Untrained;
+use crate::nn::{Entry, from_safetensors, to_safetensors};
+use crate::{Error, Result};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct DriverState {
@@ -44,6 +47,9 @@ pub(crate) struct DriverState {
     pub(crate) learning_rate: f64,
     /// Each callback's own state, by its name.
     pub(crate) memory: BTreeMap<String, BTreeMap<String, Value>>,
+    /// The tensors that callbacks remember, by callback and key. They have a file of their own.
+    #[serde(skip)]
+    pub(crate) tensors: BTreeMap<(String, String), Entry>,
 }
 
 impl DriverState {
@@ -64,7 +70,22 @@ impl DriverState {
             rate_factor: 1.0,
             learning_rate,
             memory: BTreeMap::new(),
+            tensors: BTreeMap::new(),
         }
+    }
+
+    /// Returns the pieces of the file of the callbacks' tensors, if there are any.
+    pub(crate) fn encode_tensors(&self) -> Result<Option<Vec<Bytes>>> {
+        // A name is a JSON pair, since both its parts may be any text.
+        let named = self.tensors.iter().map(|(key, entry)| (json!(key).to_string(), entry.clone()));
+        (!self.tensors.is_empty()).then(|| to_safetensors(named.collect(), None)).transpose()
+    }
+
+    pub(crate) fn load_tensors(&mut self, file: &[u8]) -> Result<()> {
+        for (name, entry) in from_safetensors(file)? {
+            self.tensors.insert(serde_json::from_str(&name).map_err(Error::data)?, entry);
+        }
+        Ok(())
     }
 
     pub(crate) fn add_step(&mut self, step: &Step) {
@@ -78,11 +99,13 @@ impl DriverState {
         let same_data = before.is_none() || before == self.held_out;
         let owners =
             self.memory.keys().chain(&self.stopped_by).chain(self.kept.iter().map(|(_, owner)| owner));
+        let owners = owners.chain(self.tensors.keys().map(|(owner, _)| owner));
         let mut stale: Vec<_> =
             owners.filter(|name| !same_data || !callbacks.contains(&&name[..])).cloned().collect();
         stale.sort();
         stale.dedup();
         self.memory.retain(|name, _| !stale.contains(name));
+        self.tensors.retain(|(name, _), _| !stale.contains(name));
         self.stopped_by.take_if(|name| stale.contains(name));
         self.kept.take_if(|(_, name)| stale.contains(name));
         let warning = |name: String| {

@@ -1,63 +1,78 @@
-//! The state that operators keep from one window to the next.
+//! The state of all of a worker's operators, and the time from which a resume would replay each.
 //!
-//! Operators run ahead of training, so each change has its time. A checkpoint takes the state as it was before the
-//! cursor's window, which a resume replays. Values have keys, so they can be dealt to any number of workers.
+//! Operators run ahead of training, so a checkpoint takes each state as it was before that time.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Mutex};
-
-use bytes::Bytes;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::position::Cursor;
+use super::saved_values::SavedValues;
+use crate::{Error, Result};
 
-/// One operator's values on one worker. The worker `key % workers` owns a key.
-#[derive(Clone)]
-pub(crate) struct KeyedState(Option<Arc<Mutex<Log>>>);
-
-struct Log {
-    /// The values before the cursor's window.
-    settled: BTreeMap<u64, Bytes>,
-    /// The later changes in order, each with its epoch and window. Credit bounds them.
-    changes: VecDeque<((u64, u64), u64, Bytes)>,
+/// What the second part of an operator's timestamps counts.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum TimeUnit {
+    Windows,
+    Sections,
+    Steps,
 }
 
-/// The state of all of a worker's operators, by name.
+/// Something of an operator's that checkpoints hold.
+pub(crate) trait Checkpointed {
+    /// Notes that no resume will replay a time before `replayed`.
+    fn settle(&self, replayed: (u64, u64));
+
+    /// Returns what a resume from the settled time needs.
+    fn save(&self) -> bincode::Result<SavedValues>;
+}
+
+type Registered = (TimeUnit, Arc<dyn Checkpointed>);
+
 #[derive(Default)]
-pub(crate) struct OperatorStates(Mutex<BTreeMap<&'static str, Arc<Mutex<Log>>>>);
-
-impl KeyedState {
-    /// The state of a dataflow that takes no checkpoints.
-    pub(crate) const UNSAVED: Self = Self(None);
-
-    /// Sets the value that `key` has once the operator has taken up the epoch and window `time`.
-    pub(crate) fn set(&self, time: (u64, u64), key: u64, value: impl FnOnce() -> Bytes) {
-        if let Some(log) = &self.0 {
-            log.lock().unwrap().changes.push_back((time, key, value()));
-        }
-    }
+pub(crate) struct OperatorStates {
+    by_name: RefCell<BTreeMap<String, Registered>>,
+    /// The time of the first section of the last step's window. Each dataflow numbers its sections anew.
+    first_section: Cell<(u64, u64)>,
 }
 
 impl OperatorStates {
-    /// Adds an operator, which starts with the values that this worker owns.
-    pub(crate) fn add(&self, name: &'static str, values: BTreeMap<u64, Bytes>) -> KeyedState {
-        let log = Arc::new(Mutex::new(Log { settled: values, changes: VecDeque::new() }));
-        self.0.lock().unwrap().insert(name, log.clone());
-        KeyedState(Some(log))
-    }
-
-    /// Settles the changes of the windows before the cursor's, which every operator has passed.
-    pub(crate) fn advance_to(&self, cursor: Cursor) {
-        for log in self.0.lock().unwrap().values() {
-            let Log { settled, changes } = &mut *log.lock().unwrap();
-            let passed = changes.partition_point(|(time, ..)| *time < (cursor.epoch, cursor.window));
-            settled.extend(changes.drain(..passed).map(|(_, key, value)| (key, value)));
+    pub(crate) fn add(&self, name: &str, unit: TimeUnit, state: Arc<dyn Checkpointed>) -> Result<()> {
+        match self.by_name.borrow_mut().insert(name.to_owned(), (unit, state)) {
+            Some(_) => Err(Error::user(format!("two states are called {name:?}; give each its own name"))),
+            None => Ok(()),
         }
     }
 
-    /// Returns each operator's values before the cursor's window.
-    pub(crate) fn snapshot(&self, cursor: Cursor) -> BTreeMap<String, BTreeMap<u64, Bytes>> {
-        self.advance_to(cursor);
-        let logs = self.0.lock().unwrap();
-        logs.iter().map(|(name, log)| ((*name).to_owned(), log.lock().unwrap().settled.clone())).collect()
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.by_name.borrow().contains_key(name)
+    }
+
+    /// Notes the cursor that a step has left, and the first section of that cursor's window.
+    pub(crate) fn step_ended(&self, cursor: Cursor, first_section: u64) {
+        self.first_section.set((cursor.epoch, first_section));
+        self.settle(cursor);
+    }
+
+    /// Returns what each operator needs for a resume from the cursor.
+    pub(crate) fn snapshot(&self, cursor: Cursor) -> Result<BTreeMap<String, SavedValues>> {
+        self.settle(cursor);
+        let save = |(name, (_, state)): (&String, &Registered)| match state.save() {
+            Ok(values) => Ok((name.clone(), values)),
+            Err(cause) => Err(Error::user(format!(
+                "cannot save the state {name:?} ({cause}); use values that bincode can encode"
+            ))),
+        };
+        self.by_name.borrow().iter().map(save).collect()
+    }
+
+    fn settle(&self, cursor: Cursor) {
+        for (unit, state) in self.by_name.borrow().values() {
+            state.settle(match unit {
+                TimeUnit::Windows => (cursor.epoch, cursor.window),
+                TimeUnit::Sections => self.first_section.get().max((cursor.epoch, 0)),
+                TimeUnit::Steps => (cursor.epoch, cursor.batches),
+            });
+        }
     }
 }

@@ -21,6 +21,18 @@ pub(crate) struct Cursor {
     pub(crate) ends_epoch: bool,
 }
 
+/// What the stages gave `batch` at one timestamp. A resume replays that, and compares.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct SectionHash {
+    /// The epoch's rows before it.
+    pub(crate) position: u64,
+    pub(crate) rows: u64,
+    /// The sum of the hashes of the rows' ids.
+    pub(crate) ids: u64,
+    /// A hash of the first row's values.
+    pub(crate) values: u64,
+}
+
 /// Where in the run a phase begins.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct PhaseStart {

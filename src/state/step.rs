@@ -29,11 +29,14 @@ pub struct Step {
     pub gradient_norm: Option<f64>,
     /// The factor on the loss for the backward pass, in [`f16`](crate::Precision::F16).
     pub loss_scale: Option<f64>,
+    /// What the recipe's [stages](crate::optim::StageContext::log) have logged in this step, by name.
+    #[serde(default)]
+    pub scalars: Vec<(String, f64)>,
     /// Whether the update was left out because the loss or the gradient was not finite.
     pub skipped: bool,
     /// The batch's ids in order. Only worker 0 has them, and only if the plan [logs samples](crate::operators::Plan::log_samples).
     pub sample_ids: Vec<u64>,
-    /// The source rows of each of those samples, if they are packed or mixed. Each has its first target and its count of targets.
+    /// The source rows of each of those samples, if any are not source rows themselves. Each has its first target and its count of targets.
     #[serde(skip)]
     pub(crate) source_rows: Vec<Vec<[u64; 3]>>,
     /// The part of the epoch that is done after this step.

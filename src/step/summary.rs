@@ -41,9 +41,11 @@ pub(crate) struct Summary {
     pub(super) votes: Votes,
     pub(crate) heads: Vec<(usize, Vec<HeadLoss>)>,
     pub(super) sample_ids: Vec<(usize, Vec<u64>)>,
-    /// The source rows of each of those samples, if they are packed or mixed.
+    /// The source rows of each of those samples, if they are not source rows themselves.
     pub(super) source_rows: Vec<(usize, Vec<Vec<[u64; 3]>>)>,
     pub(super) tokens: u64,
+    /// What the stages on each micro-batch's gradient have logged.
+    pub(super) scalars: Vec<(usize, Vec<(String, f64)>)>,
     pub(crate) observations: Vec<(usize, Observation)>,
     /// Input values that are not finite, which could explain a loss that is not.
     pub(super) suspects: Vec<NonFiniteInput>,
@@ -134,10 +136,8 @@ impl Outcome {
                 .flatten()
                 .copied()
                 .collect(),
-            source_rows: Summary::in_order(summaries, |summary| &summary.source_rows)
-                .flatten()
-                .cloned()
-                .collect(),
+            source_rows: source_rows(summaries),
+            scalars: mean_scalars(Summary::in_order(summaries, |summary| &summary.scalars).flatten()),
             epoch_fraction: info.progress.epochs_after - info.progress.epochs.floor(),
         };
         let votes = Votes {
@@ -147,6 +147,28 @@ impl Outcome {
         let has_gradient = has_terms && summaries.iter().any(|summary| summary.used.contains(&true));
         Ok(Self { step, batch: info.batch, after: info.after, votes, has_gradient, correction })
     }
+}
+
+/// Returns the source rows of every sample, or nothing if all samples are source rows themselves.
+fn source_rows(summaries: &[&Summary]) -> Vec<Vec<[u64; 3]>> {
+    let mut all: BTreeMap<_, _> = summaries.iter().flat_map(|summary| summary.source_rows.clone()).collect();
+    if !all.is_empty() {
+        for (index, ids) in summaries.iter().flat_map(|summary| &summary.sample_ids) {
+            all.entry(*index).or_insert_with(|| ids.iter().map(|&id| vec![[id, 0, 0]]).collect());
+        }
+    }
+    all.into_values().flatten().collect()
+}
+
+/// Returns the mean of each name's values.
+pub(super) fn mean_scalars<'a>(scalars: impl Iterator<Item = &'a (String, f64)>) -> Vec<(String, f64)> {
+    let mut sums = BTreeMap::<_, (f64, f64)>::new();
+    for (name, value) in scalars {
+        let (sum, count) = sums.entry(name).or_default();
+        *sum += value;
+        *count += 1.0;
+    }
+    sums.into_iter().map(|(name, (sum, count))| (name.clone(), sum / count)).collect()
 }
 
 /// Returns an [`Outcome::correction`]. It is 0 if the deferred head has no terms in the whole batch.

@@ -46,14 +46,19 @@ fn train(worker: WorkerContext) -> Vec<(f64, bool)> {
     let weights = context.weights.clone();
     let updater = Updater::new(&context, &spec, Sgd::new(RATE).into()).unwrap();
     let ledger = Ledger::new(plan.manifest.clone(), false);
-    let engine = Engine::new(context, &spec, ledger, Some(Arc::new(Mutex::new(updater)))).unwrap();
+    let engine = Engine::new(context, &spec, ledger, Some(Arc::new(Mutex::new(updater))), [].into()).unwrap();
 
     let samples = Samples::new(records, 0, SortKey::new(0), 0, plan.key());
     let workers = worker.group.world_size();
     let ranks: Vec<_> = (0..MICRO_BATCHES).map(|index| index * workers / MICRO_BATCHES).collect();
     let own = (0..MICRO_BATCHES).filter(|&index| ranks[index] == worker.group.rank);
-    let own: Vec<_> =
-        own.map(|index| LocalMicroBatch { index, samples: samples.slice(2 * index, 2) }).collect();
+    let own: Vec<_> = own
+        .map(|index| LocalMicroBatch {
+            index,
+            offset: 2 * index as u64,
+            samples: samples.slice(2 * index, 2),
+        })
+        .collect();
     let step = |steps| {
         let after = TrainState { steps, position: ROWS as u64, ..TrainState::default() };
         let info = StepInfo { rows: ROWS as u64, rate_factor: 1.0, after, ..StepInfo::default() };

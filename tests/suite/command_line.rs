@@ -192,11 +192,11 @@ fn the_examples_run() {
     for (name, output) in [
         ("quickstart", "done after 235 steps"),
         ("custom_stage", "trained on 5410 rows and dropped 590"),
-        ("custom_operator", "epoch 2: 2000 of 6000 rows"),
+        ("custom_operator", "epoch 0: 6000 of 6000 rows\nepoch 1: 5"),
         ("custom_source", "is 1.80 Fahrenheit"),
         ("by_hand", "epoch 2: 6000 rows"),
     ] {
-        let program = Path::new(env!("CARGO_BIN_EXE_autoencoder")).with_file_name("examples").join(name);
+        let program = Path::new(env!("PROGRAMS")).join("examples").join(name);
         let ended = Running::start(Command::new(program).args(["-w", "2"]).current_dir(CHECKOUT)).wait();
         let ended = ended.succeeded();
         assert_says(ended.stdout + &ended.stderr, &[output]);

@@ -197,9 +197,10 @@ fn no_shared_flag_is_lost() {
     assert_eq!(groups, ["Cluster", "Flags", "Reading"].into(), "give a new struct of flags #[group(skip)]");
 
     // Each flag that was added later is listed, so that it is guarded from its first release.
-    const ADDED: [&str; 7] = [
+    const ADDED: [&str; 8] = [
         "eval-set",
         "batch-norm",
+        "log-norms",
         "rename-weights",
         "transpose-weights",
         "delimiter",

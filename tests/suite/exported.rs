@@ -231,7 +231,7 @@ fn the_example_trains_a_module_from_the_recipe() {
             .arg("examples/export_module.py")
             .arg(scratch.path("net")),
     );
-    let example = Path::new(env!("CARGO_BIN_EXE_autoencoder")).with_file_name("examples/exported");
+    let example = Path::new(env!("PROGRAMS")).join("examples/exported");
     for workers in ["1", "3"] {
         execute(
             Command::new(&example)

@@ -15,7 +15,7 @@ const TRAINING: &str = "--batch-size 8 --lr 0.01 --micro-batches 4";
 
 /// Runs a copy of the two programs, as `make install` leaves them, with no Python on the path but the checkout's.
 pub fn import(scratch: &Scratch, arguments: &str) -> Ended {
-    let built = Path::new(env!("CARGO_BIN_EXE_epochflow"));
+    let built = Path::new(concat!(env!("PROGRAMS"), "/epochflow"));
     fs::create_dir_all(scratch.path("bin")).unwrap();
     for name in
         ["epochflow", "epochflow-tools"].into_iter().filter(|name| !scratch.path("bin").join(name).exists())

@@ -17,8 +17,8 @@ use crate::gradients::network;
 use crate::processes::{CHECKOUT, GPT, Running, Scratch, is_copy_with, python};
 use crate::support::*;
 use crate::{
-    callbacks, embeddings, exported, gradients, libtorch_layers, precision, recipes, torch_script,
-    transformers,
+    callbacks, embeddings, exported, gradient_stages, gradients, libtorch_layers, precision, recipes,
+    torch_script, transformers,
 };
 
 pub fn libraries() -> PathBuf {
@@ -93,6 +93,15 @@ impl Optimizer for Averaging {
 fn dense(recipe: impl Into<Recipe>) -> Trainer {
     // The last batch has fewer rows than some clusters have workers.
     counting(44).batch(20).train(|vars| network(vars, true), recipe).epochs(2)
+}
+
+#[test]
+fn stages_all_gather_and_reports_give_the_cpus_model() {
+    if is_copy_on_simulated_gpus() {
+        check(|| gradient_stages::train(gradient_stages::all_stages().clip_norm(0.5).log_norms(2)));
+        check(|| crate::examples::two_towers::trainer().unwrap().epochs(1));
+        check(|| crate::examples::hard_examples::trainer().unwrap().epochs(2));
+    }
 }
 
 #[test]
@@ -229,7 +238,7 @@ fn the_programs_pass_the_checks_for_a_gpu_machine() {
         .arg(Path::new(CHECKOUT).join("scripts/gpu.py"))
         .args(["--rounds", "0", "--gpus", "2", "--libraries"])
         .arg(libraries());
-    script.arg("--programs").arg(Path::new(env!("CARGO_BIN_EXE_autoencoder")).parent().unwrap());
+    script.arg("--programs").arg(env!("PROGRAMS"));
     assert_says(Running::start(&mut script).wait().succeeded().stdout, &["All checks passed"]);
 }
 

@@ -93,9 +93,12 @@ fn bad_files_are_refused_by_name_before_any_step() {
 fn a_file_that_changes_during_the_run_is_named() {
     let files = counting_files(&[50], 10);
     let path = files.path().join("000.parquet");
+    // A slow stage runs on several threads.
+    let path = Mutex::new(path);
     let rewrite = move |samples: &Samples| {
+        let path = path.lock().unwrap();
         write_parquet(&path.with_file_name(".new"), &numbers(0..60), 10);
-        fs::rename(path.with_file_name(".new"), &path)?;
+        fs::rename(path.with_file_name(".new"), &*path)?;
         Ok(samples.records().clone())
     };
     let error = run(

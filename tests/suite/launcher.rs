@@ -6,13 +6,13 @@ use std::process::Command;
 use crate::processes::{Running, Scratch, wait_until};
 use crate::support::*;
 
-const AUTOENCODER: &str = env!("CARGO_BIN_EXE_autoencoder");
+const AUTOENCODER: &str = concat!(env!("PROGRAMS"), "/autoencoder");
 const TRAINING: &str = "--steps 24 --batch-size 24 --micro-batches 4 --checkpoint-every 2";
 
 /// A host is lost while a file `down-HOST` exists.
 fn launch(scratch: &Scratch, flags: &str, program: &[&str]) -> Running {
     scratch.write("ssh", "[ -e \"down-$1\" ] && exit 255; cd /; HOST=$1 exec sh -c \"$2\"");
-    let mut command = Command::new(env!("CARGO_BIN_EXE_epochflow"));
+    let mut command = Command::new(concat!(env!("PROGRAMS"), "/epochflow"));
     command.current_dir(scratch.path("")).args(["launch", "--ssh", "sh ssh"]).args(flags.split_whitespace());
     Running::start(command.arg("--").args(program))
 }
@@ -240,7 +240,7 @@ fn logins_are_paced_and_an_alias_is_resolved() {
     let path = scratch.write("bin/ssh", ssh);
     fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
     scratch.write("hosts", "alias slots=24");
-    let mut command = Command::new(env!("CARGO_BIN_EXE_epochflow"));
+    let mut command = Command::new(concat!(env!("PROGRAMS"), "/epochflow"));
     command.current_dir(scratch.path("")).args(["launch", "--ssh", "bin/ssh", "-h", "hosts", "--"]);
     let ended = Running::start(command.args(["printenv", "EPOCHFLOW_MEET"])).wait().succeeded();
     assert_eq!(ended.stdout.matches("] 127.0.0.1:").count(), 24, "{ended:?}");

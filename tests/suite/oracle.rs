@@ -54,11 +54,16 @@ impl Filter {
 impl Job {
     /// Each step's epoch and its samples in order.
     pub fn steps(&self) -> Vec<(u64, Vec<i64>)> {
+        self.steps_keeping(|_, _| true)
+    }
+
+    /// `keep` gets the epoch and each value, as an operator before the shuffle does.
+    pub fn steps_keeping(&self, mut keep: impl FnMut(u64, i64) -> bool) -> Vec<(u64, Vec<i64>)> {
         let mut steps = Vec::new();
         for epoch in 0..self.epochs {
             let mut order = Vec::new();
             for (number, mut window) in self.windows(epoch).into_iter().enumerate() {
-                window.retain(|&value| self.filters[0].keeps(value));
+                window.retain(|&value| self.filters[0].keeps(value) && keep(epoch, value));
                 let mut shuffled = window.clone();
                 if self.buffer > 0 {
                     let positions = permutation(window.len(), self.seed, "rows", &[epoch, number as u64]);

@@ -1,7 +1,7 @@
 //! Real processes for tests: the built programs, and copies of the test binary itself.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
-
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::thread;
@@ -16,12 +16,12 @@ use tempfile::TempDir;
 
 use crate::support::{DEADLINE, free_addresses};
 
-pub const WIDE_AND_DEEP: &str = env!("CARGO_BIN_EXE_wide_and_deep");
-pub const RIVER: &str = env!("CARGO_BIN_EXE_river");
-pub const FINETUNE: &str = env!("CARGO_BIN_EXE_finetune");
-pub const GPT: &str = env!("CARGO_BIN_EXE_gpt");
-pub const RESNET: &str = env!("CARGO_BIN_EXE_resnet");
-pub const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
+pub const WIDE_AND_DEEP: &str = concat!(env!("PROGRAMS"), "/wide_and_deep");
+pub const RIVER: &str = concat!(env!("PROGRAMS"), "/river");
+pub const FINETUNE: &str = concat!(env!("PROGRAMS"), "/finetune");
+pub const GPT: &str = concat!(env!("PROGRAMS"), "/gpt");
+pub const RESNET: &str = concat!(env!("PROGRAMS"), "/resnet");
+pub const CHECKOUT: &str = env!("CHECKOUT");
 
 /// A child that is killed when the test lets go of it.
 pub struct Running {
@@ -113,11 +113,11 @@ impl Scratch {
 
     /// The autoencoder, with no variable set.
     pub fn start(&self, arguments: &str) -> Running {
-        self.launch(env!("CARGO_BIN_EXE_autoencoder"), arguments)
+        self.launch(concat!(env!("PROGRAMS"), "/autoencoder"), arguments)
     }
 
     pub fn tool(&self, arguments: &str) -> Ended {
-        self.launch(env!("CARGO_BIN_EXE_epochflow"), arguments).wait()
+        self.launch(concat!(env!("PROGRAMS"), "/epochflow"), arguments).wait()
     }
 
     /// Copies a fixture, which may be a folder, under its own name.
@@ -139,7 +139,7 @@ impl Scratch {
     }
 
     pub fn classifier(&self, arguments: &str) -> Ended {
-        self.launch(env!("CARGO_BIN_EXE_classifier"), arguments).wait()
+        self.launch(concat!(env!("PROGRAMS"), "/classifier"), arguments).wait()
     }
 
     /// Runs any program in so many processes, and gives process 0's end.
@@ -157,7 +157,7 @@ impl Scratch {
 
     /// The autoencoder, at the end of a shell command such as `ulimit -f 8; exec`.
     pub fn start_after(&self, arguments: &str, prepare: &str) -> Running {
-        self.start_program_after(env!("CARGO_BIN_EXE_autoencoder"), arguments, prepare)
+        self.start_program_after(concat!(env!("PROGRAMS"), "/autoencoder"), arguments, prepare)
     }
 
     pub fn start_program_after(&self, program: &str, arguments: &str, prepare: &str) -> Running {
@@ -173,7 +173,7 @@ impl Scratch {
 
     /// The autoencoder, with only the variables in `NAME=VALUE` words.
     pub fn start_with(&self, variables: &str, arguments: &str) -> Running {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_autoencoder"));
+        let mut command = Command::new(concat!(env!("PROGRAMS"), "/autoencoder"));
         command.env_clear().envs(variables.split_whitespace().map(|word| word.split_once('=').unwrap()));
         Running::start(command.current_dir(self.0.path()).args(arguments.split_whitespace()))
     }
@@ -210,6 +210,32 @@ impl Scratch {
     pub fn lines(&self, name: &str) -> Vec<Value> {
         let text = fs::read_to_string(self.path(name)).unwrap();
         text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// Each step's epoch, and the source rows of its samples in order.
+    pub fn batches(&self, run: &str) -> Vec<(u64, Vec<i64>)> {
+        let mut steps = BTreeMap::<_, (u64, Vec<i64>)>::new();
+        for file in fs::read_dir(self.path(run).join("samples")).unwrap() {
+            for records in
+                ParquetRecordBatchReader::try_new(File::open(file.unwrap().path()).unwrap(), 4096).unwrap()
+            {
+                let records = records.unwrap();
+                let [epochs, numbers, ids] =
+                    ["epoch", "step", "sample_id"].map(|name| records[name].as_primitive::<UInt64Type>());
+                let sources = records.column_by_name("source_rows").map(|lists| lists.as_list::<i32>());
+                for row in 0..records.num_rows() {
+                    let source = sources.map_or(ids.value(row), |lists| {
+                        lists.value(row).as_primitive::<UInt64Type>().value(0)
+                    });
+                    steps
+                        .entry(numbers.value(row))
+                        .or_insert((epochs.value(row), Vec::new()))
+                        .1
+                        .push(source as i64);
+                }
+            }
+        }
+        steps.into_values().collect()
     }
 
     /// A run's sample log, as (epoch, step, position, sample id).

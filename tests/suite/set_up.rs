@@ -10,7 +10,7 @@ use epochflow::Flags;
 use crate::processes::{CHECKOUT, Ended, Running, Scratch, in_processes};
 use crate::support::assert_says;
 
-const EPOCHFLOW: &str = env!("CARGO_BIN_EXE_epochflow");
+const EPOCHFLOW: &str = concat!(env!("PROGRAMS"), "/epochflow");
 
 /// With only these variables, and those that find cargo.
 fn doctor(directory: &Path, arguments: &str, variables: &[(&str, &Path)]) -> Ended {
@@ -138,7 +138,7 @@ fn the_doctor_explains_cuda() {
     scratch.write("broken/libcuda.so.1", "");
     assert_broken(with("LD_LIBRARY_PATH", "broken"), &["driver is not there"]);
 
-    let mut old = Command::new(env!("CARGO_BIN_EXE_epochflow-tools"));
+    let mut old = Command::new(concat!(env!("PROGRAMS"), "/epochflow-tools"));
     old.args(["probe", "cuda", "13"]).env("LD_LIBRARY_PATH", &simulation).env("SIMULATED_DRIVER", "12040");
     Running::start(&mut old).wait().failed(2, &["for CUDA 12.4", "needs 13", "update the driver"]);
 }

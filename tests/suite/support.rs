@@ -175,7 +175,7 @@ pub fn rows_of(source: impl Into<Source>) -> Result<Vec<String>> {
 }
 
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+    Path::new(env!("CHECKOUT")).join("tests/fixtures").join(name)
 }
 
 pub type Closure = dyn Fn(&MicroBatch) -> Result<Loss> + Send;
@@ -247,4 +247,40 @@ pub fn assert_warns(report: &Report, parts: &[&str]) {
 /// What a run would warn of as it opens the source, a line each.
 pub fn warnings_of(source: impl Into<Source>) -> String {
     epochflow::operators::Plan::new(source).unwrap().warnings().join("\n")
+}
+
+/// Checks that a run ends with the same bytes on one worker, on three and on two processes, and when it is stopped
+/// after every step and resumed on another count. Returns the report of the run on one worker.
+pub fn assert_same_and_resumable(trainer: impl Fn() -> Trainer) -> Report {
+    let whole = run(trainer(), 1).unwrap();
+    let expected = bytes(&whole.weights);
+    assert!(bytes(&run(trainer(), 3).unwrap().weights) == expected, "three workers differ");
+    for report in run_over_tcp(2, 1, |_| trainer()) {
+        assert!(bytes(&report.unwrap().weights) == expected, "two processes differ");
+    }
+
+    let out = tempfile::tempdir().unwrap();
+    let mut rows = BTreeMap::new();
+    for steps in 1..=whole.steps + 1 {
+        let resumed = || trainer().max_steps(steps).out(out.path()).resume();
+        let report = match steps % 4 {
+            0 => run_over_tcp(
+                2,
+                2,
+                |process| if process == 0 { resumed() } else { trainer().max_steps(steps) },
+            )
+            .remove(0),
+            workers => run(resumed(), workers as usize),
+        };
+        let report = report.unwrap_or_else(|error| panic!("up to step {steps}: {error}"));
+        assert!(
+            report.warnings.iter().all(|warning| whole.warnings.contains(warning)),
+            "{:?}",
+            report.warnings
+        );
+        rows.extend(report.epochs.iter().map(|epoch| (epoch.epoch, epoch.audit.clone())));
+        assert!(steps < whole.steps || bytes(&report.weights) == expected, "the resumed run differs");
+    }
+    assert_eq!(rows, whole.epochs.iter().map(|epoch| (epoch.epoch, epoch.audit.clone())).collect());
+    whole
 }

@@ -126,6 +126,16 @@ fn avro_has_fastavros_rows() {
     let bytes = fs::read(fixture("tables/rows.avro")).unwrap();
     let markers = bytes.windows(16).filter(|window| *window == &bytes[bytes.len() - 16..]).count();
     assert!(markers > 4 && cuts_that_pass("rows.avro", 1) < markers);
+
+    let first_count = 16 + bytes.windows(16).position(|window| window == &bytes[bytes.len() - 16..]).unwrap();
+    for wrong in [bytes[first_count] - 2, bytes[first_count] + 2] {
+        let mut damaged = bytes.clone();
+        damaged[first_count] = wrong;
+        assert_says(
+            rows_of(Scratch::new().write("rows.avro", damaged)).unwrap_err(),
+            &["rows.avro", "cannot be read as Avro"],
+        );
+    }
 }
 
 #[test]

@@ -52,6 +52,25 @@ fn texts_pairs_and_words_get_the_tokens_of_transformers() {
 }
 
 #[test]
+fn a_tokenizer_gets_the_code_points_of_the_file_and_other_columns_have_composed_accents() {
+    let scratch = Scratch::new();
+    let words = json!({
+        "version": "1.0", "added_tokens": [], "normalizer": null, "post_processor": null, "decoder": null,
+        "pre_tokenizer": null,
+        "model": {"type": "WordLevel", "vocab": {"?": 0, "\u{e9}": 1, "e\u{301}": 2}, "unk_token": "?"},
+    });
+    let tokenizer = Tokenizer::load(scratch.write("tokenizer.json", words.to_string())).unwrap();
+    for file in [
+        scratch.write("a.csv", "label,text\ne\u{301},e\u{301}\n"),
+        scratch.write("a.jsonl", json!({"label": "e\u{301}", "text": "e\u{301}"}).to_string()),
+    ] {
+        let (samples, _) = collect(Pipeline::read(file).tokenize(&tokenizer, ["text"]), 1).unwrap();
+        assert_eq!(lists(&samples, "input_ids"), json!([[2]]));
+        assert_eq!(samples.column("label").unwrap().as_string::<i32>().value(0), "\u{e9}");
+    }
+}
+
+#[test]
 fn a_long_row_follows_the_stated_rule_and_bad_input_is_named() {
     let scratch = Scratch::new();
     let words = json!({

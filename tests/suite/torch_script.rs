@@ -62,7 +62,7 @@ fn the_example_fine_tunes_a_backbone_from_pytorch() {
             .arg("examples/export_backbone.py")
             .arg(scratch.path("net")),
     );
-    let example = Path::new(env!("CARGO_BIN_EXE_autoencoder")).with_file_name("examples/fine_tune");
+    let example = Path::new(env!("PROGRAMS")).join("examples/fine_tune");
     execute(
         Command::new(example)
             .arg(scratch.path("net"))

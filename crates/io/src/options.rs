@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use arrow::datatypes::Schema;
 use clap::ValueEnum;
 
 use crate::columns::{NameSet, alike};
@@ -38,6 +39,8 @@ pub struct ReadOptions {
     pub text_columns: Vec<String>,
     /// More such columns, which stay as they are if they hold lists.
     pub code_columns: Vec<String>,
+    /// The columns whose text keeps its code points. In any other column of CSV or JSON, accents are composed.
+    pub verbatim_columns: Vec<String>,
     /// Whether to find the rows that the first release found, even where it was wrong, since a run of it goes on.
     pub as_first_release: bool,
     /// The most rows in one TFRecord.
@@ -51,6 +54,12 @@ impl ReadOptions {
     /// Returns the columns that are text if they hold single values.
     pub fn all_text_columns(&self) -> NameSet {
         NameSet::new(&[&self.text_columns[..], &self.code_columns].concat())
+    }
+
+    /// Says of each column whether its text keeps its code points.
+    pub fn verbatim(&self, schema: &Schema) -> Vec<bool> {
+        let names = NameSet::new(&self.verbatim_columns);
+        schema.fields().iter().map(|field| names.contains(field.name())).collect()
     }
 
     /// Whether a column is asked for by its name, and not by a pattern or by default.

@@ -18,7 +18,7 @@ pub(super) struct Row {
     step: u64,
     pub(super) position: u64,
     pub(super) id: u64,
-    /// The source rows of a packed or mixed sample, each with its first token and its count of tokens.
+    /// The source rows of a sample that is packed, repeated or made by a stage, each with its first token and its count of tokens.
     pub(super) sources: Box<[[u64; 3]]>,
 }
 

@@ -43,6 +43,24 @@ impl HostTensor {
         tensor_from_bytes(&self.bytes, &self.shape, KINDS[usize::from(self.kind)])
     }
 
+    /// Whether the two differ at most in their first dimension.
+    pub(crate) fn has_rows_like(&self, other: &Self) -> bool {
+        self.kind == other.kind && self.shape.get(1..) == other.shape.get(1..)
+    }
+
+    /// Joins tensors that [have like rows](Self::has_rows_like). There must be one.
+    pub(crate) fn concat(parts: &[&Self]) -> Self {
+        let mut shape = parts[0].shape.clone();
+        shape[0] = parts.iter().map(|part| part.shape[0]).sum();
+        let bytes: Vec<_> = parts.iter().map(|part| &part.bytes[..]).collect();
+        Self { kind: parts[0].kind, shape, bytes: bytes.concat().into() }
+    }
+
+    /// Describes the type and the shape.
+    pub(crate) fn describe(&self) -> String {
+        format!("{:?} of {:?}", KINDS[usize::from(self.kind)], self.shape)
+    }
+
     pub(crate) fn numel(&self) -> i64 {
         self.shape.iter().product()
     }

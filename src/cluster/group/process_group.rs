@@ -186,6 +186,33 @@ impl ProcessGroup {
         self.local_barrier(value, |own, call| self.exchange(call, own, trim))
     }
 
+    /// Sends each worker its part, and returns those for this one, in the order of their senders.
+    pub(crate) fn all_to_all<T: Serialize + DeserializeOwned + Send + Sync + 'static>(
+        &self,
+        parts: Vec<T>,
+    ) -> Result<Vec<T>> {
+        let call = self.next_call();
+        let pair = |from: usize, to: usize| from * self.world_size() + to;
+        let is_local = |rank| self.process_of(rank) == self.topology.process;
+        for (to, part) in parts.into_iter().enumerate() {
+            if is_local(to) {
+                self.mesh
+                    .inbox
+                    .deliver(self.local_key(call, pair(self.rank, to)), Payload::Local(Arc::new(part)));
+            } else {
+                self.send_values(self.process_of(to), call, pair(self.rank, to), encode(&part)?);
+            }
+        }
+        let receive = |from| {
+            if !is_local(from) {
+                return self.receive_values(self.process_of(from), call, pair(from, self.rank));
+            }
+            Ok(Arc::into_inner(self.receive_local(call, pair(from, self.rank))?)
+                .expect("the sender keeps no handle"))
+        };
+        (0..self.world_size()).map(receive).collect()
+    }
+
     /// Fails unless all processes have the same named values.
     pub(crate) fn check_equal(&self, values: impl FnOnce() -> Vec<(String, String)>) -> Result<()> {
         let call = self.next_call();

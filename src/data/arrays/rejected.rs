@@ -26,6 +26,20 @@ impl RejectedRows {
         }
     }
 
+    /// Returns those among the rows that `picks` name, counted by their place in that list.
+    pub(crate) fn among(&self, picks: impl Iterator<Item = usize>) -> Self {
+        let mut picked = Self::default();
+        for (place, row) in picks.enumerate() {
+            picked.bad.extend(self.bad.get(&row).map(|problem| (place, problem.clone())));
+            picked.skipped.extend(self.skipped.contains(&row).then_some(place));
+        }
+        picked
+    }
+
+    pub(crate) fn contains(&self, row: usize) -> bool {
+        self.bad.contains_key(&row) || self.skipped.contains(&row)
+    }
+
     /// Returns which of the `rows` stay, or `None` if all do.
     pub(crate) fn mask(&self, rows: usize) -> Option<BooleanArray> {
         let mut stays = (!self.bad.is_empty() || !self.skipped.is_empty()).then(|| vec![true; rows])?;

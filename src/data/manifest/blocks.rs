@@ -262,6 +262,10 @@ impl Manifest {
         self.bytes.div_ceil(self.rows().max(1)).max(1)
     }
 
+    pub(crate) fn block_count(&self) -> u32 {
+        self.blocks.len() as u32
+    }
+
     pub(crate) fn block_rows(&self) -> Vec<u64> {
         self.blocks.iter().map(|block| block.ids.end - block.ids.start).collect()
     }

@@ -19,25 +19,29 @@ impl Source {
     pub(in crate::data) fn load_with_manifest(&self) -> Result<(Samples, Arc<Manifest>)> {
         let manifest = Arc::new(Manifest::open(&self.clone().cache_bytes(0))?);
         let mut reader = Reader::new(manifest.clone());
-        let mut blocks = Vec::new();
         let mut allowed = self.most_bad_rows();
-        for block in 0..manifest.blocks.len() as u32 {
-            let rows = reader.read(block)?;
-            let first_id = manifest.ids(block).start;
-            for (&row, problem) in &rows.rejected.bad {
-                allowed = allowed
-                    .checked_sub(1)
-                    .ok_or_else(|| manifest.refuse_bad_row(first_id + row as u64, problem))?;
-            }
-            let samples = Samples::new(rows.records.clone(), first_id, SortKey::new(0), 0, Key::new(0));
-            blocks.push(match rows.rejected.mask(samples.len()) {
-                Some(stays) => samples.split(&stays)?.0,
-                None => samples,
-            });
-        }
+        let blocks = (0..manifest.block_count()).map(|block| reader.read_good_rows(block, &mut allowed));
+        let blocks = blocks.collect::<Result<Vec<_>>>()?;
         if blocks.iter().all(Samples::is_empty) {
             return Err(Error::data("the data has no rows; check the path"));
         }
         Ok((Samples::concat(&blocks.iter().collect::<Vec<_>>())?, manifest))
+    }
+}
+
+impl Reader {
+    /// Reads a block without its rejected rows. It takes the bad ones off `allowed`, and fails if there are more.
+    pub(crate) fn read_good_rows(&mut self, block: u32, allowed: &mut u64) -> Result<Samples> {
+        let rows = self.read(block)?;
+        let first_id = self.manifest.ids(block).start;
+        for (&row, problem) in &rows.rejected.bad {
+            let refuse = || self.manifest.refuse_bad_row(first_id + row as u64, problem);
+            *allowed = allowed.checked_sub(1).ok_or_else(refuse)?;
+        }
+        let samples = Samples::new(rows.records.clone(), first_id, SortKey::new(0), 0, Key::new(0));
+        match rows.rejected.mask(samples.len()) {
+            Some(stays) => Ok(samples.split(&stays)?.0),
+            None => Ok(samples),
+        }
     }
 }

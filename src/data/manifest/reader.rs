@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::{RecordBatch, RecordBatchOptions, new_null_array};
+use epochflow_io::columns;
 use epochflow_io::errors::catch_decoder_panic;
 use epochflow_io::fragment::{Decoded, ReadState};
 use epochflow_io::schema::convert;
@@ -16,7 +17,7 @@ use crate::{Error, Result};
 
 /// Reads blocks on one thread.
 pub(crate) struct Reader {
-    manifest: Arc<Manifest>,
+    pub(super) manifest: Arc<Manifest>,
     state: ReadState,
 }
 
@@ -40,6 +41,13 @@ impl Reader {
         }
         Ok(rows)
     }
+
+    /// Reads one column of a block. A reader that does so must read nothing else.
+    pub(crate) fn read_column(&mut self, block: u32, column: &str) -> Result<Rows> {
+        let schema = &self.manifest.schema;
+        let at = columns::find(schema, column)?.ok_or_else(|| columns::missing(schema, column))?;
+        self.manifest.decode_columns(block, Some(at), &mut self.state)
+    }
 }
 
 impl Manifest {
@@ -49,18 +57,29 @@ impl Manifest {
     }
 
     pub(super) fn decode(&self, block: u32, state: &mut ReadState) -> Result<Rows> {
+        self.decode_columns(block, None, state)
+    }
+
+    /// Decodes all columns, or `only` the one of this index.
+    fn decode_columns(&self, block: u32, only: Option<usize>, state: &mut ReadState) -> Result<Rows> {
         let block = &self.blocks[block as usize];
-        catch_decoder_panic(|| self.conform(block, state))
+        catch_decoder_panic(|| self.conform(block, only, state))
             .map_err(|error| error.within(self.name_rows(block.ids.clone())))
     }
 
-    fn conform(&self, block: &Block, state: &mut ReadState) -> Result<Rows> {
+    fn conform(&self, block: &Block, only: Option<usize>, state: &mut ReadState) -> Result<Rows> {
         let gone =
             || Error::data("the file is gone or changed on this host, and this epoch needs it; put it back");
         let (file, projection) = self.files[block.file].content().ok_or_else(gone)?;
         let len = (block.ids.end - block.ids.start) as usize;
+        let wanted = only.map_or(0..self.rules.len(), |at| at..at + 1);
+        let stored = match only.map(|at| &projection.inputs[at]) {
+            None => 0..projection.stored.len(),
+            Some(ColumnInput::Stored(at)) => *at..at + 1,
+            Some(_) => 0..0,
+        };
         let Decoded { columns, bad } = file.fragment.read(
-            &projection.stored,
+            &projection.stored[stored.clone()],
             block.group,
             block.first_row..block.first_row + len as u64,
             state,
@@ -72,27 +91,29 @@ impl Manifest {
             )));
         }
         let mut rejected = RejectedRows { bad, ..RejectedRows::default() };
-        let arrays = self.schema.fields().iter().zip(&projection.inputs).zip(&self.rules).map(
-            |((field, input), rule)| {
-                let name = field.name();
-                let to = field.data_type();
-                let array = match input {
-                    ColumnInput::Stored(at) => convert(&columns[*at], to).map_err(|error| {
-                        Error::data(format!(
-                            "column {name:?} cannot be read as {to} ({error}); write all files with one type"
-                        ))
-                    })?,
-                    ColumnInput::Absent => new_null_array(to, len),
-                    ColumnInput::Path(path_column) => {
-                        self.path_schema.column(&file.path_columns, path_column, to, len)?
-                    }
-                };
-                rule.apply(name, array, &mut rejected)
-            },
-        );
+        let fields = self.schema.fields().iter().zip(&projection.inputs).zip(&self.rules);
+        let arrays = fields.skip(wanted.start).take(wanted.len()).map(|((field, input), rule)| {
+            let name = field.name();
+            let to = field.data_type();
+            let array = match input {
+                ColumnInput::Stored(at) => convert(&columns[at - stored.start], to).map_err(|error| {
+                    Error::data(format!(
+                        "column {name:?} cannot be read as {to} ({error}); write all files with one type"
+                    ))
+                })?,
+                ColumnInput::Absent => new_null_array(to, len),
+                ColumnInput::Path(path_column) => {
+                    self.path_schema.column(&file.path_columns, path_column, to, len)?
+                }
+            };
+            rule.apply(name, array, &mut rejected)
+        });
         let options = RecordBatchOptions::new().with_row_count(Some(len));
-        let records =
-            RecordBatch::try_new_with_options(self.schema.clone(), arrays.collect::<Result<_>>()?, &options)?;
+        let schema = match only {
+            Some(at) => Arc::new(self.schema.project(&[at])?),
+            None => self.schema.clone(),
+        };
+        let records = RecordBatch::try_new_with_options(schema, arrays.collect::<Result<_>>()?, &options)?;
         Ok(Rows { records, rejected })
     }
 }

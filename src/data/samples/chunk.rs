@@ -41,7 +41,7 @@ pub struct Samples {
     pub(crate) training: bool,
     pub(crate) lineage: Lineage,
     pub(super) epoch: u64,
-    pub(super) key: Key,
+    pub(crate) key: Key,
     pub(in crate::data) device: Device,
     /// The prefetched tensors. They hold only for exactly these rows and columns, so any change drops them.
     pub(in crate::data) device_batch: Option<Arc<DeviceBatch>>,
@@ -140,8 +140,7 @@ impl Samples {
 
     /// Whether each row belongs to a validation split of about `fraction`, in every epoch and every repeat alike.
     pub(crate) fn in_split(&self, fraction: f64) -> impl Iterator<Item = bool> {
-        let key = self.key.named("validation");
-        self.origins().iter().map(move |&id| key.with(id).rng().uniform() < fraction)
+        self.origins().iter().copied().map(is_held_out(self.key, fraction))
     }
 
     /// Makes an error about one row. From a stage or a model, the run's message will name the file and the
@@ -258,6 +257,13 @@ impl Samples {
         Self { origins: Some(self.ids.clone()), ids, ..self }
     }
 
+    /// Returns the source rows that a sampler has drawn. Each draw is a row, and how often that was drawn before.
+    pub(crate) fn drawn(&self, draws: &[(usize, u32)]) -> Result<Self> {
+        let picked = Self::gather(&[self], &draws.iter().map(|&(row, _)| (0, row)).collect::<Vec<_>>())?;
+        let ids = draws.iter().map(|&(row, repeat)| repeated_id(self.ids[row], repeat)).collect();
+        Ok(Self { origins: Some(picked.ids.clone()), ids, ..picked })
+    }
+
     /// Makes the rows packed sequences with these ids and source rows.
     pub(in crate::data) fn into_sequences(self, ids: Vec<u64>, origins: Vec<u64>) -> Self {
         let lineage = Lineage { kind: RowKind::Sequence, ..self.lineage };
@@ -269,7 +275,7 @@ impl Samples {
     }
 
     /// Whether no row was made from another row.
-    pub(super) fn are_source_rows(&self) -> bool {
+    pub(crate) fn are_source_rows(&self) -> bool {
         self.origins.is_none()
     }
 
@@ -291,7 +297,7 @@ impl Samples {
         (self.ids[row], self.origins()[row])
     }
 
-    fn origins(&self) -> &[u64] {
+    pub(crate) fn origins(&self) -> &[u64] {
         self.origins.as_ref().unwrap_or(&self.ids)
     }
 
@@ -340,6 +346,12 @@ impl Samples {
             self.len()
         )))
     }
+}
+
+/// Returns the test of whether a source row belongs to a validation split of about `fraction`.
+pub(crate) fn is_held_out(key: Key, fraction: f64) -> impl Fn(u64) -> bool {
+    let key = key.named("validation");
+    move |id| key.with(id).rng().uniform() < fraction
 }
 
 /// Returns a source row's id in the draw that follows `repeat` others of the same epoch.

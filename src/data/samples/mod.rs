@@ -2,12 +2,13 @@
 
 mod chunk;
 mod device_batch;
+mod keys;
 mod lineage;
 mod permuted;
 mod wire;
 
 pub use self::chunk::Samples;
-pub(crate) use self::chunk::{SortKey, repeated_id};
+pub(crate) use self::chunk::{SortKey, is_held_out, repeated_id};
 pub(crate) use self::device_batch::DeviceBatch;
 pub(super) use self::device_batch::{Request, Requests};
 pub(crate) use self::lineage::{Fraction, RowKind};

@@ -46,6 +46,8 @@ pub struct Source {
     pub(in crate::data) text: Vec<String>,
     /// More such columns, which stay as they are if they hold lists.
     pub(crate) code_columns: Vec<String>,
+    /// The columns that a tokenizer gets, which has its own rules for accents.
+    pub(crate) tokenized_columns: Vec<String>,
     pub(super) prebatch_size: Option<u64>,
     pub(in crate::data) constraints: Vec<(String, Constraint)>,
     pub(super) bad_rows: Option<u64>,
@@ -143,6 +145,7 @@ impl Source {
             assumes_windows_1252: false,
             text: Vec::new(),
             code_columns: Vec::new(),
+            tokenized_columns: Vec::new(),
             prebatch_size: None,
             constraints: Vec::new(),
             bad_rows: None,

@@ -55,7 +55,7 @@ impl Code<'_> {
 
 impl Codes {
     /// Reads a column. Floats count if they are whole, since pandas turns ids with gaps into floats.
-    fn new(samples: &Samples, name: &str, column: &ArrayRef) -> Result<Self> {
+    pub(in crate::data) fn new(samples: &Samples, name: &str, column: &ArrayRef) -> Result<Self> {
         let (values, lists): (_, Option<Vec<_>>) = match items(column) {
             Some((values, lengths)) => {
                 let mut end = 0;

@@ -83,8 +83,7 @@ impl Weights {
 
     /// Like [`tensors`](Self::tensors), but during training. No step may be under way.
     pub(crate) fn tensors_between_steps(&self) -> Result<BTreeMap<String, Tensor>> {
-        let tensor =
-            |(name, one): (_, Entry)| Ok((name, tensor_from_bytes(&one.pieces[0], &one.shape, one.kind)?));
+        let tensor = |(name, entry): (_, Entry)| Ok((name, entry.to_tensor()?));
         self.entries(|_| true)?.into_iter().map(tensor).collect()
     }
 

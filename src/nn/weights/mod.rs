@@ -19,4 +19,4 @@ pub use self::handle::Weights;
 pub(crate) use self::handle::name_matches;
 pub(crate) use self::pretrained::{Conversion, weights_file};
 pub(super) use self::safetensors::Reader;
-pub(crate) use self::safetensors::{Entry, to_safetensors};
+pub(crate) use self::safetensors::{Entry, from_safetensors, to_safetensors};

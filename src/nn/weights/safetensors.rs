@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{Cursor, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use bytes::Bytes;
@@ -12,7 +12,7 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use tch::{Kind, Tensor};
 
-use crate::device::tensor_from_bytes;
+use crate::device::{bytes_of, tensor_from_bytes};
 use crate::{Error, Result};
 
 const TYPES: [(Kind, Dtype); 10] = [
@@ -106,6 +106,32 @@ pub(crate) struct Entry {
     pub(crate) kind: Kind,
     pub(crate) shape: Vec<i64>,
     pub(crate) pieces: Vec<Bytes>,
+}
+
+impl Entry {
+    /// Copies a tensor from any device. It refuses a type that the format lacks.
+    pub(crate) fn copy_of(tensor: &Tensor) -> Result<Self> {
+        let kind = tensor.f_kind()?;
+        if !TYPES.iter().any(|(known, _)| *known == kind) {
+            return Err(Error::user(format!(
+                "a tensor of {kind:?} cannot be saved; convert it to a real type"
+            )));
+        }
+        Ok(Self { kind, shape: tensor.size(), pieces: vec![bytes_of(&tensor.f_detach()?)?.into()] })
+    }
+
+    /// Returns a copy on the CPU of an entry that is in one piece.
+    pub(crate) fn to_tensor(&self) -> Result<Tensor> {
+        tensor_from_bytes(&self.pieces[0], &self.shape, self.kind)
+    }
+}
+
+/// Returns all of a file's tensors, each in one piece.
+pub(crate) fn from_safetensors(file: &[u8]) -> Result<BTreeMap<String, Entry>> {
+    let mut reader = Reader::new(Cursor::new(file))?;
+    let names = reader.names();
+    let entry = |name: String| Entry::copy_of(&reader.read(&name)?).map(|entry| (name, entry));
+    names.into_iter().map(entry).collect()
 }
 
 /// Returns the pieces of the file, in order.

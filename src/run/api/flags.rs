@@ -144,6 +144,10 @@ pub struct Flags {
     )]
     pub batch_norm: Option<BatchNormMode>,
 
+    /// Log the norms of each parameter's gradient and weights every so many steps
+    #[arg(id = "epochflow.log-norms", long = "log-norms", value_name = "STEPS")]
+    pub log_norms: Option<u64>,
+
     /// A safetensors file, an index of shards or a folder with either, to start from; matched by name
     #[arg(long, value_name = "FILE")]
     pub init_weights: Option<PathBuf>,
@@ -272,6 +276,7 @@ impl From<Cluster> for Flags {
             rename_weights: Vec::new(),
             transpose_weights: Vec::new(),
             batch_norm: None,
+            log_norms: None,
             refit: Vec::new(),
             out: None,
             resume: false,

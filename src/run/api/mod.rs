@@ -7,6 +7,7 @@ mod pipeline;
 mod reading;
 mod report;
 mod trainer;
+mod wiring;
 
 pub use flags::Flags;
 pub(super) use phase::{Intervals, Phase};

@@ -26,6 +26,9 @@ impl Flags {
                 phase.recipe = phase.recipe.clone().batch_norm("*", mode);
             }
         }
+        for phase in &mut trainer.phases {
+            phase.recipe.log_norms = self.log_norms.or(phase.recipe.log_norms);
+        }
         if let Some(goal) = self.keep_best.clone() {
             trainer.last_callbacks().replace(KeepBest::new(goal));
         }

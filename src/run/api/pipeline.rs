@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use arrow::array::{BooleanArray, RecordBatch};
 
-use crate::data::{Fit, Packing, Pixels, Tokenizer};
+use crate::data::{Fit, Join, Packing, Pixels, Sampler, Tokenizer};
 use crate::operators::{
-    Batch, Flow, Pack, SampleStream, ShuffleBuffer, Stages, UserStage, apply_fit, decode_images,
-    validation_split, watched,
+    Batch, Flow, Pack, SampleStream, ShuffleBuffer, Stages, UserStage, apply_fit, decode_images, watched,
 };
 use crate::plan::Settings;
 use crate::{Result, Samples, Source};
@@ -55,6 +54,7 @@ enum Stage {
     ShuffleBuffer,
     Batch,
     Fit(Arc<Fit>),
+    Join(Box<Join>),
     Operator(Box<Operator>),
 }
 
@@ -133,6 +133,7 @@ impl Pipeline {
         self.settings.tokenizer = Some(format!("{tokenizer:?}"));
         let tokenizer = tokenizer.clone();
         let columns: Vec<String> = columns.into_iter().map(Into::into).collect();
+        self.source.tokenized_columns.extend(columns.iter().cloned());
         self.stage(Box::new(move |stream, flow| stream.tokenize_samples(flow, &tokenizer, &columns)))
     }
 
@@ -159,11 +160,41 @@ impl Pipeline {
         self
     }
 
+    /// Draws each epoch's rows by weight, instead of taking each once. It acts on the source's rows, before any stage,
+    /// wherever this call stands. Evaluation takes every row once.
+    ///
+    /// An epoch has exactly the sampler's number of draws, and the audit checks them. A row that is drawn again gets
+    /// a new id, and so other random numbers.
+    pub fn sampler(mut self, sampler: Sampler) -> Self {
+        self.settings.sampler = Some(sampler);
+        self
+    }
+
+    /// Adds a column `name` of `f32`, with what the model has last [reported](crate::nn::MicroBatch::report) under that
+    /// name for each sample's source row, in an earlier epoch. Several reports of one epoch give their mean. It is
+    /// null for a row with none, and outside training.
+    ///
+    /// An epoch's rows wait here until the epoch before has been trained. The stages before this one run ahead.
+    pub fn feedback_column(self, name: &str) -> Self {
+        let name = name.to_owned();
+        self.stage(Box::new(move |stream, flow| stream.feedback_column(flow, &name)))
+    }
+
+    /// Adds the columns of a second table to each sample, by key, in evaluations too. The table is held in memory,
+    /// divided among the processes if it is large. A resume refuses a table that has changed.
+    ///
+    /// Since a join makes rows larger, the shuffle comes before it unless you [place](Self::shuffle_buffer) that or
+    /// [`pack`](Self::pack) later.
+    pub fn join(mut self, table: Join) -> Self {
+        self.stages.push(Stage::Join(Box::new(table)));
+        self
+    }
+
     /// Adds Timely operators of your own. `wire` is called on each worker for each pass that is built: a
     /// phase's training, the fit pass, and every evaluation. So an operator's state starts afresh in each.
     ///
-    /// They must emit at their input's time, let go of a time once the frontier has passed it, and
-    /// declare dropped and added rows to [`Flow::ledger`].
+    /// They must emit at their input's time, let go of a time once the frontier has passed it, declare
+    /// dropped and added rows to [`Flow::ledger`], and keep what outlives a time in [`Flow::state`].
     pub fn operator(
         mut self,
         wire: impl for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> SampleStream<'scope>
@@ -194,7 +225,7 @@ impl Pipeline {
     /// Shuffles here, `rows` at a time over all workers, differently in each epoch. A buffer as
     /// large as the data is a uniform shuffle, and 0 keeps file order.
     ///
-    /// Without this call the shuffle comes just before `batch`, with a buffer of the whole data or
+    /// Without this call the shuffle comes just before `batch` or the first join, with a buffer of the whole data or
     /// of 256 MiB, whichever is less. Up to two buffers are in memory at once.
     ///
     /// After [`pack`](Self::pack), a buffer holds the sequences of `rows × length` bytes of the data, and by default
@@ -233,7 +264,9 @@ impl Pipeline {
 
     fn shuffled(mut self) -> Self {
         if !self.stages.iter().any(|stage| matches!(stage, Stage::ShuffleBuffer)) {
-            self.stages.push(Stage::ShuffleBuffer);
+            let earliest = self.pack_stage().unwrap_or(0);
+            let join = (earliest..self.stages.len()).find(|&at| matches!(self.stages[at], Stage::Join(_)));
+            self.stages.insert(join.unwrap_or(self.stages.len()), Stage::ShuffleBuffer);
         }
         self
     }
@@ -256,24 +289,28 @@ impl Pipeline {
             .filter_map(|(at, stage)| if let Stage::Fit(fit) = stage { Some((at, fit)) } else { None })
     }
 
-    /// With `split`, training takes the rows outside a validation split and evaluation those in it.
+    pub(in crate::run) fn joins(&self) -> impl Iterator<Item = &Join> {
+        self.stages
+            .iter()
+            .filter_map(|stage| if let Stage::Join(join) = stage { Some(&**join) } else { None })
+    }
+
     /// With `until`, only the stages before that index are wired, and no batches are cut.
     pub(in crate::run) fn wire<'scope>(
         &self,
         flow: &Flow<'scope>,
-        split: Option<f64>,
         until: Option<usize>,
     ) -> SampleStream<'scope> {
-        let blocks = split
-            .into_iter()
-            .fold(flow.partition(), |blocks, fraction| validation_split(blocks, flow, fraction));
-        self.stages.iter().take(until.unwrap_or(usize::MAX)).fold(blocks, |stream, stage| match stage {
-            Stage::Pack => stream.pack(flow),
-            Stage::ShuffleBuffer if flow.trains() => stream.shuffle_buffer(flow),
-            Stage::Batch if until.is_none() => stream.batch(flow),
-            Stage::ShuffleBuffer | Stage::Batch => stream,
-            Stage::Fit(fit) => apply_fit(stream, flow, fit.clone()),
-            Stage::Operator(wire) => wire(stream, flow),
+        self.stages.iter().take(until.unwrap_or(usize::MAX)).fold(flow.partition(), |stream, stage| {
+            match stage {
+                Stage::Pack => stream.pack(flow),
+                Stage::ShuffleBuffer => stream.shuffle_buffer(flow),
+                Stage::Batch if until.is_none() => stream.batch(flow),
+                Stage::Batch => stream,
+                Stage::Join(table) => stream.join_samples(flow, table),
+                Stage::Fit(fit) => apply_fit(stream, flow, fit.clone()),
+                Stage::Operator(wire) => wire(stream, flow),
+            }
         })
     }
 }

@@ -8,18 +8,17 @@ use arrow::array::RecordBatch;
 
 use super::phase::{Intervals, Phase};
 use super::pipeline::Pipeline;
+use super::wiring::Wiring;
 use crate::nn::{Model, Vars};
-use crate::operators::{Flow, ForwardBackward, Gradients, SampleStream};
+use crate::operators::{Flow, Gradients};
 use crate::optim::Recipe;
 use crate::optim::schedule::Length;
-use crate::plan::Settings;
+use crate::plan::{Plan, Settings};
 use crate::run::callbacks::{Callback, CallbackList};
 use crate::run::output::Reshape;
 use crate::{DeviceKind, Error, Precision, Result, Samples, Source};
 
-type WireModel = dyn for<'scope> Fn(SampleStream<'scope>, &Flow<'scope>) -> Gradients<'scope> + Send + Sync;
-
-/// A pipeline that is ready to run. It comes from [`Pipeline::train`].
+/// A pipeline that is ready to run. It comes from [`Pipeline::train`] or [`Plan::train`].
 ///
 /// Most settings have a [flag](crate::Flags) of the same name, which overrides them.
 ///
@@ -45,7 +44,7 @@ pub struct Trainer {
     pub(in crate::run) phases: Vec<Phase>,
     /// Each phase's callbacks, until worker 0 takes them.
     pub(in crate::run) callbacks: Mutex<Vec<CallbackList>>,
-    pub(in crate::run) model: Box<WireModel>,
+    pub(in crate::run) wiring: Wiring,
     pub(in crate::run) checkpoints: CheckpointSettings,
     pub(in crate::run) out: Option<PathBuf>,
     pub(in crate::run) checkpoint_store: Option<String>,
@@ -71,27 +70,53 @@ impl Pipeline {
         build: impl Fn(&Vars) -> Result<M> + Send + Sync + 'static,
         recipe: impl Into<Recipe>,
     ) -> Trainer {
-        Trainer::new(self, build, recipe.into())
+        Trainer::new(self, Wiring::of_model(build), recipe.into())
+    }
+}
+
+impl Plan {
+    /// Trains a dataflow that you wire by hand, with all that a [`Trainer`] does: flags, logs, checkpoints, resumes,
+    /// evaluation and callbacks. It opens the plan's source again, as those flags and a resume need.
+    ///
+    /// `wire` connects the operators from [`partition`](Flow::partition) to `forward_backward`. It is called on each
+    /// worker, for training and for every evaluation. The trainer adds `allreduce`, or the scoring.
+    ///
+    /// ```
+    /// use epochflow::operators::*;
+    /// use epochflow::prelude::*;
+    /// # fn model(vars: &Vars) -> Result<impl Model + use<>> {
+    /// #     let guess = vars.parameter("guess", &[1], Init::Constant(0.0));
+    /// #     Ok(move |batch: &MicroBatch| Loss::per_row(&(batch.floats("label", 1)? - &guess).square()))
+    /// # }
+    ///
+    /// fn wire<'scope>(flow: &Flow<'scope>) -> Gradients<'scope> {
+    ///     flow.partition().shuffle_buffer(flow).batch(flow).forward_backward(flow, model)
+    /// }
+    ///
+    /// let plan = Plan::new("pipelines/data/*.parquet")?.batch_size(500);
+    /// let report = plan.train(wire, Sgd::new(0.1)).validation_split(0.1).run(Cluster::workers(2))?;
+    /// assert_eq!(report.epochs[0].rows + report.evaluations[0].rows, 6000);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn train(
+        self,
+        wire: impl for<'scope> Fn(&Flow<'scope>) -> Gradients<'scope> + Send + Sync + 'static,
+        recipe: impl Into<Recipe>,
+    ) -> Trainer {
+        let mut pipeline = Pipeline::read(self.manifest.source.clone());
+        pipeline.settings = self.settings;
+        Trainer::new(pipeline, Wiring::ByHand(Box::new(wire)), recipe.into())
     }
 }
 
 impl Trainer {
-    fn new<M: Model>(
-        pipeline: Pipeline,
-        build: impl Fn(&Vars) -> Result<M> + Send + Sync + 'static,
-        recipe: Recipe,
-    ) -> Self {
-        let build = Arc::new(build);
-        let model: Box<WireModel> = Box::new(move |stream, flow| {
-            let build = build.clone();
-            stream.forward_backward(flow, move |vars| build(vars))
-        });
+    fn new(pipeline: Pipeline, wiring: Wiring, recipe: Recipe) -> Self {
         let checkpoints =
             CheckpointSettings { resume: false, every_steps: None, every_minutes: None, keep: None };
         Self {
             phases: vec![Phase::new(pipeline, recipe)],
             callbacks: Mutex::new(vec![CallbackList::default()]),
-            model,
+            wiring,
             checkpoints,
             out: None,
             checkpoint_store: None,
@@ -348,6 +373,11 @@ impl Trainer {
     /// Prints nothing. Otherwise process 0 shows progress and warnings on standard error.
     pub fn quiet(self) -> Self {
         Self { quiet: true, ..self }
+    }
+
+    /// Connects a phase's operators, up to the model.
+    pub(in crate::run) fn wire<'scope>(&self, phase: usize, flow: &Flow<'scope>) -> Gradients<'scope> {
+        self.wiring.wire(&self.phases[phase].pipeline, flow)
     }
 
     pub(in crate::run) fn last(&self) -> &Phase {

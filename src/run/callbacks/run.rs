@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use tch::Tensor;
 
 use crate::data::SortKey;
-use crate::nn::{Position, Weights};
+use crate::nn::{Entry, Position, Weights};
 use crate::optim::check_positive;
 use crate::order::Key;
 use crate::run::checkpoint::Saver;
@@ -81,8 +81,13 @@ impl Run<'_> {
         // Each call draws other random numbers, as a loop that samples tokens needs.
         let index = self.predictions;
         self.predictions += 1;
-        let position =
-            Position { step: self.steps, index, batch_rows: records.num_rows() as u64, is_count_fixed: true };
+        let position = Position {
+            step: self.steps,
+            index,
+            offset: 0,
+            batch_rows: records.num_rows() as u64,
+            is_count_fixed: true,
+        };
         let key = self.key.named("callback").with(self.steps).with(index as u64);
         self.engine.predict(Samples::new(records, 0, SortKey::new(0), 0, key), position)
     }
@@ -139,6 +144,19 @@ impl Run<'_> {
                     "cannot recall {key:?}: {cause}; use the same type, and only finite numbers"
                 ))
             })
+    }
+
+    /// Keeps a copy of a tensor for the rest of the phase and in its checkpoints.
+    pub fn remember_tensor(&mut self, key: &str, tensor: &Tensor) -> Result<()> {
+        let entry =
+            Entry::copy_of(tensor).map_err(|error| error.within(format!("cannot remember {key:?}")))?;
+        self.state.tensors.insert((self.caller.clone(), key.to_owned()), entry);
+        Ok(())
+    }
+
+    /// Returns a copy on the CPU of the tensor that was last [remembered](Self::remember_tensor) under `key`.
+    pub fn recall_tensor(&self, key: &str) -> Result<Option<Tensor>> {
+        self.state.tensors.get(&(self.caller.clone(), key.to_owned())).map(Entry::to_tensor).transpose()
     }
 
     /// Prints a line with the run's progress, unless the run is quiet.

@@ -21,6 +21,7 @@ pub(super) const INDEX: &str = "index.json";
 pub(super) const WEIGHTS: &str = "weights.safetensors";
 pub(super) const OPTIMIZER: &str = "optimizer.safetensors";
 pub(super) const KEPT: &str = "kept.safetensors";
+pub(super) const CALLBACKS: &str = "callbacks.safetensors";
 pub(super) const CHECKSUMS: &str = "checksums.json";
 /// This entry of the checksums stands for a [`Listing`], which lies outside the folder.
 pub(super) const LISTING: &str = "listing";
@@ -62,7 +63,8 @@ pub(super) fn folder_name(steps: u64) -> String {
 
 /// Returns the files that a checkpoint must have, besides the checksums.
 pub(super) fn file_names(checksums: &Checksums) -> impl Iterator<Item = &'static str> + use<> {
-    [INDEX, WEIGHTS, OPTIMIZER].into_iter().chain(checksums.contains_key(KEPT).then_some(KEPT))
+    let optional = [KEPT, CALLBACKS].map(|name| checksums.contains_key(name).then_some(name));
+    [INDEX, WEIGHTS, OPTIMIZER].into_iter().chain(optional.into_iter().flatten())
 }
 
 pub(super) fn read_checksums(folder: &Path) -> io::Result<Checksums> {
@@ -109,7 +111,11 @@ impl OpenCheckpoint {
                 )));
             }
         };
-        let Index { config, state, driver, logs, .. } = serde_json::from_value(index).map_err(Error::data)?;
+        let Index { config, state, mut driver, logs, .. } =
+            serde_json::from_value(index).map_err(Error::data)?;
+        if self.files.contains_key(CALLBACKS) {
+            driver.load_tensors(&self.read(CALLBACKS)?)?;
+        }
         let kept_weights = self.files.contains_key(KEPT).then(|| self.read(KEPT)).transpose()?;
         let files = TensorFiles::new(self.take(WEIGHTS), self.take(OPTIMIZER))?;
         Ok(Saved { config, listing, driver, logs, kept_weights, checkpoint: Checkpoint::new(state, files) })

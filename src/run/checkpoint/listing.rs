@@ -1,6 +1,5 @@
 //! The list of the training files. It is saved once, under its own hash, for all checkpoints that share it.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufReader, Write};
 use std::path::{Path, PathBuf};
@@ -66,16 +65,7 @@ impl Listing {
         let Some(before) = self.read() else {
             return format!("the files or columns have changed, and their list in {LISTINGS:?} is lost");
         };
-        let before = by_relative_path(before.iter());
-        let after: Vec<_> = now.records().collect();
-        let after = by_relative_path(after.iter());
-        let added =
-            after.keys().filter(|name| !before.contains_key(*name)).map(|name| format!("{name:?} was added"));
-        let others = before.iter().filter_map(|(name, old)| match after.get(name) {
-            None => Some(format!("{name:?} was removed")),
-            Some(new) => (new != old).then(|| format!("{name:?} was rewritten")),
-        });
-        let changes: Vec<_> = added.chain(others).collect();
+        let changes = FileRecord::changes(&before, &now.records().collect::<Vec<_>>());
         match changes.len() {
             0 => "the columns to read, or the way to read them, have changed".to_owned(),
             1..=3 => {
@@ -88,13 +78,4 @@ impl Listing {
             ),
         }
     }
-}
-
-/// Returns each file's fingerprint by its path below the files' common directory, since the mount point may differ.
-fn by_relative_path<'a>(files: impl Iterator<Item = &'a FileRecord> + Clone) -> BTreeMap<&'a Path, &'a str> {
-    let paths = || files.clone().map(|file| Path::new(&file.path));
-    let mut above = paths().next().into_iter().flat_map(|first| first.ancestors().skip(1));
-    let root = above.find(|root| paths().all(|path| path.starts_with(root))).unwrap_or(Path::new(""));
-    let relative = paths().map(|path| path.strip_prefix(root).unwrap_or(path));
-    relative.zip(files.clone().map(|file| file.fingerprint.as_str())).collect()
 }

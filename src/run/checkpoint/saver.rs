@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 use bytes::Bytes;
 use crossbeam_channel::{Receiver, Sender, bounded};
 
-use super::format::{Checksums, FORMAT, INDEX, Index, KEPT, OPTIMIZER, WEIGHTS};
+use super::format::{CALLBACKS, Checksums, FORMAT, INDEX, Index, KEPT, OPTIMIZER, WEIGHTS};
 use super::listing;
 use super::mirror::{Mirror, Newest};
 use super::resume_config::ResumeConfig;
@@ -163,6 +163,7 @@ impl Writer {
         let mut files = vec![(INDEX, Content::Pieces(vec![encoded.into()]))];
         files.extend([WEIGHTS, OPTIMIZER].into_iter().zip(tensors));
         files.extend(kept_weights.map(|kept| (KEPT, Content::Pieces(vec![kept]))));
+        files.extend(index.driver.encode_tensors()?.map(|pieces| (CALLBACKS, Content::Pieces(pieces))));
 
         let mut newest = self.newest.lock().unwrap();
         let (folder, checksums) = self.store.save(steps, files, &self.listed.1)?;

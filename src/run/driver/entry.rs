@@ -1,9 +1,9 @@
 //! Where a trainer starts to run.
 
 use super::{inference, training};
-use crate::Result;
 use crate::nn::weights_file;
 use crate::run::api::{Flags, Report, Trainer};
+use crate::{Error, Result};
 
 impl Trainer {
     /// Trains on a [`Cluster`](crate::Cluster), or as the command line's [`Flags`] say.
@@ -15,6 +15,11 @@ impl Trainer {
 }
 
 fn run(trainer: Trainer, mut flags: Flags) -> Result<Report> {
+    if trainer.wiring.is_by_hand() && trainer.phases.len() > 1 {
+        return Err(Error::settings(
+            "a dataflow that is wired by hand has one phase; start another run with --init-weights",
+        ));
+    }
     let _watched = flags.cluster.watch_process()?;
     flags.cluster.quiet = trainer.quiet;
     let mut trainer = flags.apply_to(trainer);

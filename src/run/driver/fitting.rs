@@ -36,9 +36,9 @@ pub(super) fn fit(
             if fitted.has(fit) && (at < start.phases_begun() || !fit.indexes()) {
                 continue;
             }
-            let spec =
-                DataflowSpec::new(one_pass(&plans.training, &Purpose::Fit), Purpose::Fit, fitted.clone());
-            let split = spec.plan.settings.validation_split.filter(|_| !fit.includes_split);
+            let mut pass = one_pass(&plans.training, &Purpose::Fit);
+            pass.settings.validation_split.take_if(|_| fit.includes_split);
+            let spec = DataflowSpec::new(pass, Purpose::Fit, fitted.clone());
             let total = Rc::new(RefCell::new(FitSummary::default()));
             let dataflow = worker.next_dataflow_index();
             worker.dataflow::<u64, _, _>(|scope| {
@@ -46,12 +46,7 @@ pub(super) fn fit(
                     scope,
                     spec,
                     Box::new(|flow| {
-                        summarise(
-                            phase.pipeline.wire(flow, split, Some(stage)),
-                            flow,
-                            fit.clone(),
-                            total.clone(),
-                        )
+                        summarise(phase.pipeline.wire(flow, Some(stage)), flow, fit.clone(), total.clone())
                     }),
                 );
             });

@@ -21,7 +21,7 @@ pub(super) fn prepare(
     fitted: &Arc<Fitted>,
 ) -> Result<Vec<String>> {
     let mut warnings = Vec::new();
-    if plan.shares().is_some_and(|shares| shares.counts_tokens) {
+    if plan.shares().is_some_and(|shares| shares.counts_tokens) && pipeline.pack_stage().is_some() {
         let mut counts = TokenCounts::new(plan);
         while let blocks @ [_, ..] = &counts.next_blocks()[..] {
             counts.counted.extend(count(worker, pipeline, plan, fitted, blocks)?);
@@ -40,7 +40,6 @@ fn count(
 ) -> Result<BTreeMap<u32, u64>> {
     let context = WorkerContext::of(worker);
     let pass = Plan { selection: Selection::Only(blocks.into()), ..one_pass(plan, &Purpose::Fit) };
-    let split = pass.settings.validation_split;
     let own = Arc::new(Mutex::new(BTreeMap::new()));
     let dataflow = worker.next_dataflow_index();
     worker.dataflow::<u64, _, _>(|scope| {
@@ -48,9 +47,7 @@ fn count(
         build_dataflow(
             scope,
             spec,
-            Box::new(|flow| {
-                count_tokens(pipeline.wire(flow, split, pipeline.pack_stage()), flow, own.clone())
-            }),
+            Box::new(|flow| count_tokens(pipeline.wire(flow, pipeline.pack_stage()), flow, own.clone())),
         );
     });
     context.run_to_end(worker, dataflow)?;

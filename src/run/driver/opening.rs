@@ -132,6 +132,10 @@ impl Start {
                 schema.columns = manifest.column_names();
             }
             schema.earlier_classes = manifest.classes().unwrap_or(schema.earlier_classes);
+            // A phase loads its tables when it begins, which is too late to find a wrong path.
+            for join in phase.pipeline.joins().filter(|_| at > first) {
+                join.open().map_err(|error| in_phase(join.blame(error)))?;
+            }
             plans.push(PhasePlans::open(phase, manifest).map_err(in_phase)?);
         }
         let mut warnings = self.check_resume(trainer, &mut plans)?;

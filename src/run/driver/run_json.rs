@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::plans::PhasePlans;
 use super::worker_loop::WorkerLoop;
-use crate::data::Manifest;
+use crate::data::{JoinRecord, Manifest};
 use crate::device::LIBTORCH_VERSION;
 use crate::error::without_secrets;
 use crate::nn::Weights;
@@ -21,6 +21,9 @@ pub(super) struct RunJson<'a> {
     cluster: Value,
     open_seconds: f64,
     manifest: &'a Manifest,
+    /// The tables of the phase in which this start begins.
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    joins: &'a [JoinRecord],
     earlier_phases: Vec<PhaseJson<'a>>,
 }
 
@@ -52,6 +55,7 @@ pub(super) fn run_json<'a>(workers: &'a WorkerLoop, open_seconds: f64) -> RunJso
         }),
         open_seconds,
         manifest,
+        joins: &workers.training.state.joins,
         earlier_phases: phases,
     }
 }

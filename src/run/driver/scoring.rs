@@ -87,7 +87,6 @@ pub(super) fn score(
     predictions: Option<PredictionFiles>,
 ) -> Result<(Evaluation, Weights)> {
     let totals = Rc::new(RefCell::new(ScoreTotals { predictions, ..ScoreTotals::default() }));
-    let split = spec.plan.settings.validation_split;
     let dataflow = worker.next_dataflow_index();
     let weights = worker.dataflow::<u64, _, _>(|scope| {
         let sums = totals.clone();
@@ -95,7 +94,7 @@ pub(super) fn score(
             scope,
             spec,
             Box::new(|flow| {
-                let model = (trainer.model)(trainer.phases[phase].pipeline.wire(flow, split, None), flow);
+                let model = trainer.wire(phase, flow);
                 let weights = model.context.weights.clone();
                 model.score(flow, move |scores| sums.borrow_mut().add(scores, &weights))
             }),

@@ -19,7 +19,7 @@ use crate::data::{FileRecord, Fitted, Manifest};
 use crate::nn::Weights;
 use crate::operators::{Allreduce, Command, Control, Dataflow, Event, StateReader, build_dataflow};
 use crate::panics::catch;
-use crate::plan::{DataflowSpec, Plan, Purpose, Restore};
+use crate::plan::{DataflowSpec, JoinTables, Plan, Purpose, Restore};
 use crate::run::api::{Report, Trainer};
 use crate::run::output::Recorder;
 use crate::state::{Epoch, Evaluation, PhaseStart, Snapshot, StateDestination, StateShard, TrainState};
@@ -89,6 +89,7 @@ pub(super) struct TrainingDataflow {
     pub(super) control: Rc<Control>,
     pub(super) weights: Weights,
     pub(super) state: StateReader,
+    join_tables: JoinTables,
     index: usize,
 }
 
@@ -97,6 +98,7 @@ impl TrainingDataflow {
     fn spec(&self, plan: Plan, purpose: Purpose, fitted: &Arc<Fitted>) -> DataflowSpec {
         DataflowSpec {
             weights: Some(self.weights.clone()),
+            join_tables: self.join_tables.clone(),
             ..DataflowSpec::new(plan, purpose, fitted.clone())
         }
     }
@@ -106,20 +108,19 @@ impl TrainingDataflow {
         let plan = spec.plan.clone();
         let phase_start = spec.phase_start;
         let is_resumed = spec.checkpoint().is_some();
-        let phase = &trainer.phases[phase_start.phase as usize];
-        let split = plan.settings.validation_split;
+        let phase = phase_start.phase as usize;
+        let join_tables = spec.join_tables.clone();
         let index = worker.next_dataflow_index();
         worker.dataflow::<u64, _, _>(|scope| {
             let Dataflow { weights, control, state, .. } = build_dataflow(
                 scope,
                 DataflowSpec { has_driver: true, ..spec },
                 Box::new(|flow| {
-                    (trainer.model)(phase.pipeline.wire(flow, split, None), flow)
-                        .allreduce(flow, phase.recipe.clone())
+                    trainer.wire(phase, flow).allreduce(flow, trainer.phases[phase].recipe.clone())
                 }),
             );
             let weights = weights.expect("a trainer has a model");
-            Self { plan, phase_start, is_resumed, control, weights, state, index }
+            Self { plan, phase_start, is_resumed, control, weights, state, join_tables, index }
         })
     }
 }
@@ -260,6 +261,7 @@ impl<'a> WorkerLoop<'a> {
                 self.change_files(manifest)?;
             }
             WorkerCommand::BeginPhase(start) => {
+                self.training.join_tables.lock().unwrap().clear();
                 self.rebuild(self.plans[start.phase as usize].training.clone(), *start, None);
             }
             WorkerCommand::Exit(_) => {}

@@ -86,7 +86,7 @@ impl Display {
         self.epochs = start.epoch..plan.settings.end_epoch(start);
         self.last_step = plan.settings.last_step(start);
         self.epoch_rows = plan.rows();
-        self.estimates_rows = plan.settings.packing.is_some() || plan.shares().is_some();
+        self.estimates_rows = plan.settings.packing.is_some() || !plan.reads_all_blocks();
         self.rows = 0;
         self.tokens = 0;
         self.started = Instant::now();

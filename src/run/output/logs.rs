@@ -100,6 +100,11 @@ impl Logs {
         if let Some(scale) = step.loss_scale {
             line["loss_scale"] = json!(scale);
         }
+        if !step.scalars.is_empty() {
+            line["scalars"] = by_name(&step.scalars);
+            let scalars = step.scalars.iter().map(|(name, value)| (&name[..], *value));
+            self.tensorboard.add("scalars", step.step, scalars, &[])?;
+        }
         if step.skipped {
             line["skipped"] = json!(true);
         }

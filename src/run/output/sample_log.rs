@@ -28,7 +28,7 @@ pub(super) struct SampleLog {
     pub(super) index: Log,
     /// The columns are the epoch, the step, the position and the id.
     columns: [Vec<u64>; 4],
-    /// Each sample's source rows. It is empty unless the data is packed or mixed.
+    /// Each sample's source rows. It is empty while all samples are source rows themselves.
     source_rows: Vec<Vec<[u64; 3]>>,
     /// The files that may not be on the disk yet.
     pub(super) unsynced: Vec<PathBuf>,
@@ -79,12 +79,15 @@ impl SampleLog {
     }
 
     pub(super) fn add(&mut self, step: &Step) -> Result<()> {
-        // A file has the same columns throughout, and a new phase may have others.
-        if step.source_rows.is_empty() != self.source_rows.is_empty() {
-            self.flush()?;
-        }
-        self.source_rows.extend_from_slice(&step.source_rows);
         let [epochs, steps, positions, ids] = &mut self.columns;
+        // A file has the same columns throughout, so beside other samples a source row names itself.
+        let itself = |&id: &u64| vec![[id, 0, 0]];
+        if !step.source_rows.is_empty() {
+            self.source_rows.extend(ids[self.source_rows.len()..].iter().map(itself));
+            self.source_rows.extend_from_slice(&step.source_rows);
+        } else if !self.source_rows.is_empty() {
+            self.source_rows.extend(step.sample_ids.iter().map(itself));
+        }
         epochs.extend(repeat_n(step.epoch, step.sample_ids.len()));
         steps.extend(repeat_n(step.step, step.sample_ids.len()));
         positions.extend((step.position..).take(step.sample_ids.len()));

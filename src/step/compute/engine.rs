@@ -1,5 +1,6 @@
 //! A whole step on one worker: the passes, then the update, and both again if the gradient is of no use.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -7,7 +8,7 @@ use arrow::array::RecordBatch;
 use crossbeam_channel::bounded;
 
 use super::input::StepInput;
-use super::scheduler::{Attempt, Resources, Retries, RoundMessage};
+use super::scheduler::{Attempt, Reports, Resources, Retries, RoundMessage};
 use super::threads::ComputeThreads;
 use crate::audit::Ledger;
 use crate::data::DeviceBatch;
@@ -27,6 +28,8 @@ pub(crate) struct StepOutput {
     pub(crate) outcome: Outcome,
     pub(crate) compute: Duration,
     pub(crate) communication: Duration,
+    /// What this worker's micro-batches have reported. It is empty if there were none.
+    pub(crate) reports: Reports,
     last_round: Arc<Vec<RoundMessage>>,
 }
 
@@ -38,12 +41,13 @@ impl StepOutput {
 }
 
 impl Engine {
-    /// Without an `updater`, the model is only applied.
+    /// Without an `updater`, the model is only applied. Steps hand on the model's reports of the `wanted` names.
     pub(crate) fn new(
         context: StepContext,
         spec: &DataflowSpec,
         ledger: Ledger,
         updater: Option<Arc<Mutex<Updater>>>,
+        wanted_reports: BTreeSet<String>,
     ) -> Result<Self> {
         let context = Arc::new(context);
         let intra_op_threads = spec.plan.settings.threads(context.group.topology.workers_on_host);
@@ -51,7 +55,10 @@ impl Engine {
             threads: ComputeThreads::new(context.clone(), intra_op_threads)?,
             activity: context.worker.activity("the model"),
             context,
+            stages: updater.as_ref().map(|updater| updater.lock().unwrap().stages.clone()),
             updater,
+            wanted_reports,
+            reports: Mutex::default(),
             purpose: spec.purpose.clone(),
             logs_samples: spec.plan.settings.log_samples,
             is_count_fixed: spec.plan.settings.micro_batches.is_some(),
@@ -101,6 +108,7 @@ fn run_step(resources: &Arc<Resources>, mut input: StepInput, replica: &mut Repl
         if let Some(updater) = &resources.updater {
             updater.lock().unwrap().begin(&input.ranks)?;
         }
+        resources.reports.lock().unwrap().clear();
         let last_round = Attempt::run(resources, &input, retries, replica)?;
         let summaries = RoundMessage::summaries(&last_round);
         let Some(updater) = &resources.updater else {
@@ -125,6 +133,7 @@ fn run_step(resources: &Arc<Resources>, mut input: StepInput, replica: &mut Repl
         outcome,
         compute: started.elapsed().saturating_sub(communication),
         communication,
+        reports: std::mem::take(&mut resources.reports.lock().unwrap()),
         last_round,
     })
 }

@@ -18,5 +18,7 @@ pub(crate) struct StepInput {
 pub(crate) struct LocalMicroBatch {
     /// The micro-batch's index among all of the step's.
     pub(crate) index: usize,
+    /// The rows of the micro-batches before it.
+    pub(crate) offset: u64,
     pub(crate) samples: Samples,
 }

@@ -16,6 +16,7 @@ use crate::{Error, Result};
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Request {
     Sum(SumTag, HostTensor),
+    Gather(SumTag, HostTensor),
     Counts(Counts),
     /// The micro-batch has finished.
     Done,
@@ -31,7 +32,7 @@ pub(super) struct Reply {
 pub(super) fn reply_to(requests: &[&Request]) -> Result<Option<Reply>> {
     match add_counts(requests) {
         Some(reply) => Ok(Some(reply)),
-        None => add_tensors(requests),
+        None => combine_tensors(requests),
     }
 }
 
@@ -48,31 +49,43 @@ fn add_counts(requests: &[&Request]) -> Option<Reply> {
     (!recipients.is_empty()).then_some(Reply { result: Request::Counts(totals), recipients })
 }
 
-fn add_tensors(requests: &[&Request]) -> Result<Option<Reply>> {
+fn combine_tensors(requests: &[&Request]) -> Result<Option<Reply>> {
     let first = requests[0];
-    let mut addends = Vec::new();
+    let mut others = Vec::new();
     for (micro_batch, request) in requests.iter().enumerate().skip(1) {
         match (first, request) {
             (Request::Done, Request::Done) => {}
             (Request::Sum(tag, tensor), Request::Sum(other, addend))
                 if tag == other && tensor.numel() == addend.numel() =>
             {
-                addends.push(addend);
+                others.push(addend);
+            }
+            (Request::Gather(tag, tensor), Request::Gather(other, part))
+                if tag == other && tensor.has_rows_like(part) =>
+            {
+                others.push(part);
             }
             _ => {
                 return Err(Error::user(format!(
                     "micro-batch 0 {first}, but micro-batch {micro_batch} {request}; all must run the same \
-                     global sums and BatchNorm layers in the same order, whatever their rows"
+                     global sums, all-gathers and BatchNorm layers in the same order, whatever their rows"
                 )));
             }
         }
     }
-    let Request::Sum(tag, tensor) = first else { return Ok(None) };
-    let mut total = tensor.to_tensor()?;
-    for addend in addends {
-        let _ = total.f_add_(&addend.to_tensor()?.f_view_as(&total)?)?;
-    }
-    let result = Request::Sum(*tag, HostTensor::copy_of(&total)?);
+    let result = match first {
+        Request::Sum(tag, tensor) => {
+            let mut total = tensor.to_tensor()?;
+            for addend in others {
+                let _ = total.f_add_(&addend.to_tensor()?.f_view_as(&total)?)?;
+            }
+            Request::Sum(*tag, HostTensor::copy_of(&total)?)
+        }
+        Request::Gather(tag, tensor) => {
+            Request::Gather(*tag, HostTensor::concat(&[vec![tensor], others].concat()))
+        }
+        Request::Counts(_) | Request::Done => return Ok(None),
+    };
     Ok(Some(Reply { result, recipients: (0..requests.len()).collect() }))
 }
 
@@ -82,6 +95,9 @@ impl fmt::Display for Request {
             Self::Sum(SumTag { ordinal, backward }, tensor) => {
                 let pass = if *backward { "backward" } else { "forward" };
                 write!(formatter, "is at global sum {ordinal} ({pass}, {})", counted(tensor.numel(), "value"))
+            }
+            Self::Gather(SumTag { ordinal, .. }, tensor) => {
+                write!(formatter, "is at all-gather {ordinal} ({})", tensor.describe())
             }
             Self::Counts(_) => formatter.write_str("is at the end of its forward pass"),
             Self::Done => formatter.write_str("has finished"),

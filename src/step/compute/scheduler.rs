@@ -4,7 +4,7 @@
 //! without global sums it holds the activations of only one micro-batch. When none can run, the worker holds
 //! a round with the others, which is an all-gather of what each waits for. The last round brings the summaries.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex};
 
 use crossbeam_channel::{Sender, bounded};
@@ -17,19 +17,27 @@ use super::threads::ComputeThreads;
 use crate::audit::Ledger;
 use crate::cluster::{Activity, HostTensor};
 use crate::data::Manifest;
-use crate::nn::{Counts, MicroBatch, Peers, Position, Replica, SumTag};
+use crate::nn::micro_batch::Reported;
+use crate::nn::{Counts, Gradient, MicroBatch, Outcome, Peers, Position, Replica, SumTag};
 use crate::panics::catch;
 use crate::plan::Purpose;
 use crate::step::context::StepContext;
-use crate::step::reduce::Updater;
+use crate::step::reduce::{GradientStages, Updater};
 use crate::step::summary::{StepInfo, Summary, Votes};
 use crate::{Error, Result};
+
+/// What the model has reported, by name.
+pub(crate) type Reports = BTreeMap<String, Vec<Reported>>;
 
 /// What all of a worker's attempts use.
 pub(super) struct Resources {
     pub(super) context: Arc<StepContext>,
     pub(super) threads: Arc<ComputeThreads>,
     pub(super) updater: Option<Arc<Mutex<Updater>>>,
+    pub(super) stages: Option<Arc<GradientStages>>,
+    pub(super) wanted_reports: BTreeSet<String>,
+    /// The reports of the attempt that is running.
+    pub(super) reports: Mutex<Reports>,
     pub(super) purpose: Purpose,
     pub(super) logs_samples: bool,
     /// Whether the number of micro-batches is set.
@@ -103,15 +111,12 @@ impl Attempt {
             summary.sample_ids =
                 input.micro_batches.iter().map(|one| (one.index, one.samples.ids().to_vec())).collect();
         }
-        for LocalMicroBatch { index, samples } in &input.micro_batches {
-            if !samples.is_packed()
-                && (!resources.logs_samples || resources.manifest.source.shares().is_none())
-            {
-                continue;
+        for LocalMicroBatch { index, samples, .. } in &input.micro_batches {
+            if samples.is_packed() || (resources.logs_samples && !samples.are_source_rows()) {
+                let source_rows = samples.source_rows()?;
+                summary.tokens += source_rows.iter().flatten().map(|[.., tokens]| tokens).sum::<u64>();
+                summary.source_rows.extend(resources.logs_samples.then_some((*index, source_rows)));
             }
-            let source_rows = samples.source_rows()?;
-            summary.tokens += source_rows.iter().flatten().map(|[.., tokens]| tokens).sum::<u64>();
-            summary.source_rows.extend(resources.logs_samples.then_some((*index, source_rows)));
         }
         let queues = Queues {
             summary,
@@ -146,7 +151,7 @@ impl Attempt {
     fn run_one(
         self: &Arc<Self>,
         replica: &mut Replica,
-        LocalMicroBatch { index, samples }: LocalMicroBatch,
+        LocalMicroBatch { index, offset, samples }: LocalMicroBatch,
     ) -> Result<()> {
         let Resources { context, updater, purpose, ledger, activity, is_count_fixed, .. } = &*self.resources;
         activity.begin();
@@ -154,22 +159,23 @@ impl Attempt {
         let position = Position {
             step: self.info.step(),
             index,
+            offset,
             batch_rows: self.info.rows,
             is_count_fixed: *is_count_fixed,
         };
         let batch = MicroBatch::new(samples, position, peers);
-        // Without a set count, each worker has one micro-batch, and deferring would save no memory.
-        let may_defer = *is_count_fixed && !self.retries.needs_counts;
+        let mut scalars = Vec::new();
         let outcome = match (updater, purpose) {
-            (Some(updater), _) => replica.train(
-                &batch,
-                self.info.loss_scale().unwrap_or(1.0),
-                may_defer,
-                |parameter, gradient| updater.lock().unwrap().add(index, parameter, gradient),
-            ),
+            (Some(updater), _) => self.train(replica, &batch, &mut scalars, |parameter, gradient| {
+                updater.lock().unwrap().add(index, parameter, gradient)
+            }),
             (None, Purpose::Predict { keys }) => replica.apply(&batch, Some(keys)),
             (None, _) => replica.apply(&batch, None),
         }?;
+        for name in &self.resources.wanted_reports {
+            let reported = batch.reported(name)?;
+            self.resources.reports.lock().unwrap().entry(name.clone()).or_default().extend(reported);
+        }
         if context.group.topology.process == 0 {
             batch.warnings.take().into_iter().for_each(|warning| context.worker.warnings.raise(warning));
         }
@@ -184,11 +190,42 @@ impl Attempt {
                 summary.buffers = replica.changed_buffers()?;
             }
         }
+        summary.scalars.extend(Some((index, scalars)).filter(|(_, scalars)| !scalars.is_empty()));
         summary.heads.push((index, outcome.heads));
         summary.observations.extend(outcome.observation.map(|one| (index, one)));
         requests.insert(index, Request::Done);
         activity.end();
         Ok(())
+    }
+
+    /// Runs both passes. The gradients leave as they are made, unless a stage needs all of them first.
+    fn train(
+        &self,
+        replica: &mut Replica,
+        batch: &MicroBatch,
+        scalars: &mut Vec<(String, f64)>,
+        mut deliver: impl FnMut(usize, Option<Gradient>) -> Result<()>,
+    ) -> Result<Outcome> {
+        let loss_scale = self.info.loss_scale().unwrap_or(1.0);
+        let Some(stages) = self.resources.stages.as_ref().filter(|stages| stages.take_micro_batches()) else {
+            // Without a set count, each worker has one micro-batch, and deferring would save no memory.
+            let may_defer = self.resources.is_count_fixed && !self.retries.needs_counts;
+            return replica.train(batch, loss_scale, may_defer, deliver);
+        };
+        let mut gradients = BTreeMap::new();
+        let outcome = replica.train(batch, loss_scale, false, |parameter, gradient| match gradient {
+            Some(gradient) => {
+                gradients.insert(parameter, gradient);
+                Ok(())
+            }
+            None => deliver(parameter, None),
+        })?;
+        *scalars = stages.run_on_micro_batch(&mut gradients, batch, &self.info)?;
+        gradients
+            .into_iter()
+            .rev()
+            .try_for_each(|(parameter, gradient)| deliver(parameter, Some(gradient)))?;
+        Ok(outcome)
     }
 
     fn locate(&self, error: Error) -> Error {
@@ -278,18 +315,22 @@ impl OtherMicroBatches {
         activity.begin();
         Ok(result)
     }
+
+    fn request_tensor(&self, request: Request) -> Result<Tensor> {
+        match self.request(request)? {
+            Request::Sum(_, tensor) | Request::Gather(_, tensor) => tensor.to_tensor(),
+            Request::Counts(_) | Request::Done => unreachable!("a reply has the form of its request"),
+        }
+    }
 }
 
 impl Peers for OtherMicroBatches {
-    fn sum(&self, tag: SumTag, values: Vec<f64>) -> Result<Vec<f64>> {
-        if self.is_alone() {
-            return Ok(values);
-        }
-        let part = HostTensor::copy_of(&Tensor::f_from_slice(&values)?)?;
-        let Request::Sum(_, total) = self.request(Request::Sum(tag, part))? else {
-            unreachable!("the reply to a sum is a sum")
-        };
-        Ok(Vec::try_from(total.to_tensor()?)?)
+    fn sum_tensors(&self, tag: SumTag, part: &Tensor) -> Result<Tensor> {
+        self.request_tensor(Request::Sum(tag, HostTensor::copy_of(part)?))
+    }
+
+    fn gather(&self, tag: SumTag, part: &Tensor) -> Result<Tensor> {
+        self.request_tensor(Request::Gather(tag, HostTensor::copy_of(part)?))
     }
 
     fn is_alone(&self) -> bool {

@@ -7,7 +7,9 @@ mod gpu;
 mod host;
 mod initial_state;
 mod reducer;
+mod stages;
 mod updater;
 
+pub(super) use stages::GradientStages;
 pub(crate) use updater::Updater;
 pub(super) use updater::Verdict;

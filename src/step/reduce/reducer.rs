@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use tch::Tensor;
 
+use super::stages::StageCall;
 use crate::nn::Gradient;
 use crate::optim::{Optimizer, ParameterUpdate, TensorUpdate};
 use crate::state::StateDestination;
@@ -21,6 +22,9 @@ pub(super) trait Reducer: Send {
 
     /// Notes that all backward passes are over. `used` tells for each worker which parameters it had a gradient for.
     fn end_backward(&mut self, used: &[&[bool]]) -> Result<()>;
+
+    /// Passes the summed gradient of each parameter that has a call through it, whole. A step may leave this out.
+    fn run_stages(&mut self, calls: &[Option<StageCall>]) -> Result<()>;
 
     /// Returns the norm of the summed gradient, which is the same on all workers. A step may leave this out.
     fn norm(&mut self) -> Result<f64>;
@@ -49,6 +53,7 @@ pub(super) struct UpdateRule<'a> {
     pub(super) learning_rate: f64,
     /// The factor on the gradient, which clips it and undoes the loss scale.
     pub(super) scale: f32,
+    pub(super) after_update: Option<StageCall<'a>>,
 }
 
 impl UpdateRule<'_> {
@@ -56,14 +61,16 @@ impl UpdateRule<'_> {
         Error::non_finite(format!("the gradient of {:?}", self.name))
     }
 
-    /// Updates tensors in place. They must be one whole parameter if the optimizer needs that.
+    /// Updates tensors in place. They must be one whole parameter if the optimizer or a stage needs that, or else the
+    /// `rows` of a table.
     pub(super) fn apply_to_tensors(
         &self,
         mut gradient: Tensor,
         weights: &mut Tensor,
         state: &mut [Tensor],
+        rows: Option<&Tensor>,
     ) -> Result<()> {
-        let Self { name, shape, ema, optimizer, count, learning_rate, scale } = *self;
+        let Self { name, shape, ema, optimizer, count, learning_rate, scale, after_update } = *self;
         if scale != 1.0 {
             let _ = gradient.f_mul_scalar_(f64::from(scale))?;
         }
@@ -96,6 +103,9 @@ impl UpdateRule<'_> {
                 count,
                 learning_rate,
             })?;
+        }
+        if let Some(changed) = after_update.map(|call| call.run(weights, rows)).transpose()?.flatten() {
+            weights.f_copy_(&changed)?;
         }
         if let Some(gain) = ema {
             let _ = average[0].f_lerp_(weights, gain)?;

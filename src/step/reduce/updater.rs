@@ -8,10 +8,11 @@ use super::gpu::GpuReducer;
 use super::host::HostReducer;
 use super::initial_state::InitialState;
 use super::reducer::{Reducer, SliceState, UpdateRule};
-use crate::cluster::{Activity, CommThread};
+use super::stages::GradientStages;
+use crate::cluster::{Activity, CommThread, ProcessGroup};
 use crate::data::Manifest;
 use crate::nn::{Gradient, Weights};
-use crate::optim::{Assignment, EMA, Recipe};
+use crate::optim::{Assignment, EMA, Recipe, StageKind};
 use crate::panics::catch;
 use crate::plan::DataflowSpec;
 use crate::state::{LossScale, StateDestination, StateSlice};
@@ -31,6 +32,8 @@ pub(in crate::step) enum Verdict {
 pub(crate) struct Updater {
     reducer: Box<dyn Reducer>,
     pub(crate) comm: Option<Arc<CommThread>>,
+    pub(in crate::step) stages: Arc<GradientStages>,
+    group: Arc<ProcessGroup>,
     recipe: Recipe,
     assignment: Assignment,
     /// How often each parameter has been updated.
@@ -51,7 +54,10 @@ impl Updater {
     pub(crate) fn new(context: &StepContext, spec: &DataflowSpec, recipe: Recipe) -> Result<Self> {
         let StepContext { worker, weights, .. } = context;
         recipe.check()?;
-        worker.group.check_equal(|| vec![("the optimizer".to_owned(), recipe.describe())])?;
+        worker.group.check_equal(|| {
+            let norms = recipe.log_norms.map(|steps| ("--log-norms".to_owned(), steps.to_string()));
+            [("the optimizer".to_owned(), recipe.describe())].into_iter().chain(norms).collect()
+        })?;
         let assignment = recipe.assign(weights)?;
         if worker.group.rank == 0 && spec.plan.settings.lr.is_some() && assignment.logged_group > 0 {
             worker.warnings.raise("--lr changes nothing, since no parameter uses the main optimizer; use Recipe::unfreeze in place of a group".to_owned());
@@ -77,6 +83,12 @@ impl Updater {
             reducer,
             comm,
             counts: initial.counts,
+            stages: Arc::new(GradientStages::new(
+                assignment.stages.clone(),
+                weights.clone(),
+                spec.plan.key(),
+            )),
+            group: context.group.clone(),
             recipe,
             assignment,
             used: vec![false; weights.parameters().len()],
@@ -112,6 +124,7 @@ impl Updater {
 
     pub(in crate::step) fn begin(&mut self, ranks: &[usize]) -> Result<()> {
         self.used.fill(false);
+        self.stages.forget_scalars();
         self.reducer.begin(ranks)
     }
 
@@ -144,9 +157,14 @@ impl Updater {
         let outcome = Outcome::before_update(summaries)
             .map_err(|error| error.within(format!("the model, step {step}")))?;
         let epoch = outcome.step.epoch;
-        let verdict = catch(|| self.decide(outcome, summaries, first_scale))
+        let mut verdict = catch(|| self.decide(outcome, summaries, first_scale))
             .map_err(|error| self.explain(error, summaries).within(format!("step {step} (epoch {epoch})")))?;
         self.reducer.finish()?;
+        if let Verdict::Done(outcome) = &mut verdict
+            && self.stages.follow_the_sum(step)
+        {
+            outcome.step.scalars.extend(self.stages.gather_scalars(&self.group)?);
+        }
         Ok(verdict)
     }
 
@@ -175,6 +193,13 @@ impl Updater {
             return self.reducer.norm().map(|_| Verdict::NeedsCounts);
         };
         let unscale = step.loss_scale.map_or(1.0, f64::recip) * correction;
+        if outcome.has_gradient && self.stages.follow_the_sum(step.step) {
+            let call = |at| {
+                self.stages.call(StageKind::Summed, at, info, unscale).filter(|_| is_used(summaries, at))
+            };
+            let calls: Vec<_> = (0..self.used.len()).map(call).collect();
+            self.activity.during(|| self.reducer.run_stages(&calls))?;
+        }
         if clip_norm.is_some() || skip_non_finite || info.scales_loss {
             let norm = self.reducer.norm()?;
             step.gradient_norm = Some(if outcome.has_gradient { norm * unscale } else { 0.0 });
@@ -210,7 +235,7 @@ impl Updater {
         let rules = parameters.map(|(at, ((parameter, &group), count))| {
             let optimizer = self.assignment.optimizers[at].as_deref()?;
             let scale = scale?;
-            if !summaries.iter().any(|summary| summary.used[at]) {
+            if !is_used(summaries, at) {
                 return None;
             }
             *count += 1;
@@ -222,6 +247,7 @@ impl Updater {
                 count: *count,
                 learning_rate: rates[group],
                 scale,
+                after_update: self.stages.call(StageKind::AfterUpdate, at, &summaries[0].info, 1.0),
             })
         });
         self.activity.during(|| self.reducer.update(&rules.collect::<Vec<_>>()))?;
@@ -246,4 +272,9 @@ impl Updater {
             _ => error,
         }
     }
+}
+
+/// Whether any worker has a gradient for a parameter.
+fn is_used(summaries: &[&Summary], parameter: usize) -> bool {
+    summaries.iter().any(|summary| summary.used[parameter])
 }

@@ -5,6 +5,7 @@ mod block_index;
 mod mixing;
 mod packing;
 mod random;
+mod sampling;
 mod windows;
 
 pub use batches::{BatchLayout, cut_by_length};
@@ -12,4 +13,5 @@ pub use block_index::BlockIndex;
 pub use mixing::{Draw, Quota, SourceBlocks, mixed_windows, quotas, ring_order};
 pub use packing::{Piece, best_fit, concatenate, emptiest};
 pub use random::{GOLDEN_RATIO, Key, MIXING, Rng, rng_state};
+pub use sampling::{DrawSlice, deal_draws};
 pub use windows::{SampleOrder, reader_of, rows_that_mix};

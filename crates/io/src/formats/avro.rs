@@ -3,6 +3,7 @@
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 
+use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
 use arrow::datatypes::SchemaRef;
 use arrow_avro::compression::CompressionCodec;
@@ -18,6 +19,7 @@ use crate::storage::Blob;
 
 /// Avro's blocks are joined until they have this size. It shapes the sample order, so it must not change.
 const GROUP_BYTES: u64 = 1 << 20;
+const SYNC_BYTES: usize = 16;
 
 pub(super) struct AvroFile {
     blob: Blob,
@@ -62,7 +64,7 @@ impl AvroFile {
         while start < blob.len() {
             let rows = count(&mut input)?;
             let len = count(&mut input)?;
-            let mut sync = [0; 16];
+            let mut sync = [0; SYNC_BYTES];
             let is_whole = rows.max(len) <= RECORD_BYTES
                 && input.seek_relative(len as i64).and_then(|()| input.read_exact(&mut sync)).is_ok();
             if !is_whole || sync != info.sync() {
@@ -76,6 +78,23 @@ impl AvroFile {
             start = end;
         }
         Ok(Self { fingerprint: blob.fingerprint()?, blob, header, schema, groups })
+    }
+
+    /// Decodes one block, of which `block` has all but the count.
+    ///
+    /// arrow-avro loops for ever if a block has bytes after its last row. So it is told of one more row, which it
+    /// tries to read only if there are such bytes.
+    fn decode(&self, columns: &[usize], rows: u64, block: &[u8]) -> Result<Option<RecordBatch>> {
+        let mut count = Vec::new();
+        prost::encoding::encode_varint(2 * (rows + 1), &mut count);
+        let builder =
+            ReaderBuilder::new().with_projection(columns.to_vec()).with_batch_size(rows.max(1) as usize);
+        let mut reader = builder.build(self.header.chain(&count[..]).chain(block)).map_err(broken)?;
+        let batch = reader.next().transpose().map_err(broken)?;
+        if batch.as_ref().map_or(0, RecordBatch::num_rows) as u64 != rows || reader.next().is_some() {
+            return Err(broken("a block has another number of rows than it states"));
+        }
+        Ok(batch)
     }
 }
 
@@ -102,13 +121,16 @@ impl Fragment for AvroFile {
         if columns.is_empty() {
             return Ok(Decoded::default());
         }
-        let blocks = self.blob.read(self.groups[group].0.clone())?;
-        let reader = ReaderBuilder::new()
-            .with_projection(columns.to_vec())
-            .build(Read::chain(&self.header[..], &blocks[..]));
-        let reader = reader.map_err(broken)?;
-        let schema = reader.schema();
-        let batches: Vec<_> = reader.collect::<Result<_, _>>().map_err(broken)?;
-        Ok(concat_batches(&schema, &batches)?.into_parts().1.into())
+        let bytes = self.blob.read(self.groups[group].0.clone())?;
+        let mut rest = &bytes[..];
+        let mut batches = Vec::new();
+        while !rest.is_empty() {
+            let rows = count(&mut rest)?;
+            let from_size = rest;
+            let len = count(&mut rest)? as usize + SYNC_BYTES;
+            rest = rest.get(len..).ok_or_else(|| broken("it is cut short"))?;
+            batches.extend(self.decode(columns, rows, &from_size[..from_size.len() - rest.len()])?);
+        }
+        Ok(concat_batches(&self.schema.project(columns)?.into(), &batches)?.into_parts().1.into())
     }
 }

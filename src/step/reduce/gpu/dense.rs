@@ -119,10 +119,12 @@ impl DenseParameters {
                 rule.map(|rule| (rule.count, std::ptr::from_ref(rule.optimizer).addr()))
             };
             let is_whole = |rule: &Option<UpdateRule>| {
-                rule.is_some_and(|rule| rule.optimizer.as_parameter_optimizer().is_some())
+                rule.is_some_and(|rule| {
+                    rule.after_update.is_some() || rule.optimizer.as_parameter_optimizer().is_some()
+                })
             };
-            for stretch in
-                rules[parameters.clone()].chunk_by(|left, right| kind(left) == kind(right) && !is_whole(left))
+            for stretch in rules[parameters.clone()]
+                .chunk_by(|left, right| kind(left) == kind(right) && !is_whole(left) && !is_whole(right))
             {
                 let floats = span(&self.ranges, &(first..first + stretch.len()));
                 first += stretch.len();
@@ -134,6 +136,7 @@ impl DenseParameters {
                     narrow(&self.gradient, floats.clone())?,
                     &mut narrow(&self.weights, floats)?,
                     &mut state,
+                    None,
                 )?;
             }
         }

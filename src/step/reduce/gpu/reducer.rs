@@ -14,6 +14,7 @@ use crate::state::StateDestination;
 use crate::step::context::StepContext;
 use crate::step::reduce::initial_state::InitialState;
 use crate::step::reduce::reducer::{Reducer, SliceState, UpdateRule};
+use crate::step::reduce::stages::StageCall;
 use crate::{Error, Result};
 
 pub(in crate::step::reduce) struct GpuReducer {
@@ -64,15 +65,27 @@ impl GpuReducer {
         Ok(())
     }
 
+    /// Returns a parameter's summed gradient, and for a table the ids of its rows.
+    fn summed(&self, parameter: usize) -> Result<Option<(Option<&Tensor>, Tensor)>> {
+        Ok(match self.tables.get(&parameter) {
+            Some(table) => table.summed.as_ref().map(|(ids, gradient)| (Some(ids), gradient.shallow_clone())),
+            None => Some((None, self.dense.gradient_of(parameter)?)),
+        })
+    }
+
+    fn measure_norm(&mut self) -> Result<()> {
+        let tables = self.tables.values().flat_map(|table| &table.summed).map(|(_, gradient)| gradient);
+        let norms =
+            tables.chain([&self.dense.gradient]).map(Tensor::f_norm).collect::<Result<Vec<_>, _>>()?;
+        self.norm = doubles(&Tensor::f_stack(&norms, 0)?)?.into_iter().fold(0.0, f64::hypot);
+        Ok(())
+    }
+
     /// Returns an error that names the first parameter whose gradient is not finite.
     fn non_finite_error(&self, rules: &[Option<UpdateRule>]) -> Result<Error> {
         for (parameter, rule) in rules.iter().enumerate().filter_map(|(at, rule)| Some((at, rule.as_ref()?)))
         {
-            let gradient = match self.tables.get(&parameter) {
-                Some(table) => table.summed.as_ref().map(|(_, gradient)| gradient.shallow_clone()),
-                None => Some(self.dense.gradient_of(parameter)?),
-            };
-            if let Some(gradient) = gradient
+            if let Some((_, gradient)) = self.summed(parameter)?
                 && !gradient.f_norm()?.f_double_value(&[])?.is_finite()
             {
                 return Ok(rule.non_finite());
@@ -122,13 +135,18 @@ impl Reducer for GpuReducer {
             }
             self.group.time_wait(|| comm.synchronize())?;
         }
-        let norms = gradients
-            .iter()
-            .chain([&self.dense.gradient])
-            .map(Tensor::f_norm)
-            .collect::<Result<Vec<_>, _>>()?;
-        self.norm = doubles(&Tensor::f_stack(&norms, 0)?)?.into_iter().fold(0.0, f64::hypot);
-        Ok(())
+        self.measure_norm()
+    }
+
+    fn run_stages(&mut self, calls: &[Option<StageCall>]) -> Result<()> {
+        for (parameter, call) in calls.iter().enumerate().filter_map(|(at, call)| Some((at, (*call)?))) {
+            if let Some((rows, mut gradient)) = self.summed(parameter)?
+                && let Some(changed) = call.run(&gradient, rows)?
+            {
+                gradient.f_copy_(&changed)?;
+            }
+        }
+        self.measure_norm()
     }
 
     /// All take worker 0's norm, since GPUs of different types may round differently.

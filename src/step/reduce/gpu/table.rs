@@ -18,6 +18,8 @@ pub(super) struct GpuTable {
     positions: Vec<u32>,
     /// The rows that any worker has looked up, and their gradient.
     pub(super) summed: Option<(Tensor, Tensor)>,
+    /// A stage gets the rows in ascending order.
+    sorts: bool,
 }
 
 impl GpuTable {
@@ -32,6 +34,7 @@ impl GpuTable {
             weights,
             uses: Vec::new(),
             summed: None,
+            sorts: initial.assignment.is_whole(parameter),
         })
     }
 
@@ -47,7 +50,11 @@ impl GpuTable {
         &mut self,
         all_ids: impl Iterator<Item = &'a u32>,
     ) -> Result<Option<Tensor>> {
-        let ids = distinct(&mut self.positions, all_ids);
+        let mut ids = distinct(&mut self.positions, all_ids);
+        if self.sorts {
+            ids.sort_unstable();
+            ids.iter().zip(0..).for_each(|(&id, position)| self.positions[id as usize] = position);
+        }
         let device = self.weights.device();
         let indices = |numbers: Vec<i64>| upload(Tensor::f_from_slice(&numbers)?, device);
         if ids.is_empty() {
@@ -70,7 +77,7 @@ impl GpuTable {
         let mut weights = self.weights.f_index_select(0, &ids)?;
         let mut state =
             self.state.iter().map(|entry| entry.f_index_select(0, &ids)).collect::<Result<Vec<_>, _>>()?;
-        rule.apply_to_tensors(gradient, &mut weights, &mut state)?;
+        rule.apply_to_tensors(gradient, &mut weights, &mut state, Some(&ids))?;
         for (table, rows) in self.state.iter_mut().zip(state).chain([(&mut self.weights, weights)]) {
             let _ = table.f_index_copy_(0, &ids, &rows)?;
         }

@@ -50,13 +50,12 @@ impl GradientBuffer {
         let world_size = workers * topology.processes;
         let flat = weights.flat();
         let parameters = weights.parameters();
+        let is_whole = |at: usize| parameters[at].table.is_none() && assignment.is_whole(at);
         let mut segments = Vec::new();
         let mut shards = vec![Vec::new(); parameters.len()];
         for (shard, edges) in (0..flat.shards()).map(|shard| (shard, flat.range(shard))) {
-            let dense = parameters
-                .iter()
-                .enumerate()
-                .filter(|(at, about)| about.table.is_none() && !assignment.is_whole(*at));
+            let dense =
+                parameters.iter().enumerate().filter(|(at, about)| about.table.is_none() && !is_whole(*at));
             let within = dense.filter_map(|(parameter, about)| {
                 let start = about.range.start.max(edges.start);
                 let end = about.range.end.min(edges.end);
@@ -70,9 +69,8 @@ impl GradientBuffer {
             segments.push(within.inspect(|segment| shards[segment.parameter].push(shard)).collect());
         }
         let mut owners: Vec<_> = (0..flat.shards()).map(|shard| shard % world_size).collect();
-        let mut whole: Vec<_> = (0..parameters.len())
-            .filter(|&at| assignment.is_whole(at) && !parameters[at].range.is_empty())
-            .collect();
+        let mut whole: Vec<_> =
+            (0..parameters.len()).filter(|&at| is_whole(at) && !parameters[at].range.is_empty()).collect();
         whole.sort_by_key(|&at| Reverse(parameters[at].range.len()));
         let mut loads = vec![0; world_size];
         for parameter in whole {

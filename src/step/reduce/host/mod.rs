@@ -9,7 +9,7 @@
 //!    one copy of the weights. It sends the shard to each other process, which receives it in place.
 //! 3. The step is over in a process when its workers have passed a barrier and all other shards have arrived.
 //!
-//! A parameter whose optimizer needs it whole is a shard of its own. Its new weights enter the buffer at that barrier.
+//! A parameter that its optimizer or a stage needs whole is a shard of its own. Its new weights enter the buffer at that barrier.
 
 mod gradient_buffer;
 mod reducer;

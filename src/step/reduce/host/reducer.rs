@@ -16,6 +16,7 @@ use crate::state::StateDestination;
 use crate::step::context::StepContext;
 use crate::step::reduce::initial_state::InitialState;
 use crate::step::reduce::reducer::{Reducer, SliceState, UpdateRule};
+use crate::step::reduce::stages::StageCall;
 
 pub(in crate::step::reduce) struct HostReducer {
     group: Arc<ProcessGroup>,
@@ -237,6 +238,23 @@ impl Reducer for HostReducer {
         Ok(())
     }
 
+    fn run_stages(&mut self, calls: &[Option<StageCall>]) -> Result<()> {
+        self.with_shards(|this, shards| -> Result<()> {
+            for shard in shards {
+                if let Some(call) = this.whole_parameter(shard.index).and_then(|parameter| calls[parameter]) {
+                    this.receive_gradients(shard)?;
+                    shard.run_stages(
+                        &this.gradients.segments[shard.index],
+                        &this.gradients.published(),
+                        call,
+                    )?;
+                }
+            }
+            Ok(())
+        })?;
+        self.tables.run_stages(&self.gradients, calls, &self.group)
+    }
+
     fn norm(&mut self) -> Result<f64> {
         let own = Mutex::new(self.tables.squares(&self.gradients.published())?);
         self.with_shards(|this, shards| {
@@ -278,7 +296,9 @@ impl Reducer for HostReducer {
             this.update_whole(whole, rules)
         })?;
         if self.tables_have_changed() {
-            let changed = Arc::new(self.tables.update(&self.gradients.published(), rules)?);
+            let mut changed = self.tables.update(&self.gradients.published(), rules)?;
+            self.tables.constrain(&mut changed, rules, &self.group)?;
+            let changed = Arc::new(changed);
             for process in self.group.other_processes() {
                 let changed = changed.clone();
                 let tag = self.tag(MessageKind::TableWeights, self.group.rank);
@@ -309,7 +329,11 @@ impl Reducer for HostReducer {
             self.gradients.clear();
             self.receive_weights(own)
         })?;
-        self.shards.iter_mut().for_each(|shard| shard.messages.clear());
+        for shard in &mut self.shards {
+            shard.messages.clear();
+            shard.staged = None;
+        }
+        self.tables.staged.clear();
         self.tables.messages.clear();
         self.updated.fill(false);
         self.attempt += 1;

@@ -1,15 +1,17 @@
 //! A shard of the flat buffer on the worker that owns it: its optimizer state, and its gradients.
 
 use bytes::Bytes;
+use tch::Tensor;
 
 use super::gradient_buffer::{Metadata, Published, Segment};
 use super::squares::SumOfSquares;
-use super::tree::TileSums;
+use super::tree::{self, TileSums};
 use crate::Result;
 use crate::cluster::Message;
 use crate::device::Floats;
 use crate::step::reduce::initial_state::InitialState;
 use crate::step::reduce::reducer::{SliceState, UpdateRule};
+use crate::step::reduce::stages::StageCall;
 
 pub(super) struct Shard {
     pub(super) index: usize,
@@ -18,6 +20,8 @@ pub(super) struct Shard {
     /// The processes whose gradients for this step have yet to be taken from the inbox.
     pub(super) senders: Vec<usize>,
     pub(super) messages: Vec<(Metadata, Message)>,
+    /// The gradient of a whole parameter, once stages have changed it in this step.
+    pub(super) staged: Option<Floats>,
 }
 
 impl Shard {
@@ -40,7 +44,7 @@ impl Shard {
         let shard = |index: usize| {
             let state =
                 segments[index].iter().filter_map(|segment| states[segment.parameter].next()).collect();
-            Self { index, state, senders: Vec::new(), messages: Vec::new() }
+            Self { index, state, senders: Vec::new(), messages: Vec::new(), staged: None }
         };
         Ok(indices.into_iter().map(shard).collect())
     }
@@ -48,6 +52,10 @@ impl Shard {
     /// Returns the squares of the summed gradient.
     pub(super) fn squares(&self, segments: &[Segment], published: &Published) -> SumOfSquares {
         let mut squares = SumOfSquares::default();
+        if let Some(staged) = &self.staged {
+            squares.add([&staged[..]]);
+            return squares;
+        }
         for addends in addends(&self.messages, segments, published) {
             let mut sums = TileSums::of(&addends);
             while let Some(tile) = sums.next_tile() {
@@ -75,6 +83,18 @@ impl Shard {
         Ok(())
     }
 
+    /// Passes the gradient of a shard that is one whole parameter through its stages.
+    pub(super) fn run_stages(
+        &mut self,
+        segments: &[Segment],
+        published: &Published,
+        call: StageCall,
+    ) -> Result<()> {
+        let gradient = tree::sum_whole(&addends(&self.messages, segments, published)[0]);
+        self.staged = call.run(&Tensor::f_from_slice(&gradient)?, None)?.map(Floats::new).transpose()?;
+        Ok(())
+    }
+
     /// Updates a shard that is one whole parameter, and returns its new weights.
     pub(super) fn update_whole(
         &mut self,
@@ -84,7 +104,11 @@ impl Shard {
         weights: &[f32],
     ) -> Result<Floats> {
         let messages = std::mem::take(&mut self.messages);
-        rule.apply_to_parameter(&addends(&messages, segments, published)[0], weights, &mut self.state[0])
+        let addends = match &self.staged {
+            Some(staged) => vec![(0, &staged[..])],
+            None => addends(&messages, segments, published).remove(0),
+        };
+        rule.apply_to_parameter(&addends, weights, &mut self.state[0])
     }
 
     pub(super) fn state(&self, segments: &[Segment]) -> impl Iterator<Item = SliceState> {

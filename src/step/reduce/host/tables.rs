@@ -5,17 +5,18 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use super::gradient_buffer::{PartialSums, Published};
+use super::gradient_buffer::{GradientBuffer, PartialSums, Published};
 use super::shard::slice_state;
 use super::squares::SumOfSquares;
 use super::tree;
 use crate::Result;
-use crate::cluster::{Message, MessageWriter, Tag};
+use crate::cluster::{Message, MessageWriter, ProcessGroup, Tag};
 use crate::device::for_each_in_parallel;
 use crate::nn::{Rows, RowsRef, Weights};
 use crate::panics::catch;
 use crate::step::reduce::initial_state::InitialState;
 use crate::step::reduce::reducer::{SliceState, UpdateRule};
+use crate::step::reduce::stages::StageCall;
 
 /// A table message's metadata: the table, the first micro-batch and the length of each list of rows in it.
 type Metadata = Vec<(usize, usize, usize)>;
@@ -27,6 +28,8 @@ pub(super) struct Tables {
     state: BTreeMap<usize, Vec<Vec<f32>>>,
     /// This step's gradients from other processes.
     pub(super) messages: Vec<Message>,
+    /// This step's gradients of the tables that have passed through stages.
+    pub(super) staged: BTreeMap<usize, Rows>,
 }
 
 /// The new weights of the rows that a step has changed, by table.
@@ -42,7 +45,7 @@ impl Tables {
         let state = tables
             .map(|(at, table)| Ok((at, initial.state(at, table.range(worker))?)))
             .collect::<Result<_>>()?;
-        Ok(Self { weights: weights.clone(), worker, state, messages: Vec::new() })
+        Ok(Self { weights: weights.clone(), worker, state, messages: Vec::new(), staged: BTreeMap::new() })
     }
 
     pub(super) fn parameters(&self) -> impl Iterator<Item = usize> + Clone {
@@ -78,16 +81,70 @@ impl Tables {
         }
     }
 
+    /// Passes each table's gradient through its stages. All workers must call it.
+    pub(super) fn run_stages(
+        &mut self,
+        gradients: &GradientBuffer,
+        calls: &[Option<StageCall>],
+        group: &ProcessGroup,
+    ) -> Result<()> {
+        for (table, call) in self.state.keys().filter_map(|&table| Some((table, calls[table]?))) {
+            // The lock must not be held while other workers are waited for.
+            let own =
+                addends(&self.weights, self.worker, &gradients.published(), &self.messages, &self.staged)?
+                    .get(&table)
+                    .map(|addends| tree::sum_rows(addends, &mut Rows::default()).to_rows());
+            let staged = self.run_on_all_rows(table, own.unwrap_or_default(), call, group)?;
+            self.staged.insert(table, staged);
+        }
+        Ok(())
+    }
+
+    /// Passes the rows that a step has changed through the stages after the update. All workers must call it.
+    pub(super) fn constrain(
+        &self,
+        changed: &mut Changed,
+        rules: &[Option<UpdateRule>],
+        group: &ProcessGroup,
+    ) -> Result<()> {
+        for (table, call) in self.parameters().filter_map(|table| Some((table, rules[table]?.after_update?)))
+        {
+            let own = changed.extract_if(.., |(other, _)| *other == table).next().unwrap_or_default().1;
+            let rows = self.run_on_all_rows(table, own, call, group)?;
+            self.write(table, self.worker, rows.borrowed());
+            changed.push((table, rows));
+        }
+        Ok(())
+    }
+
+    /// Every worker runs the stages on all workers' rows, so that they see the same whoever owns those, and keeps its own.
+    fn run_on_all_rows(
+        &self,
+        table: usize,
+        own: Rows,
+        call: StageCall,
+        group: &ProcessGroup,
+    ) -> Result<Rows> {
+        let mut all = Rows::default();
+        for part in group.all_gather(own)?.iter() {
+            all.ids.extend(&part.ids);
+            all.values.extend(&part.values);
+        }
+        call.run_on_rows(&mut all)?;
+        Ok(all.within(ids_of(&self.weights, table, self.worker)).to_rows())
+    }
+
     pub(super) fn squares(&self, published: &Published) -> Result<SumOfSquares> {
         let mut squares = SumOfSquares::default();
-        for addends in addends(&self.weights, self.worker, published, &self.messages)?.values() {
+        for addends in addends(&self.weights, self.worker, published, &self.messages, &self.staged)?.values()
+        {
             squares.add(tree::sum_rows(addends, &mut Rows::default()).iter().map(|(_, row)| row));
         }
         Ok(squares)
     }
 
     pub(super) fn update(&mut self, published: &Published, rules: &[Option<UpdateRule>]) -> Result<Changed> {
-        let addends = addends(&self.weights, self.worker, published, &self.messages)?;
+        let addends = addends(&self.weights, self.worker, published, &self.messages, &self.staged)?;
         let changed = Mutex::new(Vec::new());
         let tasks = self
             .state
@@ -107,15 +164,16 @@ impl Tables {
 
     /// Copies in the rows that `owner`, a worker of another process, has changed.
     pub(super) fn copy_in(&self, owner: usize, message: &Message) -> Result<()> {
-        for (table, _, rows) in read(&self.weights, message)? {
-            let first = ids_of(&self.weights, table, owner).start;
-            self.weights.flat_of(table).write(owner, |floats| {
-                rows.iter().for_each(|(id, row)| {
-                    floats[(id - first) * row.len()..][..row.len()].copy_from_slice(row)
-                });
-            });
-        }
+        read(&self.weights, message)?.for_each(|(table, _, rows)| self.write(table, owner, rows));
         Ok(())
+    }
+
+    fn write(&self, table: usize, owner: usize, rows: RowsRef) {
+        let first = ids_of(&self.weights, table, owner).start;
+        self.weights.flat_of(table).write(owner, |floats| {
+            rows.iter()
+                .for_each(|(id, row)| floats[(id - first) * row.len()..][..row.len()].copy_from_slice(row));
+        });
     }
 
     pub(super) fn state(&self) -> impl Iterator<Item = SliceState> {
@@ -157,6 +215,7 @@ fn addends<'a>(
     worker: usize,
     published: &'a Published,
     messages: &'a [Message],
+    staged: &'a BTreeMap<usize, Rows>,
 ) -> Result<BTreeMap<usize, Vec<(usize, RowsRef<'a>)>>> {
     let mut all = BTreeMap::<_, Vec<_>>::new();
     for (table, parts) in published
@@ -171,6 +230,7 @@ fn addends<'a>(
         read(weights, message)?
             .for_each(|(table, first, rows)| all.entry(table).or_default().push((first, rows)));
     }
+    all.extend(staged.iter().map(|(&table, rows)| (table, vec![(0, rows.borrowed())])));
     all.values_mut().for_each(|addends| addends.sort_by_key(|(first, _)| *first));
     Ok(all)
 }

@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::tree::{Addends, TILE, TileSums};
+use super::tree::{Addends, TILE, TileSums, sum_whole};
 use crate::Result;
 use crate::device::{Floats, all_finite};
 use crate::nn::{Rows, RowsRef};
@@ -28,11 +28,8 @@ impl UpdateRule<'_> {
         let gradient = if scale == 1.0 { gradient } else { scaled };
         let (state, average) = state.split_at_mut(state.len() - usize::from(ema.is_some()));
         optimizer.update(Update { weights, gradient, state, count, learning_rate });
-        if let Some(gain) = ema.map(|gain| gain as f32) {
-            average[0]
-                .iter_mut()
-                .zip(weights)
-                .for_each(|(average, weight)| *average += (*weight - *average) * gain);
+        if let Some(gain) = ema {
+            move_average(average[0], weights, gain);
         }
         Ok(())
     }
@@ -64,22 +61,40 @@ impl UpdateRule<'_> {
         weights: &[f32],
         state: &mut [Vec<f32>],
     ) -> Result<Floats> {
-        let mut gradient = Vec::with_capacity(weights.len());
-        let mut sums = TileSums::of(addends);
-        while let Some(tile) = sums.next_tile() {
-            gradient.extend_from_slice(tile);
+        if self.optimizer.as_parameter_optimizer().is_none() {
+            return self.apply_to_staged(addends, weights.to_vec(), state);
         }
+        let gradient = sum_whole(addends);
         if !all_finite(&gradient) {
             return Err(self.non_finite());
         }
         let mut weights = Tensor::f_from_slice(weights)?;
         let mut entries =
             state.iter().map(|entry| Tensor::f_from_slice(entry)).collect::<Result<Vec<_>, _>>()?;
-        self.apply_to_tensors(Tensor::f_from_slice(&gradient)?, &mut weights, &mut entries)?;
+        self.apply_to_tensors(Tensor::f_from_slice(&gradient)?, &mut weights, &mut entries, None)?;
         for (entry, tensor) in state.iter_mut().zip(entries) {
             entry.copy_from_slice(&Floats::new(tensor)?);
         }
         Floats::new(weights)
+    }
+
+    /// Updates a parameter that is whole only for its stages. It rounds as the slices would, so a stage that only
+    /// looks changes nothing.
+    fn apply_to_staged(
+        &self,
+        addends: &Addends,
+        mut weights: Vec<f32>,
+        state: &mut [Vec<f32>],
+    ) -> Result<Floats> {
+        let (state, average) = state.split_at_mut(state.len() - usize::from(self.ema.is_some()));
+        Self { ema: None, ..*self }.apply_to_slice(addends, &mut weights, state)?;
+        let weights = Tensor::f_from_slice(&weights)?;
+        let changed = self.after_update.map(|call| call.run(&weights, None)).transpose()?.flatten();
+        let weights = Floats::new(changed.unwrap_or(weights))?;
+        if let Some(gain) = self.ema {
+            move_average(&mut average[0], &weights, gain);
+        }
+        Ok(weights)
     }
 
     /// `weights` and each entry of `state` hold a table's rows from `first` on. Returns the new rows.
@@ -120,4 +135,9 @@ impl UpdateRule<'_> {
         }
         Ok(Rows { ids: gradient.ids.to_vec(), values })
     }
+}
+
+fn move_average(average: &mut [f32], weights: &[f32], gain: f64) {
+    let gain = gain as f32;
+    average.iter_mut().zip(weights).for_each(|(average, weight)| *average += (*weight - *average) * gain);
 }

@@ -119,6 +119,16 @@ impl<'a> TileSums<'a> {
     }
 }
 
+/// Returns the sum of some addends in one piece.
+pub(super) fn sum_whole(addends: &Addends) -> Vec<f32> {
+    let mut sums = TileSums::of(addends);
+    let mut whole = Vec::with_capacity(sums.rest.len());
+    while let Some(tile) = sums.next_tile() {
+        whole.extend_from_slice(tile);
+    }
+    whole
+}
+
 /// Allocates what [`sum`] needs for a tile.
 fn scratch(addends: &Addends) -> Vec<f32> {
     let [(first, slice), .., (last, _)] = addends else { return Vec::new() };
@@ -217,12 +227,7 @@ mod tests {
         for len in [0, 1, TILE, 2 * TILE + 3] {
             let slice: Vec<_> = (0..len).map(|at| at as f32).collect();
             let addends = [0, 1, 2].map(|index| (index, &slice[..]));
-            let mut sums = TileSums::of(&addends);
-            let mut whole = Vec::<f32>::new();
-            while let Some(tile) = sums.next_tile() {
-                whole.extend(tile);
-            }
-            assert!(whole.into_iter().eq(slice.iter().map(|value| 3.0 * value)), "{len}");
+            assert!(sum_whole(&addends).into_iter().eq(slice.iter().map(|value| 3.0 * value)), "{len}");
         }
     }
 

@@ -28,15 +28,18 @@ pub(super) enum ColumnBuilder {
     Integer(Kind, Int64Builder),
     Float(Float64Builder),
     Boolean(BooleanBuilder),
-    Text(StringBuilder),
+    Text {
+        values: StringBuilder,
+        is_verbatim: bool,
+    },
 }
 
 impl ColumnBuilder {
-    pub(super) fn new(kind: Kind, rows: usize) -> Self {
+    pub(super) fn new(kind: Kind, rows: usize, is_verbatim: bool) -> Self {
         match kind {
             Kind::Float => Self::Float(Float64Builder::with_capacity(rows)),
             Kind::Boolean => Self::Boolean(BooleanBuilder::with_capacity(rows)),
-            Kind::Text => Self::Text(StringBuilder::with_capacity(rows, 0)),
+            Kind::Text => Self::Text { values: StringBuilder::with_capacity(rows, 0), is_verbatim },
             _ => Self::Integer(kind, Int64Builder::with_capacity(rows)),
         }
     }
@@ -46,7 +49,7 @@ impl ColumnBuilder {
             Self::Integer(_, values) => values.append_null(),
             Self::Float(values) => values.append_null(),
             Self::Boolean(values) => values.append_null(),
-            Self::Text(values) => values.append_null(),
+            Self::Text { values, .. } => values.append_null(),
         }
     }
 
@@ -76,11 +79,12 @@ impl ColumnBuilder {
                 "a number that a float holds",
             ),
             Self::Boolean(values) => (boolean(cell).map(|value| values.append_value(value)), "true or false"),
-            Self::Text(values) => {
+            Self::Text { values, is_verbatim } => {
                 let bytes = format.dialect.unescape(field);
                 let text = str::from_utf8(&bytes).ok();
                 let is_null = field.raw.is_empty() || field.raw == b"\\N";
-                values.append_option(text.map(to_nfc).filter(|_| !is_null));
+                let spelled = text.map(|text| if *is_verbatim { text.into() } else { to_nfc(text) });
+                values.append_option(spelled.filter(|_| !is_null));
                 return text.is_none().then(|| NOT_UTF8.to_owned());
             }
         };
@@ -108,7 +112,7 @@ impl ColumnBuilder {
             Self::Integer(kind, mut values) => cast(&values.finish(), &kind.data_type())?,
             Self::Float(mut values) => Arc::new(values.finish()),
             Self::Boolean(mut values) => Arc::new(values.finish()),
-            Self::Text(mut values) => Arc::new(values.finish()),
+            Self::Text { mut values, .. } => Arc::new(values.finish()),
         })
     }
 }

@@ -22,6 +22,7 @@ pub(crate) struct CsvFile {
     layout: Layout,
     cell_format: CellFormat,
     schema: SchemaRef,
+    verbatim: Vec<bool>,
     /// What was inferred about each column of the schema.
     columns: Vec<InferredColumn>,
     /// The totals of the scan, without its counts for each field.
@@ -118,7 +119,8 @@ impl CsvFile {
             decimal: conventions.decimal(),
             missing: csv.missing.clone(),
         };
-        Ok(Self { text, layout, cell_format, schema, columns, summary, fingerprint })
+        let verbatim = options.verbatim(&schema);
+        Ok(Self { text, layout, cell_format, schema, verbatim, columns, summary, fingerprint })
     }
 
     /// Refuses a spreadsheet's last row of totals, which is no sample.
@@ -158,8 +160,10 @@ impl Fragment for CsvFile {
         let rows = rows.end as usize;
         let mut records = self.layout.dialect.records(&bytes);
         let mut line = self.text.line_finder(group, &bytes);
-        let mut built: Vec<_> =
-            columns.iter().map(|&at| ColumnBuilder::new(self.columns[at].kind, rows)).collect();
+        let mut built: Vec<_> = columns
+            .iter()
+            .map(|&at| ColumnBuilder::new(self.columns[at].kind, rows, self.verbatim[at]))
+            .collect();
         for row in 0..rows {
             records.advance();
             let is_last = row + 1 == rows && group + 1 == self.text.blocks.len();

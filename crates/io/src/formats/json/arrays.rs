@@ -31,6 +31,8 @@ struct State {
     depth: usize,
     /// The index of the column that is being read.
     column: usize,
+    /// Whether each column's text keeps its code points.
+    verbatim: Vec<bool>,
     /// The columns in this row with a value of another type, and what is wrong with the first in each.
     mismatches: BTreeMap<usize, String>,
 }
@@ -51,8 +53,9 @@ enum Values {
 }
 
 impl RowsBuilder {
-    pub(super) fn new(columns: Fields) -> Self {
-        let state = State { room: DECODED_BYTES / 8, depth: 0, column: 0, mismatches: BTreeMap::new() };
+    pub(super) fn new(columns: Fields, verbatim: Vec<bool>) -> Self {
+        let state =
+            State { room: DECODED_BYTES / 8, depth: 0, column: 0, verbatim, mismatches: BTreeMap::new() };
         Self { root: Builder::new(&DataType::Struct(columns)), state }
     }
 
@@ -200,6 +203,7 @@ impl Sink for Push<'_> {
             (Values::Integer(values), _) => integer(&value).map(|value| values.push(value)),
             (Values::Float(values), _) => float(&value).map(|value| values.push(value)),
             (Values::Text { offsets, bytes }, _) => text(&value).map(|value| {
+                let value = if state.verbatim[state.column] { Cow::from(&*value) } else { to_nfc(&value) };
                 bytes.extend_from_slice(value.as_bytes());
                 offsets.push(bytes.len() as i32);
             }),
@@ -286,7 +290,7 @@ fn float(value: &Scalar) -> Option<f64> {
 
 fn text<'a>(value: &Scalar<'a>) -> Option<Cow<'a, str>> {
     match value {
-        Scalar::Text(text) => Some(to_nfc(text)),
+        Scalar::Text(text) => Some(Cow::Borrowed(text)),
         Scalar::Number(number) => Some(number.to_string().into()),
         Scalar::Boolean(value) => Some(value.to_string().into()),
         Scalar::Null => None,

@@ -21,6 +21,7 @@ pub(crate) struct JsonFile {
     text: Text,
     layout: Layout,
     schema: SchemaRef,
+    verbatim: Vec<bool>,
     /// The number of values in each block.
     values: Vec<u64>,
     first_bad: Option<usize>,
@@ -101,7 +102,8 @@ impl JsonFile {
             false => field.clone(),
         };
         let schema = Arc::new(Schema::new(shape.fields().iter().map(as_asked).collect::<Fields>()));
-        let file = Self { text, layout, schema, values, first_bad, fingerprint };
+        let verbatim = options.verbatim(&schema);
+        let file = Self { text, layout, schema, verbatim, values, first_bad, fingerprint };
         match first_bad {
             Some(block) if shape.objects == 0 => first_bad_row(&file, block),
             _ => Ok(file),
@@ -131,7 +133,9 @@ impl Fragment for JsonFile {
         let bytes = self.text.read(group)?;
         let mut decoded = Decoded::default();
         let mut line_at = self.text.line_finder(group, &bytes);
-        let mut rows = RowsBuilder::new(columns.iter().map(|&at| self.schema.fields()[at].clone()).collect());
+        let (fields, verbatim): (Vec<_>, _) =
+            columns.iter().map(|&at| (self.schema.fields()[at].clone(), self.verbatim[at])).unzip();
+        let mut rows = RowsBuilder::new(fields.into(), verbatim);
         for (row, (offset, line)) in self.layout.rows(&bytes).enumerate() {
             let object = str::from_utf8(line).map_err(|_| NOT_UTF8.to_owned()).and_then(Object::check);
             let problem = match (rows.push(object.as_ref().ok())?, object) {

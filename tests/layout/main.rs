@@ -1,12 +1,16 @@
 //! The rules of docs/architecture.md about the source tree.
+//!
+//! Cargo builds the programs for the suite only because their package has this test.
+
+mod imports;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
 use crate::imports::{Module, Sources};
-use crate::processes::CHECKOUT;
 
+const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 /// A folder of `src` may use only those before it.
 const LAYERS: &str = "cluster data metrics nn optim state plan audit step operators run features cli";
 
