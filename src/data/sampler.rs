@@ -75,7 +75,7 @@ impl Sampler {
 pub(crate) type ClassCounts = BTreeMap<u64, u64>;
 
 impl Samples {
-    /// Returns the weights in a column. A row that is `rejected` anyway may lack one, and then gets 0.
+    /// Returns the weights in a column. A skipped row gets 0, and so does a bad one that has none.
     pub(crate) fn weights(&self, column: &str, rejected: &RejectedRows) -> Result<Vec<f64>> {
         let values = self.column(column)?;
         if !values.data_type().is_numeric() && *values.data_type() != DataType::Boolean {
@@ -85,6 +85,7 @@ impl Samples {
             )));
         }
         let weight = |(row, value): (usize, Option<f64>)| match value {
+            _ if rejected.skipped.contains(&row) => Ok(0.0),
             Some(weight) if weight.is_finite() && weight >= 0.0 => Ok(weight),
             _ if rejected.contains(row) => Ok(0.0),
             _ => {
@@ -99,11 +100,12 @@ impl Samples {
         values.as_primitive::<Float64Type>().iter().enumerate().map(weight).collect()
     }
 
-    /// Returns each row's class. A row that is `rejected` anyway may lack one.
+    /// Returns each row's class. A skipped row has none, and a bad one may lack it.
     pub(crate) fn class_keys(&self, column: &str, rejected: &RejectedRows) -> Result<Vec<Option<u64>>> {
         let values = self.column(column)?;
-        let has_class: Vec<_> =
-            (0..self.len()).map(|row| values.is_valid(row) || !rejected.contains(row)).collect();
+        let has_class: Vec<_> = (0..self.len())
+            .map(|row| !rejected.skipped.contains(&row) && (values.is_valid(row) || !rejected.contains(row)))
+            .collect();
         let alone = self.replace_records(RecordBatch::try_from_iter([(column, values.clone())])?)?;
         let mut classes = alone.split(&has_class.clone().into())?.0.groups(column)?.into_iter();
         Ok(has_class.into_iter().map(|has_class| if has_class { classes.next() } else { None }).collect())

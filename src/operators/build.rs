@@ -77,6 +77,7 @@ pub(crate) fn build_dataflow<'scope>(
         flow.or_abort(flow.worker.group.check_equal(|| plan.facts(purpose)));
         let steps = wire(&flow).leave(scope);
         flow.warn_of_unused_states();
+        flow.or_abort(super::join::check_join_count(&flow));
         // The initial weights have just been sent, and are no part of the first epoch's traffic.
         flow.control.exclude_time(Duration::ZERO);
         (steps, flow.weights.get().cloned(), StateReader::new(&flow), super::audit::Inputs::of(&flow))

@@ -74,6 +74,7 @@ impl<'scope> ProcessByKey<'scope> for SampleStream<'scope> {
         keys: impl Fn(&Samples) -> Result<Vec<(u64, V)>> + Send + 'static,
         mut process: impl FnMut(Time, u64, V) -> A + 'static,
     ) -> StreamVec<'scope, Time, (Samples, Vec<A>)> {
+        let unit = flow.time_unit();
         let in_order = |requests: StreamVec<'scope, Time, Request<V>>| {
             requests.unary_frontier(Pipeline, "ProcessByKey", |_, _| {
                 let mut stash = Stash::<Vec<Request<V>>>::new();
@@ -85,7 +86,7 @@ impl<'scope> ProcessByKey<'scope> for SampleStream<'scope> {
                         let replies = requests.into_iter().map(|request| {
                             request.reply(|rows| rows.into_iter().map(&mut answer).collect::<Vec<_>>())
                         });
-                        output.session(&time).give_iterator(replies);
+                        unit.enter(|| output.session(&time).give_iterator(replies));
                     }
                 }
             })

@@ -53,7 +53,7 @@ pub(super) fn feedback_column<'scope>(
     if !flow.is_training() {
         return offload(stream, "Feedback", "feedback", move |samples: Samples| {
             let nulls = new_null_array(&DataType::Float32, samples.len());
-            Ok(vec![samples.replace_records(samples.records_with(&column, nulls)?)?])
+            Ok(vec![with_new_column(&samples, &column, nulls)?])
         });
     }
     let values = RowValues::new(flow, &format!("column of {name}"));
@@ -74,8 +74,17 @@ pub(super) fn feedback_column<'scope>(
         let (samples, values) = answered.into_rows();
         let values: Float32Array =
             values.into_iter().map(|value| (!value.is_nan()).then_some(value)).collect();
-        Ok(vec![samples.replace_records(samples.records_with(&column, Arc::new(values))?)?])
+        Ok(vec![with_new_column(&samples, &column, Arc::new(values))?])
     })
+}
+
+fn with_new_column(samples: &Samples, name: &str, values: arrow::array::ArrayRef) -> crate::Result<Samples> {
+    if samples.records().column_by_name(name).is_some() {
+        return Err(crate::Error::settings(format!(
+            "feedback_column would replace the samples' column {name:?}; report under another name"
+        )));
+    }
+    samples.replace_records(samples.records_with(name, values)?)
 }
 
 /// Holds each epoch's chunks back until the frontier of `updated` has passed that epoch's first time.

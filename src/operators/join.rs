@@ -92,10 +92,21 @@ impl Joiner {
     }
 }
 
+/// Refuses a resume with more or fewer joins. All operators must be wired.
+pub(super) fn check_join_count(flow: &Flow) -> Result<()> {
+    let now = flow.joins.borrow().len();
+    match flow.spec.checkpoint().map(|checkpoint| checkpoint.state.joins.len()) {
+        Some(before) if before != now => {
+            Err(cannot_resume(format!("the number of joins was {before} and is now {now}")))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Returns this worker's table, and loads it if the phase has not yet. All workers must call it.
 fn table_of(flow: &Flow, join: &Join) -> Result<Arc<JoinTable>> {
     let number = flow.joins.borrow().len();
-    let slot = (number, join.describe());
+    let slot = (number, join.identity()?);
     let known = flow.spec.join_tables.lock().unwrap().get(&slot).cloned();
     let table = known.map_or_else(|| load(flow, join, number), Ok)?;
     flow.spec.join_tables.lock().unwrap().insert(slot, table.clone());

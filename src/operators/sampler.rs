@@ -84,15 +84,23 @@ fn own_blocks(flow: &Flow) -> std::ops::Range<u32> {
     edge(flow.scope.index())..edge(flow.scope.index() + 1)
 }
 
-/// Returns a function that reads one column of a block. It refuses a bad row unless those are skipped.
+/// Returns a function that reads one column of a block, or all if another may reject rows. It refuses a bad row unless
+/// those are skipped.
 fn column_reader<'a>(plan: &'a Plan, column: &'a str) -> impl FnMut(u32) -> Result<(Samples, RejectedRows)> {
     let mut reader = Reader::new(plan.manifest.clone());
     move |block| {
-        let rows = reader.read_column(block, column)?;
+        let rows = if plan.manifest.may_drop_rows() {
+            reader.read(block)?
+        } else {
+            Arc::new(reader.read_column(block, column)?)
+        };
         let first_id = plan.manifest.ids(block).start;
         match rows.rejected.bad.first_key_value().filter(|_| plan.manifest.source.most_bad_rows() == 0) {
             Some((&row, problem)) => Err(plan.manifest.refuse_bad_row(first_id + row as u64, problem)),
-            None => Ok((Samples::new(rows.records, first_id, SortKey::new(0), 0, plan.key()), rows.rejected)),
+            None => Ok((
+                Samples::new(rows.records.clone(), first_id, SortKey::new(0), 0, plan.key()),
+                rows.rejected.clone(),
+            )),
         }
     }
 }
@@ -117,8 +125,7 @@ fn by_class(flow: &Flow, column: String, split: Split, draws: u64) -> Result<Wei
         let (samples, rejected) = read?;
         let mut counts = ClassCounts::new();
         for (row, class) in samples.class_keys(&column, &rejected)?.into_iter().enumerate() {
-            if let Some(class) = class.filter(|_| !rejected.contains(row) && split.trains(samples.ids()[row]))
-            {
+            if let Some(class) = class.filter(|_| split.trains(samples.ids()[row])) {
                 *counts.entry(class).or_default() += 1;
                 *own_total.entry(class).or_default() += 1;
             }

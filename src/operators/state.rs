@@ -19,7 +19,14 @@ impl Flow<'_> {
     #[doc(alias("keyed_state", "checkpoint"))]
     pub fn state<V: Clone + Serialize + DeserializeOwned + 'static>(&self, name: &str) -> KeyedState<V> {
         let own = self.or_abort(self.restore(name));
-        let state = KeyedState::new(name, self.scope.index(), self.scope.peers(), self.spec.has_driver, own);
+        let state = KeyedState::new(
+            name,
+            self.time_unit(),
+            self.scope.index(),
+            self.scope.peers(),
+            self.spec.has_driver,
+            own,
+        );
         self.register(name, state.checkpointed());
         state
     }

@@ -7,6 +7,7 @@ use super::settings::Settings;
 use super::spec::Purpose;
 use crate::data::{Packing, SampleBy};
 use crate::optim::{check_fraction, check_learning_rate, check_positive};
+use crate::order::BLOCKS_THAT_MIX;
 use crate::{Error, Result};
 
 const MOST_MICRO_BATCHES: u64 = 1 << 16;
@@ -23,13 +24,15 @@ impl Plan {
     /// Returns what the user should be told, such as a file left out, or a buffer too small to mix the data.
     pub fn warnings(&self) -> Vec<String> {
         let order = self.order();
-        let mixing = order.buffer_that_mixes(&self.block_sizes()).map(|needed| {
-            format!(
-                "a shuffle buffer of {} rows holds so few of the data's blocks that rows sorted on disk \
+        let mixing = order
+            .buffer_that_mixes(&self.block_sizes().repeat(self.passes().min(BLOCKS_THAT_MIX) as usize))
+            .map(|needed| {
+                format!(
+                    "a shuffle buffer of {} rows holds so few of the data's blocks that rows sorted on disk \
                  will stay together; --shuffle-buffer {needed} would mix them",
-                order.buffer_rows
-            )
-        });
+                    order.buffer_rows
+                )
+            });
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let crowding = self.settings.threads_per_worker.filter(|&threads| threads > THREADS_PER_CORE * cores);
         let crowding = crowding.map(|threads| {

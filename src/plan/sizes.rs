@@ -67,7 +67,18 @@ impl Plan {
     }
 
     pub(crate) fn order(&self) -> SampleOrder {
-        SampleOrder { key: self.key(), buffer_rows: self.buffer_rows().min(self.size()) }
+        // A sampler may draw only the longest documents, so the size of its packed epoch has no such bound.
+        let most = match (&self.settings.sampler, self.sequence_length()) {
+            (Some(_), Some(_)) => u64::MAX,
+            _ => self.size().saturating_mul(self.passes()),
+        };
+        SampleOrder { key: self.key(), buffer_rows: self.buffer_rows().min(most) }
+    }
+
+    /// How many times the rows an epoch draws, rounded up.
+    pub(super) fn passes(&self) -> u64 {
+        let draws = self.settings.sampler.as_ref().and_then(|sampler| sampler.num_samples);
+        draws.map_or(1, |draws| draws.div_ceil(self.rows().max(1)).max(1))
     }
 
     pub(crate) fn batch_layout(&self, workers: usize) -> BatchLayout {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde::Serialize;
 
-use super::operators::Checkpointed;
+use super::operators::{Checkpointed, TimeUnit};
 use super::saved_values::SavedValues;
 use crate::Error;
 
@@ -21,6 +21,7 @@ pub struct KeyedState<V>(Arc<Shared<V>>);
 
 struct Shared<V> {
     name: String,
+    unit: TimeUnit,
     rank: u64,
     workers: u64,
     /// Whether checkpoints may be taken. If not, nothing needs to be undone.
@@ -48,7 +49,14 @@ impl<V> Clone for KeyedState<V> {
 }
 
 impl<V: Clone> KeyedState<V> {
-    pub(crate) fn new(name: &str, rank: usize, workers: usize, is_saved: bool, own: Vec<(u64, V)>) -> Self {
+    pub(crate) fn new(
+        name: &str,
+        unit: TimeUnit,
+        rank: usize,
+        workers: usize,
+        is_saved: bool,
+        own: Vec<(u64, V)>,
+    ) -> Self {
         let values = Values {
             current: own.into_iter().collect(),
             undo: VecDeque::new(),
@@ -58,6 +66,7 @@ impl<V: Clone> KeyedState<V> {
         };
         Self(Arc::new(Shared {
             name: name.to_owned(),
+            unit,
             rank: rank as u64,
             workers: workers as u64,
             is_saved,
@@ -101,6 +110,9 @@ impl<V: Clone> KeyedState<V> {
         change: impl FnOnce(&mut BTreeMap<u64, V>) -> Option<V>,
     ) -> Option<V> {
         self.check_owner(key);
+        if !self.0.unit.may_change() {
+            self.refuse("was made at another place in the dataflow than it is changed, so a resume would get it wrong; call flow.state where its operator is wired".to_owned());
+        }
         let Values { current, undo, last_change, settled, saved } = &mut *self.0.lock();
         if time < *last_change {
             self.refuse(format!(

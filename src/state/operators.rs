@@ -18,6 +18,25 @@ pub(crate) enum TimeUnit {
     Steps,
 }
 
+thread_local! {
+    /// The unit of the times that `process_by_key` is handing to its function.
+    static RUNNING: Cell<Option<TimeUnit>> = const { Cell::new(None) };
+}
+
+impl TimeUnit {
+    /// Runs `work`, in which only states of this unit may change.
+    pub(crate) fn enter<T>(self, work: impl FnOnce() -> T) -> T {
+        let before = RUNNING.replace(Some(self));
+        let result = work();
+        RUNNING.set(before);
+        result
+    }
+
+    pub(super) fn may_change(self) -> bool {
+        RUNNING.get().is_none_or(|running| running == self)
+    }
+}
+
 /// Something of an operator's that checkpoints hold.
 pub(crate) trait Checkpointed {
     /// Notes that no resume will replay a time before `replayed`.

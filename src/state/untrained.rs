@@ -49,7 +49,7 @@ impl Untrained {
             (ErrorKind::Data, format!("every row is bad, among them {bad_places}; mend the data"))
         } else {
             let bad = if *bad_rows > 0 { format!(", {bad_rows} as bad") } else { String::new() };
-            (ErrorKind::Data, format!("every row was dropped{bad}; check --nulls and the filters"))
+            (ErrorKind::Data, format!("every row was dropped{bad}; check --nulls, the filters and the joins"))
         };
         Err(Error::new(kind, format!("nothing was trained, since {cause}")))
     }

@@ -264,3 +264,35 @@ fn weights_that_cannot_be_drawn_by_are_refused_before_training() {
     run(trainer(by_weight()).max_steps(1), 1).unwrap();
     assert_says(run(trainer(by_weight().num_samples(9)), 1).unwrap_err(), &["cannot resume: sampler was"]);
 }
+
+#[test]
+fn more_draws_than_rows_are_shuffled_together_and_skipped_rows_get_no_share() {
+    let files = [0..100, 100..200]
+        .map(|rows| weighted(|value| (value < 170 || value % 2 == 0).then_some(1.0)).slice(rows.start, 100));
+    let source = Source::batches(files).nulls("weight", epochflow::data::Nulls::Skip);
+    let witness = Witness::default();
+    let pipeline = Pipeline::read(source).sampler(Sampler::by_class("class").num_samples(3000)).batch(300);
+    run(witness.train(pipeline), 2).unwrap();
+    let trained = witness.epoch(0);
+    assert_eq!(trained.len(), 3000);
+    let rarest = trained.iter().filter(|&&value| value >= 196).count();
+    assert!(rarest.abs_diff(1000) <= 2, "{rarest}");
+    for batch in trained.chunks(300) {
+        assert!((20..100).contains(&batch.iter().filter(|&&value| value < 100).count()));
+    }
+}
+
+#[test]
+fn feedback_warns_without_a_count_of_micro_batches_and_replaces_no_column() {
+    let model = |vars: &Vars| {
+        let guess = vars.parameter("guess", &[1], Init::Constant(0.0));
+        Ok(move |batch: &MicroBatch| {
+            let losses = (batch.floats("value", 1)? - &guess).square().view([-1]);
+            batch.report("score", &losses)?;
+            Loss::per_row(&losses)
+        })
+    };
+    let with = |name| run(blocks().feedback_column(name).train(model, Sgd::new(0.1)), 2);
+    assert_warns(&with("score").unwrap(), &["can change which rows are trained", "--micro-batches"]);
+    assert_says(with("value").unwrap_err(), &["would replace", "\"value\""]);
+}

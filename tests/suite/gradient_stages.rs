@@ -253,3 +253,21 @@ fn a_gan_alternates_between_two_optimizers() {
     assert_eq!(last, after(400, 3));
     assert_close(&last["generator.shift"], &Tensor::from_slice(&[3.0_f32]), 0.2, "the shift");
 }
+
+#[test]
+fn a_change_through_data_counts_and_a_name_gets_the_mean_of_all_stages() {
+    let recipe = Recipe::new(Sgd::new(0.1))
+        .micro_batch_stage("ones", |_, context| {
+            context.log("value", 1.0);
+            Ok(())
+        })
+        .after_update("clamp", "hidden.weight", |weights, context| {
+            let _ = weights.values.data().clamp_(-0.125, 0.125);
+            context.log("value", 5.0);
+            Ok(())
+        });
+    let scratch = Scratch::new();
+    let after = weights_after(train(recipe).out(scratch.path("run")), 1);
+    assert_eq!(after["hidden.weight"].abs().max().double_value(&[]), 0.125);
+    assert_eq!(scratch.lines("run/steps.jsonl")[0]["scalars"]["value"], 2.0);
+}

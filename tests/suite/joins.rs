@@ -139,3 +139,51 @@ fn a_join_that_cannot_work_says_why() {
     assert_says(run(later, 1).unwrap_err(), &["phase 1", "no-such.parquet"]);
     assert!(witness.steps().is_empty());
 }
+
+#[test]
+fn keys_keep_their_zeros_and_all_their_bits() {
+    let scratch = Scratch::new();
+    let join =
+        || Join::new(scratch.write("zips.csv", format!("zip,price\n007,1\n7,2\n{},3\n", u64::MAX)), "zip");
+    let prices = |source: Source, join| {
+        let (samples, _) = collect(Pipeline::read(source).join(join), 1)?;
+        Ok::<_, Error>(samples.column("price")?.as_primitive::<Int64Type>().values().to_vec())
+    };
+    let texts = table([("zip", Arc::new(StringArray::from(vec!["007", "7"])) as ArrayRef)]);
+    assert_eq!(prices(Source::batches([texts]), join()).unwrap(), [1, 2]);
+    assert_says(
+        prices(scratch.write("a.csv", "zip,n\n007,1\n").into(), join()).unwrap_err(),
+        &["\"007\"", "--text"],
+    );
+    let hashes =
+        table([("zip", Arc::new(epochflow::arrow::array::UInt64Array::from(vec![7, u64::MAX])) as ArrayRef)]);
+    let plain = Join::new(scratch.write("hashes.csv", format!("zip,price\n7,2\n{},3\n", u64::MAX)), "zip");
+    assert_eq!(prices(Source::batches([hashes]), plain).unwrap(), [2, 3]);
+}
+
+#[test]
+fn an_evaluation_may_join_its_own_table_and_a_resume_needs_the_same_joins() {
+    use epochflow::operators::Stages;
+    let witness = Witness::default();
+    let seen = Arc::new(std::sync::Mutex::new(std::collections::BTreeSet::new()));
+    let noted = seen.clone();
+    let pipeline = counting(4)
+        .operator(|stream, flow| {
+            let price = if flow.is_training() { 1 } else { 2 };
+            let table = Source::batches([prices((0..4).map(|key| (key, price)))]);
+            stream.join_samples(flow, &Join::new(table, "value").right_on("id"))
+        })
+        .map(move |samples| {
+            noted
+                .lock()
+                .unwrap()
+                .extend(samples.column("price")?.as_primitive::<Int64Type>().values().iter().copied());
+            Ok(samples.records().clone())
+        });
+    let scratch = Scratch::new();
+    run(witness.train(pipeline).eval_on(Source::batches([numbers(0..4)])).out(scratch.path("run")), 2)
+        .unwrap();
+    assert_eq!(Vec::from_iter(seen.lock().unwrap().clone()), [1, 2]);
+    let without = witness.train(counting(4)).epochs(2).out(scratch.path("run")).resume();
+    assert_says(run(without, 2).unwrap_err(), &["the number of joins was 1 and is now 0"]);
+}

@@ -295,3 +295,21 @@ fn the_audit_names_the_source_rows_of_what_a_stage_has_made() {
         assert_eq!(shown.matches(&format!("data.parquet\", row {row}")).count(), 2, "{shown}");
     }
 }
+
+#[test]
+fn a_state_that_is_made_before_the_place_of_its_operator_is_refused() {
+    let witness = Witness::default();
+    let trainer = Plan::new(Source::batches([numbers(0..20)])).unwrap().train(
+        move |flow| {
+            let early = flow.state::<()>("early");
+            let keys = |samples: &Samples| Ok(samples.ids().iter().map(|&id| (id, ())).collect());
+            let noted = flow
+                .partition()
+                .batch(flow)
+                .process_by_key(flow, keys, move |time, key, ()| early.insert(time, key, ()));
+            noted.map(|(samples, _)| samples).forward_backward(flow, witness.model())
+        },
+        Sgd::new(0.1),
+    );
+    assert_says(run(trainer, 2).unwrap_err(), &["the state \"early\"", "where its operator is wired"]);
+}

@@ -23,7 +23,8 @@ pub(in crate::data) fn wrong_width(found: usize, width: usize) -> String {
 }
 
 /// The message about a null that no rule has replaced.
-pub(in crate::data) const NULL: &str = "holds a null; give a rule with --nulls, or filter the row out";
+pub(in crate::data) const NULL: &str =
+    "holds a null; give a rule with --nulls if it is a file's, fill it in with a map, or filter the row out";
 
 /// Returns the rows that hold no class number from 0 to `count - 1`, given one value a row.
 pub(in crate::data) fn not_classes(values: &[f64], count: usize) -> impl Iterator<Item = (usize, String)> {

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use arrow::compute::cast;
+use arrow::datatypes::DataType;
 use epochflow_io::errors::excerpt;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
@@ -21,6 +23,11 @@ pub(crate) enum JoinKey {
 }
 
 impl JoinKey {
+    /// Whether it is a text such as 007, which no number matches.
+    pub(super) fn is_zero_padded(&self) -> bool {
+        matches!(self, Self::Text(text) if text.starts_with(b"0") && text.iter().all(u8::is_ascii_digit))
+    }
+
     /// Returns a number that spreads the keys evenly over the workers.
     pub(crate) fn route(&self) -> u64 {
         match self {
@@ -43,7 +50,11 @@ impl fmt::Display for JoinKey {
 
 impl Samples {
     pub(crate) fn join_keys(&self, column: &str) -> Result<Vec<JoinKey>> {
-        let codes = Codes::new(self, column, self.column(column)?)?;
+        let values = self.column(column)?;
+        // The upper half of these fits no `i64`.
+        let is_wide = *values.data_type() == DataType::UInt64;
+        let codes =
+            Codes::new(self, column, &if is_wide { cast(values, &DataType::Utf8)? } else { values.clone() })?;
         let key = |row| {
             let mut codes = codes.of(row).map(Code::parsed);
             match (codes.next(), codes.next()) {

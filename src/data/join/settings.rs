@@ -105,8 +105,10 @@ impl Join {
         if self.source.follows || self.source.shares().is_some() {
             return Err(Error::settings("its files can be neither followed nor mixed; give plain files"));
         }
-        let manifest =
-            Manifest::open(&self.source.clone().with_extra_columns(std::slice::from_ref(&self.right_on)))?;
+        let mut source = self.source.clone().with_extra_columns(std::slice::from_ref(&self.right_on));
+        // As numbers, the keys 007 and 7 of a text file would be one.
+        source.code_columns.push(self.right_on.clone());
+        let manifest = Manifest::open(&source)?;
         if manifest.rows() == 0 {
             return Err(Error::data("it has no rows; check the path"));
         }
@@ -115,9 +117,22 @@ impl Join {
         Ok(manifest)
     }
 
+    /// Tells this table from others with the same settings.
+    pub(crate) fn identity(&self) -> Result<String> {
+        Ok(match self.source.paths_without_secrets() {
+            paths if paths.is_empty() => format!("{}, {}", self.describe(), self.open()?.fingerprint()),
+            paths => format!("{}, {paths:?}", self.describe()),
+        })
+    }
+
     /// Says in an error that it is about the table.
     pub(crate) fn blame(&self, error: Error) -> Error {
-        error.within(format!("the table joined on {:?}", self.on))
+        let hint = if error.to_string().contains(" --") {
+            ", whose Source has a method in the place of each flag"
+        } else {
+            ""
+        };
+        error.within(format!("the table joined on {:?}{hint}", self.on))
     }
 
     /// Describes the settings that shape the samples.

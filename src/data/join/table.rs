@@ -34,6 +34,7 @@ pub(crate) struct JoinTable {
     chunks: Vec<Samples>,
     /// Each key's chunk and row.
     index: HashMap<JoinKey, (u32, u32)>,
+    zero_padded_key: Option<JoinKey>,
 }
 
 /// The table's answer to some keys.
@@ -68,6 +69,7 @@ impl JoinTable {
             columns,
             chunks: vec![Samples::new(nulls, 0, SortKey::new(0), 0, Key::new(0))],
             index: HashMap::new(),
+            zero_padded_key: None,
         })
     }
 
@@ -83,6 +85,8 @@ impl JoinTable {
     /// Adds some of the table's rows. They may come in any order.
     pub(crate) fn add(&mut self, rows: &Samples) -> Result<()> {
         let keys = self.keys_of(rows)?;
+        self.zero_padded_key =
+            self.zero_padded_key.take().or_else(|| keys.iter().find(|key| key.is_zero_padded()).cloned());
         let arrays = self.columns.iter().map(|&at| rows.records().column(at).clone()).collect();
         let options = RecordBatchOptions::new().with_row_count(Some(rows.len()));
         let chunk = self.chunks.len() as u32;
@@ -141,6 +145,14 @@ impl JoinTable {
         places: &[(usize, usize)],
     ) -> Result<Samples> {
         let own = samples.records();
+        if let Some(key) = &self.zero_padded_key
+            && samples.column(&self.join.on)?.data_type().is_numeric()
+        {
+            return Err(Error::data(format!(
+                "the table has the key {key}, which no number matches, and the samples' {:?} holds numbers; read that with --text, or write the table's keys as numbers",
+                self.join.on
+            )));
+        }
         if let Some(field) =
             self.schema.fields().iter().find(|field| own.column_by_name(field.name()).is_some())
         {

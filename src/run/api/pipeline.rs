@@ -191,7 +191,7 @@ impl Pipeline {
     }
 
     /// Adds Timely operators of your own. `wire` is called on each worker for each pass that is built: a
-    /// phase's training, the fit pass, and every evaluation. So an operator's state starts afresh in each.
+    /// phase's training, the fit pass, and every evaluation. Those share no state.
     ///
     /// They must emit at their input's time, let go of a time once the frontier has passed it, declare
     /// dropped and added rows to [`Flow::ledger`], and keep what outlives a time in [`Flow::state`].

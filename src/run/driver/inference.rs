@@ -108,7 +108,7 @@ fn work(
         say(format!("wrote {} predictions", evaluation.predictions));
         let takes_all = plan.settings.validation_split.is_none() && evaluation.unscored_rows == 0;
         if takes_all
-            && plan.manifest.may_drop_rows()
+            && (plan.manifest.may_drop_rows() || trainer.last().pipeline.joins().next().is_some())
             && evaluation.predictions < plan.rows()
             && group.rank == 0
         {

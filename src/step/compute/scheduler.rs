@@ -173,6 +173,7 @@ impl Attempt {
             (None, _) => replica.apply(&batch, None),
         }?;
         for name in &self.resources.wanted_reports {
+            batch.warn_unless_count_is_fixed("a rounding in its reports can change which rows are trained");
             let reported = batch.reported(name)?;
             self.resources.reports.lock().unwrap().entry(name.clone()).or_default().extend(reported);
         }

@@ -11,7 +11,7 @@ use crate::nn::{Gradient, MicroBatch, Rows, Weights};
 use crate::optim::{ParameterTensor, Stage, StageContext, StageKind};
 use crate::order::Key;
 use crate::panics::catch;
-use crate::step::summary::{StepInfo, mean_scalars};
+use crate::step::summary::{StepInfo, Summary, mean_scalars};
 use crate::{Error, Result};
 
 type Scalars = Vec<(String, f64)>;
@@ -115,12 +115,13 @@ impl GradientStages {
         self.scalars.lock().unwrap().clear();
     }
 
-    /// Returns the means of what the stages after the sum have logged, on all workers. All must call it.
-    pub(super) fn gather_scalars(&self, group: &ProcessGroup) -> Result<Scalars> {
+    /// Returns the means of what all stages have logged, on all workers. All must call it.
+    pub(super) fn gather_scalars(&self, group: &ProcessGroup, summaries: &[&Summary]) -> Result<Scalars> {
         let all = group.all_gather(std::mem::take(&mut *self.scalars.lock().unwrap()))?;
         // Several workers may have made the same call.
         let calls: BTreeMap<_, _> = all.iter().rev().flatten().collect();
-        Ok(mean_scalars(calls.into_values().flatten()))
+        let of_micro_batches = Summary::in_order(summaries, |summary| &summary.scalars);
+        Ok(mean_scalars(of_micro_batches.chain(calls.into_values()).flatten()))
     }
 
     fn named(&self, parameter: usize, values: Tensor, rows: Option<Tensor>) -> ParameterTensor<'_> {
@@ -168,7 +169,8 @@ impl StageCall<'_> {
         let Self { stages, kind, parameter, info, factor } = *self;
         let about = &stages.weights.parameters()[parameter];
         let shape = rows.map_or(about.shape.clone(), |rows| vec![rows.numel() as i64, about.shape[1]]);
-        let given = values.f_view(&shape[..])?.f_mul_scalar(factor)?;
+        let scaled = || values.f_view(&shape[..])?.f_mul_scalar(factor);
+        let given = scaled()?;
         if kind == StageKind::Summed && hides_overflow(&given, info)? {
             return Ok(None);
         }
@@ -188,7 +190,9 @@ impl StageCall<'_> {
 
         // Dividing again could round, and a stage that only looks must change nothing.
         let [ParameterTensor { values: result, .. }] = tensors;
-        if result.f_is_set_to(&given)? && device::version(&given) == version {
+        // A change through `Tensor::data` leaves the version as it was.
+        let seems_unchanged = result.f_is_set_to(&given)? && device::version(&given) == version;
+        if seems_unchanged && result.f_equal(&scaled()?)? {
             return Ok(None);
         }
         let result = if factor == 1.0 { result } else { result.f_div_scalar(factor)? };

@@ -163,7 +163,7 @@ impl Updater {
         if let Verdict::Done(outcome) = &mut verdict
             && self.stages.follow_the_sum(step)
         {
-            outcome.step.scalars.extend(self.stages.gather_scalars(&self.group)?);
+            outcome.step.scalars = self.stages.gather_scalars(&self.group, summaries)?;
         }
         Ok(verdict)
     }

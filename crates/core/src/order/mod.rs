@@ -14,4 +14,4 @@ pub use mixing::{Draw, Quota, SourceBlocks, mixed_windows, quotas, ring_order};
 pub use packing::{Piece, best_fit, concatenate, emptiest};
 pub use random::{GOLDEN_RATIO, Key, MIXING, Rng, rng_state};
 pub use sampling::{DrawSlice, deal_draws};
-pub use windows::{SampleOrder, reader_of, rows_that_mix};
+pub use windows::{BLOCKS_THAT_MIX, SampleOrder, reader_of, rows_that_mix};

@@ -4,7 +4,7 @@
 use super::random::Key;
 
 /// With fewer blocks than this in a window, data that is sorted on disk stays visibly sorted.
-const BLOCKS_THAT_MIX: u64 = 16;
+pub const BLOCKS_THAT_MIX: u64 = 16;
 
 /// The seed and the shuffle buffer, which with the blocks decide every epoch's order.
 #[derive(Clone, Copy, Debug)]
