@@ -70,10 +70,12 @@ lint:
 
 bench: build
 	@$(SETUP) --tools test models bench --petastorm
-	cargo build $(CARGO_FLAGS) --features all-formats --example bench_table --example bench_step --example bench_tokens --example bench_images --example bench_operators
+	cargo build $(CARGO_FLAGS) --features all-formats --example bench_kernels --example bench_table --example bench_step --example bench_tokens --example bench_images --example bench_operators
 	.venv/bin/python benches/loading.py --petastorm .venv-petastorm/bin/python
 	.venv/bin/python benches/checkpoints.py --mnist "$(DATA)/mnist"
 	.venv/bin/python benches/run.py --mnist "$(DATA)/mnist"
+	target/release/examples/bench_kernels
+	.venv/bin/python benches/models.py --data "$(DATA)"
 	.venv/bin/python benches/steps.py
 	.venv/bin/python benches/traffic.py
 	.venv/bin/python benches/flat.py --mnist "$(DATA)/mnist"

@@ -19,10 +19,20 @@ from turns import compare
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 PROGRAMS = Programs().directory
 BATCH = 32
+FLAGS = ["--label", "category", "--batch-size", BATCH, "--lr", 3e-4]
+
+
+def prepare(folder: Path, banking77: Path, steps: int) -> tuple[Path, Path]:
+    """Imports the model, and writes a sample of the training rows for so many steps."""
+    model, sample = folder / "model", folder / "sample.csv"
+    task = ["--task", "text-classification", "--labels", 77, "--python", sys.executable]
+    measured(folder, PROGRAMS / "epochflow", "import", MODEL, *task, "--out", model)
+    pd.read_csv(banking77 / "train.csv").sample(steps * BATCH, random_state=0).to_csv(sample, index=False)
+    return model, sample
 
 
 def finetune(model: Path, folder: Path, *flags: object) -> tuple[float, float]:
-    shared = ["--model", model, "--label", "category", "--batch-size", BATCH, "--lr", 3e-4, "--out", folder / "run"]
+    shared = ["--model", model, *FLAGS, "--out", folder / "run"]
     _, peak = measured(folder, PROGRAMS / "finetune", *shared, *flags, seconds=6 * DEADLINE_SECONDS)
     return rate(folder), peak
 
@@ -72,15 +82,20 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        model = folder / "model"
-        task = ["--task", "text-classification", "--labels", 77, "--python", sys.executable]
-        measured(folder, PROGRAMS / "epochflow", "import", MODEL, *task, "--out", model)
-        train = args.banking77 / "train.csv"
-        pd.read_csv(train).sample(args.steps * BATCH, random_state=0).to_csv(folder / "sample.csv", index=False)
+        model, sample = prepare(folder, args.banking77, args.steps)
         if args.rounds > 0:
-            in_turns(model, folder / "sample.csv", args.steps, args.rounds)
+            in_turns(model, sample, args.steps, args.rounds)
         if not args.no_accuracy:
-            flags = ["--train", train, "--test", args.banking77 / "test.csv", "--epochs", 2, "-w", 2]
+            flags = [
+                "--train",
+                args.banking77 / "train.csv",
+                "--test",
+                args.banking77 / "test.csv",
+                "--epochs",
+                2,
+                "-w",
+                2,
+            ]
             rows_per_s, peak = finetune(model, folder, *flags)
             result = json.loads((folder / "run/eval.json").read_text())
             print(f"\nThe whole job: {result}, at {rows_per_s:.1f} rows/s and in {peak:,.0f} MB.")

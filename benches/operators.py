@@ -45,7 +45,9 @@ def pickled(path: Path, keys: int) -> float:
 
 
 def state(rounds: int) -> None:
-    print("\n| keys | MB | pause, s | on the disk, s | ns a key | × pickle | resume, s | peak MB |\n" + "|---" * 8 + "|")
+    print(
+        "\n| keys | MB | pause, s | on the disk, s | ns a key | × pickle | resume, s | peak MB |\n" + "|---" * 8 + "|"
+    )
     for keys in KEYS:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)

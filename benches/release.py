@@ -1,10 +1,12 @@
-"""Today's programs beside those of a release: the same bytes, resumes of its runs, and speed in turns.
+"""Today's programs beside those of a release: the same samples and first loss, resumes of its runs, and speed in turns.
 
 --release names a folder with that commit's four programs and `examples/bench_step`, such as its `target/release`.
 Run nothing else meanwhile.
 """
 
 import argparse
+import json
+import math
 import statistics
 import sys
 import tempfile
@@ -31,7 +33,7 @@ def results(directory: Path) -> dict[Path, bytes]:
     return {file.relative_to(run): file.read_bytes() for file in files}
 
 
-def compare_bytes(release: Programs, today: Programs, program: str) -> None:
+def compare_runs(release: Programs, today: Programs, program: str) -> None:
     own, stop = RUNS[program]
     flags = [*own.split(), "--micro-batches", 4, "--log-samples", "--resume", "--checkpoint-every", stop]
     with tempfile.TemporaryDirectory() as name:
@@ -48,10 +50,18 @@ def compare_bytes(release: Programs, today: Programs, program: str) -> None:
         steps = expected[Path("steps.jsonl")].count(b"\n")
         if steps <= stop:
             sys.exit(f"error: {program} ends after {steps} steps, so stopping it after {stop} shows nothing")
-        for folder in folders[1:]:
-            if results(folder) != expected:
+        if results(threads) != results(processes):
+            sys.exit(f"error: {program} has other bytes on two processes than on two threads")
+        for folder in [threads, resumed]:
+            # Kernels may round otherwise than the release's, and that adds up over the steps.
+            found = results(folder)
+            losses = [json.loads(one[Path("steps.jsonl")].splitlines()[0])["loss"] for one in [found, expected]]
+            has_samples = all(found[file] == expected[file] for file in expected if file.parent.name == "samples")
+            if not has_samples or not math.isclose(losses[0], losses[1], rel_tol=1e-5):
                 sys.exit(f"error: {program} differs from the release in the run called {folder.name!r}")
-    print(f"{program}: the same bytes on -w 2, on -n 2, and resumed on -w 3 after {stop} of {steps} steps", flush=True)
+    print(
+        f"{program}: the same samples on -w 2, on -n 2, and resumed on -w 3 after {stop} of {steps} steps", flush=True
+    )
 
 
 def autoencoder(batch: int, programs: Programs, processes: int, workers: int) -> float:
@@ -91,11 +101,11 @@ def compare_speed(release: Programs, today: Programs, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--release", type=Path, required=True, help="the folder of the release's programs")
-    parser.add_argument("--rounds", type=int, default=7, help="0 compares only the bytes")
+    parser.add_argument("--rounds", type=int, default=7, help="0 compares only the runs")
     args = parser.parse_args()
     release = Programs(args.release.resolve())
     for program in RUNS:
-        compare_bytes(release, Programs(), program)
+        compare_runs(release, Programs(), program)
     if args.rounds > 0:
         compare_speed(release, Programs(), args.rounds)
 

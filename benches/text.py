@@ -20,13 +20,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from huggingface_hub import hf_hub_download
 
-from programs import CHECKOUT, Programs, epoch_lines, measured, peer_rate, rate, train
-from turns import Entrants, compare, in_turns
+from programs import CHECKOUT, Programs, epoch_lines, measured
+from turns import in_turns
 
 GPT = Programs().directory / "gpt"
 PACK = Programs().directory / "examples/bench_tokens"
 CONTEXT = 1024
-PARTS = ["shares", "padding", "flat", "activations", "loading", "training"]
+PARTS = ["shares", "padding", "flat", "activations", "loading"]
 
 
 class Bench:
@@ -121,25 +121,6 @@ class Bench:
         print("\n| to packed batches | million tokens/s | × the better datasets |\n|---|---|---|")
         for name, found in sorted(rates.items()):
             print(f"| {name} | {found / 1e6:.1f} | {found / best:.1f} |", flush=True)
-
-    def training(self) -> None:
-        shape = ["--vocabulary", 256, "--context", 64, "--dropout", 0, "--batch-size", 12]
-        steps = 100
-        np.random.default_rng(0).integers(256, size=steps * 12 * 64 - 1, dtype=np.uint16).tofile(
-            self.folder / "gpt.bin"
-        )
-
-        def ours() -> float:
-            with tempfile.TemporaryDirectory() as name:
-                train(Path(name), 1, "--train", self.folder / "gpt.bin", *shape, "--epochs", 1, "-w", 2, program="gpt")
-                return rate(Path(name))
-
-        entrants: Entrants = {
-            "epochflow -w 2": ours,
-            "DDP": lambda: peer_rate("gpt.py", *shape, "--steps", steps),
-            "1 process": lambda: peer_rate("gpt.py", *shape, "--steps", steps, "--processes", 1, "--threads", 2),
-        }
-        compare("gpt", entrants, ["DDP", "1 process"], self.rounds)
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ mod images;
 
 use clap::Parser;
 use epochflow::metrics::Accuracy;
-use epochflow::nn::Meter;
+use epochflow::nn::{Activation, Meter};
 use epochflow::prelude::*;
 use images::{CLASSES, Images, PIXELS};
 
@@ -42,7 +42,8 @@ impl Autoencoder {
         let vars = &vars.with_convention(Convention::Keras);
         let stack = |name: &str, widths: &[i64]| {
             let sizes = widths.windows(2).enumerate();
-            sizes.map(|(at, size)| Dense::new(vars / name / at, size[0], size[1])).collect::<Result<_>>()
+            let layers = sizes.map(|(at, size)| Dense::new(vars / name / at, size[0], size[1]));
+            layers.map(|layer| Ok(layer?.activation(Activation::Relu))).collect::<Result<_>>()
         };
         Ok(Self {
             images: images.clone(),
@@ -62,9 +63,9 @@ impl Autoencoder {
     }
 }
 
-/// Applies each layer in turn, with a ReLU after each.
+/// Applies each layer in turn.
 fn through(layers: &[Dense], input: &Tensor) -> Result<Tensor> {
-    layers.iter().try_fold(input.shallow_clone(), |input, layer| Ok(layer.forward(&input)?.relu_()))
+    layers.iter().try_fold(input.shallow_clone(), |input, layer| layer.forward(&input))
 }
 
 impl Model for Autoencoder {

@@ -9,7 +9,7 @@ use clap::Parser;
 use epochflow::arrow::array::{FixedSizeListArray, Float32Array, RecordBatch};
 use epochflow::arrow::datatypes::{DataType, Field};
 use epochflow::metrics::{Accuracy, TopK};
-use epochflow::nn::Meter;
+use epochflow::nn::{Activation, Conv2d, MaxPool2d, Meter};
 use epochflow::optim::schedule::{Ranges, Warmup};
 use epochflow::prelude::*;
 use images::{CLASSES, Images, PIXELS};
@@ -37,14 +37,15 @@ struct Arguments {
 /// Moves each image by up to two pixels each way.
 fn shift(images: &Images, samples: &Samples) -> Result<RecordBatch> {
     let pixels = Vec::<f32>::try_from(images.pixels(samples)?.view([-1]))?;
-    let mut shifted = Vec::with_capacity(pixels.len());
-    for (image, mut rng) in pixels.chunks(PIXELS as usize).zip(samples.rngs("shift")) {
+    let mut shifted = vec![0.0; pixels.len()];
+    let images = pixels.chunks(PIXELS as usize).zip(shifted.chunks_mut(PIXELS as usize));
+    for ((image, shifted), mut rng) in images.zip(samples.rngs("shift")) {
         let [down, right] = [(); 2].map(|()| rng.below(2 * LARGEST_SHIFT as u64 + 1) as i64 - LARGEST_SHIFT);
-        let inside = |at: i64| (0..SIDE).contains(&at);
-        let sources = (0..PIXELS).map(|at| (at / SIDE - down, at % SIDE - right));
-        shifted.extend(
-            sources.map(|(y, x)| if inside(y) && inside(x) { image[(y * SIDE + x) as usize] } else { 0.0 }),
-        );
+        let columns =
+            |y: i64, right: i64| (y * SIDE + right.max(0)) as usize..((y + 1) * SIDE + right.min(0)) as usize;
+        for y in down.max(0)..SIDE + down.min(0) {
+            shifted[columns(y, right)].copy_from_slice(&image[columns(y - down, -right)]);
+        }
     }
     let item = Arc::new(Field::new_list_field(DataType::Float32, true));
     let lists =
@@ -54,8 +55,7 @@ fn shift(images: &Images, samples: &Samples) -> Result<RecordBatch> {
 
 struct Classifier {
     images: Images,
-    /// The weight and the bias of each convolution.
-    convolutions: [(Tensor, Tensor); 2],
+    convolutions: [Conv2d; 2],
     hidden: Dense,
     dropout: Dropout,
     output: Dense,
@@ -64,14 +64,15 @@ struct Classifier {
 
 impl Classifier {
     fn new(vars: &Vars, images: &Images) -> Result<Self> {
+        // Under Keras's convention the bias starts at zero.
+        let keras = &vars.with_convention(Convention::Keras);
         let convolution = |name: &str, inputs, outputs| {
-            let weight = (vars / name).parameter("weight", &[outputs, inputs, 5, 5], Init::HeNormal);
-            (weight, (vars / name).parameter("bias", &[outputs], Init::Constant(0.0)))
+            Conv2d::builder(inputs, outputs, 5).init(Init::HeNormal).build(keras / name)
         };
         Ok(Self {
             images: images.clone(),
-            convolutions: [convolution("conv1", 1, 16), convolution("conv2", 16, 32)],
-            hidden: Dense::new(vars / "hidden", 32 * 4 * 4, 128)?,
+            convolutions: [convolution("conv1", 1, 16)?, convolution("conv2", 16, 32)?],
+            hidden: Dense::new(vars / "hidden", 32 * 4 * 4, 128)?.activation(Activation::Relu),
             dropout: Dropout::new(vars / "dropout", 0.25)?,
             output: Dense::new(vars / "output", 128, CLASSES)?,
             meters: [vars.metric("accuracy", Accuracy), vars.metric("top5", TopK::new(5))],
@@ -81,11 +82,11 @@ impl Classifier {
     fn logits(&self, batch: &MicroBatch) -> Result<Tensor> {
         let pixels =
             if batch.is_training() { batch.floats(SHIFTED, PIXELS) } else { self.images.pixels(batch) };
-        let maps =
-            self.convolutions.iter().fold(pixels?.view([-1, 1, SIDE, SIDE]), |maps, (weight, bias)| {
-                maps.conv2d(weight, Some(bias), 1, 0, 1, 1).max_pool2d_default(2).relu()
-            });
-        self.output.forward(&self.dropout.forward(&self.hidden.forward(&maps.flat_view())?.relu(), batch)?)
+        let mut maps = pixels?.view([-1, 1, SIDE, SIDE]);
+        for convolution in &self.convolutions {
+            maps = MaxPool2d::new(2, 2, 0).forward(&convolution.forward(&maps)?)?.relu_();
+        }
+        self.output.forward(&self.dropout.forward(&self.hidden.forward(&maps.flatten(1, 3))?, batch)?)
     }
 }
 

@@ -99,7 +99,9 @@ def score(folder, run, side):
     )
     logits = network(images)
     loss = torch.nn.functional.cross_entropy(logits, labels).item()
-    return {"loss": loss, "accuracy": (logits.argmax(1) == labels).double().mean().item()}
+    best, second = logits.topk(2).values.T
+    ties = (best - second < 0.003).double().mean().item()
+    return {"loss": loss, "accuracy": (logits.argmax(1) == labels).double().mean().item(), "ties": ties}
 
 
 def pretrained(_):

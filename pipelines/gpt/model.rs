@@ -3,7 +3,7 @@
 use std::fmt;
 
 use epochflow::metrics::Perplexity;
-use epochflow::nn::{Attention, LayerNorm, Meter, Recompute};
+use epochflow::nn::{Activation, Attention, LayerNorm, Meter, Recompute};
 use epochflow::prelude::*;
 
 const DEVIATION: f64 = 0.02;
@@ -57,7 +57,7 @@ impl Block {
             qkv: dense(&vars / "attn" / "c_attn", width, 3 * width, DEVIATION)?,
             attention: Attention::new(&vars / "attn", dropout)?.causal(),
             projection: dense(&vars / "attn" / "c_proj", width, width, residual)?,
-            up: dense(&vars / "mlp" / "c_fc", width, 4 * width, DEVIATION)?,
+            up: dense(&vars / "mlp" / "c_fc", width, 4 * width, DEVIATION)?.activation(Activation::Gelu),
             down: dense(&vars / "mlp" / "c_proj", 4 * width, width, residual)?,
             dropout: Dropout::new(&vars / "dropout", dropout)?,
         })
@@ -68,7 +68,7 @@ impl Block {
         let [q, k, v] = [0, 1, 2].map(|at| qkv[at].transpose(1, 2));
         let mixed = self.attention.forward([&q, &k, &v], None, batch)?.transpose(1, 2).flatten(2, 3);
         let x = x + self.dropout.forward(&self.projection.forward(&mixed)?, batch)?;
-        let hidden = self.up.forward(&self.norms[1].forward(&x)?)?.gelu("none");
+        let hidden = self.up.forward(&self.norms[1].forward(&x)?)?;
         Ok(x + self.dropout.forward(&self.down.forward(&hidden)?, batch)?)
     }
 }
@@ -118,7 +118,11 @@ impl Gpt {
 impl Model for Gpt {
     fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
         let packed = batch.packed()?;
-        let logits = self.output.forward(&self.hidden(&packed.input_ids, batch)?)?;
+        let hidden = self.hidden(&packed.input_ids, batch)?;
+        if batch.is_training() {
+            return self.output.masked_cross_entropy(&hidden, &packed.labels, &packed.mask);
+        }
+        let logits = self.output.forward(&hidden)?;
         self.perplexity.update(&logits, &packed.labels, batch)?;
         Loss::masked_cross_entropy(&logits, &packed.labels, &packed.mask)
     }

@@ -1,6 +1,6 @@
 //! ResNet-18, with torchvision's names and initial weights.
 
-use epochflow::nn::{AdaptiveAvgPool2d, Conv2d, MaxPool2d};
+use epochflow::nn::{Activation, AdaptiveAvgPool2d, Conv2d, MaxPool2d};
 use epochflow::prelude::*;
 
 /// A convolution and its BatchNorm.
@@ -20,6 +20,10 @@ impl Unit {
         Ok(Self(settings.init(init).build(convolution)?, BatchNorm::new(norm, outputs)?))
     }
 
+    fn with_relu(self) -> Self {
+        Self(self.0, self.1.activation(Activation::Relu))
+    }
+
     fn forward(&self, x: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
         self.1.forward(&self.0.forward(x)?, batch)
     }
@@ -36,7 +40,7 @@ impl Block {
         let shortcut = [0, 1].map(|at| vars / "downsample" / at);
         Ok(Self {
             units: [
-                Unit::new([vars / "conv1", vars / "bn1"], inputs, outputs, 3, stride)?,
+                Unit::new([vars / "conv1", vars / "bn1"], inputs, outputs, 3, stride)?.with_relu(),
                 Unit::new([vars / "conv2", vars / "bn2"], outputs, outputs, 3, 1)?,
             ],
             downsample: (stride > 1).then(|| Unit::new(shortcut, inputs, outputs, 1, stride)).transpose()?,
@@ -44,7 +48,7 @@ impl Block {
     }
 
     fn forward(&self, x: Tensor, batch: &MicroBatch) -> Result<Tensor> {
-        let residual = self.units[1].forward(&self.units[0].forward(&x, batch)?.relu(), batch)?;
+        let residual = self.units[1].forward(&self.units[0].forward(&x, batch)?, batch)?;
         let shortcut = if let Some(unit) = &self.downsample { unit.forward(&x, batch)? } else { x };
         Ok((residual + shortcut).relu_())
     }
@@ -63,14 +67,14 @@ impl ResNet18 {
             Block::new(&(vars / format!("layer{}", at / 2 + 1) / (at % 2)), width((at - 1).max(0)), width(at))
         };
         Ok(Self {
-            stem: Unit::new([vars / "conv1", vars / "bn1"], 3, 64, 7, 2)?,
+            stem: Unit::new([vars / "conv1", vars / "bn1"], 3, 64, 7, 2)?.with_relu(),
             blocks: (0..8).map(block).collect::<Result<_>>()?,
             head: Dense::new(vars / "fc", 512, classes)?,
         })
     }
 
     pub fn forward(&self, images: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
-        let x = MaxPool2d::new(3, 2, 1).forward(&self.stem.forward(images, batch)?.relu())?;
+        let x = MaxPool2d::new(3, 2, 1).forward(&self.stem.forward(images, batch)?)?;
         let x = self.blocks.iter().try_fold(x, |x, block| block.forward(x, batch))?;
         self.head.forward(&AdaptiveAvgPool2d::new(1).forward(&x)?.flatten(1, 3))
     }

@@ -5,9 +5,13 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
+use crate::device::ProductSum;
+
 /// One micro-batch's gradient of one parameter.
 pub(crate) enum Gradient {
     Dense(Tensor),
+    /// A dense gradient on the host, which has yet to be computed.
+    Product(ProductSum),
     /// The gradient of a table on the host.
     Rows(Rows),
     /// The gradient of a table on a GPU. Each lookup gives its ids, repeats included, and a row for each id.

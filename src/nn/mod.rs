@@ -18,6 +18,7 @@ mod replica;
 mod vars;
 mod weights;
 
+pub use crate::device::Activation;
 pub use batch_norm_mode::BatchNormMode;
 pub use layers::{
     AdaptiveAvgPool2d, Attention, AvgPool2d, Bags, BatchNorm, Conv2d, Conv2dBuilder, Dense, Dropout,

@@ -16,7 +16,7 @@ use super::micro_batch::{MicroBatch, Position};
 use super::model::Model;
 use super::vars::Table;
 use super::weights::{ReplicaBuffers, Weights};
-use crate::device::{self, Autocast};
+use crate::device::{self, Autocast, DeferredGradients};
 use crate::order::Key;
 use crate::timeline::span;
 use crate::{Error, Result, Samples};
@@ -66,7 +66,8 @@ impl Replica {
     ///
     /// `deliver` is called once for each parameter, as early as possible: with the gradient of the loss
     /// times `loss_scale`, or with `None` if the loss does not depend on it. With `may_defer`, a loss of one
-    /// counted head [leaves its division to the update](Terms::new).
+    /// counted head [leaves its division to the update](Terms::new), and a linear layer may leave its gradient
+    /// [as two factors](DeferredGradients).
     pub(crate) fn train(
         &mut self,
         batch: &MicroBatch,
@@ -89,10 +90,20 @@ impl Replica {
         if let Some(loss) = terms.loss(loss_scale)?.filter(|loss| loss.requires_grad() && !wanted.is_empty())
         {
             let tensors: Vec<_> = wanted.iter().map(|&at| &self.parameters[at]).collect();
-            device::backward(&loss, &tensors, &mut |index, gradient| {
+            let deferred = DeferredGradients::new(if may_defer { &tensors } else { &[] });
+            device::backward(&loss, &tensors, &mut |index, mut gradient| {
+                if let Some(rest) = deferred.take(tensors[index]) {
+                    gradient = rest.compute()?.f_add_(&gradient)?;
+                }
                 delivered[wanted[index]] = true;
                 deliver(wanted[index], Some(Gradient::Dense(gradient)))
             })?;
+            for &at in wanted.iter().rev() {
+                if let Some(product) = deferred.take(&self.parameters[at]) {
+                    delivered[at] = true;
+                    deliver(at, Some(Gradient::Product(product)))?;
+                }
+            }
         }
         let mut tables: Vec<_> =
             self.tables.iter().map(|table| table.gradient.lock().unwrap().take()).collect();

@@ -128,3 +128,74 @@ fn dropout_masks_follow_the_sample_the_epoch_and_the_use() {
     let count = |value| alone.concat().iter().filter(|&&one| one == value).count();
     assert!(count(0.0) + count(1.25) == 50_000 && (9700..10_300).contains(&count(0.0)));
 }
+
+#[test]
+fn an_activation_within_a_layer_is_the_same_as_one_after_it() {
+    use epochflow::nn::{Activation, Conv2d};
+    let relu: fn(Tensor) -> Tensor = |input| input.relu();
+    for (activation, apply) in [(Activation::Relu, relu), (Activation::Gelu, |input| input.gelu("none"))] {
+        let weights = |is_fused: bool| {
+            let model = move |vars: &Vars| {
+                let mut dense = Dense::new(vars / "dense", 12, 45)?;
+                let convolution = Conv2d::builder(3, 19, 3).padding(1).build(vars / "convolution")?;
+                let mut norm = BatchNorm::new(vars / "norm", 19)?;
+                if is_fused {
+                    (dense, norm) = (dense.activation(activation), norm.activation(activation));
+                }
+                Ok(move |batch: &MicroBatch| {
+                    let (input, target) = features(batch)?;
+                    let after = |output| if is_fused { output } else { apply(output) };
+                    let maps = convolution.forward(&after(dense.forward(&input)?).view([-1, 3, 5, 3]))?;
+                    // With the channels first, BatchNorm runs on libtorch's operators.
+                    let maps = after(norm.forward(&if is_fused { maps } else { maps.contiguous() }, batch)?);
+                    Loss::per_row(&(maps.flatten(1, 3) - target).square())
+                })
+            };
+            let trainer =
+                counting(60).batch(30).train(model, Sgd::new(0.5)).micro_batches(3).threads_per_worker(1);
+            run(trainer, 2).unwrap().weights.tensors().unwrap()
+        };
+        let fused = weights(true);
+        weights(false).iter().for_each(|(name, expected)| assert_close(&fused[name], expected, 1e-5, name));
+    }
+}
+
+#[test]
+fn a_weight_that_is_tied_and_used_twice_gets_all_its_gradient_from_small_micro_batches() {
+    let model = |vars: &Vars| {
+        let table = Embedding::dense(vars / "table", 64, 64, Init::Normal(0.2))?;
+        let tied = Dense::tied(vars / "tied", &table)?;
+        let once = Dense::new(vars / "once", 64, 64)?;
+        Ok(move |batch: &MicroBatch| {
+            let classes = batch.classes("value", 64)?;
+            let hidden =
+                once.forward(&tied.forward(&tied.forward(&table.forward(&classes, batch)?)?.tanh())?)?;
+            Ok(tied.masked_cross_entropy(&hidden, &classes, &classes.ge(5))?.named("fused")
+                + Loss::cross_entropy(&hidden, &classes)?)
+        })
+    };
+    let trainer = || counting(64).batch(32).train(model, Sgd::new(0.5)).threads_per_worker(1);
+    let whole = run(trainer(), 1).unwrap().weights.tensors().unwrap();
+    let found = [1, 2, 3].map(|workers| run(trainer().micro_batches(7), workers).unwrap().weights);
+    assert!(found.iter().all(|weights| bytes(weights) == bytes(&found[0])));
+    let found = found[0].tensors().unwrap();
+    whole.iter().for_each(|(name, expected)| assert_close(&found[name], expected, 2e-6, name));
+}
+
+#[test]
+fn layers_keep_libtorchs_layouts_and_need_no_input_for_a_frozen_weight() {
+    let model = |vars: &Vars| {
+        let [first, frozen] = [Dense::new(vars / "first", 12, 48)?, Dense::new(vars / "frozen", 48, 48)?];
+        let (norm, dropout) = (BatchNorm::new(vars / "norm", 16)?, Dropout::new(vars / "dropout", 0.5)?);
+        Ok(move |batch: &MicroBatch| {
+            let mut hidden = first.forward(&features(batch)?.0)?;
+            Tensor::f_run_backward(&[hidden.sum(None)], &[&hidden], false, false)?;
+            hidden += frozen.forward(&hidden)?;
+            let transposed = hidden.view([-1, 3, 16]).transpose(1, 2);
+            let dropped = dropout.forward(&transposed, batch)?.transpose(1, 2).f_view([-1, 48])?;
+            Loss::per_row(&(norm.forward(&transposed, batch)?.f_view([-1, 48])? - dropped).square())
+        })
+    };
+    let trainer = counting(20).batch(10).train(model, Recipe::new(Sgd::new(0.1)).freeze("frozen.*"));
+    assert_eq!(run(trainer, 2).unwrap().steps, 2);
+}

@@ -10,7 +10,12 @@ pub fn check_scores(scratch: &Scratch, run: &str, side: &str) -> f64 {
     println!("{ours} beside torchvision's {theirs}");
     let [accuracy, loss] =
         ["accuracy", "loss"].map(|name| [&ours, &theirs].map(|scores| scores[name].as_f64().unwrap()));
-    assert!((accuracy[0] - accuracy[1]).abs() < 1e-9 && (loss[0] - loss[1]).abs() < 0.01 * loss[1].max(1.0));
+    // The two resize with other roundings, which can decide between two logits that are all but equal.
+    let ties = theirs["ties"].as_f64().unwrap();
+    assert!(
+        (accuracy[0] - accuracy[1]).abs() < ties + 1e-9
+            && (loss[0] - loss[1]).abs() < 0.01 * loss[1].max(1.0)
+    );
     accuracy[0]
 }
 

@@ -128,7 +128,7 @@ fn avro_has_fastavros_rows() {
     assert!(markers > 4 && cuts_that_pass("rows.avro", 1) < markers);
 
     let first_count = 16 + bytes.windows(16).position(|window| window == &bytes[bytes.len() - 16..]).unwrap();
-    for wrong in [bytes[first_count] - 2, bytes[first_count] + 2] {
+    for wrong in [0, 2, bytes[first_count] - 2, bytes[first_count] + 2] {
         let mut damaged = bytes.clone();
         damaged[first_count] = wrong;
         assert_says(

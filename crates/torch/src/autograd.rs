@@ -10,6 +10,7 @@ use std::sync::Mutex;
 use tch::Tensor;
 use torch_sys::C_tensor;
 
+use crate::memory::Floats;
 use crate::shim::version;
 use epochflow_core::{Error, Result};
 
@@ -73,9 +74,20 @@ impl Saved {
         Ok(Self { version: version(&tensor), tensor })
     }
 
+    /// Keeps the tensor with its place in the graph, which is safe only for a function's input.
+    pub(crate) fn with_history(tensor: &Tensor) -> Self {
+        Self { version: version(tensor), tensor: tensor.shallow_clone() }
+    }
+
+    pub(crate) fn floats(&self) -> Result<Floats> {
+        Floats::of(self.get()?)
+    }
+
     pub fn get(&self) -> Result<&Tensor> {
         if version(&self.tensor) != self.version {
-            return Err(Error::user("a layer's input was changed in place after its use; change a copy"));
+            return Err(Error::user(
+                "a layer's input was changed in place after its use, or the output of its ReLU; change a copy",
+            ));
         }
         Ok(&self.tensor)
     }
@@ -149,8 +161,17 @@ pub fn backward(loss: &Tensor, parameters: &[&Tensor], mut deliver: Deliver) -> 
 /// Returns the gradient of the scalar `loss` for each of `leaves`, from within a backward function. None of them is
 /// delivered.
 pub fn nested_backward(loss: &Tensor, leaves: &[&Tensor]) -> Result<Vec<Option<Tensor>>> {
+    nested(loss, leaves, false)
+}
+
+/// Like [`nested_backward`], but autograd records it for a second derivative.
+pub(crate) fn recorded_backward(loss: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Option<Tensor>>> {
+    nested(loss, inputs, true)
+}
+
+fn nested(loss: &Tensor, inputs: &[&Tensor], is_recorded: bool) -> Result<Vec<Option<Tensor>>> {
     let before = IS_NESTED.replace(true);
-    let result = Tensor::f_run_backward(&[loss], leaves, false, false);
+    let result = Tensor::f_run_backward(&[loss], inputs, is_recorded, is_recorded);
     IS_NESTED.set(before);
     Ok(with_failure(result)?.into_iter().map(|gradient| gradient.defined().then_some(gradient)).collect())
 }

@@ -227,6 +227,15 @@ bool epochflow_replay_key(uint64_t* key) noexcept {
   return scope.has_value();
 }
 
+// Gives a key for a kernel that draws by itself. False means that there is no scope.
+bool epochflow_draw_key(uint64_t* key) noexcept {
+  if (scope) {
+    scope->has_drawn = true;
+    *key = scope->next();
+  }
+  return scope.has_value();
+}
+
 void epochflow_lock_gpu_generator(int index) noexcept { gpu_mutex(index).lock(); }
 
 void epochflow_unlock_gpu_generator(int index) noexcept { gpu_mutex(index).unlock(); }

@@ -20,6 +20,7 @@ unsafe extern "C" {
     );
     safe fn epochflow_end_intercepting() -> bool;
     safe fn epochflow_replay_key(key: &mut u64) -> bool;
+    safe fn epochflow_draw_key(key: &mut u64) -> bool;
     fn epochflow_lock_gpu_generator(index: c_int);
     fn epochflow_unlock_gpu_generator(index: c_int);
 }
@@ -78,6 +79,12 @@ pub fn intercept<T>(key: u64, batch_norm: &Handler, work: impl FnOnce() -> T) ->
 pub fn replay_key() -> Option<u64> {
     let mut key = 0;
     epochflow_replay_key(&mut key).then_some(key)
+}
+
+/// Draws a key from the current [`intercept`], for a kernel that stands in for a random operator.
+pub fn draw_key() -> Option<u64> {
+    let mut key = 0;
+    epochflow_draw_key(&mut key).then_some(key)
 }
 
 /// Runs `work` with libtorch's own BatchNorm.

@@ -23,12 +23,12 @@ mod driver;
 mod flat;
 mod host;
 mod intercept;
+mod kernels;
 mod libraries;
 mod matrix;
 mod memory;
 mod nccl;
 mod operator;
-mod product;
 mod shim;
 mod signals;
 mod spinning;
@@ -46,13 +46,15 @@ pub use cuda::{SideStream, count_gpus, seed_device, upload, use_device, use_tf32
 pub use driver::{driver_version, gpu_identity};
 pub use flat::{ALIGNMENT, Flat};
 pub use host::{all_finite, keep_freed_memory, lower_thread_priority, release_freed_memory, vectorised};
-pub use intercept::{BatchNormCall, GpuGeneratorLock, intercept, replay_key, without_batch_norm_handler};
+pub use intercept::{
+    BatchNormCall, GpuGeneratorLock, draw_key, intercept, replay_key, without_batch_norm_handler,
+};
+pub use kernels::*;
 pub use libraries::loaded_library;
 pub use matrix::{Aligned, Matrix};
 pub use memory::{Floats, bytes_of, long_tensor, overwrite, tensor_from_bytes};
 pub use nccl::Nccl;
 pub use operator::{Formal, Operator, Value};
-pub use product::product;
 pub use shim::{
     FixedModes, LIBTORCH_VERSION, batch_norm_backward, extend_libtorch, flush_denormals,
     for_each_in_parallel, prepare_compute_thread, script_buffers, script_fixed_modes, share_memory, version,

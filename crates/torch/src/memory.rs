@@ -1,6 +1,7 @@
 //! CPU tensors as Rust slices, with the lengths checked that tch leaves unchecked.
 
-use std::ops::Deref;
+use std::arch::asm;
+use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::slice;
 
@@ -29,6 +30,21 @@ impl Floats {
         let owner = plain(&tensor)?.f_to_kind(Kind::Float)?;
         Ok(Self { start: start_of(&owner), len: owner.numel(), _owner: owner })
     }
+
+    /// The same for a borrowed tensor, unseen by autograd.
+    pub(crate) fn of(tensor: &Tensor) -> Result<Self> {
+        Self::new(if tensor.requires_grad() { tensor.f_detach()? } else { tensor.shallow_clone() })
+    }
+
+    /// Returns the memory from a tensor's first element to its last, and its strides within that.
+    pub(crate) fn strided(tensor: &Tensor) -> Result<(Self, Vec<usize>)> {
+        let tensor = tensor.f_detach()?.f_resolve_neg()?;
+        let tensor = if tensor.data_ptr().is_null() { plain(&tensor)? } else { tensor };
+        let strides = tensor.stride();
+        let last: i64 = tensor.size().iter().zip(&strides).map(|(size, stride)| (size - 1) * stride).sum();
+        let span = Self::new(tensor.f_as_strided([last + 1], [1], None)?)?;
+        Ok((span, strides.into_iter().map(|stride| stride as usize).collect()))
+    }
 }
 
 impl Deref for Floats {
@@ -38,6 +54,63 @@ impl Deref for Floats {
     fn deref(&self) -> &[f32] {
         // SAFETY: the owner is a contiguous CPU tensor of `len` floats.
         unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+/// A new `f32` tensor for a kernel to fill, in the order of its memory. It starts with arbitrary values.
+pub(crate) struct FloatsMut {
+    start: NonNull<f32>,
+    len: usize,
+    owner: Tensor,
+}
+
+// SAFETY: nothing else has the tensor, and shared references reach only its floats.
+unsafe impl Send for FloatsMut {}
+// SAFETY: as above.
+unsafe impl Sync for FloatsMut {}
+
+impl FloatsMut {
+    pub(crate) fn empty(shape: &[i64]) -> Result<Self> {
+        Ok(Self::new(Tensor::f_empty(shape, (Kind::Float, Device::Cpu))?))
+    }
+
+    /// `layout` lists the dimensions from the outermost in memory.
+    pub(crate) fn permuted(shape: &[i64], layout: &[i64]) -> Result<Self> {
+        Ok(Self::new(Tensor::f_empty_permuted(shape, layout, (Kind::Float, Device::Cpu))?))
+    }
+
+    pub(crate) fn scratch(len: usize) -> Result<Self> {
+        Self::empty(&[len as i64])
+    }
+
+    fn new(owner: Tensor) -> Self {
+        let start = start_of::<f32>(&owner);
+        // SAFETY: this has no instruction. The compiler must assume that it has written the memory, which so counts as
+        // initialised, and any bits are a float.
+        unsafe { asm!("/* {} */", in(reg) start.as_ptr(), options(nostack, preserves_flags)) };
+        Self { start, len: owner.numel(), owner }
+    }
+
+    pub(crate) fn into_tensor(self) -> Tensor {
+        self.owner
+    }
+}
+
+impl Deref for FloatsMut {
+    type Target = [f32];
+
+    #[inline]
+    fn deref(&self) -> &[f32] {
+        // SAFETY: the owner has `len` floats with no gap between them.
+        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl DerefMut for FloatsMut {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [f32] {
+        // SAFETY: as above, and nothing else has the tensor.
+        unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
     }
 }
 

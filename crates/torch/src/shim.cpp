@@ -37,6 +37,7 @@ struct RustBackward final : torch::autograd::Node {
     TORCH_CHECK(is_differentiable || !at::GradMode::is_enabled(),
                 "Embedding, Lstm, Recompute, global sums and BatchNorm over the whole batch have no second derivative; "
                 "use the layers of tch::nn for that, with --batch-norm local");
+    TORCH_CHECK(closure, "a backward pass has freed what this layer had saved; give the first one keep_graph");
     variable_list results(num_outputs());
     if (!gradients[0].defined()) {
       gradients[0] = input_metadata(0).zeros_like();
@@ -49,6 +50,13 @@ struct RustBackward final : torch::autograd::Node {
       }
     }
     return results;
+  }
+
+  // A model that takes gradients within its forward pass, where this key is set, may go through a layer again.
+  void release_variables() override {
+    if (!c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::DeferredInit)) {
+      closure.reset();
+    }
   }
 
   std::unique_ptr<void, Release> closure;
@@ -326,6 +334,8 @@ const char* epochflow_script_fixed_modes(const torch::jit::Module* module, bool*
 
 // Rust's rules forbid this mode on a thread that runs Rust. `flush_denormals` in shim.rs records why we use it.
 void epochflow_flush_denormals() noexcept { at::Context::setFlushDenormal(true); }
+
+const void* epochflow_identity(const at::Tensor* tensor) noexcept { return tensor->unsafeGetTensorImpl(); }
 
 int64_t epochflow_version(const at::Tensor* tensor) noexcept {
   return tensor->is_inference() ? 0 : tensor->_version();

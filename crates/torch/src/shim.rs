@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use tch::{CModule, Tensor};
 use torch_sys::C_tensor;
@@ -36,6 +36,7 @@ unsafe extern "C" {
     fn epochflow_install_allocator();
     safe fn epochflow_keep_large_blocks();
     safe fn epochflow_warn_once();
+    fn epochflow_identity(tensor: *const C_tensor) -> *const c_void;
     fn epochflow_version(tensor: *const C_tensor) -> i64;
 }
 
@@ -97,6 +98,12 @@ pub fn share_memory(tensor: &mut Tensor, target: &Tensor) -> Result<()> {
 pub fn version(tensor: &Tensor) -> i64 {
     // SAFETY: the pointer is that of a live tensor, which is only read.
     unsafe { epochflow_version(tensor.as_ptr()) }
+}
+
+/// Returns a number that all handles to a tensor share, but not its views, for as long as it lives.
+pub(crate) fn identity(tensor: &Tensor) -> usize {
+    // SAFETY: the pointer is that of a live tensor, which is only read.
+    unsafe { epochflow_identity(tensor.as_ptr()) }.addr()
 }
 
 /// Returns the gradients of input, weight and bias for a normalisation with fixed statistics.
@@ -194,4 +201,14 @@ pub fn for_each_in_parallel<T: Send>(items: Vec<T>, work: impl Fn(T) + Sync) {
     if let Some(payload) = panic.into_inner().unwrap() {
         resume_unwind(payload);
     }
+}
+
+/// Like [`for_each_in_parallel`], and returns one of the errors if there are any.
+pub(crate) fn try_for_each_in_parallel<T: Send>(
+    items: Vec<T>,
+    work: impl Fn(T) -> Result<()> + Sync,
+) -> Result<()> {
+    let failure = OnceLock::new();
+    for_each_in_parallel(items, |item| drop(work(item).map_err(|error| failure.set(error))));
+    failure.into_inner().map_or(Ok(()), Err)
 }

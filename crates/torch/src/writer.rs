@@ -58,7 +58,7 @@ pub fn fill_floats(shape: &[i64], fill: impl FnOnce(&mut [f32]) -> Result<()>) -
 ///
 /// # Safety
 /// `initialise` must write every element, unless it fails.
-pub(crate) unsafe fn initialise_floats(
+unsafe fn initialise_floats(
     shape: &[i64],
     initialise: impl FnOnce(&mut [MaybeUninit<f32>]) -> Result<()>,
 ) -> Result<Tensor> {

@@ -127,7 +127,7 @@ impl Join {
 
     /// Says in an error that it is about the table.
     pub(crate) fn blame(&self, error: Error) -> Error {
-        let hint = if error.to_string().contains(" --") {
+        let hint = if error.kind() == crate::ErrorKind::Data && error.to_string().contains(" --") {
             ", whose Source has a method in the place of each flag"
         } else {
             ""

@@ -3,9 +3,11 @@
 use tch::{Kind, Tensor};
 
 use super::dropout::Dropout;
+use crate::device::{AttentionOptions, attention};
 use crate::nn::micro_batch::MicroBatch;
 use crate::nn::vars::Vars;
-use crate::{Error, Result, Rng};
+use crate::order::Key;
+use crate::{Error, Result};
 
 /// `softmax(q · kᵀ / √width) · v`, as PyTorch's `scaled_dot_product_attention`. It has no parameters.
 ///
@@ -43,7 +45,8 @@ impl Attention {
     }
 
     /// Takes queries, keys and values of `[rows, heads, length, width]`, and returns a value for each query. Keys and
-    /// values may have another length, and fewer heads, each of which serves a group of neighbouring query heads.
+    /// values may have another length, and fewer heads, each of which serves a group of neighbouring query heads. The
+    /// result's layout in memory varies, so use `reshape` on it, and not `view`.
     ///
     /// `mask` is `[rows, length]`. A `Bool` one, as from [`Samples::padded`](crate::Samples::padded), is true for the
     /// keys that may be seen. With whole numbers, such as [`document_ids`](crate::data::Packed::document_ids), a position
@@ -54,54 +57,20 @@ impl Attention {
         mask: Option<&Tensor>,
         batch: &MicroBatch,
     ) -> Result<Tensor> {
-        let [_, heads, queries, width] = self.check(query, key, value, mask, batch)?;
-        let (_, key_heads, keys, _) = key.size4()?;
-        let drops = self.dropout.acts_on(batch) && queries * keys > 0;
-        let mut visible = mask.map(pairs).transpose()?;
-        if self.is_causal && (drops || visible.is_some()) {
-            let earlier = Tensor::f_ones([queries, keys], (Kind::Bool, query.device()))?.f_tril(0)?;
-            visible =
-                Some(visible.map_or(Ok(earlier.shallow_clone()), |visible| visible.f_logical_and(&earlier))?);
-        }
-        if !drops {
-            let is_causal = self.is_causal && visible.is_none();
-            return Ok(Tensor::f_scaled_dot_product_attention(
-                query,
-                key,
-                value,
-                visible,
-                0.0,
-                is_causal,
-                None,
-                key_heads < heads,
-            )?);
-        }
-
-        let grouped = |tensor: &Tensor| match heads / key_heads {
-            1 => Ok(tensor.shallow_clone()),
-            group => tensor.f_repeat_interleave_self_int(group, 1, heads),
-        };
-        let mut scores =
-            query.f_mul_scalar((width as f64).sqrt().recip())?.f_matmul(&grouped(key)?.f_transpose(2, 3)?)?;
-        if let Some(visible) = visible {
-            scores = scores.f_masked_fill_(&visible.f_logical_not()?, f64::NEG_INFINITY)?;
-        }
-        // Only padding can hide all keys from a query, whose weights must then be zero.
-        let weights = match mask.is_some_and(|mask| mask.kind() == Kind::Bool) {
-            true => scores.f_internal_safe_softmax(3, Kind::Float)?,
-            false => scores.f_softmax(3, Kind::Float)?,
-        };
-        let rngs = self.dropout.rngs(batch).flat_map(|mut rng| {
-            let sample = rng.bits();
-            (0..heads as u64).flat_map(move |head| {
-                (0..queries as u64).map(move |query| Rng::keyed(&[sample, head, query]))
-            })
+        self.check(query, key, value, mask, batch)?;
+        let dropout = self.dropout.acts_on(batch).then(|| {
+            (
+                self.dropout.probability,
+                self.dropout.rngs(batch).map(|mut rng| Key::new(0).with(rng.bits())).collect(),
+            )
         });
-        let weights = self.dropout.drop(&weights, rngs.collect::<Vec<_>>().into_iter())?;
-        Ok(weights.f_to_kind(value.f_kind()?)?.f_matmul(&grouped(value)?)?)
+        let visible = mask.map(pairs).transpose()?;
+        attention(
+            [query, key, value],
+            AttentionOptions { visible, is_causal: self.is_causal, scale: None, dropout },
+        )
     }
 
-    /// Returns the shape of the queries.
     fn check(
         &self,
         query: &Tensor,
@@ -109,7 +78,7 @@ impl Attention {
         value: &Tensor,
         mask: Option<&Tensor>,
         batch: &MicroBatch,
-    ) -> Result<[i64; 4]> {
+    ) -> Result<()> {
         let shapes = [query, key, value].map(Tensor::size);
         if let [
             &[rows, heads, queries, width],
@@ -125,7 +94,7 @@ impl Attention {
                     && (mask.kind() == Kind::Bool || queries == keys)
             })
         {
-            return Ok([rows, heads, queries, width]);
+            return Ok(());
         }
         let mask = mask
             .map(|mask| format!(" and a {:?} mask of {:?}", mask.kind(), mask.size()))

@@ -2,6 +2,7 @@
 
 use tch::Tensor;
 
+use crate::device::{Window, conv2d};
 use crate::nn::vars::{Convention, Init, Vars};
 use crate::{Error, Result};
 
@@ -68,10 +69,9 @@ impl Conv2d {
                 input.kind()
             )));
         }
-        let channels_last = input.f_permute([0, 2, 3, 1])?.f_contiguous()?.f_permute([0, 3, 1, 2])?;
-        let output =
-            channels_last.f_conv2d(&self.weight, self.bias.as_ref(), stride, padding, dilation, groups);
-        output.map_err(|cause| Error::from(cause).within(format!("layer {:?}", self.name)))
+        let window = Window { stride: [stride; 2], padding: [padding; 2], dilation: [dilation; 2] };
+        let output = conv2d(input, &self.weight, self.bias.as_ref(), window, groups);
+        output.map_err(|cause| cause.within(format!("layer {:?}", self.name)))
     }
 }
 

@@ -3,20 +3,22 @@
 use tch::{Kind, Tensor, nn};
 
 use super::embedding::Embedding;
-use crate::device::{Autocast, Saved, attach_differentiable_backward, is_grad_enabled, product};
+use crate::device::{Activation, Autocast, has_kernels, linear, linear_cross_entropy_sum};
+use crate::nn::loss::{Loss, kept_places};
 use crate::nn::vars::{Convention, Init, Vars};
 use crate::{Error, Result};
 
 /// The fully connected layer, `input · weightᵀ + bias`. Its `weight` has the shape `[outputs, inputs]` as in
 /// `torch.nn.Linear`.
 ///
-/// On the CPU in `f32`, it skips the zeros that a ReLU leaves in its input and in its output's gradient.
+/// On the CPU in `f32` it skips the zeros that a ReLU leaves in its input and in its output's gradient.
 #[derive(Debug)]
 #[doc(alias = "Linear")]
 pub struct Dense {
     name: String,
     weight: Tensor,
     bias: Option<Tensor>,
+    activation: Option<Activation>,
 }
 
 impl Dense {
@@ -48,6 +50,7 @@ impl Dense {
             name,
             weight: vars.parameter("weight", &[outputs, inputs], weight),
             bias: bias.map(|bias| vars.parameter("bias", &[outputs], bias)),
+            activation: None,
         })
     }
 
@@ -57,15 +60,45 @@ impl Dense {
     pub fn tied(vars: Vars, embedding: &Embedding) -> Result<Self> {
         let (original, weight) = embedding.dense_weight()?;
         vars.tie("weight", original);
-        Ok(Self { name: vars.name(), weight: weight.shallow_clone(), bias: None })
+        Ok(Self { name: vars.name(), weight: weight.shallow_clone(), bias: None, activation: None })
+    }
+
+    /// Ends the layer with an activation.
+    pub fn activation(self, activation: Activation) -> Self {
+        Self { activation: Some(activation), ..self }
     }
 
     /// Maps `[..., inputs]` to `[..., outputs]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        let mut shape = input.size();
-        let (outputs, inputs) = self.weight.size2()?;
-        let autocasts = Autocast::is_on(input.device());
-        let is_narrow = autocasts && matches!(input.f_kind()?, Kind::Half | Kind::BFloat16);
+        self.check(input)?;
+        linear(input, &self.weight, self.bias.as_ref(), self.activation)
+    }
+
+    /// Returns [`Loss::masked_cross_entropy`] of the layer's output. On the CPU in `f32` it never holds all the logits,
+    /// which for a large vocabulary are most of a language model's memory.
+    #[doc(alias("linear_cross_entropy", "FusedLinearCrossEntropy"))]
+    pub fn masked_cross_entropy(&self, input: &Tensor, classes: &Tensor, mask: &Tensor) -> Result<Loss> {
+        if self.activation.is_some() || !has_kernels([input]) {
+            return Loss::masked_cross_entropy(&self.forward(input)?, classes, mask);
+        }
+        self.check(input)?;
+        let (rows, classes) = kept_places(input, classes, mask)?;
+        let sum =
+            linear_cross_entropy_sum(&rows, &self.weight, self.bias.as_ref(), &classes).map_err(|cause| {
+                cause.within(format!(
+                    "the cross-entropy of layer {:?}, which has {} outputs",
+                    self.name,
+                    self.weight.size()[0]
+                ))
+            })?;
+        Ok(Loss::counted(&sum, classes.numel() as f64)?.named("cross_entropy"))
+    }
+
+    fn check(&self, input: &Tensor) -> Result<()> {
+        let shape = input.size();
+        let (_, inputs) = self.weight.size2()?;
+        let is_narrow =
+            Autocast::is_on(input.device()) && matches!(input.f_kind()?, Kind::Half | Kind::BFloat16);
         if shape.last() != Some(&inputs) || !(is_narrow || input.f_kind()? == Kind::Float) {
             return Err(Error::user(format!(
                 "layer {:?} takes Float of shape [..., {inputs}], and got {:?} of shape {shape:?}",
@@ -73,45 +106,7 @@ impl Dense {
                 input.kind()
             )));
         }
-        if autocasts || self.weight.device().is_cuda() {
-            return Ok(input.f_linear(&self.weight, self.bias.as_ref())?);
-        }
-        if shape.len() == 2 {
-            return self.forward_rows(input);
-        }
-        shape.pop();
-        let rows = self.forward_rows(&input.f_reshape([shape.iter().product(), inputs])?)?;
-        shape.push(outputs);
-        Ok(rows.f_view(&shape[..])?)
-    }
-
-    fn forward_rows(&self, input: &Tensor) -> Result<Tensor> {
-        let saved = Saved::new(input)?;
-        let weight = self.weight.f_detach()?;
-        let bias = self.bias.as_ref().map(Tensor::f_detach).transpose()?;
-        let output = product(saved.get()?, &weight.f_tr()?, bias.as_ref())?;
-
-        let inputs: Vec<_> = [input, &self.weight].into_iter().chain(&self.bias).collect();
-        let wanted = [0, 1, 2].map(|at| inputs.get(at).is_some_and(|input| input.requires_grad()));
-        let recorded = [input, &self.weight].map(Tensor::shallow_clone);
-        attach_differentiable_backward(output, &inputs, move |dy| {
-            let dy = dy.f_contiguous()?;
-            let d_bias = wanted[2].then(|| dy.f_sum_dim_intlist(0, false, None)).transpose()?;
-            if is_grad_enabled() {
-                let [input, weight] = &recorded;
-                saved.get()?;
-                return Ok(vec![
-                    wanted[0].then(|| dy.f_mm(weight)).transpose()?,
-                    wanted[1].then(|| dy.f_tr()?.f_mm(input)).transpose()?,
-                    d_bias,
-                ]);
-            }
-            Ok(vec![
-                wanted[0].then(|| product(&dy, &weight, None)).transpose()?,
-                wanted[1].then(|| product(&dy.f_tr()?, saved.get()?, None)).transpose()?,
-                d_bias,
-            ])
-        })
+        Ok(())
     }
 }
 

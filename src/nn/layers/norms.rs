@@ -2,6 +2,7 @@
 
 use tch::{Tensor, nn};
 
+use crate::device::layer_norm;
 use crate::nn::vars::{Convention, Init, Vars};
 use crate::{Error, Result};
 
@@ -71,13 +72,7 @@ impl LayerNorm {
     /// Normalises `[..., width]`.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let Scale { weight, epsilon, .. } = &self.scale;
-        Ok(self.scale.checked(input)?.f_layer_norm(
-            weight.size(),
-            Some(weight),
-            self.bias.as_ref(),
-            *epsilon,
-            true,
-        )?)
+        layer_norm(&self.scale.checked(input)?, weight, self.bias.as_ref(), *epsilon)
     }
 }
 

@@ -3,6 +3,7 @@
 use tch::Tensor;
 
 use crate::Result;
+use crate::device::{Window, max_pool2d};
 
 /// The equivalent of `torch.nn.MaxPool2d`.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +27,11 @@ impl MaxPool2d {
     /// Returns each window's highest value.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let [kernel, stride, padding] = self.0;
-        Ok(input.f_max_pool2d(kernel, stride, padding, 1, false)?)
+        max_pool2d(
+            input,
+            [kernel; 2],
+            Window { stride: [stride; 2], padding: [padding; 2], dilation: [1; 2] },
+        )
     }
 }
 

@@ -5,6 +5,7 @@ use std::ops::Add;
 use tch::{Kind, Reduction, Tensor};
 
 use super::classes::ClassCheck;
+use crate::device::cross_entropy_sum;
 use crate::metrics::doubles;
 use crate::nn::hardware::widened;
 use crate::nn::micro_batch::MicroBatch;
@@ -161,25 +162,10 @@ impl Loss {
     /// `logits` is `[..., classes]`, and `classes` and `mask` have its shape without the last dimension.
     /// It is a [`counted`](Self::counted) head. [`Samples::padded`](crate::Samples::padded) gives such a mask.
     pub fn masked_cross_entropy(logits: &Tensor, classes: &Tensor, mask: &Tensor) -> Result<Self> {
-        let shape = logits.size();
-        let places = mask.size();
-        let fits = shape.split_last().is_some_and(|(_, rest)| rest == places) && classes.size() == places;
-        if !fits || mask.f_kind()? != Kind::Bool || classes.f_is_floating_point()? {
-            return Err(Error::user(format!(
-                "a masked loss got logits of shape {shape:?}, {:?} classes of {:?} and a {:?} mask of {places:?}; \
-                 give [..., classes], and whole numbers and Bool of [...]",
-                classes.kind(),
-                classes.size(),
-                mask.kind()
-            )));
-        }
-        let kept = mask.f_reshape([-1])?.f_nonzero()?.f_view([-1])?;
-        let logits = logits.f_reshape([mask.numel() as i64, shape[places.len()]])?;
-        let logits = if kept.numel() == mask.numel() { logits } else { logits.f_index_select(0, &kept)? };
-        let classes = classes.f_reshape([-1])?.f_index_select(0, &kept)?.f_to_kind(Kind::Int64)?;
+        let (logits, classes) = kept_places(logits, classes, mask)?;
         let (classes, check) = ClassCheck::clamp(&classes, &logits, None)?;
         let sum = cross_entropy(&logits, &classes, Reduction::Sum, 0.0)?;
-        Ok(Self::counted(&sum, kept.numel() as f64)?.of_classes(check))
+        Ok(Self::counted(&sum, classes.numel() as f64)?.of_classes(check))
     }
 
     /// The mean binary cross-entropy of `logits` against targets from 0 to 1, of the same shape.
@@ -233,16 +219,47 @@ fn per_row(terms: &Tensor) -> Result<Count> {
     }
 }
 
+/// Returns the rows of `[..., width]` and the classes at the places where `mask` is true.
+pub(in crate::nn) fn kept_places(
+    logits: &Tensor,
+    classes: &Tensor,
+    mask: &Tensor,
+) -> Result<(Tensor, Tensor)> {
+    let shape = logits.size();
+    let places = mask.size();
+    let fits = shape.split_last().is_some_and(|(_, rest)| rest == places) && classes.size() == places;
+    if !fits || mask.f_kind()? != Kind::Bool || classes.f_is_floating_point()? {
+        return Err(Error::user(format!(
+            "a masked loss got logits of shape {shape:?}, {:?} classes of {:?} and a {:?} mask of {places:?}; \
+                 give [..., classes], and whole numbers and Bool of [...]",
+            classes.kind(),
+            classes.size(),
+            mask.kind()
+        )));
+    }
+    let kept = mask.f_reshape([-1])?.f_nonzero()?.f_view([-1])?;
+    let logits = logits.f_reshape([mask.numel() as i64, shape[places.len()]])?;
+    let logits = if kept.numel() == mask.numel() { logits } else { logits.f_index_select(0, &kept)? };
+    let classes = classes.f_reshape([-1])?.f_index_select(0, &kept)?.f_to_kind(Kind::Int64)?;
+    Ok((logits, classes))
+}
+
 /// This has no `ignore_index`, because the terms of an ignored class would still be counted.
 fn cross_entropy(logits: &Tensor, classes: &Tensor, reduction: Reduction, smoothing: f64) -> Result<Tensor> {
-    widened(logits)?.f_cross_entropy_loss::<Tensor>(classes, None, reduction, i64::MIN, smoothing).map_err(|cause| {
+    let loss = match reduction {
+        Reduction::Sum if smoothing == 0.0 => cross_entropy_sum(logits, classes),
+        _ => widened(logits)?
+            .f_cross_entropy_loss::<Tensor>(classes, None, reduction, i64::MIN, smoothing)
+            .map_err(Error::from),
+    };
+    loss.map_err(|cause| {
         Error::user(format!(
             "a cross-entropy got logits of shape {:?} and {:?} classes of {:?} ({}); give [rows, classes] with a \
              logit for each class from 0 on, and Int64 of [rows]; for a loss per token, use Loss::masked_cross_entropy",
             logits.size(),
             classes.kind(),
             classes.size(),
-            Error::from(cause)
+            cause
         ))
     })
 }

@@ -5,5 +5,6 @@ mod heads;
 mod terms;
 
 pub use heads::Loss;
+pub(in crate::nn) use heads::kept_places;
 pub(crate) use terms::HeadLoss;
 pub(super) use terms::Terms;

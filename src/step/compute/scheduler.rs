@@ -173,8 +173,12 @@ impl Attempt {
             (None, _) => replica.apply(&batch, None),
         }?;
         for name in &self.resources.wanted_reports {
-            batch.warn_unless_count_is_fixed("a rounding in its reports can change which rows are trained");
             let reported = batch.reported(name)?;
+            if !reported.is_empty() {
+                batch.warn_unless_count_is_fixed(
+                    "a rounding in its reports can change which rows are trained",
+                );
+            }
             self.resources.reports.lock().unwrap().entry(name.clone()).or_default().extend(reported);
         }
         if context.group.topology.process == 0 {

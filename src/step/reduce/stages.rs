@@ -223,6 +223,7 @@ fn as_tensor(gradient: &Gradient) -> Result<(Tensor, Option<Vec<u32>>)> {
     Ok(match gradient {
         Gradient::Dense(values) if values.is_sparse() => (values.f_to_dense(None, false)?, None),
         Gradient::Dense(values) => (values.shallow_clone(), None),
+        Gradient::Product(product) => (product.compute()?, None),
         Gradient::Rows(Rows { ids, values }) => {
             let width = values.len().checked_div(ids.len()).unwrap_or(0);
             (Tensor::f_from_slice(values)?.f_view([ids.len() as i64, width as i64])?, Some(ids.clone()))

@@ -105,6 +105,12 @@ pub fn rng_state(rng: &Rng) -> u64 {
     rng.state
 }
 
+/// Moves a generator on, as if it had drawn so many times.
+#[inline]
+pub fn skip_draws(rng: &mut Rng, draws: u64) {
+    rng.state = rng.state.wrapping_add(GOLDEN_RATIO.wrapping_mul(draws));
+}
+
 #[cfg(test)]
 mod tests {
     use std::collections::{BTreeMap, BTreeSet};

@@ -82,13 +82,14 @@ impl AvroFile {
 
     /// Decodes one block, of which `block` has all but the count.
     ///
-    /// arrow-avro loops for ever if a block has bytes after its last row. So it is told of one more row, which it
-    /// tries to read only if there are such bytes.
+    /// arrow-avro loops for ever if a block has bytes after its last row. So it is told of a second batch of rows,
+    /// which it tries to read only if there are such bytes.
     fn decode(&self, columns: &[usize], rows: u64, block: &[u8]) -> Result<Option<RecordBatch>> {
+        let batch_rows = rows.max(1);
         let mut count = Vec::new();
-        prost::encoding::encode_varint(2 * (rows + 1), &mut count);
+        prost::encoding::encode_varint(2 * (rows + batch_rows), &mut count);
         let builder =
-            ReaderBuilder::new().with_projection(columns.to_vec()).with_batch_size(rows.max(1) as usize);
+            ReaderBuilder::new().with_projection(columns.to_vec()).with_batch_size(batch_rows as usize);
         let mut reader = builder.build(self.header.chain(&count[..]).chain(block)).map_err(broken)?;
         let batch = reader.next().transpose().map_err(broken)?;
         if batch.as_ref().map_or(0, RecordBatch::num_rows) as u64 != rows || reader.next().is_some() {

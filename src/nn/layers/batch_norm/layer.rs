@@ -3,7 +3,7 @@
 use tch::{Device, Kind, Tensor};
 
 use super::statistics::{Statistics, normalise};
-use crate::device::without_batch_norm_handler;
+use crate::device::{Activation, activate, without_batch_norm_handler};
 use crate::nn::batch_norm_mode::BatchNormMode;
 use crate::nn::hardware::widened;
 use crate::nn::micro_batch::MicroBatch;
@@ -27,6 +27,7 @@ pub struct BatchNorm {
     epsilon: f64,
     /// The mode unless the recipe chooses one.
     mode: BatchNormMode,
+    activation: Option<Activation>,
 }
 
 impl BatchNorm {
@@ -52,6 +53,7 @@ impl BatchNorm {
             momentum,
             epsilon,
             mode: BatchNormMode::Global,
+            activation: None,
         })
     }
 
@@ -73,6 +75,11 @@ impl BatchNorm {
         Self { mode: BatchNormMode::Local, ..self }
     }
 
+    /// Ends the layer with an activation.
+    pub fn activation(self, activation: Activation) -> Self {
+        Self { activation: Some(activation), ..self }
+    }
+
     /// Keeps the shape of `input`, and works in `f32`. Outside training it uses the running statistics.
     pub fn forward(&self, input: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
         let input = &widened(input)?;
@@ -89,7 +96,10 @@ impl BatchNorm {
         if !batch.is_training() || mode == BatchNormMode::Frozen {
             let [weight, bias, mean, variance] =
                 [&self.weight, &self.bias, &self.running_mean, &self.running_var].map(Some);
-            return Ok(input.f_batch_norm(weight, bias, mean, variance, false, 0.0, self.epsilon, false)?);
+            return activate(
+                input.f_batch_norm(weight, bias, mean, variance, false, 0.0, self.epsilon, false)?,
+                self.activation,
+            );
         }
         let is_global = mode == BatchNormMode::Global;
         if !is_global {
@@ -103,6 +113,7 @@ impl BatchNorm {
                 normalise(
                     [input, &self.weight, &self.bias],
                     self.epsilon,
+                    self.activation,
                     is_global.then(|| batch.next_global_sum()),
                 )?
             };
@@ -129,6 +140,9 @@ impl BatchNorm {
                 true,
             )
         })?;
-        Ok((output, Statistics { count: (input.numel() / mean.numel()) as f64, mean, variance }))
+        Ok((
+            activate(output, self.activation)?,
+            Statistics { count: (input.numel() / mean.numel()) as f64, mean, variance },
+        ))
     }
 }

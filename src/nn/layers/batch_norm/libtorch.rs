@@ -45,7 +45,7 @@ pub(in crate::nn) fn handle_batch_norm(call: &BatchNormCall, batch: &MicroBatch)
         None => Tensor::f_full([channels], value, (Kind::Float, input.device())),
     };
     let tensors = [&input.f_to_kind(Kind::Float)?, &given_or(weight, 1.0)?, &given_or(bias, 0.0)?];
-    let (output, statistics) = normalise(tensors, epsilon, is_global.then(|| batch.next_global_sum()))?;
+    let (output, statistics) = normalise(tensors, epsilon, None, is_global.then(|| batch.next_global_sum()))?;
     if let Some((mean, variance)) = running {
         statistics.update([mean, variance], momentum, true)?;
     }

@@ -7,7 +7,9 @@
 use tch::{Device, Tensor};
 
 use crate::Result;
-use crate::device::{Saved, attach_backward, batch_norm_backward, upload};
+use crate::device::{
+    Activation, ChannelsLast, Saved, activate, attach_backward, batch_norm_backward, upload,
+};
 use crate::metrics::doubles;
 use crate::nn::micro_batch::GlobalSum;
 
@@ -38,10 +40,12 @@ impl Statistics {
 pub(super) fn normalise(
     [input, weight, bias]: [&Tensor; 3],
     epsilon: f64,
+    activation: Option<Activation>,
     global_sum: Option<GlobalSum>,
 ) -> Result<(Tensor, Statistics)> {
     let saved = Saved::new(input)?;
-    let moments = Moments::of(saved.get()?, global_sum.as_ref())?;
+    let kernel = ChannelsLast::new(input)?;
+    let moments = Moments::of(saved.get()?, kernel.as_ref(), global_sum.as_ref())?;
     let mean = floats(moments.mean.iter().copied(), input.device())?;
     let variance = floats(moments.variance.iter().copied(), input.device())?;
     let statistics =
@@ -55,8 +59,18 @@ pub(super) fn normalise(
         moments,
         global_sum,
     };
-    let output = pass.normalise(&bias.f_detach()?)?;
-    Ok((attach_backward(output, &[input, weight, bias], move |dy| pass.backward(dy))?, statistics))
+    let inputs = [input, weight, bias];
+    let Some(kernel) = kernel else {
+        let output =
+            attach_backward(pass.normalise(&bias.f_detach()?)?, &inputs, move |dy| pass.backward(dy))?;
+        return Ok((activate(output, activation)?, statistics));
+    };
+    let has_relu = activation == Some(Activation::Relu);
+    let affine = pass.affine(bias)?;
+    let output = kernel.normalise(affine.each_ref().map(Vec::as_slice), has_relu)?;
+    let output =
+        attach_backward(output, &inputs, move |dy| pass.backward_by(&kernel, &affine, has_relu, dy))?;
+    Ok((activate(output, activation.filter(|_| !has_relu))?, statistics))
 }
 
 /// Each channel's mean and biased variance over `count` values.
@@ -67,13 +81,16 @@ struct Moments {
 }
 
 impl Moments {
-    fn of(input: &Tensor, global_sum: Option<&GlobalSum>) -> Result<Self> {
+    fn of(input: &Tensor, kernel: Option<&ChannelsLast>, global_sum: Option<&GlobalSum>) -> Result<Self> {
         let channels = input.size()[1] as usize;
         let count = (input.numel() / channels.max(1)) as f64;
         let mut sums = vec![0.0; 2 * channels + 1];
         if count > 0.0 {
-            let (mean, variance) = input.f_batch_norm_update_stats::<Tensor>(None, None, 0.0)?;
-            let both = doubles(&Tensor::f_cat(&[mean, variance], 0)?)?;
+            let by_libtorch = || {
+                let (mean, variance) = input.f_batch_norm_update_stats::<Tensor>(None, None, 0.0)?;
+                doubles(&Tensor::f_cat(&[mean, variance], 0)?)
+            };
+            let both = kernel.map_or_else(by_libtorch, |kernel| Ok(kernel.moments()))?;
             for (channel, (mean, variance)) in both.iter().zip(&both[channels..]).enumerate() {
                 sums[channel] = count * mean;
                 sums[channels + channel] = count * (variance + mean * mean);
@@ -130,26 +147,68 @@ impl ForwardPass {
         };
         let mut sums = doubles(&Tensor::f_cat(&[&dweight, &dbias, &self.weight], 0)?)?;
         let weight = sums.split_off(2 * channels);
-        if let Some(global_sum) = &self.global_sum {
-            sums = global_sum.backward(sums)?;
-        }
-
-        // The other two parts of dx are `slope · (x − mean) + shift` in each channel, which is what
-        // normalising with a variance of 1 computes.
-        let count = self.moments.count.max(1.0);
-        let device = input.device();
-        let precision = |channel: usize| (self.moments.variance[channel] + self.epsilon).recip();
-        let slope = floats((0..channels).map(|c| -weight[c] * precision(c) * sums[c] / count), device)?;
-        let shift = floats(
-            (0..channels).map(|c| -weight[c] * precision(c).sqrt() * sums[channels + c] / count),
-            device,
-        )?;
+        // Normalising with a variance of 1 computes `slope · (x − mean) + shift`.
+        let [slope, shift] =
+            self.corrections(sums, &weight)?.map(|values| floats(values.into_iter(), input.device()));
+        let (slope, shift) = (slope?, shift?);
         let mean = Some(&self.mean);
         let ones = self.mean.f_ones_like()?;
         let rest =
             input.f_batch_norm(Some(&slope), Some(&shift), mean, Some(&ones), false, 0.0, 0.0, false)?;
         Ok(vec![Some(dx.f_add_(&rest)?), Some(dweight), Some(dbias)])
     }
+
+    /// Returns one over a channel's deviation.
+    fn precision(&self, channel: usize) -> f64 {
+        (self.moments.variance[channel] + self.epsilon).sqrt().recip()
+    }
+
+    /// The last two parts of `dx` are `slope · (x − mean) + shift` in each channel. This returns those two, from the
+    /// micro-batch's sums of `dy · x̂` and of `dy`.
+    fn corrections(&self, mut sums: Vec<f64>, weight: &[f64]) -> Result<[Vec<f64>; 2]> {
+        if let Some(global_sum) = &self.global_sum {
+            sums = global_sum.backward(sums)?;
+        }
+        let channels = weight.len();
+        let factor = |c: usize| -weight[c] * self.precision(c) / self.moments.count.max(1.0);
+        Ok([
+            (0..channels).map(|c| factor(c) * self.precision(c) * sums[c]).collect(),
+            (0..channels).map(|c| factor(c) * sums[channels + c]).collect(),
+        ])
+    }
+
+    /// Returns each channel's mean, scale and shift, for the kernel.
+    fn affine(&self, bias: &Tensor) -> Result<[Vec<f32>; 3]> {
+        let scale = doubles(&self.weight)?
+            .into_iter()
+            .enumerate()
+            .map(|(c, weight)| weight * self.precision(c))
+            .collect();
+        Ok([self.moments.mean.clone(), scale, doubles(&bias.f_detach()?)?].map(narrowed))
+    }
+
+    fn backward_by(
+        &self,
+        kernel: &ChannelsLast,
+        affine: &[Vec<f32>; 3],
+        has_relu: bool,
+        dy: &Tensor,
+    ) -> Result<Vec<Option<Tensor>>> {
+        self.input.get()?;
+        let weight = doubles(&self.weight)?;
+        let mut own = Vec::new();
+        let dx = kernel.backward(dy, affine.each_ref().map(Vec::as_slice), has_relu, |mut sums| {
+            sums[..weight.len()].iter_mut().enumerate().for_each(|(c, sum)| *sum *= self.precision(c));
+            own = narrowed(sums.clone());
+            Ok(self.corrections(sums, &weight)?.map(narrowed))
+        })?;
+        let (dweight, dbias) = own.split_at(weight.len());
+        Ok(vec![Some(dx), Some(Tensor::f_from_slice(dweight)?), Some(Tensor::f_from_slice(dbias)?)])
+    }
+}
+
+fn narrowed(values: Vec<f64>) -> Vec<f32> {
+    values.into_iter().map(|value| value as f32).collect()
 }
 
 fn floats(values: impl Iterator<Item = f64>, device: Device) -> Result<Tensor> {

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use tch::Kind;
 
+use super::kernels::{self, Kernel};
+use super::layouts::{Call, may_change_layouts};
 use super::schema::{self, STRIDED, damaged};
 use super::symbolic::Function;
 use crate::device::{FixedModes, LIBTORCH_VERSION, Operator};
@@ -36,6 +38,7 @@ pub(super) enum Target {
     Aten {
         name: String,
         operator: Operator,
+        kernel: Option<Kernel>,
     },
     Symbolic(Function),
     /// A block under `no_grad` or `enable_grad`.
@@ -83,6 +86,14 @@ impl Node {
         if let Target::Aten { name, .. } = &self.target { Some(name) } else { None }
     }
 
+    fn call(&self) -> Option<Call<'_>> {
+        Some(Call {
+            name: self.operator_name()?,
+            first: self.arguments.iter().take(1).flatten().flat_map(Argument::slots).collect(),
+            results: self.outputs.iter().flat_map(Argument::slots).collect(),
+        })
+    }
+
     fn argument(&self, name: &str) -> Option<&Argument> {
         let Target::Aten { operator, .. } = &self.target else { return None };
         self.arguments[operator.formals().iter().position(|formal| formal.name == name)?].as_ref()
@@ -100,7 +111,27 @@ impl Graph {
                 Vec::from_iter(unknown).join(", ")
             )));
         }
-        compiled
+        let mut compiled = compiled?;
+        let nodes = compiled.all_nodes();
+        let calls: Vec<_> = nodes.iter().filter_map(|node| node.call()).collect();
+        let may_change_layouts = may_change_layouts(&calls, nodes.len() > compiled.nodes.len());
+        compiled.find_kernels(may_change_layouts);
+        Ok(compiled)
+    }
+
+    fn find_kernels(&mut self, may_change_layouts: bool) {
+        for node in &mut self.nodes {
+            match &mut node.target {
+                Target::Aten { name, kernel, .. } => *kernel = kernels::find(name, may_change_layouts),
+                Target::GradMode { body, .. } | Target::Autocast { body, .. } => {
+                    body.find_kernels(may_change_layouts)
+                }
+                Target::Cond { branches } => {
+                    branches.iter_mut().for_each(|body| body.find_kernels(may_change_layouts))
+                }
+                Target::Symbolic(_) => {}
+            }
+        }
     }
 
     /// Returns its nodes, and those of the blocks within it.
@@ -203,7 +234,7 @@ impl Compiler<'_> {
         {
             return Err(damaged(format!("it lacks the argument {:?}", formal.name)));
         }
-        Ok((Target::Aten { name, operator }, arguments))
+        Ok((Target::Aten { name, operator, kernel: None }, arguments))
     }
 
     /// Returns a higher-order operator, and the arguments that remain for when it runs.

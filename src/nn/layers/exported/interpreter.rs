@@ -40,8 +40,11 @@ impl Frame<'_> {
             node.arguments.iter().map(|one| one.as_ref().map(|one| self.load(one))).collect();
         let operands = || arguments.iter().flatten().cloned().collect::<Vec<_>>();
         match &node.target {
-            Target::Aten { operator, .. } => {
-                let mut results = operator.call(&arguments)?;
+            Target::Aten { operator, kernel, .. } => {
+                let mut results = match kernel.and_then(|kernel| kernel(&arguments)) {
+                    Some(result) => vec![Value::Tensor(result?)],
+                    None => operator.call(&arguments)?,
+                };
                 if let Some((input, adapter)) = self.adapter_of(graph, node)
                     && let (Some(Value::Tensor(input)), [Value::Tensor(output)]) =
                         (&arguments[input], &mut results[..])

@@ -238,7 +238,10 @@ impl Exported {
         let mut outputs = BTreeMap::new();
         for (output, result) in program.outputs.iter().zip(results) {
             match (output, as_tensor(result)?) {
-                (Output::User, result) => outputs.extend(names.next().cloned().zip(result)),
+                // Our kernels' layouts must not reach a caller who uses `view`.
+                (Output::User, result) => outputs.extend(
+                    names.next().cloned().zip(result.map(|result| result.f_contiguous()).transpose()?),
+                ),
                 (Output::Mutation(input), result) => {
                     if let (Value::Tensor(target), Some(result)) = (&mut values[*input], result) {
                         tch::no_grad(|| target.f_copy_(&result))?;

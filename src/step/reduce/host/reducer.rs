@@ -6,7 +6,7 @@ use super::gradient_buffer::GradientBuffer;
 use super::shard::Shard;
 use super::squares::SumOfSquares;
 use super::tables::{self, Tables};
-use super::tree::{self, PartialSum, Subtrees};
+use super::tree::{self, OpenSum, PartialSum, Subtrees};
 use crate::Result;
 use crate::cluster::{MessageKind, ProcessGroup, Tag};
 use crate::device::{Floats, for_each_in_parallel};
@@ -81,8 +81,8 @@ impl HostReducer {
         process * self.group.topology.workers + self.group.local_rank()
     }
 
-    fn publish(&mut self, parameter: usize) {
-        for shard in self.gradients.publish(parameter, self.subtrees[parameter].take()) {
+    fn publish(&mut self, parameter: usize) -> Result<()> {
+        for shard in self.gradients.publish(parameter, self.subtrees[parameter].take()?.into_iter()) {
             if let Some(process) = self.remote_owner(shard)
                 && let Some(job) =
                     self.gradients.send_job(shard, self.tag(MessageKind::Gradient, shard), self.roots.clone())
@@ -90,6 +90,7 @@ impl HostReducer {
                 self.group.send(process, job);
             }
         }
+        Ok(())
     }
 
     fn has_changed(&self, shard: usize) -> bool {
@@ -187,20 +188,21 @@ impl Reducer for HostReducer {
         self.roots = tree::roots(&here.collect::<Vec<_>>()).into();
         self.micro_batches = ranks.iter().filter(|&&rank| rank == self.group.rank).count();
         if self.micro_batches == 0 {
-            (0..self.subtrees.len()).for_each(|parameter| self.publish(parameter));
+            (0..self.subtrees.len()).try_for_each(|parameter| self.publish(parameter))?;
         }
         Ok(())
     }
 
     fn add(&mut self, micro_batch: usize, parameter: usize, gradient: Option<Gradient>) -> Result<()> {
         let part = gradient.map(|gradient| match gradient {
-            Gradient::Dense(tensor) => Floats::new(tensor).map(PartialSum::Dense),
-            Gradient::Rows(rows) => Ok(PartialSum::Table(rows)),
+            Gradient::Dense(tensor) => Floats::new(tensor).map(PartialSum::Dense).map(OpenSum::Computed),
+            Gradient::Product(product) => Ok(OpenSum::Products(product)),
+            Gradient::Rows(rows) => Ok(OpenSum::Computed(PartialSum::Table(rows))),
             Gradient::Lookups(_) => unreachable!("the tables are on the host"),
         });
-        self.subtrees[parameter].add(micro_batch, part.transpose()?);
+        self.subtrees[parameter].add(micro_batch, part.transpose()?)?;
         if self.subtrees[parameter].micro_batches() == self.micro_batches {
-            self.publish(parameter);
+            self.publish(parameter)?;
         }
         Ok(())
     }

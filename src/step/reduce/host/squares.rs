@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::device::ALIGNMENT;
+use crate::device::{ALIGNMENT, vectorised};
 
 /// This many exponents share an integer. With 53 bits of mantissa, that leaves room for 2⁴³ lines.
 const BIN: u64 = 32;
@@ -21,16 +21,29 @@ impl SumOfSquares {
     /// Each slice must start on a line of its parameter, or be a row of a table.
     pub(super) fn add<'a>(&mut self, slices: impl IntoIterator<Item = &'a [f32]>) {
         let mut bins = [0_u128; 2048 / BIN as usize];
-        for line in slices.into_iter().flat_map(|values| values.chunks(ALIGNMENT)) {
+        let mut add_line = |line: &[f32; ALIGNMENT]| {
             let mut lanes = [0.0; 4];
-            for quarter in line.chunks(4) {
-                lanes.iter_mut().zip(quarter).for_each(|(lane, &value)| *lane += f64::from(value).powi(2));
+            for quarter in line.as_chunks::<4>().0 {
+                lanes = std::array::from_fn(|at| lanes[at] + f64::from(quarter[at]) * f64::from(quarter[at]));
             }
             // The square of an `f32` is zero or a normal `f64`. The mask clears the sign of a NaN.
             let bits = ((lanes[0] + lanes[1]) + (lanes[2] + lanes[3])).to_bits() & (u64::MAX >> 1);
             let exponent = bits >> MANTISSA;
             let mantissa = bits & ((1 << MANTISSA) - 1) | (1 << MANTISSA);
             bins[(exponent / BIN) as usize] += u128::from(mantissa) << (exponent % BIN);
+        };
+        for values in slices {
+            let (lines, rest) = values.as_chunks();
+            let mut last = [0.0; ALIGNMENT];
+            last[..rest.len()].copy_from_slice(rest);
+            vectorised(
+                #[inline(always)]
+                || {
+                    for line in lines.iter().chain([&last]) {
+                        add_line(line);
+                    }
+                },
+            );
         }
         let used = (0..).zip(bins).skip(1).filter(|(_, sum)| *sum > 0);
         used.for_each(|(bin, sum)| *self.0.entry(bin).or_default() += sum);

@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use crate::device::{Floats, vectorised};
+use crate::Result;
+use crate::device::{Floats, ProductSum, vectorised};
 use crate::nn::{Rows, RowsRef};
 
 /// This many floats are summed or gathered and then used, while they are in the nearest cache.
@@ -50,21 +51,50 @@ impl PartialSum {
     }
 }
 
+/// A subtree that its worker may still add to.
+pub(super) enum OpenSum {
+    Computed(PartialSum),
+    Products(ProductSum),
+}
+
+impl OpenSum {
+    fn computed(self) -> Result<PartialSum> {
+        match self {
+            Self::Computed(sum) => Ok(sum),
+            Self::Products(products) => Floats::new(products.compute()?).map(PartialSum::Dense),
+        }
+    }
+
+    fn plus(self, other: Self) -> Result<Self> {
+        match (self, other) {
+            (Self::Products(left), Self::Products(right)) => match left.plus(right) {
+                sum if sum.is_large() => Self::Products(sum).computed().map(Self::Computed),
+                sum => Ok(Self::Products(sum)),
+            },
+            (left, right) => Ok(Self::Computed(left.computed()?.plus(right.computed()?))),
+        }
+    }
+}
+
 /// A worker's gradients of one parameter, as the fewest whole subtrees, each with its micro-batches.
 #[derive(Default)]
-pub(super) struct Subtrees(Vec<(Range<usize>, Option<PartialSum>)>);
+pub(super) struct Subtrees(Vec<(Range<usize>, Option<OpenSum>)>);
 
 impl Subtrees {
-    pub(super) fn add(&mut self, index: usize, mut sum: Option<PartialSum>) {
+    pub(super) fn add(&mut self, index: usize, mut sum: Option<OpenSum>) -> Result<()> {
         let mut indices = index..index + 1;
         while let Some(at) = self.0.iter().position(|(other, _)| {
             other.len() == indices.len() && other.start == indices.start ^ indices.len()
         }) {
             let (other, theirs) = self.0.swap_remove(at);
-            sum = sum.into_iter().chain(theirs).reduce(PartialSum::plus);
+            sum = match (theirs, sum) {
+                (Some(theirs), Some(own)) => Some(theirs.plus(own)?),
+                (theirs, own) => theirs.or(own),
+            };
             indices = indices.start.min(other.start)..indices.end.max(other.end);
         }
         self.0.push((indices, sum));
+        Ok(())
     }
 
     pub(super) fn micro_batches(&self) -> usize {
@@ -72,8 +102,9 @@ impl Subtrees {
     }
 
     /// Takes out the subtrees, each with its first micro-batch.
-    pub(super) fn take(&mut self) -> impl Iterator<Item = (usize, PartialSum)> {
-        self.0.drain(..).filter_map(|(indices, sum)| Some((indices.start, sum?)))
+    pub(super) fn take(&mut self) -> Result<Vec<(usize, PartialSum)>> {
+        let sums = self.0.drain(..).filter_map(|(indices, sum)| Some((indices.start, sum?)));
+        sums.map(|(first, sum)| Ok((first, sum.computed()?))).collect()
     }
 }
 
@@ -193,7 +224,9 @@ mod tests {
         }) {
             let mut all: Vec<_> = (0..workers).map(|_| Subtrees::default()).collect();
             for index in (0..count).rev() {
-                all[index * workers / count].add(index, Some(PartialSum::Sum(vec![value(index)])));
+                all[index * workers / count]
+                    .add(index, Some(OpenSum::Computed(PartialSum::Sum(vec![value(index)]))))
+                    .unwrap();
             }
             let mut sent = Vec::new();
             for (process, own) in all.chunks_mut(local).enumerate() {
@@ -202,7 +235,7 @@ mod tests {
                 );
                 let mut parts: Vec<_> = own
                     .iter_mut()
-                    .flat_map(Subtrees::take)
+                    .flat_map(|subtrees| subtrees.take().unwrap())
                     .map(|(first, part)| (first, part.floats()[0]))
                     .collect();
                 parts.sort_by_key(|(first, _)| *first);
