@@ -40,7 +40,7 @@ def ours(program: str, *flags: object) -> float:
 
 def peak_flops() -> float:
     """Returns what two cores reach on nothing but fused multiply-adds."""
-    command = [Programs().directory / "examples/bench_kernels", "peak"]
+    command = [str(Programs().directory / "examples/bench_kernels"), "peak"]
     both = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
     return 1e9 * sum(float(one.communicate(timeout=DEADLINE_SECONDS)[0]) for one in both)
 

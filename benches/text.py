@@ -1,4 +1,4 @@
-"""Packing, mixing and `gpt`: shares, padding, memory, and speed beside Hugging Face `datasets` and PyTorch.
+"""Packing, mixing and `gpt`: shares, padding, memory, and speed beside Hugging Face `datasets`.
 
 Its real documents are Shakespeare's speeches, Banking77's questions, and the Python files of the installed PyTorch and
 transformers. It downloads GPT-2's tokenizer. Run nothing else meanwhile.

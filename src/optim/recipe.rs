@@ -163,7 +163,7 @@ impl Recipe {
     ///         Ok(())
     ///     })
     ///     .after_update("max norm", "*.weight", |weights, _| {
-    ///         weights.values = weights.values.renorm(2, 0, 3.0);
+    ///         weights.values = weights.values.renorm(2.0, 0, 3.0);
     ///         Ok(())
     ///     });
     /// ```
