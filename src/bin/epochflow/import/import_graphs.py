@@ -22,7 +22,7 @@ Example = Callable[[int, int], dict[str, Any]]
 
 # The sizes differ from each other and from usual widths, so that no two are taken for equal.
 EXPORTED_SHAPE = (3, 11)
-CHECKED_SHAPES = [(5, 19), (2, 2)]
+CHECKED_SHAPES = [(5, 19), (2, 3)]
 # Guards are tried on every length between these two. BART's classifier needs 3, so `finetune` pads to that.
 SHORTEST = 3
 TRIED_SIZES = 8192
