@@ -70,7 +70,7 @@ fn check_block(reader: &mut Reader, block: u32, is_image: &[bool]) -> Result<Blo
 
 /// Fails if more rows are bad than are `allowed`.
 pub(super) fn all_rows(manifest: &Arc<Manifest>, allowed: u64) -> Result<()> {
-    let blocks: Vec<_> = (0..manifest.block_rows().len() as u32).collect();
+    let blocks: Vec<_> = (0..manifest.block_count()).collect();
     // A block may have no good image at all, so the first and the last block speak for their columns too.
     let has_image_files = manifest.classes().is_some();
     let mut is_image: Vec<_> =

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Float32Array, new_null_array};
+use arrow::array::{ArrayRef, Float32Array, new_null_array};
 use arrow::datatypes::DataType;
 use timely::dataflow::StreamVec;
 use timely::dataflow::channels::pact::Pipeline;
@@ -17,7 +17,7 @@ use super::row_values::RowValues;
 use super::stash::{Stash, earliest};
 use super::stream::{SampleStream, Time};
 use crate::nn::micro_batch::Reported;
-use crate::{Error, Samples};
+use crate::{Error, Result, Samples};
 
 impl<'scope> Flow<'scope> {
     /// Returns what the model [reports](crate::nn::MicroBatch::report) under `name`. The reports of epoch `e` come at the
@@ -78,9 +78,9 @@ pub(super) fn feedback_column<'scope>(
     })
 }
 
-fn with_new_column(samples: &Samples, name: &str, values: arrow::array::ArrayRef) -> crate::Result<Samples> {
+fn with_new_column(samples: &Samples, name: &str, values: ArrayRef) -> Result<Samples> {
     if samples.records().column_by_name(name).is_some() {
-        return Err(crate::Error::settings(format!(
+        return Err(Error::settings(format!(
             "feedback_column would replace the samples' column {name:?}; report under another name"
         )));
     }

@@ -24,15 +24,14 @@ impl Plan {
     /// Returns what the user should be told, such as a file left out, or a buffer too small to mix the data.
     pub fn warnings(&self) -> Vec<String> {
         let order = self.order();
-        let mixing = order
-            .buffer_that_mixes(&self.block_sizes().repeat(self.passes().min(BLOCKS_THAT_MIX) as usize))
-            .map(|needed| {
-                format!(
-                    "a shuffle buffer of {} rows holds so few of the data's blocks that rows sorted on disk \
+        let drawn_sizes = self.block_sizes().repeat(self.draws_per_row().min(BLOCKS_THAT_MIX) as usize);
+        let mixing = order.buffer_that_mixes(&drawn_sizes).map(|needed| {
+            format!(
+                "a shuffle buffer of {} rows holds so few of the data's blocks that rows sorted on disk \
                  will stay together; --shuffle-buffer {needed} would mix them",
-                    order.buffer_rows
-                )
-            });
+                order.buffer_rows
+            )
+        });
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let crowding = self.settings.threads_per_worker.filter(|&threads| threads > THREADS_PER_CORE * cores);
         let crowding = crowding.map(|threads| {

@@ -70,13 +70,13 @@ impl Plan {
         // A sampler may draw only the longest documents, so the size of its packed epoch has no such bound.
         let most = match (&self.settings.sampler, self.sequence_length()) {
             (Some(_), Some(_)) => u64::MAX,
-            _ => self.size().saturating_mul(self.passes()),
+            _ => self.size().saturating_mul(self.draws_per_row()),
         };
         SampleOrder { key: self.key(), buffer_rows: self.buffer_rows().min(most) }
     }
 
-    /// How many times the rows an epoch draws, rounded up.
-    pub(super) fn passes(&self) -> u64 {
+    /// An epoch's draws divided by the source's rows, rounded up.
+    pub(super) fn draws_per_row(&self) -> u64 {
         let draws = self.settings.sampler.as_ref().and_then(|sampler| sampler.num_samples);
         draws.map_or(1, |draws| draws.div_ceil(self.rows().max(1)).max(1))
     }

@@ -51,7 +51,7 @@ impl fmt::Display for JoinKey {
 impl Samples {
     pub(crate) fn join_keys(&self, column: &str) -> Result<Vec<JoinKey>> {
         let values = self.column(column)?;
-        // The upper half of these fits no `i64`.
+        // A `u64` above `i64::MAX` can be a key only as text.
         let is_wide = *values.data_type() == DataType::UInt64;
         let codes =
             Codes::new(self, column, &if is_wide { cast(values, &DataType::Utf8)? } else { values.clone() })?;

@@ -231,7 +231,7 @@ pub(in crate::nn) fn kept_places(
     if !fits || mask.f_kind()? != Kind::Bool || classes.f_is_floating_point()? {
         return Err(Error::user(format!(
             "a masked loss got logits of shape {shape:?}, {:?} classes of {:?} and a {:?} mask of {places:?}; \
-                 give [..., classes], and whole numbers and Bool of [...]",
+             give [..., classes], and whole numbers and Bool of [...]",
             classes.kind(),
             classes.size(),
             mask.kind()
@@ -254,12 +254,11 @@ fn cross_entropy(logits: &Tensor, classes: &Tensor, reduction: Reduction, smooth
     };
     loss.map_err(|cause| {
         Error::user(format!(
-            "a cross-entropy got logits of shape {:?} and {:?} classes of {:?} ({}); give [rows, classes] with a \
+            "a cross-entropy got logits of shape {:?} and {:?} classes of {:?} ({cause}); give [rows, classes] with a \
              logit for each class from 0 on, and Int64 of [rows]; for a loss per token, use Loss::masked_cross_entropy",
             logits.size(),
             classes.kind(),
-            classes.size(),
-            cause
+            classes.size()
         ))
     })
 }

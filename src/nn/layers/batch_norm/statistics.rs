@@ -68,8 +68,9 @@ pub(super) fn normalise(
     let has_relu = activation == Some(Activation::Relu);
     let affine = pass.affine(bias)?;
     let output = kernel.normalise(affine.each_ref().map(Vec::as_slice), has_relu)?;
-    let output =
-        attach_backward(output, &inputs, move |dy| pass.backward_by(&kernel, &affine, has_relu, dy))?;
+    let output = attach_backward(output, &inputs, move |dy| {
+        pass.backward_with_kernel(&kernel, &affine, has_relu, dy)
+    })?;
     Ok((activate(output, activation.filter(|_| !has_relu))?, statistics))
 }
 
@@ -159,7 +160,7 @@ impl ForwardPass {
     }
 
     /// Returns one over a channel's deviation.
-    fn precision(&self, channel: usize) -> f64 {
+    fn invstd(&self, channel: usize) -> f64 {
         (self.moments.variance[channel] + self.epsilon).sqrt().recip()
     }
 
@@ -170,9 +171,9 @@ impl ForwardPass {
             sums = global_sum.backward(sums)?;
         }
         let channels = weight.len();
-        let factor = |c: usize| -weight[c] * self.precision(c) / self.moments.count.max(1.0);
+        let factor = |c: usize| -weight[c] * self.invstd(c) / self.moments.count.max(1.0);
         Ok([
-            (0..channels).map(|c| factor(c) * self.precision(c) * sums[c]).collect(),
+            (0..channels).map(|c| factor(c) * self.invstd(c) * sums[c]).collect(),
             (0..channels).map(|c| factor(c) * sums[channels + c]).collect(),
         ])
     }
@@ -182,12 +183,12 @@ impl ForwardPass {
         let scale = doubles(&self.weight)?
             .into_iter()
             .enumerate()
-            .map(|(c, weight)| weight * self.precision(c))
+            .map(|(c, weight)| weight * self.invstd(c))
             .collect();
         Ok([self.moments.mean.clone(), scale, doubles(&bias.f_detach()?)?].map(narrowed))
     }
 
-    fn backward_by(
+    fn backward_with_kernel(
         &self,
         kernel: &ChannelsLast,
         affine: &[Vec<f32>; 3],
@@ -198,7 +199,7 @@ impl ForwardPass {
         let weight = doubles(&self.weight)?;
         let mut own = Vec::new();
         let dx = kernel.backward(dy, affine.each_ref().map(Vec::as_slice), has_relu, |mut sums| {
-            sums[..weight.len()].iter_mut().enumerate().for_each(|(c, sum)| *sum *= self.precision(c));
+            sums[..weight.len()].iter_mut().enumerate().for_each(|(c, sum)| *sum *= self.invstd(c));
             own = narrowed(sums.clone());
             Ok(self.corrections(sums, &weight)?.map(narrowed))
         })?;

@@ -33,7 +33,7 @@ fn plain(argument: &Option<Value>) -> Option<&Tensor> {
     tensor(argument).filter(|&tensor| has_kernels([tensor]))
 }
 
-/// For a frozen weight libtorch keeps no input, which is much of what LoRA saves.
+/// Returns a weight that needs a gradient. A frozen one is left to libtorch, which then saves memory by not keeping the input.
 fn trained(weight: &Option<Value>) -> Option<&Tensor> {
     tensor(weight).filter(|weight| weight.requires_grad())
 }

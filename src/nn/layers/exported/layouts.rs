@@ -35,8 +35,8 @@ fn is_in_place(name: &str) -> bool {
     name.starts_with("__i") || (name.ends_with('_') && !name.ends_with("__"))
 }
 
-/// The answer is no if a graph reads strides, or writes to memory that it shares only in some layouts. With `has_blocks`,
-/// the calls are those of several graphs, whose values cannot be followed.
+/// Returns false if a graph reads strides, or writes in place to a tensor that is a view in one layout and a copy in
+/// another. Views cannot be followed into nested graphs, so with `has_blocks` any write in place counts.
 pub(super) fn may_change_layouts(calls: &[Call], has_blocks: bool) -> bool {
     let mut memory_of = BTreeMap::new();
     let mut may_be_shared = BTreeSet::new();
