@@ -59,14 +59,15 @@ SEED ?= 1
 fuzz: setup
 	EPOCHFLOW_FUZZ_CASES=$(CASES) EPOCHFLOW_FUZZ_SEED=$(SEED) cargo test $(CARGO_FLAGS) --workspace --all-features --tests -- ::fuzz_ --nocapture
 
+# Ruff's cache does not notice a new module that changes how another file's imports are sorted.
 lint:
 	@$(SETUP) --tools test lint
 	cargo fmt --all --check
+	.venv/bin/python -m ruff check --no-cache
+	.venv/bin/python -m ruff format --check --no-cache
+	.venv/bin/python -m mypy
 	cargo clippy $(CARGO_FLAGS) --workspace --all-features --all-targets -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc $(CARGO_FLAGS) --all-features --no-deps --lib
-	.venv/bin/python -m ruff check
-	.venv/bin/python -m ruff format --check
-	.venv/bin/python -m mypy
 
 bench: build
 	@$(SETUP) --tools test models bench --petastorm

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import torch
-from images import load
+from labelled_images import load
 from safetensors.torch import save_file
 
 import autoencoder

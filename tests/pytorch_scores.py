@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import torch
-from images import load
+from labelled_images import load
 from safetensors.torch import load_file
 
 import autoencoder
