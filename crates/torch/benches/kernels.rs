@@ -74,6 +74,10 @@ fn convolution_case([rows, inputs, side]: [i64; 3], [outputs, kernel, stride, pa
     images(case(&title, products, &shapes, move |all| conv2d(&all[0], &all[1], None, window, 1)))
 }
 
+fn with_sparse_gradient(case: Case, density: f64) -> Case {
+    Case { title: format!("{}, density {density}", case.title), density, ..case }
+}
+
 fn cases() -> Vec<Case> {
     let classes = Tensor::randint(4096, [1024], (Kind::Int64, Device::Cpu));
     let same_classes = classes.shallow_clone();
@@ -83,6 +87,7 @@ fn cases() -> Vec<Case> {
         linear_case([1024, 128, 384], 1.0, None),
         linear_case([1024, 128, 512], 1.0, Some(Activation::Gelu)),
         linear_case([224, 384, 1536], 1.0, None),
+        linear_case([1024, 1024, 1024], 1.0, None),
         linear_case([512, 784, 1024], 0.5, None),
         linear_case([512, 784, 1024], 0.2, None),
         linear_case([64, 784, 1024], 0.2, None),
@@ -106,11 +111,14 @@ fn cases() -> Vec<Case> {
             dropout(&all[0], 0.1, rngs.clone())
         }),
         convolution_case([64, 16, 12], [32, 5, 1, 0]),
+        with_sparse_gradient(convolution_case([64, 16, 12], [32, 5, 1, 0]), 0.15),
         convolution_case([32, 64, 16], [64, 3, 1, 1]),
         convolution_case([32, 64, 16], [128, 3, 2, 1]),
         convolution_case([32, 256, 4], [256, 3, 1, 1]),
         convolution_case([32, 512, 2], [512, 3, 1, 1]),
         convolution_case([8, 64, 56], [64, 3, 1, 1]),
+        convolution_case([8, 128, 28], [128, 3, 1, 1]),
+        convolution_case([32, 256, 14], [256, 3, 1, 1]),
         images(case("max pooling, 32 × 64 × 32²", 0, &[&[32, 64, 32, 32]], move |all| {
             max_pool2d(&all[0], [3; 2], window)
         })),

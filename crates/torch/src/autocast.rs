@@ -2,7 +2,8 @@
 
 use std::ffi::c_int;
 
-use tch::{Device, Kind};
+use epochflow_core::Result;
+use tch::{Device, Kind, Tensor};
 
 unsafe extern "C" {
     safe fn epochflow_swap_autocast(cuda: bool, scalar_type: c_int) -> c_int;
@@ -41,4 +42,12 @@ impl Drop for Autocast {
     fn drop(&mut self) {
         epochflow_swap_autocast(self.cuda, self.before);
     }
+}
+
+/// Converts a 16-bit float tensor to `f32`, which sums and statistics need. Other types stay as they are.
+pub fn widened(tensor: &Tensor) -> Result<Tensor> {
+    Ok(match tensor.f_kind()? {
+        Kind::Half | Kind::BFloat16 => tensor.f_to_kind(Kind::Float)?,
+        _ => tensor.shallow_clone(),
+    })
 }

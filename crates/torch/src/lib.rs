@@ -36,7 +36,7 @@ mod writer;
 
 #[cfg(feature = "arrow2")]
 pub use arrow2::from_arrow2;
-pub use autocast::Autocast;
+pub use autocast::{Autocast, widened};
 pub use autograd::{
     Saved, attach_backward, attach_differentiable_backward, backward, is_grad_enabled, leaves,
     nested_backward,
@@ -57,7 +57,8 @@ pub use nccl::Nccl;
 pub use operator::{Formal, Operator, Value};
 pub use shim::{
     FixedModes, LIBTORCH_VERSION, batch_norm_backward, extend_libtorch, flush_denormals,
-    for_each_in_parallel, prepare_compute_thread, script_buffers, script_fixed_modes, share_memory, version,
+    for_each_in_parallel, prepare_compute_thread, script_buffers, script_fixed_modes, share_memory,
+    try_for_each_in_parallel, version,
 };
 pub use signals::{CatchSignals, interrupted};
 pub use writer::{FloatWriter, fill_floats, write_floats};

@@ -27,7 +27,8 @@ impl Floats {
     /// This relies on the [step protocol](crate#the-step-protocol): nothing may write or resize the tensor
     /// through another handle while the result is read.
     pub fn new(tensor: Tensor) -> Result<Self> {
-        let owner = plain(&tensor)?.f_to_kind(Kind::Float)?;
+        // Each conversion is a call of the dispatcher even if it changes nothing, which small layers would notice.
+        let owner = if is_plain_float(&tensor)? { tensor } else { plain(&tensor)?.f_to_kind(Kind::Float)? };
         Ok(Self { start: start_of(&owner), len: owner.numel(), _owner: owner })
     }
 
@@ -112,6 +113,15 @@ impl DerefMut for FloatsMut {
         // SAFETY: as above, and nothing else has the tensor.
         unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
     }
+}
+
+/// Returns whether a tensor's values are contiguous floats in the CPU's memory.
+fn is_plain_float(tensor: &Tensor) -> Result<bool> {
+    Ok(tensor.f_kind()? == Kind::Float
+        && tensor.device() == Device::Cpu
+        && !(tensor.is_sparse() || tensor.is_mkldnn() || tensor.f_is_neg()?)
+        && tensor.is_contiguous()
+        && !tensor.data_ptr().is_null())
 }
 
 /// Returns the same values, contiguous in the CPU's memory.

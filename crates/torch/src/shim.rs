@@ -204,10 +204,7 @@ pub fn for_each_in_parallel<T: Send>(items: Vec<T>, work: impl Fn(T) + Sync) {
 }
 
 /// Like [`for_each_in_parallel`], and returns one of the errors if there are any.
-pub(crate) fn try_for_each_in_parallel<T: Send>(
-    items: Vec<T>,
-    work: impl Fn(T) -> Result<()> + Sync,
-) -> Result<()> {
+pub fn try_for_each_in_parallel<T: Send>(items: Vec<T>, work: impl Fn(T) -> Result<()> + Sync) -> Result<()> {
     let failure = OnceLock::new();
     for_each_in_parallel(items, |item| drop(work(item).map_err(|error| failure.set(error))));
     failure.into_inner().map_or(Ok(()), Err)

@@ -34,22 +34,26 @@ pub fn activate(input: Tensor, activation: Option<Activation>) -> Result<Tensor>
 }
 
 /// What an activation leaves for the backward pass.
-pub(super) struct Slopes {
+pub(super) struct SavedActivation {
     activation: Activation,
     /// A ReLU's output, or a GELU's derivative.
     saved: Saved,
 }
 
-impl Slopes {
+impl SavedActivation {
+    /// Returns the room that [`activate`](Self::activate) needs for so many values.
+    pub(super) fn room(activation: Option<Activation>, len: usize) -> Result<Option<FloatsMut>> {
+        (activation == Some(Activation::Gelu)).then(|| FloatsMut::scratch(len)).transpose()
+    }
+
     /// Applies the activation in place.
     pub(super) fn activate(
         cpu: Cpu,
         mut values: FloatsMut,
         activation: Activation,
+        mut derivatives: Option<FloatsMut>,
     ) -> Result<(Tensor, Self)> {
-        let mut derivatives = None;
-        if activation == Activation::Gelu {
-            let derivatives = derivatives.insert(FloatsMut::scratch(values.len())?);
+        if let Some(derivatives) = &mut derivatives {
             let chunks = values.chunks_mut(CHUNK).zip(derivatives.chunks_mut(CHUNK));
             for_each_in_parallel(chunks.collect(), |(values, derivatives)| {
                 dispatch!(cpu, gelu::<V>(values, derivatives))

@@ -12,9 +12,10 @@ use super::copy::copy_rows;
 use super::cpu::{Cpu, dispatch};
 use super::dropout::{Rate, dropout};
 use super::function::attach;
+use super::prefetch::{Lines, Prefetcher};
 use super::rows::split_range;
 use super::softmax::softmax;
-use super::tile::multiply_in_place;
+use super::tile::{Output, multiply_unpacked};
 use super::vector::{Vector, starts};
 use crate::autograd::Saved;
 use crate::matrix::{Matrix, Write};
@@ -260,9 +261,14 @@ impl Padded {
     }
 
     /// Sets its top left corner to `left` times some columns of `right`.
-    fn set_product(&mut self, cpu: Cpu, left: Matrix, right: &Self, columns: Range<usize>) {
-        multiply_in_place(
-            cpu,
+    fn set_product(
+        &mut self,
+        multiplier: &mut Multiplier,
+        left: Matrix,
+        right: &Self,
+        columns: Range<usize>,
+    ) {
+        multiplier.run(
             left,
             right.block(0..right.shape[0], columns),
             &mut self.values,
@@ -274,6 +280,20 @@ impl Padded {
     #[inline(always)]
     fn row_mut(&mut self, row: usize) -> &mut [f32] {
         &mut self.values[row * self.stride..][..self.stride]
+    }
+}
+
+/// Runs the products of one head, and meanwhile fetches the operands of the next.
+struct Multiplier {
+    cpu: Cpu,
+    prefetcher: Prefetcher,
+}
+
+impl Multiplier {
+    /// The rows of the result start `stride` apart.
+    fn run(&mut self, left: Matrix, right: Matrix, result: &mut [f32], stride: usize, write: Write) {
+        let output = Output { values: result, write, is_cached: true };
+        multiply_unpacked(self.cpu, left, right, output, stride, &mut self.prefetcher);
     }
 }
 
@@ -299,22 +319,16 @@ impl Row<'_> {
         let (mut transposed_keys, mut values) = (Padded::new(width, keys)?, Padded::new(keys, value_width)?);
         let mut weights = Padded::new(BLOCK, keys)?;
         for key_head in 0..key_heads {
+            let mut multiplier = self.multiplier(key_head);
             transposed_keys.fill(cpu, key.get(self.row, key_head).transposed());
             values.fill(cpu, value.get(self.row, key_head));
             for block in self.blocks(key_head) {
                 let queries = query.get(self.row, block.head).block(block.queries.clone(), 0..width);
-                weights.set_product(cpu, queries, &transposed_keys, block.keys.clone());
+                weights.set_product(&mut multiplier, queries, &transposed_keys, block.keys.clone());
                 dispatch!(cpu, self.scores_to_weights::<V>(&block, &mut weights));
                 let weights = weights.block(0..block.queries.len(), 0..block.keys.len());
                 let output = &mut output[(block.queries.start * heads + block.head) * value_width..];
-                multiply_in_place(
-                    cpu,
-                    weights,
-                    values.rows(block.keys),
-                    output,
-                    heads * value_width,
-                    Write::Set,
-                );
+                multiplier.run(weights, values.rows(block.keys), output, heads * value_width, Write::Set);
             }
         }
         Ok(())
@@ -331,6 +345,7 @@ impl Row<'_> {
         d_key.fill(0.0);
         d_value.fill(0.0);
         for key_head in 0..key_heads {
+            let mut multiplier = self.multiplier(key_head);
             keys.fill(cpu, key.get(self.row, key_head));
             transposed_keys.fill(cpu, key.get(self.row, key_head).transposed());
             transposed_values.fill(cpu, value.get(self.row, key_head).transposed());
@@ -342,24 +357,16 @@ impl Row<'_> {
                 );
                 let [queries, d_output] =
                     [&queries, &d_output].map(|padded| padded.rows(0..block.queries.len()));
-                weights.set_product(cpu, queries, &transposed_keys, block.keys.clone());
-                d_scores.set_product(cpu, d_output, &transposed_values, block.keys.clone());
+                weights.set_product(&mut multiplier, queries, &transposed_keys, block.keys.clone());
+                d_scores.set_product(&mut multiplier, d_output, &transposed_values, block.keys.clone());
                 dispatch!(cpu, self.through_softmax::<V>(&block, &mut weights, &mut d_scores, &mut factors));
 
                 let [weights, d_scores] =
                     [&weights, &d_scores].map(|padded| padded.block(0..queries.rows(), 0..block.keys.len()));
                 let first_key = block.keys.start * key_heads + key_head;
                 let d_value = &mut d_value[first_key * value_width..];
-                multiply_in_place(
-                    cpu,
-                    weights.transposed(),
-                    d_output,
-                    d_value,
-                    key_heads * value_width,
-                    Write::Add,
-                );
-                multiply_in_place(
-                    cpu,
+                multiplier.run(weights.transposed(), d_output, d_value, key_heads * value_width, Write::Add);
+                multiplier.run(
                     d_scores.transposed(),
                     queries,
                     &mut d_key[first_key * width..],
@@ -367,10 +374,24 @@ impl Row<'_> {
                     Write::Add,
                 );
                 let d_query = &mut d_query[(block.queries.start * heads + block.head) * width..];
-                multiply_in_place(cpu, d_scores, keys.rows(block.keys), d_query, heads * width, Write::Set);
+                multiplier.run(d_scores, keys.rows(block.keys), d_query, heads * width, Write::Set);
             }
         }
         Ok(())
+    }
+
+    fn multiplier(&self, key_head: usize) -> Multiplier {
+        let Shape { cpu, rows, heads, key_heads, .. } = self.shape;
+        let next = self.row * key_heads + key_head + 1;
+        let (row, key_head) = (next / key_heads, next % key_heads);
+        let mut prefetcher = Prefetcher::default();
+        if row < rows {
+            let [query, key, value] = self.operands;
+            prefetcher.soon = Lines::of(key.get(row, key_head));
+            prefetcher.later =
+                [value.get(row, key_head), query.get(row, key_head * heads / key_heads)].map(Lines::of);
+        }
+        Multiplier { cpu, prefetcher }
     }
 
     /// Returns the blocks of the heads that share these keys.

@@ -9,6 +9,7 @@ use super::product::product;
 use super::rows::{column_sums, float_tensor};
 use super::softmax::softmax;
 use super::vector::Vector;
+use crate::autocast::widened;
 use crate::matrix::{Matrix, Write};
 use crate::memory::{Floats, FloatsMut};
 use crate::shim::for_each_in_parallel;
@@ -20,12 +21,7 @@ const CHUNK_FLOATS: usize = 1 << 20;
 const FEWEST_ROWS: usize = 256;
 
 fn reference(logits: &Tensor, classes: &Tensor) -> Result<Tensor> {
-    let logits = if matches!(logits.f_kind()?, Kind::Half | Kind::BFloat16) {
-        &logits.f_to_kind(Kind::Float)?
-    } else {
-        logits
-    };
-    Ok(logits.f_cross_entropy_loss::<Tensor>(classes, None, Reduction::Sum, i64::MIN, 0.0)?)
+    Ok(widened(logits)?.f_cross_entropy_loss::<Tensor>(classes, None, Reduction::Sum, i64::MIN, 0.0)?)
 }
 
 /// Returns the classes if there is a valid one for each row. For any others the reference has the error.

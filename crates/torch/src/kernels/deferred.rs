@@ -6,17 +6,14 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::marker::PhantomData;
-use std::ops::Range;
 
 use tch::Tensor;
 
 use super::cpu::Cpu;
-use super::product::{DEPTH, own_product};
-use super::rows::split_range;
-use crate::matrix::{Matrix, Write};
-use crate::memory::{Floats, FloatsMut};
-use crate::shim::{identity, try_for_each_in_parallel};
-use epochflow_core::Result;
+use super::dense::DEPTH;
+use super::product_sum::ProductSum;
+use crate::memory::Floats;
+use crate::shim::identity;
 
 thread_local! {
     /// Each parameter that may be deferred, by its identity, with the product of its first use.
@@ -51,72 +48,6 @@ pub(super) fn is_wanted(parameter: usize, [rows, outputs, inputs]: [usize; 3]) -
 }
 
 pub(super) fn defer(parameter: usize, cpu: Cpu, gradient: Floats, input: Floats, shape: [usize; 2]) {
-    let sum = ProductSum {
-        cpu,
-        shape,
-        held: gradient.len() + input.len(),
-        tree: Tree::Product { gradient, input },
-    };
+    let sum = ProductSum::new(cpu, gradient, input, shape);
     DEFERRED.with_borrow_mut(|all| all.insert(parameter, Some(sum)));
-}
-
-/// Products and their sums, yet to be computed. The result has the bits of computing each product by itself and adding
-/// those in the same order.
-pub struct ProductSum {
-    cpu: Cpu,
-    shape: [usize; 2],
-    /// The floats in all factors.
-    held: usize,
-    tree: Tree,
-}
-
-enum Tree {
-    Product { gradient: Floats, input: Floats },
-    Sum(Box<[Tree; 2]>),
-}
-
-impl ProductSum {
-    pub fn plus(self, other: Self) -> Self {
-        assert_eq!(self.shape, other.shape);
-        Self { held: self.held + other.held, tree: Tree::Sum(Box::new([self.tree, other.tree])), ..self }
-    }
-
-    /// Whether the factors take more memory than the sum would.
-    pub fn is_large(&self) -> bool {
-        self.held > 2 * self.shape[0] * self.shape[1]
-    }
-
-    pub fn compute(&self) -> Result<Tensor> {
-        let [outputs, inputs] = self.shape;
-        let mut result = FloatsMut::empty(&[outputs as i64, inputs as i64])?;
-        let height = (self.cpu.cached_floats() / inputs).max(1).next_multiple_of(48);
-        let blocks = split_range(0..outputs, height).zip(result.chunks_mut(height * inputs));
-        try_for_each_in_parallel(blocks.collect(), |(rows, block)| {
-            self.write(&self.tree, &rows, block, Write::Set)
-        })?;
-        Ok(result.into_tensor())
-    }
-
-    fn write(&self, tree: &Tree, rows: &Range<usize>, block: &mut [f32], write: Write) -> Result<()> {
-        match (tree, write) {
-            (Tree::Product { gradient, input }, _) => {
-                let input = Matrix::new(input, self.shape[1]);
-                let gradient = Matrix::new(gradient, self.shape[0]).transposed();
-                own_product(self.cpu, gradient.block(rows.clone(), 0..input.rows()), input, block, write)
-            }
-            (Tree::Sum(halves), Write::Set) => {
-                self.write(&halves[0], rows, block, Write::Set)?;
-                self.write(&halves[1], rows, block, Write::Add)
-            }
-            (Tree::Sum(_), _) => {
-                let mut sum = FloatsMut::scratch(block.len())?;
-                self.write(tree, rows, &mut sum, Write::Set)?;
-                crate::host::vectorised(
-                    #[inline(always)]
-                    || block.iter_mut().zip(&*sum).for_each(|(total, sum)| *total += sum),
-                );
-                Ok(())
-            }
-        }
-    }
 }

@@ -2,11 +2,12 @@
 
 use tch::Tensor;
 
-use super::activation::{Activation, Slopes, activate};
+use super::activation::{Activation, SavedActivation, activate};
 use super::cpu::Cpu;
 use super::deferred;
 use super::function::attach;
-use super::product::product;
+use super::prefetch::Lines;
+use super::product::{product, product_before};
 use super::rows::{column_sums, float_tensor};
 use crate::autograd::Saved;
 use crate::matrix::{Matrix, Write};
@@ -37,20 +38,22 @@ pub fn linear(
     };
     let pass = ForwardPass {
         cpu,
-        input: Saved::new(&input.f_detach()?.f_contiguous()?)?,
+        input: Saved::new(&input.f_contiguous()?)?,
         shape: input.size(),
         weight: Saved::new(weight)?,
         parameter: identity(weight),
-        slopes: None,
+        activation: None,
     };
-    let output = pass.output(bias)?;
-    let (output, slopes) = match activation {
+    let (outputs, inputs) = weight.size2()?;
+    let room = SavedActivation::room(activation, input.numel() / inputs as usize * outputs as usize)?;
+    let output = pass.output(bias, room.as_deref().map(Lines::of_slice).unwrap_or_default())?;
+    let (output, pass) = match activation {
         Some(activation) => {
-            Slopes::activate(cpu, output, activation).map(|(output, slopes)| (output, Some(slopes)))?
+            let (output, saved) = SavedActivation::activate(cpu, output, activation, room)?;
+            (output, ForwardPass { activation: Some(saved), ..pass })
         }
-        None => (output.into_tensor(), None),
+        None => (output.into_tensor(), pass),
     };
-    let pass = ForwardPass { slopes, ..pass };
     attach(
         output,
         [Some(input), Some(weight), bias],
@@ -93,11 +96,12 @@ struct ForwardPass {
     shape: Vec<i64>,
     weight: Saved,
     parameter: usize,
-    slopes: Option<Slopes>,
+    activation: Option<SavedActivation>,
 }
 
 impl ForwardPass {
-    fn output(&self, bias: Option<&Tensor>) -> Result<FloatsMut> {
+    /// It may fetch the `next` lines meanwhile.
+    fn output(&self, bias: Option<&Tensor>, next: Lines) -> Result<FloatsMut> {
         let weight = Weight::new(self.weight.get()?)?;
         let weight = weight.matrix();
         let mut shape = self.shape.clone();
@@ -105,12 +109,13 @@ impl ForwardPass {
         let mut output = FloatsMut::empty(&shape)?;
         let bias = bias.map(Floats::of).transpose()?;
         let write = bias.as_deref().map_or(Write::Set, Write::Bias);
-        product(
+        product_before(
             self.cpu,
             Matrix::new(&self.input.floats()?, weight.columns()),
             weight.transposed(),
             &mut output,
             write,
+            next,
         )?;
         Ok(output)
     }
@@ -119,10 +124,10 @@ impl ForwardPass {
         let cpu = self.cpu;
         let weight = Weight::new(self.weight.get()?)?;
         let [outputs, inputs] = weight.matrix().shape;
-        let (gradient, sums) = match &self.slopes {
-            Some(slopes) => {
-                slopes.backward(cpu, gradient).map(|(gradient, sums)| (Floats::new(gradient), Some(sums)))?
-            }
+        let (gradient, sums) = match &self.activation {
+            Some(activation) => activation
+                .backward(cpu, gradient)
+                .map(|(gradient, sums)| (Floats::new(gradient), Some(sums)))?,
             None => (Floats::of(gradient), None),
         };
         let gradient = gradient?;

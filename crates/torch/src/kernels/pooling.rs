@@ -2,10 +2,10 @@
 
 use tch::Tensor;
 
-use super::convolution::{Axis, CHANNELS_LAST, Window};
 use super::cpu::{Cpu, dispatch};
 use super::function::attach;
 use super::vector::{Vector, starts};
+use super::window::{Axis, CHANNELS_LAST, Window};
 use crate::memory::{Floats, FloatsMut};
 use crate::shim::for_each_in_parallel;
 use epochflow_core::Result;

@@ -23,6 +23,12 @@ pub(super) fn split_range(all: Range<usize>, len: usize) -> impl Iterator<Item =
     all.clone().step_by(len).map(move |start| start..all.end.min(start + len))
 }
 
+/// Like [`split_range`], but the ranges have about equal lengths. Those are rounded up to a multiple of `unit`.
+pub(super) fn split_evenly(all: Range<usize>, len: usize, unit: usize) -> impl Iterator<Item = Range<usize>> {
+    let even = all.len().div_ceil(all.len().div_ceil(len).max(1));
+    split_range(all, even.max(1).next_multiple_of(unit))
+}
+
 /// Has `work` add each chunk to `width` zeros, and returns the sums of those.
 pub(super) fn sum_over_chunks<T: Send>(
     chunks: impl Iterator<Item = T>,

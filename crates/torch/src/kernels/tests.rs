@@ -11,13 +11,13 @@ use crate::memory::bytes_of;
 use epochflow_core::Result;
 use epochflow_core::order::{Key, Rng};
 
-fn sparse(shape: &[i64], density: f64, seed: u64) -> Tensor {
+pub(super) fn sparse(shape: &[i64], density: f64, seed: u64) -> Tensor {
     let mut rng = Key::new(seed).rng();
     let draw = |_| if rng.uniform() < density { rng.normal() as f32 } else { 0.0 };
     Tensor::from_slice(&(0..shape.iter().product()).map(draw).collect::<Vec<_>>()).view(shape)
 }
 
-fn normal(shape: &[i64], seed: u64) -> Tensor {
+pub(super) fn normal(shape: &[i64], seed: u64) -> Tensor {
     sparse(shape, 1.0, seed)
 }
 
@@ -78,7 +78,7 @@ fn check_to_order(inputs: &[Tensor], order: usize, operator: impl Fn(&[Tensor]) 
     }
 }
 
-fn check(inputs: &[Tensor], operator: impl Fn(&[Tensor]) -> Result<Tensor>) {
+pub(super) fn check(inputs: &[Tensor], operator: impl Fn(&[Tensor]) -> Result<Tensor>) {
     check_to_order(inputs, 1, operator);
 }
 
@@ -189,6 +189,15 @@ fn gelu_is_close_everywhere_and_an_output_layer_takes_several_chunks() {
 }
 
 #[test]
+fn a_dense_product_takes_several_blocks_on_every_side() {
+    for [rows, inputs, outputs] in [[1300, 700, 100], [130, 1100, 1300], [9, 2500, 700]] {
+        let tensors =
+            [normal(&[rows, inputs], 1), normal(&[outputs, inputs], 2) / 50.0, normal(&[outputs], 3)];
+        check(&tensors, |all| Ok(linear(&all[0], &all[1], Some(&all[2]), None)?.cumsum(1, None)));
+    }
+}
+
+#[test]
 fn every_kernel_has_a_second_derivative() {
     let [input, weight, bias] =
         [&[5, 9][..], &[9, 9], &[9]].map(|shape| normal(shape, shape.len() as u64 + shape[0] as u64));
@@ -240,20 +249,28 @@ fn a_value_that_is_not_a_number_reaches_the_results_that_depend_on_it() {
 #[test]
 fn a_deferred_sum_has_the_bits_of_its_products_added_in_the_same_order() {
     use_threads(1);
-    for (rows, density) in [(3, 1.0), (64, 0.2), (130, 1.0)] {
+    let cases = [(3, [1.0; 4]), (64, [0.2; 4]), (130, [1.0; 4]), (100, [0.1, 1.0, 1.0, 0.1])];
+    for ((rows, densities), capability) in
+        cases.into_iter().flat_map(|case| [(case, Capability::Avx2), (case, Capability::Avx512)])
+    {
         let weight = normal(&[700, 500], 0).set_requires_grad(true);
-        let factors = |seed| (sparse(&[rows, 700], density, seed), normal(&[rows, 500], seed + 10));
+        let factors =
+            |seed| (sparse(&[rows, 700], densities[seed as usize], seed), normal(&[rows, 500], seed + 10));
         let deferred = |seed| {
             let (gradient, input) = factors(seed);
             let deferred = DeferredGradients::new(&[&weight]);
-            let loss = (linear(&input, &weight, None, None).unwrap() * gradient).sum(None);
+            let loss = (with_capability(capability, || linear(&input, &weight, None, None)).unwrap()
+                * gradient)
+                .sum(None);
             assert!(
                 Tensor::f_run_backward(&[loss], &[&weight], false, false).is_ok_and(|all| !all[0].defined())
             );
             deferred.take(&weight).unwrap()
         };
         let [a, b, c, d] = [0, 1, 2, 3].map(|seed| deferred(seed).compute().unwrap());
-        assert!(a.allclose(&factors(0).0.tr().mm(&factors(0).1), 1e-5, 1e-4, false));
+        for (seed, product) in (0..).zip([&a, &b, &c, &d]) {
+            assert!(product.allclose(&factors(seed).0.tr().mm(&factors(seed).1), 1e-5, 1e-4, false));
+        }
         let together = deferred(0).plus(deferred(1)).plus(deferred(2).plus(deferred(3))).compute().unwrap();
         assert!(bytes_of(&together).unwrap() == bytes_of(&((a + b) + (c + d))).unwrap());
     }
