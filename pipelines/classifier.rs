@@ -82,11 +82,12 @@ impl Classifier {
     fn logits(&self, batch: &MicroBatch) -> Result<Tensor> {
         let pixels =
             if batch.is_training() { batch.floats(SHIFTED, PIXELS) } else { self.images.pixels(batch) };
-        let mut maps = pixels?.view([-1, 1, SIDE, SIDE]);
-        for convolution in &self.convolutions {
-            maps = MaxPool2d::new(2, 2, 0).forward(&convolution.forward(&maps)?)?.relu_();
-        }
-        self.output.forward(&self.dropout.forward(&self.hidden.forward(&maps.flatten(1, 3))?, batch)?)
+        let pooled =
+            |at: usize, maps: &Tensor| MaxPool2d::new(2, 2, 0).forward(&self.convolutions[at].forward(maps)?);
+        let maps = pooled(0, &pixels?.view([-1, 1, SIDE, SIDE]))?.relu_();
+        // After `flatten`, a ReLU and its gradient have the same layout in memory.
+        let features = pooled(1, &maps)?.flatten(1, 3).relu_();
+        self.output.forward(&self.dropout.forward(&self.hidden.forward(&features)?, batch)?)
     }
 }
 

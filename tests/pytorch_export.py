@@ -49,6 +49,21 @@ class Branches(nn.Linear):
         return super().forward(x) * (2 if x.shape[0] % 3 == 0 else 1)
 
 
+class Activations(nn.Module):
+    """Its first two layers can be joined with their activations, and the other two cannot."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))
+
+    def forward(self, x):
+        x = self.layers[0](x).relu_()
+        x = nn.functional.gelu(self.layers[1](x))
+        x = nn.functional.gelu(self.layers[2](x), approximate="tanh")
+        read_twice = self.layers[3](x)
+        return read_twice.relu() + read_twice
+
+
 class Counts(nn.Linear):
     def __init__(self):
         super().__init__(12, 8)
@@ -95,6 +110,12 @@ loss = outputs["scores"].square().sum() + outputs["more"][1].sum() * outputs["mo
 loss.backward()
 expected = {"loss": loss.detach(), "second.weight": mixed.first.weight.grad, "strided": mixed.strided.grad.contiguous()}
 save_file(inputs | expected, folder / "mixed")
+
+activations = Activations()
+x = torch.randn(6, 4) * 4
+torch.export.save(torch.export.export(activations, (x,), dynamic_shapes=[rows]), folder / "activations.pt2")
+activations(x).square().sum().backward()
+save_file({"x": x} | {name: one.grad for name, one in activations.named_parameters()}, folder / "activations")
 
 body = nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.3), nn.Linear(8, 8))
 export(body, (torch.randn(3, 12),), folder / "body")

@@ -31,6 +31,14 @@ def bert(rate, kind=T.BertForSequenceClassification):
     return kind(T.BertConfig(**ENCODER, **dropout, max_position_embeddings=40, num_labels=3))
 
 
+def bart(rate):
+    sizes = {"layers": 1, "ffn_dim": 24, "attention_heads": 4}
+    halves = {f"{half}_{name}": size for half in ["encoder", "decoder"] for name, size in sizes.items()}
+    tokens = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
+    shape = {"vocab_size": VOCABULARY, "d_model": 16, "max_position_embeddings": 40}
+    return T.BartModel(T.BartConfig(**shape, **halves, **tokens, dropout=rate))
+
+
 def gpt2(rate):
     shape = {
         "vocab_size": VOCABULARY,
@@ -113,6 +121,7 @@ def save(name, folder):
     model, preprocessor, task, labels = {
         "bert": lambda: (bert(0.1, T.BertModel), word_pieces(), "text-classification", 3),
         "tagger": lambda: (bert(0.1, T.BertModel), word_pieces(), "token-classification", 4),
+        "bart": lambda: (bart(0.1), word_pieces(), "text-classification", 3),
         "gpt2": lambda: (gpt2(0.1), byte_pairs(), "causal-lm", None),
         "llama": lambda: (llama(0.1), byte_pairs(), "causal-lm", None),
         "vit": lambda: (vit(0.1), T.ViTImageProcessor(size={"height": 32, "width": 32}), "image-classification", 3),

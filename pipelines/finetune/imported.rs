@@ -50,6 +50,11 @@ pub enum Task {
 #[derive(Deserialize)]
 pub struct Text {
     pub max_length: usize,
+    /// The graphs of some classifiers hold only from so many tokens and rows on.
+    #[serde(default)]
+    pub min_length: i64,
+    #[serde(default)]
+    pub min_rows: i64,
     pub pad_token_id: i64,
     /// A language model has these as the input before a text, and as the label after it.
     start_token_id: Option<u32>,

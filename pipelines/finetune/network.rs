@@ -8,11 +8,7 @@ use epochflow::nn::{Exported, Normalize};
 use epochflow::prelude::*;
 use epochflow::tch::Kind;
 
-use crate::imported::Task;
 use crate::job::Job;
-
-/// The graphs of some classifiers hold only from this many tokens on.
-const SHORTEST: i64 = 3;
 
 #[derive(clap::Args, Clone)]
 pub struct Lora {
@@ -102,14 +98,19 @@ impl Network {
         if let Some(images) = self.images(batch)? {
             return self.logits_of(&images, batch);
         }
-        let imported = &self.job.imported;
+        let text = self.job.imported.text.as_ref().expect("a model takes images or texts");
         let ([ids, types], mask) = batch.padded(["input_ids", "token_type_ids"])?;
-        let missing =
-            if imported.task == Task::TextClassification { (SHORTEST - ids.size()[1]).max(0) } else { 0 };
-        let [ids, types, mask] = [ids, types, mask].map(|tensor| tensor.constant_pad_nd([0, missing]));
-        let pad = imported.text.as_ref().map_or(0, |text| text.pad_token_id);
-        let ids = ids.to_kind(Kind::Int64).masked_fill(&mask.logical_not(), pad);
-        self.call(&[("input_ids", &ids), ("attention_mask", &mask), ("token_type_ids", &types)], batch)
+        let (rows, length) = ids.size2()?;
+        // Rows and padding that only fill the graph's smallest shape have their logits dropped.
+        let copies = if rows < text.min_rows { text.min_rows } else { 1 };
+        let missing = (text.min_length - length).max(0);
+        let [ids, types, mask] =
+            [ids, types, mask].map(|tensor| tensor.constant_pad_nd([0, missing]).repeat([copies, 1]));
+        let ids = ids.to_kind(Kind::Int64).masked_fill(&mask.logical_not(), text.pad_token_id);
+        let logits =
+            self.call(&[("input_ids", &ids), ("attention_mask", &mask), ("token_type_ids", &types)], batch)?;
+        let logits = logits.narrow(0, 0, rows);
+        Ok(if logits.dim() == 3 { logits.narrow(1, 0, length) } else { logits })
     }
 
     /// Returns the logits for those of the inputs that the graph takes.

@@ -63,7 +63,7 @@ impl Arguments {
     fn show_head(&self, manifest: &Arc<Manifest>) -> Result<()> {
         let mut reader = Reader::new(manifest.clone());
         let mut to_show = self.head;
-        for block in 0..manifest.block_rows().len() as u32 {
+        for block in 0..manifest.block_count() {
             if to_show == 0 {
                 break;
             }

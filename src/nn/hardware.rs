@@ -2,7 +2,7 @@
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Kind};
 
 use crate::Result;
 use crate::device::count_gpus;
@@ -63,12 +63,4 @@ impl Precision {
             Self::F16 => Kind::Half,
         }
     }
-}
-
-/// Converts a 16-bit float tensor to `f32`, which sums and statistics need. Other types stay as they are.
-pub(super) fn widened(tensor: &Tensor) -> Result<Tensor> {
-    Ok(match tensor.f_kind()? {
-        Kind::Half | Kind::BFloat16 => tensor.f_to_kind(Kind::Float)?,
-        _ => tensor.shallow_clone(),
-    })
 }

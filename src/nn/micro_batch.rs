@@ -9,8 +9,7 @@ use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
 use super::batch_norm_mode::BatchNormMode;
-use super::hardware::widened;
-use crate::device::{attach_backward, upload};
+use crate::device::{attach_backward, upload, widened};
 use crate::metrics::doubles;
 use crate::{Error, Result, Rng, Samples};
 

@@ -91,6 +91,28 @@ fn nested_values_blocks_buffers_constants_and_ties_work_as_in_pytorch() {
 }
 
 #[test]
+fn layers_with_activations_have_pytorchs_gradients_whether_trained_or_frozen() {
+    let expected = BTreeMap::from_iter(Tensor::read_safetensors(file("activations")).unwrap());
+    // A frozen layer is left to libtorch, and its activation must still follow.
+    for (recipe, first) in [
+        (Recipe::new(KeepGradient), 0),
+        (Recipe::new(KeepGradient).freeze("layers.0.*").freeze("layers.1.*"), 2),
+    ] {
+        let model = |vars: &Vars| {
+            let module = Exported::load(vars.clone(), file("activations.pt2"))?;
+            let x = BTreeMap::from_iter(Tensor::read_safetensors(file("activations"))?).remove("x").unwrap();
+            Ok(move |batch: &MicroBatch| Loss::global(&module.forward(&x, batch)?.square().sum(None)))
+        };
+        let found = run(counting(6).batch(6).train(model, recipe), 1).unwrap().weights.tensors().unwrap();
+        for name in
+            (first..4).flat_map(|layer| ["weight", "bias"].map(|part| format!("layers.{layer}.{part}")))
+        {
+            assert_close(&found[&name], &expected[&name], 1e-5, &name);
+        }
+    }
+}
+
+#[test]
 fn batch_norm_is_global_and_evaluation_has_its_own_graph() {
     let evaluated =
         |name, workers| run(plain(name).eval_on(Source::batches([numbers(0..9)])), workers).unwrap();

@@ -89,9 +89,9 @@ fn changed(scratch: &Scratch, model: &str, run: &str) -> Vec<String> {
 }
 
 #[test]
-fn bert_classifies_texts_pairs_and_words() {
+fn bert_and_bart_classify_texts_pairs_and_words() {
     let scratch = Scratch::new();
-    hugging_face("prepare", &scratch.path(""), &["bert", "tagger"]);
+    hugging_face("prepare", &scratch.path(""), &["bert", "tagger", "bart"]);
     let imported =
         import(&scratch, "bert-source --task text-classification --labels 3 --out bert").succeeded();
     assert_says(imported.stderr, &["these weights are new", "classifier.weight"]);
@@ -111,7 +111,11 @@ fn bert_classifies_texts_pairs_and_words() {
         changed(&scratch, "bert", "lora"),
         [&query(0), &query(1), "classifier.bias", "classifier.weight"]
     );
+    // BART's graph needs two rows, and each of these micro-batches has one.
+    finetune(&scratch, &format!("--model bart {TEXTS} --batch-size 4 --micro-batches 4 -w 2 --out bart-run"))
+        .succeeded();
     let runs = [
+        "bart-run:text-classification:test.jsonl",
         "bert-run:text-classification:test.jsonl",
         "pairs:pairs:test.jsonl",
         "tags:token-classification:test.jsonl",

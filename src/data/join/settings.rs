@@ -1,5 +1,7 @@
 //! [`Join`] and its rules.
 
+use std::sync::{Arc, OnceLock};
+
 use epochflow_io::columns;
 
 use crate::data::manifest::Manifest;
@@ -30,6 +32,8 @@ pub struct Join {
     pub(crate) unmatched: Unmatched,
     pub(super) repeated: RepeatedKeys,
     pub(crate) broadcast_bytes: u64,
+    /// The fingerprint of a table that has no paths. Clones share it, since finding it reads all rows.
+    fingerprint: Arc<OnceLock<Result<u64>>>,
 }
 
 /// What becomes of a sample whose key the table lacks.
@@ -70,12 +74,13 @@ impl Join {
             unmatched: Unmatched::default(),
             repeated: RepeatedKeys::default(),
             broadcast_bytes: BROADCAST_BYTES,
+            fingerprint: Arc::default(),
         }
     }
 
     /// Names the table's key column, if that differs from the samples'.
     pub fn right_on(self, column: &str) -> Self {
-        Self { right_on: column.to_owned(), ..self }
+        Self { right_on: column.to_owned(), fingerprint: Arc::default(), ..self }
     }
 
     /// Puts `prefix` before the name of each joined column.
@@ -120,7 +125,10 @@ impl Join {
     /// Tells this table from others with the same settings.
     pub(crate) fn identity(&self) -> Result<String> {
         Ok(match self.source.paths_without_secrets() {
-            paths if paths.is_empty() => format!("{}, {}", self.describe(), self.open()?.fingerprint()),
+            paths if paths.is_empty() => {
+                let fingerprint = self.fingerprint.get_or_init(|| Ok(self.open()?.fingerprint())).clone()?;
+                format!("{}, {fingerprint}", self.describe())
+            }
             paths => format!("{}, {paths:?}", self.describe()),
         })
     }

@@ -1,7 +1,7 @@
 //! The rows of a joined table that one worker or one process holds, with an index by key.
 
+use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions, new_null_array};
@@ -122,19 +122,9 @@ impl JoinTable {
     }
 
     pub(crate) fn find<'a>(&self, keys: impl Iterator<Item = &'a JoinKey>) -> Result<Matches> {
-        // Arrow does work for every chunk that it is shown, and a table may have thousands.
-        let mut chunks = vec![&self.chunks[0]];
-        let mut numbers = BTreeMap::new();
-        let mut pick = |&(chunk, row): &(u32, u32)| {
-            let number = numbers.entry(chunk).or_insert_with(|| {
-                chunks.push(&self.chunks[chunk as usize]);
-                chunks.len() - 1
-            });
-            (*number, row as usize)
-        };
-        let picks: Vec<_> = keys.map(|key| self.index.get(key).map_or((0, 0), &mut pick)).collect();
+        let picks: Vec<_> = keys.map(|key| self.index.get(key).copied().unwrap_or((0, 0))).collect();
         let is_found = picks.iter().map(|&(chunk, _)| chunk > 0).collect();
-        Ok(Matches { rows: Samples::gather(&chunks, &picks)?, is_found })
+        Ok(Matches { rows: Samples::gather_among(&self.chunks, &picks)?, is_found })
     }
 
     /// Returns the samples with the joined columns. `places` has each row's answer, and its row in that.

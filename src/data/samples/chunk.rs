@@ -1,5 +1,6 @@
 //! [`Samples`], and what can be done with its rows.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
 
@@ -320,6 +321,26 @@ impl Samples {
             device_batch: None,
             ..*chunks[0]
         })
+    }
+
+    /// Like [`gather`](Self::gather), from very many chunks. Arrow does work for each chunk that it is shown, so it gets
+    /// only the first and those that are picked.
+    pub(crate) fn gather_among(all: &[Self], picks: &[(u32, u32)]) -> Result<Self> {
+        const FEW_CHUNKS: usize = 64;
+        let picks = picks.iter().map(|&(chunk, row)| (chunk as usize, row as usize));
+        if all.len() <= FEW_CHUNKS {
+            return Self::gather(&Vec::from_iter(all), &Vec::from_iter(picks));
+        }
+        let mut chunks = vec![&all[0]];
+        let mut numbers = BTreeMap::from([(0, 0)]);
+        let mut renumber = |chunk: usize| {
+            *numbers.entry(chunk).or_insert_with(|| {
+                chunks.push(&all[chunk]);
+                chunks.len() - 1
+            })
+        };
+        let picks: Vec<_> = picks.map(|(chunk, row)| (renumber(chunk), row)).collect();
+        Self::gather(&chunks, &picks)
     }
 
     /// Joins the chunks, one after another. A single chunk is not copied.

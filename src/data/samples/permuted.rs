@@ -5,7 +5,6 @@
 //! Wider values are copied only when they are asked for, which keeps a window of images from
 //! being in memory twice.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -59,23 +58,7 @@ impl Permuted {
             let records = RecordBatch::try_new(self.schema.clone(), columns.collect())?;
             return Ok(self.chunks[0].with_source_rows(records, self.ids.slice(range.start, range.len())));
         }
-        // Arrow does work for every chunk that it is shown, and a window may have thousands.
-        let mut chunks = Vec::new();
-        let mut numbers = BTreeMap::new();
-        let picks = self.picks[range.clone()].iter().map(|&(chunk, row)| (chunk as usize, row as usize));
-        let picks: Vec<_> = if self.chunks.len() <= 64 {
-            chunks.extend(&self.chunks);
-            picks.collect()
-        } else {
-            let mut renumber = |chunk: usize| {
-                *numbers.entry(chunk).or_insert_with(|| {
-                    chunks.push(&self.chunks[chunk]);
-                    chunks.len() - 1
-                })
-            };
-            picks.map(|(chunk, row)| (renumber(chunk), row)).collect()
-        };
-        let samples = Samples::gather(&chunks, &picks)?;
+        let samples = Samples::gather_among(&self.chunks, &self.picks[range.clone()])?;
         if samples.records().num_columns() == self.permuted.len() {
             return Ok(samples);
         }

@@ -5,9 +5,8 @@ use std::ops::Add;
 use tch::{Kind, Reduction, Tensor};
 
 use super::classes::ClassCheck;
-use crate::device::cross_entropy_sum;
+use crate::device::{cross_entropy_sum, widened};
 use crate::metrics::doubles;
-use crate::nn::hardware::widened;
 use crate::nn::micro_batch::MicroBatch;
 use crate::{Error, Result};
 

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use tch::{Device, Kind, Tensor};
 
 use crate::Result;
-use crate::device::Autocast;
+use crate::device::{Autocast, widened};
 use crate::metrics::Metric;
-use crate::nn::hardware::widened;
 use crate::nn::micro_batch::MicroBatch;
 
 /// A metric that a model has declared with [`Vars::metric`](super::Vars::metric).

@@ -212,7 +212,8 @@ impl Attempt {
         mut deliver: impl FnMut(usize, Option<Gradient>) -> Result<()>,
     ) -> Result<Outcome> {
         let loss_scale = self.info.loss_scale().unwrap_or(1.0);
-        let Some(stages) = self.resources.stages.as_ref().filter(|stages| stages.take_micro_batches()) else {
+        let Some(stages) = self.resources.stages.as_ref().filter(|stages| stages.has_micro_batch_stage())
+        else {
             // Without a set count, each worker has one micro-batch, and deferring would save no memory.
             let may_defer = self.resources.is_count_fixed && !self.retries.needs_counts;
             return replica.train(batch, loss_scale, may_defer, deliver);

@@ -41,12 +41,12 @@ impl GradientStages {
         Self { stages, weights, key: seed.named("gradient stages"), scalars: Mutex::default() }
     }
 
-    pub(in crate::step) fn take_micro_batches(&self) -> bool {
+    pub(in crate::step) fn has_micro_batch_stage(&self) -> bool {
         self.stages.iter().any(|(stage, _)| stage.kind == StageKind::MicroBatch)
     }
 
     /// Whether any stage after the sum is due in a step.
-    pub(super) fn follow_the_sum(&self, step: u64) -> bool {
+    pub(super) fn is_any_due_after_sum(&self, step: u64) -> bool {
         self.due(StageKind::Summed, step).chain(self.due(StageKind::AfterUpdate, step)).next().is_some()
     }
 

@@ -161,7 +161,7 @@ impl Updater {
             .map_err(|error| self.explain(error, summaries).within(format!("step {step} (epoch {epoch})")))?;
         self.reducer.finish()?;
         if let Verdict::Done(outcome) = &mut verdict
-            && self.stages.follow_the_sum(step)
+            && self.stages.is_any_due_after_sum(step)
         {
             outcome.step.scalars = self.stages.gather_scalars(&self.group, summaries)?;
         }
@@ -193,7 +193,7 @@ impl Updater {
             return self.reducer.norm().map(|_| Verdict::NeedsCounts);
         };
         let unscale = step.loss_scale.map_or(1.0, f64::recip) * correction;
-        if outcome.has_gradient && self.stages.follow_the_sum(step.step) {
+        if outcome.has_gradient && self.stages.is_any_due_after_sum(step.step) {
             let call = |at| {
                 self.stages.call(StageKind::Summed, at, info, unscale).filter(|_| is_used(summaries, at))
             };

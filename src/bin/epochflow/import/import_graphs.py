@@ -11,6 +11,7 @@ import math
 import sys
 import zipfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,8 @@ Example = Callable[[int, int], dict[str, Any]]
 
 # The sizes differ from each other and from usual widths, so that no two are taken for equal.
 EXPORTED_SHAPE = (3, 11)
-CHECKED_SHAPES = [(5, 19), (2, 3)]
-# Guards are tried on every length between these two. BART's classifier needs 3, so `finetune` pads to that.
-SHORTEST = 3
+CHECKED_SHAPE = (5, 19)
+# Guards are tried on every length below this.
 TRIED_SIZES = 8192
 
 
@@ -32,24 +32,41 @@ class Refusal(Exception):
     """Its message says what is wrong, and what to do."""
 
 
+@dataclass
+class Limits:
+    """The shapes of text that both graphs hold for."""
+
+    max_length: int
+    min_length: int = 1
+    min_rows: int = 1
+
+
 def note(text: str) -> None:
     print(f"note: {text}", file=sys.stderr)
 
 
-def export_graphs(module: torch.nn.Module, example: Example, longest: int | None, out: Path) -> int | None:
-    """Writes train.pt2 and eval.pt2, and returns the greatest length that both hold for. Images have no length."""
+def export_graphs(module: torch.nn.Module, example: Example, limits: Limits | None, out: Path) -> None:
+    """Writes train.pt2 and eval.pt2, and narrows `limits` to what both hold for. Images have no limits."""
     for name, training in [("train", True), ("eval", False)]:
         module.train(training)
         inputs = example(*EXPORTED_SHAPE)
-        program = export(module, inputs, dynamic=1 if longest is None else 2)
+        program = export(module, inputs, dynamic=1 if limits is None else 2)
         whole = out / "whole.pt2"
         torch.export.save(program, whole)
         guards = copy_without_weights(whole, out / f"{name}.pt2")
         whole.unlink()
-        longest = check_guards(guards, inputs, longest)
-        for rows, length in CHECKED_SHAPES:
-            compare(module, program, example(rows, min(length, longest or length)), name)
-    return longest
+        check_guards(guards, inputs, limits)
+        if limits:
+            limits.min_length = max(limits.min_length, least_length(program))
+        rows, length = CHECKED_SHAPE
+        compare(module, program, example(rows, min(length, limits.max_length if limits else length)), name)
+        compare(module, program, example(2, max(2, limits.min_length if limits else 2)), name)
+        if limits:
+            try:
+                compare(module, program, example(1, EXPORTED_SHAPE[1]), name)
+            except (RuntimeError, Refusal):
+                # An export takes the rows to be at least 2, and may assert that of a size which follows from them.
+                limits.min_rows = 2
 
 
 def export(module: torch.nn.Module, inputs: dict[str, Any], dynamic: int) -> torch.export.ExportedProgram:
@@ -79,14 +96,14 @@ def copy_without_weights(whole: Path, copy: Path) -> list[str]:
         return list(json.loads(source.read("whole/models/model.json")).get("guards_code", []))
 
 
-def check_guards(guards: list[str], inputs: dict[str, Any], longest: int | None) -> int | None:
-    """Refuses a graph that holds only for some sizes, and returns the greatest length that it holds for."""
+def check_guards(guards: list[str], inputs: dict[str, Any], limits: Limits | None) -> None:
+    """Refuses a graph that holds only for some sizes, unless those are a range of lengths."""
     # An export takes no size to be 1, a derived one included. Runs pass over those guards, and `compare` tries them.
     compiled = {guard: compile(guard, "guard", "eval") for guard in guards if not guard.endswith("!= 1")}
 
     def failing(*sizes: int) -> str | None:
         def resized(value: Any) -> Any:
-            shape = [*sizes[: 1 if longest is None else 2], *value.shape[1 if longest is None else 2 :]]
+            shape = [*sizes[: 1 if limits is None else 2], *value.shape[1 if limits is None else 2 :]]
             return torch.empty(shape, device="meta")
 
         given = {name: resized(value) if isinstance(value, torch.Tensor) else value for name, value in inputs.items()}
@@ -96,14 +113,24 @@ def check_guards(guards: list[str], inputs: dict[str, Any], longest: int | None)
     rows, length = EXPORTED_SHAPE
     if guard := next(filter(None, (failing(size, length) for size in range(2, 1025))), None):
         raise Refusal(f"the graph holds only where {guard}; choose a model that takes any number of rows")
-    for size in [*range(SHORTEST, min(longest, TRIED_SIZES)), longest] if longest else []:
+    if limits is None:
+        return
+    if failing(rows, 2):
+        limits.min_length = 3
+    for size in [*range(3, min(limits.max_length, TRIED_SIZES)), limits.max_length]:
         if guard := failing(rows, size):
             if size <= 2 * length:
                 raise Refusal(f"the graph holds only where {guard}; choose a model that takes any length")
-            size = min(size, TRIED_SIZES)
-            note(f"texts are limited to {size - 1} tokens, since the graph holds only where {guard}")
-            return size - 1
-    return longest
+            limits.max_length = min(size, TRIED_SIZES) - 1
+            note(f"texts are limited to {limits.max_length} tokens, since the graph holds only where {guard}")
+            return
+
+
+def least_length(program: torch.export.ExportedProgram) -> int:
+    """Returns the length from which a graph holds. Every range starts at 2 or more, yet a graph from 2 runs on 1 too."""
+    ids = next(node for node in program.graph.nodes if node.name == "input_ids").meta["val"]
+    least = int(program.range_constraints[ids.shape[1].node.expr].lower)
+    return least if least > 2 else 1
 
 
 def compare(module: torch.nn.Module, program: torch.export.ExportedProgram, inputs: dict[str, Any], mode: str) -> None:

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import json
 import sys
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 import transformers
 
-from import_graphs import Refusal, export_graphs, note, save_weights
+from import_graphs import Limits, Refusal, export_graphs, note, save_weights
 from import_images import image_settings
 
 FORMAT = 1
@@ -172,9 +173,15 @@ def import_text(name: str, task: str, model: Any, out: Path) -> dict[str, Any]:
 
     if task != "causal-lm":
         check_padding(name, model, example(3, 7))
-    limit = export_graphs(model, example, longest, out)
+    limits = Limits(max_length=longest)
+    export_graphs(model, example, limits, out)
+    # `finetune` fills a classifier's micro-batches up to the limits.
+    if task == "causal-lm" and limits.min_rows > 1:
+        raise Refusal(f"the graph of {name!r} does not hold for one row; choose a model that takes any number")
+    if task == "causal-lm" and limits.min_length > 1:
+        note(f"the graph holds only from {limits.min_length} tokens on, so a shorter micro-batch will be an error")
     tokenizer.save_pretrained(out)
-    return {"text": {"max_length": limit} | settings}
+    return {"text": dataclasses.asdict(limits) | settings}
 
 
 def import_images(name: str, model: Any, module: Any, out: Path) -> dict[str, Any]:

@@ -3,9 +3,8 @@
 use tch::{Device, Kind, Tensor};
 
 use super::statistics::{Statistics, normalise};
-use crate::device::{Activation, activate, without_batch_norm_handler};
+use crate::device::{Activation, activate, widened, without_batch_norm_handler};
 use crate::nn::batch_norm_mode::BatchNormMode;
-use crate::nn::hardware::widened;
 use crate::nn::micro_batch::MicroBatch;
 use crate::nn::vars::{Convention, Init, Vars};
 use crate::{Error, Result};

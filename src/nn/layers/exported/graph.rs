@@ -9,7 +9,7 @@ use super::kernels::{self, Kernel};
 use super::layouts::{Call, may_change_layouts};
 use super::schema::{self, STRIDED, damaged};
 use super::symbolic::Function;
-use crate::device::{FixedModes, LIBTORCH_VERSION, Operator};
+use crate::device::{Activation, FixedModes, LIBTORCH_VERSION, Operator};
 use crate::{Error, Result};
 
 /// It checks the types and the device that a tensor had at the export, which autocast and CUDA rightly change.
@@ -39,6 +39,8 @@ pub(super) enum Target {
         name: String,
         operator: Operator,
         kernel: Option<Kernel>,
+        /// A linear layer may end with the activation that was the next node.
+        activation: Option<Activation>,
     },
     Symbolic(Function),
     /// A block under `no_grad` or `enable_grad`.
@@ -234,7 +236,7 @@ impl Compiler<'_> {
         {
             return Err(damaged(format!("it lacks the argument {:?}", formal.name)));
         }
-        Ok((Target::Aten { name, operator, kernel: None }, arguments))
+        Ok((Target::Aten { name, operator, kernel: None, activation: None }, arguments))
     }
 
     /// Returns a higher-order operator, and the arguments that remain for when it runs.

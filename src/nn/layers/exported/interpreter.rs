@@ -3,8 +3,9 @@
 use tch::{Device, Tensor};
 
 use super::graph::{Argument, Graph, Node, Target};
+use super::kernels;
 use super::lora::{Adapter, Product};
-use crate::device::{Autocast, Value};
+use crate::device::{Autocast, Value, activate};
 use crate::{Error, Result};
 
 /// The values of one run of a graph.
@@ -40,16 +41,27 @@ impl Frame<'_> {
             node.arguments.iter().map(|one| one.as_ref().map(|one| self.load(one))).collect();
         let operands = || arguments.iter().flatten().cloned().collect::<Vec<_>>();
         match &node.target {
-            Target::Aten { operator, kernel, .. } => {
+            Target::Aten { operator, kernel, activation, .. } => {
+                let adapter = self.adapter_of(graph, node);
+                if activation.is_some()
+                    && adapter.is_none()
+                    && let Some(result) = kernels::linear(&arguments, *activation)
+                {
+                    return Ok(vec![Value::Tensor(result?)]);
+                }
                 let mut results = match kernel.and_then(|kernel| kernel(&arguments)) {
                     Some(result) => vec![Value::Tensor(result?)],
                     None => operator.call(&arguments)?,
                 };
-                if let Some((input, adapter)) = self.adapter_of(graph, node)
-                    && let (Some(Value::Tensor(input)), [Value::Tensor(output)]) =
-                        (&arguments[input], &mut results[..])
-                {
-                    *output = adapter.add_to(output, input)?;
+                if let [Value::Tensor(output)] = &mut results[..] {
+                    if let Some((input, adapter)) = adapter
+                        && let Some(Value::Tensor(input)) = &arguments[input]
+                    {
+                        *output = adapter.add_to(output, input)?;
+                    }
+                    if activation.is_some() {
+                        *output = activate(output.shallow_clone(), *activation)?;
+                    }
                 }
                 Ok(results)
             }

@@ -3,7 +3,7 @@
 use tch::Tensor;
 
 use crate::Result;
-use crate::device::{self, AttentionOptions, Value, Window, has_kernels};
+use crate::device::{self, Activation, AttentionOptions, Value, Window, has_kernels};
 use crate::order::Key;
 
 /// It takes an entry for each of the operator's formals, and returns `None` to leave the call to libtorch.
@@ -11,7 +11,7 @@ pub(super) type Kernel = fn(&[Option<Value>]) -> Option<Result<Tensor>>;
 
 pub(super) fn find(operator: &str, may_change_layouts: bool) -> Option<Kernel> {
     Some(match operator {
-        "aten::linear" => linear,
+        "aten::linear" => |arguments| linear(arguments, None),
         "aten::addmm" => addmm,
         "aten::layer_norm" => layer_norm,
         "aten::max_pool2d" => max_pool2d,
@@ -67,9 +67,9 @@ fn row_keys(tensor: &Tensor) -> Option<impl Iterator<Item = Key> + use<>> {
     Some((0..rows).map(move |row| key.with(row)))
 }
 
-fn linear(arguments: &[Option<Value>]) -> Option<Result<Tensor>> {
+pub(super) fn linear(arguments: &[Option<Value>], activation: Option<Activation>) -> Option<Result<Tensor>> {
     let [input, weight, bias] = arguments else { return None };
-    Some(device::linear(plain(input)?, trained(weight)?, tensor(bias), None))
+    Some(device::linear(plain(input)?, trained(weight)?, tensor(bias), activation))
 }
 
 fn addmm(arguments: &[Option<Value>]) -> Option<Result<Tensor>> {

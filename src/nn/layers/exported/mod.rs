@@ -1,9 +1,11 @@
 //! Runs the graphs that `torch.export` writes, through libtorch's dispatcher and under its autograd.
 
 // From the bottom up: `schema` is the JSON, and `archive` the zip file around it. `symbolic` computes with sizes.
-// `graph` resolves the nodes once, and `interpreter` runs them. `signature` and `guards` say which inputs a graph
-// takes. A `program` is one archive's graph with all that, `module` is both modes, and `layer` is what users hold.
+// `graph` resolves the nodes once, `fusion` joins some, and `interpreter` runs them. `signature` and `guards` say which
+// inputs a graph takes. A `program` is one archive's graph with all that, `module` is both modes, and `layer` is what
+// users hold.
 mod archive;
+mod fusion;
 mod graph;
 mod guards;
 mod interpreter;

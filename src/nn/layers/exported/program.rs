@@ -61,7 +61,7 @@ impl Program {
         let json = archive.graph()?;
         let exported = ExportedProgram::parse(&json)?;
         let module = &exported.graph_module;
-        let graph = Graph::new(&module.graph)?;
+        let mut graph = Graph::new(&module.graph)?;
         let inputs = read_inputs(&module.signature.input_specs, archive)?;
         let outputs = module.signature.output_specs.iter().map(|spec| output(spec, &exported));
         let outputs = outputs.collect::<Result<Vec<_>>>()?;
@@ -85,6 +85,7 @@ impl Program {
             }
         }
         let fixed_modes = graph.fixed_modes();
+        graph.fuse_activations();
         Ok(Self {
             path: path.to_owned(),
             graph,

@@ -11,8 +11,7 @@ use tch::{Kind, Tensor};
 
 use self::cell::Graph;
 use super::dropout::Dropout;
-use crate::device::{Aligned, Autocast, Floats};
-use crate::nn::hardware::widened;
+use crate::device::{Aligned, Autocast, Floats, widened};
 use crate::nn::micro_batch::MicroBatch;
 use crate::nn::vars::{Init, Vars};
 use crate::{Error, Result};

@@ -1,6 +1,6 @@
 //! The steps of the reduce-scatter, the update and the all-gather on one worker.
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use super::gradient_buffer::GradientBuffer;
 use super::shard::Shard;
@@ -9,7 +9,7 @@ use super::tables::{self, Tables};
 use super::tree::{self, OpenSum, PartialSum, Subtrees};
 use crate::Result;
 use crate::cluster::{MessageKind, ProcessGroup, Tag};
-use crate::device::{Floats, for_each_in_parallel};
+use crate::device::{Floats, try_for_each_in_parallel};
 use crate::nn::{Gradient, Weights};
 use crate::panics::catch;
 use crate::state::StateDestination;
@@ -105,14 +105,11 @@ impl HostReducer {
     fn each_shard(&self, shards: &mut [Shard], work: impl Fn(&mut Shard) -> Result<()> + Sync) -> Result<()> {
         let at_once =
             if self.group.topology.processes == 1 { usize::MAX } else { tch::get_num_threads() as usize };
-        let failure = OnceLock::new();
         for shards in shards.chunks_mut(at_once) {
             shards.iter_mut().try_for_each(|shard| self.receive_gradients(shard))?;
-            for_each_in_parallel(shards.iter_mut().collect(), |shard| {
-                drop(catch(|| work(shard)).map_err(|error| failure.set(error)))
-            });
+            try_for_each_in_parallel(shards.iter_mut().collect(), |shard| catch(|| work(shard)))?;
         }
-        failure.into_inner().map_or(Ok(()), Err)
+        Ok(())
     }
 
     fn receive_gradients(&self, shard: &mut Shard) -> Result<()> {
