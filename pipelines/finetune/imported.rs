@@ -51,7 +51,7 @@ pub enum Task {
 pub struct Text {
     pub max_length: usize,
     /// The graphs of some classifiers hold only from so many tokens and rows on.
-    #[serde(default)]
+    #[serde(default = "length_that_any_classifier_takes")]
     pub min_length: i64,
     #[serde(default)]
     pub min_rows: i64,
@@ -62,6 +62,10 @@ pub struct Text {
     /// Whether the graphs keep the documents of a sequence apart, by their positions.
     #[serde(default)]
     pub separates_documents: bool,
+}
+
+fn length_that_any_classifier_takes() -> i64 {
+    3
 }
 
 #[derive(Deserialize)]

@@ -111,9 +111,14 @@ fn bert_and_bart_classify_texts_pairs_and_words() {
         changed(&scratch, "bert", "lora"),
         [&query(0), &query(1), "classifier.bias", "classifier.weight"]
     );
-    // BART's graph needs two rows, and each of these micro-batches has one.
-    finetune(&scratch, &format!("--model bart {TEXTS} --batch-size 4 --micro-batches 4 -w 2 --out bart-run"))
-        .succeeded();
+    // BART's graph needs two rows, and each of these micro-batches has one. Some adapted layers end with a GELU.
+    finetune(
+        &scratch,
+        &format!(
+            "--model bart {TEXTS} --batch-size 4 --micro-batches 4 --lora 2 --lr 0.01 -w 2 --out bart-run"
+        ),
+    )
+    .succeeded();
     let runs = [
         "bart-run:text-classification:test.jsonl",
         "bert-run:text-classification:test.jsonl",

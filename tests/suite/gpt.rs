@@ -100,7 +100,8 @@ fn with_everything_on_the_bytes_are_equal_on_any_cluster_and_across_kills() {
     );
 
     let trained = scratch.json("one/eval.json");
-    gpt(&scratch, &(arguments("one") + " --evaluate")).succeeded();
+    let evaluated = gpt(&scratch, &(arguments("one") + " --evaluate")).succeeded();
+    assert_says(evaluated.stderr, &["not its moving average", "--init-weights"]);
     assert_eq!(scratch.json("one/eval.json")["sets"], trained["sets"]);
     scratch.tool("report one").succeeded();
     assert_says(String::from_utf8(scratch.bytes("report.html")).unwrap(), &["ema/far/perplexity"]);

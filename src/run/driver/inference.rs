@@ -81,6 +81,9 @@ fn work(
     };
     let changes = prepared.map(|one| one.warnings.clone()).unwrap_or_default();
     let mut warnings = [checks::topology_warnings(group.topology), plan.warnings(), changes].concat();
+    if trainer.last().recipe.ema.is_some() && trainer.settings().init_weights.is_none() {
+        warnings.push("this takes the run's model, not its moving average; for that, give its ema.safetensors as --init-weights".to_owned());
+    }
     warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
 
     let files = match prepared {

@@ -53,7 +53,8 @@ impl SavedActivation {
         activation: Activation,
         mut derivatives: Option<FloatsMut>,
     ) -> Result<(Tensor, Self)> {
-        if let Some(derivatives) = &mut derivatives {
+        if activation == Activation::Gelu {
+            let derivatives = derivatives.as_mut().expect("a GELU has room");
             let chunks = values.chunks_mut(CHUNK).zip(derivatives.chunks_mut(CHUNK));
             for_each_in_parallel(chunks.collect(), |(values, derivatives)| {
                 dispatch!(cpu, gelu::<V>(values, derivatives))
@@ -115,7 +116,7 @@ fn backward<V: Vector>(is_relu: bool, gradient: &[f32], saved: &[f32], result: &
         for at in starts::<V>(result.len()) {
             let (gradient, saved) = (V::load(&gradient[at..]), V::load(&saved[at..]));
             let passed =
-                if is_relu { V::zero().if_less(saved, gradient, V::zero()) } else { gradient * saved };
+                if is_relu { saved.if_equal(V::zero(), V::zero(), gradient) } else { gradient * saved };
             passed.store(&mut result[at..]);
         }
         // Adding in the loop above would make each sum wait for a store that has missed the cache.

@@ -9,7 +9,7 @@ use super::copy::copy_rows;
 use super::cpu::Cpu;
 use super::prefetch::{Lines, Prefetcher};
 use super::rows::{split_evenly, split_range};
-use super::tile::{self, Output, Panels, Terms, panel_width};
+use super::tile::{self, Output, Panels, Terms, packed_width, panel_width};
 use crate::matrix::{Matrix, Write};
 use crate::memory::FloatsMut;
 use epochflow_core::Result;
@@ -28,7 +28,7 @@ pub(super) fn multiply(
     next: Lines,
 ) -> Result<()> {
     let [depth, columns] = right.shape;
-    let width = panel_width(cpu).min(columns.next_multiple_of(cpu.lanes()));
+    let width = packed_width(cpu, columns);
     // A narrow panel can be deeper, and longer rows of the left side then stream from memory.
     let all_terms: Vec<_> = split_evenly(0..depth, DEPTH * (panel_width(cpu) / width), 16).collect();
     let block_depth = all_terms[0].len();

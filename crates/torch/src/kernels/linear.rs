@@ -7,7 +7,7 @@ use super::cpu::Cpu;
 use super::deferred;
 use super::function::attach;
 use super::prefetch::Lines;
-use super::product::{product, product_before};
+use super::product::{product, product_prefetching};
 use super::rows::{column_sums, float_tensor};
 use crate::autograd::Saved;
 use crate::matrix::{Matrix, Write};
@@ -109,7 +109,7 @@ impl ForwardPass {
         let mut output = FloatsMut::empty(&shape)?;
         let bias = bias.map(Floats::of).transpose()?;
         let write = bias.as_deref().map_or(Write::Set, Write::Bias);
-        product_before(
+        product_prefetching(
             self.cpu,
             Matrix::new(&self.input.floats()?, weight.columns()),
             weight.transposed(),

@@ -16,11 +16,11 @@ const FEW_ROWS: usize = 32;
 
 /// Writes `left · right` to `result`, row after row.
 pub(super) fn product(cpu: Cpu, left: Matrix, right: Matrix, result: &mut [f32], write: Write) -> Result<()> {
-    product_before(cpu, left, right, result, write, Lines::default())
+    product_prefetching(cpu, left, right, result, write, Lines::default())
 }
 
 /// Like [`product`], and may meanwhile fetch what the caller needs `next`.
-pub(super) fn product_before(
+pub(super) fn product_prefetching(
     cpu: Cpu,
     left: Matrix,
     right: Matrix,

@@ -183,7 +183,7 @@ fn panel<V: Vector>(
     let mut unfinished = FloatsMut::scratch(result.len() * width)?;
     // At this pace each pass fetches the next block, and all passes together the result.
     let lines_in_row = width / ALIGNMENT;
-    let lines_per_row = (depth * lines_in_row).div_ceil(result.len()) + lines_in_row.div_ceil(blocks.len());
+    let fetched_per_row = (depth * lines_in_row).div_ceil(result.len()) + lines_in_row.div_ceil(blocks.len());
     prefetch::<V>(prefetcher, ROWS_AHEAD * lines_in_row);
 
     for (pass, lists) in blocks.iter().enumerate() {
@@ -200,7 +200,7 @@ fn panel<V: Vector>(
         let mut first = 0;
         let rows = result.iter_mut().zip(unfinished.chunks_exact_mut(VECTORS * V::LANES));
         for (&end, (result, unfinished)) in lists.ends.iter().zip(rows) {
-            prefetch::<V>(prefetcher, lines_per_row);
+            prefetch::<V>(prefetcher, fetched_per_row);
             let mut sums = [V::zero(); VECTORS];
             if pass > 0 {
                 for (sum, part) in sums.iter_mut().zip(unfinished.chunks_exact(V::LANES)) {

@@ -244,6 +244,15 @@ fn a_value_that_is_not_a_number_reaches_the_results_that_depend_on_it() {
         .map(|result| result.unwrap().isnan().sum(None).int64_value(&[]))
     };
     assert_eq!(all(), [128, 1, 200, 1, 8, 160, 1]);
+
+    // As in libtorch, a ReLU passes the gradient where its output is not a number.
+    let bias = Tensor::from_slice(&[f32::NAN, -99.0]).set_requires_grad(true);
+    let output =
+        linear(&normal(&[3, 4], 1), &normal(&[2, 4], 2), Some(&bias), Some(Activation::Relu)).unwrap();
+    assert_eq!(
+        Tensor::run_backward(&[output.sum(None)], &[bias], false, false)[0],
+        Tensor::from_slice(&[3_f32, 0.0])
+    );
 }
 
 #[test]

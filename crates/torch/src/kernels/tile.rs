@@ -52,6 +52,11 @@ pub(super) fn panel_width(cpu: Cpu) -> usize {
     if cpu.has_avx512() { 64 } else { 16 }
 }
 
+/// Returns the floats in a row of a panel, for a right side of so many columns in all.
+pub(super) fn packed_width(cpu: Cpu, columns: usize) -> usize {
+    panel_width(cpu).min(columns.next_multiple_of(cpu.lanes()))
+}
+
 /// Where a product goes.
 pub(super) struct Output<'a> {
     pub(super) values: &'a mut [f32],

@@ -45,8 +45,12 @@ def note(text: str) -> None:
     print(f"note: {text}", file=sys.stderr)
 
 
-def export_graphs(module: torch.nn.Module, example: Example, limits: Limits | None, out: Path) -> None:
-    """Writes train.pt2 and eval.pt2, and narrows `limits` to what both hold for. Images have no limits."""
+def export_graphs(module: torch.nn.Module, example: Example, limits: Limits | None, out: Path) -> list[str]:
+    """Writes train.pt2 and eval.pt2, and narrows `limits` to what both hold for. Images have no limits.
+
+    It returns what went wrong with one row or one token.
+    """
+    problems = []
     for name, training in [("train", True), ("eval", False)]:
         module.train(training)
         inputs = example(*EXPORTED_SHAPE)
@@ -61,12 +65,14 @@ def export_graphs(module: torch.nn.Module, example: Example, limits: Limits | No
         rows, length = CHECKED_SHAPE
         compare(module, program, example(rows, min(length, limits.max_length if limits else length)), name)
         compare(module, program, example(2, max(2, limits.min_length if limits else 2)), name)
-        if limits:
-            try:
-                compare(module, program, example(1, EXPORTED_SHAPE[1]), name)
-            except (RuntimeError, Refusal):
-                # An export takes the rows to be at least 2, and may assert that of a size which follows from them.
-                limits.min_rows = 2
+        # An export takes every size to be at least 2, and may assert that of a size which follows from it.
+        if limits and (problem := problem_with(module, program, example(1, EXPORTED_SHAPE[1]), name)):
+            limits.min_rows = 2
+            problems.append(problem)
+        if limits and limits.min_length == 1 and (problem := problem_with(module, program, example(2, 1), name)):
+            limits.min_length = 2
+            problems.append(problem)
+    return problems
 
 
 def export(module: torch.nn.Module, inputs: dict[str, Any], dynamic: int) -> torch.export.ExportedProgram:
@@ -148,6 +154,16 @@ def compare(module: torch.nn.Module, program: torch.export.ExportedProgram, inpu
     if found.shape != expected.shape or not torch.allclose(found, expected, rtol=1e-4, atol=1e-4 * scale):
         shape = tuple(next(iter(inputs.values())).shape)
         raise Refusal(f"the {mode} graph differs from the model at the shape {shape}; choose another model")
+
+
+def problem_with(
+    module: torch.nn.Module, program: torch.export.ExportedProgram, inputs: dict[str, Any], mode: str
+) -> str | None:
+    try:
+        compare(module, program, inputs, mode)
+    except (RuntimeError, IndexError, Refusal) as error:
+        return " ".join(str(error).split(";")[0].split())[:300]
+    return None
 
 
 def save_weights(module: torch.nn.Module, out: Path) -> str:

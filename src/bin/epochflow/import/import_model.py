@@ -174,10 +174,10 @@ def import_text(name: str, task: str, model: Any, out: Path) -> dict[str, Any]:
     if task != "causal-lm":
         check_padding(name, model, example(3, 7))
     limits = Limits(max_length=longest)
-    export_graphs(model, example, limits, out)
+    problems = export_graphs(model, example, limits, out)
     # `finetune` fills a classifier's micro-batches up to the limits.
-    if task == "causal-lm" and limits.min_rows > 1:
-        raise Refusal(f"the graph of {name!r} does not hold for one row; choose a model that takes any number")
+    if task == "causal-lm" and problems:
+        raise Refusal(f"the graph does not hold for one row or one token ({problems[0]}); choose another model")
     if task == "causal-lm" and limits.min_length > 1:
         note(f"the graph holds only from {limits.min_length} tokens on, so a shorter micro-batch will be an error")
     tokenizer.save_pretrained(out)

@@ -12,7 +12,7 @@ use super::shape::{Image, Shape};
 use crate::kernels::copy::copy_rows;
 use crate::kernels::prefetch::{Lines, Prefetcher};
 use crate::kernels::rows::{split_evenly, split_range};
-use crate::kernels::tile::{self, Output, Panels, Terms, panel_width};
+use crate::kernels::tile::{self, Output, Panels, Terms, packed_width};
 use crate::kernels::window::Axis;
 use crate::matrix::{Matrix, Write};
 use crate::memory::FloatsMut;
@@ -32,11 +32,6 @@ impl Shape {
     pub(super) fn direct_pays(self) -> bool {
         let pixels = self.axes[0].outputs * self.axes[1].outputs;
         self.taps() > 1 && (self.cpu.has_avx512() || self.inputs < 32 || pixels <= 64)
-    }
-
-    /// Returns the floats in a row of a panel, for so many channels in all.
-    fn panel_width(self, channels: usize) -> usize {
-        panel_width(self.cpu).min(channels.next_multiple_of(self.cpu.lanes()))
     }
 
     /// Returns how many of `channels` are taken at once, so that their weights and the next ones fit the cache.
@@ -61,7 +56,7 @@ impl Shape {
         pack: impl Fn(Matrix, &mut [f32]),
         write: Write,
     ) -> Result<FloatsMut> {
-        let width = self.panel_width(target[2]);
+        let width = packed_width(self.cpu, target[2]);
         let depth = self.block_depth(source[2], width);
         let groups = self.groups(source, target, source_of);
         let terms_of = |group: &Group| {
@@ -91,7 +86,7 @@ impl Shape {
                     tile::multiply(
                         self.cpu,
                         left,
-                        group.pixels(&images),
+                        group.pixels(images.len()),
                         terms,
                         right,
                         output,
@@ -111,7 +106,7 @@ impl Shape {
 
     pub(super) fn forward(self, input: &[f32], weight: &[f32], bias: Option<&[f32]>) -> Result<FloatsMut> {
         let taps = self.taps();
-        let width = self.panel_width(self.outputs);
+        let width = packed_width(self.cpu, self.outputs);
         let depth = self.block_depth(self.inputs, width);
         let places: Vec<_> =
             (0..depth).flat_map(|input| (0..taps).map(move |tap| (tap * depth + input) * width)).collect();
@@ -126,7 +121,7 @@ impl Shape {
     }
 
     pub(super) fn input_gradient(self, gradient: &[f32], weight: &[f32]) -> Result<Tensor> {
-        let width = self.panel_width(self.inputs);
+        let width = packed_width(self.cpu, self.inputs);
         let pack = |block: Matrix, panel: &mut [f32]| {
             for output in 0..block.rows() {
                 let kernels = Matrix::new(block.row(output), self.taps());
@@ -141,7 +136,7 @@ impl Shape {
     pub(super) fn weight_gradient(self, gradient: &[f32], input: &[f32]) -> Result<Tensor> {
         let Self { cpu, inputs, outputs, .. } = self;
         let taps = self.taps();
-        let width = self.panel_width(outputs);
+        let width = packed_width(self.cpu, outputs);
         let depth = self.block_depth(inputs, width);
         let groups = self.groups(self.input_image(), self.output_image(), Axis::input);
         let rows_of = |group: &Group| -> Vec<_> {
@@ -166,7 +161,7 @@ impl Shape {
                 let left = &input[floats_of(&images, self.input_image())][from.start..];
                 let gradient = &gradient[floats_of(&images, self.output_image())];
                 for (group, rows) in groups.iter().zip(&rows) {
-                    let pixels = group.pixels(&images);
+                    let pixels = group.pixels(images.len());
                     for some in split_evenly(0..pixels.len(), CHUNK_FLOATS / width, 1) {
                         let (terms, values) = match width == outputs {
                             true => (pixels[some].to_vec(), gradient),

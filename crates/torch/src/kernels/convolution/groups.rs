@@ -19,8 +19,9 @@ pub(super) struct Group {
 }
 
 impl Group {
-    pub(super) fn pixels(&self, images: &Range<usize>) -> &[[usize; 2]] {
-        &self.pixels[..images.len() * self.pixels_per_image]
+    /// Returns the pixels of so many images.
+    pub(super) fn pixels(&self, images: usize) -> &[[usize; 2]] {
+        &self.pixels[..images * self.pixels_per_image]
     }
 }
 

@@ -20,7 +20,7 @@ use crate::matrix::Matrix;
 use crate::memory::FloatsMut;
 use epochflow_core::Result;
 
-/// The vectors in a part. AVX2 has three registers more.
+/// The vectors in a part, which take 13 of AVX2's 16 registers.
 const PART: usize = 13;
 /// The highest share of non-zeros at which this is faster than the dense kernel.
 const DENSEST: f64 = 0.25;
@@ -28,6 +28,8 @@ const DENSEST: f64 = 0.25;
 const OUTPUTS: Range<usize> = 16..129;
 /// Each group of pixels has its weights copied, which fewer pixels do not pay for.
 const FEWEST_PIXELS: usize = 256;
+/// So many pixels stay in the cache for all their parts, and are few enough to be summed in `f32`.
+const PIXELS_AT_ONCE: usize = 1 << 11;
 
 /// The non-zeros of an output's gradient, pixel by pixel.
 pub(super) struct SparseGradient {
@@ -40,9 +42,11 @@ pub(super) struct SparseGradient {
 
 struct SparseGroup {
     taps: Vec<(usize, usize)>,
-    /// For each pixel that has non-zeros, the offset of its first input and their range.
-    pixels: Vec<(usize, Range<usize>)>,
+    pixels: Vec<Pixel>,
 }
+
+/// A pixel that has non-zeros: the offset of its first input, and their range.
+type Pixel = (usize, Range<usize>);
 
 impl SparseGroup {
     /// `ends` has the number of non-zeros before each pixel, and then that of all.
@@ -51,7 +55,7 @@ impl SparseGroup {
         for images in split_range(0..shape.rows, shape.images_at_once()) {
             let input = floats_of(&images, shape.input_image()).start;
             let output = floats_of(&images, shape.output_image()).start;
-            for &[first, own] in group.pixels(&images) {
+            for &[first, own] in group.pixels(images.len()) {
                 let pixel = (output + own) / shape.outputs;
                 if ends[pixel] < ends[pixel + 1] {
                     pixels.push((input + first, ends[pixel]..ends[pixel + 1]));
@@ -108,13 +112,13 @@ impl SparseGradient {
         let kernels = self.shape.by_taps(weight)?;
         let mut result = self.shape.empty(self.shape.input_image())?;
         result.fill(0.0);
-        self.for_each_part(|group, part, packed| {
+        self.for_each_part(|pixels, part, packed| {
             for (kernel, packed) in kernels.chunks(len).zip(packed.chunks_mut(PART * cpu.lanes())) {
                 for (&[_, at], vector) in part.iter().zip(packed.chunks_mut(cpu.lanes())) {
                     vector.copy_from_slice(&kernel[at..][..cpu.lanes()]);
                 }
             }
-            dispatch!(cpu, self.add_to_images::<V>(group, part, packed, &mut result));
+            dispatch!(cpu, self.add_to_images::<V>(pixels, part, packed, &mut result));
         })?;
         Ok(result.into_tensor())
     }
@@ -123,8 +127,8 @@ impl SparseGradient {
         let Shape { cpu, inputs, outputs, .. } = self.shape;
         let len = self.shape.taps() * inputs;
         let mut kernels = vec![0.0; outputs * len];
-        self.for_each_part(|group, part, packed| {
-            dispatch!(cpu, self.add_to_weights::<V>(group, part, input, packed));
+        self.for_each_part(|pixels, part, packed| {
+            dispatch!(cpu, self.add_to_weights::<V>(pixels, part, input, packed));
             for (kernel, packed) in kernels.chunks_mut(len).zip(packed.chunks(PART * cpu.lanes())) {
                 for (&[_, at], vector) in part.iter().zip(packed.chunks(cpu.lanes())) {
                     kernel[at..].iter_mut().zip(vector).for_each(|(total, sum)| *total += sum);
@@ -139,7 +143,7 @@ impl SparseGradient {
     }
 
     /// `work` also gets [`PART`] vectors of zeros for each output.
-    fn for_each_part(&self, mut work: impl FnMut(&SparseGroup, Part, &mut [f32])) -> Result<()> {
+    fn for_each_part(&self, mut work: impl FnMut(&[Pixel], Part, &mut [f32])) -> Result<()> {
         let Shape { cpu, inputs, outputs, .. } = self.shape;
         let mut packed = FloatsMut::scratch(outputs * PART * cpu.lanes())?;
         for group in &self.groups {
@@ -148,17 +152,20 @@ impl SparseGradient {
                     .step_by(cpu.lanes())
                     .map(move |channel| [offset + channel, tap * inputs + channel])
             };
-            for part in Vec::from_iter(group.taps.iter().flat_map(vectors)).chunks(PART) {
-                packed.fill(0.0);
-                work(group, part, &mut packed);
+            let vectors: Vec<_> = group.taps.iter().flat_map(vectors).collect();
+            for pixels in group.pixels.chunks(PIXELS_AT_ONCE) {
+                for part in vectors.chunks(PART) {
+                    packed.fill(0.0);
+                    work(pixels, part, &mut packed);
+                }
             }
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn add_to_images<V: Vector>(&self, group: &SparseGroup, part: Part, packed: &[f32], images: &mut [f32]) {
-        for (first, entries) in group.pixels.iter().cloned() {
+    fn add_to_images<V: Vector>(&self, pixels: &[Pixel], part: Part, packed: &[f32], images: &mut [f32]) {
+        for (first, entries) in pixels.iter().cloned() {
             let mut sums = [V::zero(); PART];
             for (&value, channel) in self.values[entries.clone()].iter().zip(&self.channels[entries]) {
                 let weights = &packed[channel.to_bits() as usize * PART * V::LANES..][..PART * V::LANES];
@@ -175,8 +182,8 @@ impl SparseGradient {
     }
 
     #[inline(always)]
-    fn add_to_weights<V: Vector>(&self, group: &SparseGroup, part: Part, images: &[f32], packed: &mut [f32]) {
-        for (first, entries) in group.pixels.iter().cloned() {
+    fn add_to_weights<V: Vector>(&self, pixels: &[Pixel], part: Part, images: &[f32], packed: &mut [f32]) {
+        for (first, entries) in pixels.iter().cloned() {
             let mut inputs = [V::zero(); PART];
             for (at, input) in inputs.iter_mut().enumerate() {
                 if let Some([offset, _]) = part.get(at) {

@@ -22,6 +22,9 @@ use epochflow_core::Result;
 
 const PLACES: usize = 16;
 const TILES_AT_ONCE: usize = 96;
+/// With small weights, fewer tiles go at once, so that their transforms stay in the cache.
+const WEIGHTS_PER_TILE: usize = 192;
+const FEWEST_TILES_AT_ONCE: usize = 24;
 /// With fewer channels the transforms outweigh the products, and with more the weights outgrow the cache.
 const CHANNELS: Range<usize> = 64..257;
 /// With fewer tiles, transforming the weights costs more than it saves.
@@ -118,8 +121,9 @@ impl Winograd {
         let Shape { cpu, rows, .. } = self.0;
         let tiles = Tiles::new(target);
         let no_bias = vec![0.0; target[2]];
-        // Fewer tiles keep their transforms in the cache, and more pay for reading larger weights.
-        let at_once = (source.image[2] * target[2] / 192).next_multiple_of(6).clamp(24, TILES_AT_ONCE);
+        let at_once = (source.image[2] * target[2] / WEIGHTS_PER_TILE)
+            .next_multiple_of(6)
+            .clamp(FEWEST_TILES_AT_ONCE, TILES_AT_ONCE);
         let mut result = self.0.empty(target)?;
         let mut inputs = Planes::new(at_once, source.image[2])?;
         let mut products = Planes::new(at_once, target[2])?;
@@ -235,7 +239,7 @@ impl<'a> Source<'a> {
 struct Planes {
     values: FloatsMut,
     shape: [usize; 2],
-    /// Both rows and planes lie a cache line further apart than they need to, so that they do not evict one another.
+    /// Both rows and planes lie an odd number of cache lines apart, so that they do not evict one another.
     stride: usize,
     plane_len: usize,
 }
@@ -243,7 +247,7 @@ struct Planes {
 impl Planes {
     fn new(rows: usize, columns: usize) -> Result<Self> {
         let stride = columns | ALIGNMENT;
-        let plane_len = rows * stride + ALIGNMENT;
+        let plane_len = (rows * stride) | ALIGNMENT;
         Ok(Self {
             values: FloatsMut::scratch(PLACES * plane_len)?,
             shape: [rows, columns],
