@@ -90,18 +90,20 @@ def classes(folder, each="12", side="40"):
 
 
 def score(folder, run, side):
+    """Also writes the images as torchvision has scaled them, into the folder `scaled`."""
     network = torchvision.models.resnet18(num_classes=3).eval()
     network.load_state_dict(load_file(folder / run / "model.safetensors"))
     normalize = T.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
-    way = T.Compose([T.Resize(int(side) * 8 // 7), T.CenterCrop(int(side)), T.ToTensor(), normalize])
-    images, labels = next(
-        iter(torch.utils.data.DataLoader(torchvision.datasets.ImageFolder(folder / "held", way), 999))
-    )
-    logits = network(images)
+    scaled = torchvision.datasets.ImageFolder(folder / "held", T.Resize(int(side) * 8 // 7))
+    for at, (image, label) in enumerate(scaled):
+        path = folder / "scaled" / scaled.classes[label] / f"{at}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        image.save(path)
+    way = T.Compose([T.CenterCrop(int(side)), T.ToTensor(), normalize])
+    logits = network(torch.stack([way(image) for image, _ in scaled]))
+    labels = torch.tensor(scaled.targets)
     loss = torch.nn.functional.cross_entropy(logits, labels).item()
-    best, second = logits.topk(2).values.T
-    ties = (best - second < 0.003).double().mean().item()
-    return {"loss": loss, "accuracy": (logits.argmax(1) == labels).double().mean().item(), "ties": ties}
+    return {"loss": loss, "accuracy": (logits.argmax(1) == labels).double().mean().item()}
 
 
 def pretrained(_):

@@ -7,16 +7,16 @@ use crate::support::*;
 pub fn check_scores(scratch: &Scratch, run: &str, side: &str) -> f64 {
     let theirs = scratch.vision("score", &[run, side]);
     let ours = scratch.json(&format!("{run}/eval.json"));
-    println!("{ours} beside torchvision's {theirs}");
-    let [accuracy, loss] =
-        ["accuracy", "loss"].map(|name| [&ours, &theirs].map(|scores| scores[name].as_f64().unwrap()));
-    // The two resize with other roundings, which can decide between two logits that are all but equal.
-    let ties = theirs["ties"].as_f64().unwrap();
-    assert!(
-        (accuracy[0] - accuracy[1]).abs() < ties + 1e-9
-            && (loss[0] - loss[1]).abs() < 0.01 * loss[1].max(1.0)
-    );
-    accuracy[0]
+    // The two scale images with other roundings, which can decide a close row. On equal pixels nothing may differ.
+    scratch.run(RESNET, 1, &format!("--evaluate --eval scaled --side {side} --out {run}")).succeeded();
+    let on_equal_pixels = scratch.json(&format!("{run}/eval.json"));
+    println!("{ours}, and on its pixels {on_equal_pixels}, beside torchvision's {theirs}");
+    assert_eq!(on_equal_pixels["accuracy"], theirs["accuracy"]);
+    let [loss, loss_on_equal_pixels, expected] =
+        [&ours, &on_equal_pixels, &theirs].map(|scores| scores["loss"].as_f64().unwrap());
+    assert!((loss_on_equal_pixels - expected).abs() < 1e-5 * expected.max(1.0));
+    assert!((loss - expected).abs() < 0.01 * expected.max(1.0));
+    ours["accuracy"].as_f64().unwrap()
 }
 
 #[test]
