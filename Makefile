@@ -79,6 +79,9 @@ bench: build
 	.venv/bin/python benches/models.py --data "$(DATA)"
 	.venv/bin/python benches/steps.py
 	.venv/bin/python benches/traffic.py
+	.venv/bin/python benches/network.py --mnist "$(DATA)/mnist"
+	.venv/bin/python benches/scaling.py
+	.venv/bin/python benches/sharding.py
 	.venv/bin/python benches/flat.py --mnist "$(DATA)/mnist"
 	.venv/bin/python benches/workloads.py
 	.venv/bin/python benches/fine_tuning.py --banking77 "$(DATA)/banking77"

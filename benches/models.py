@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 import fine_tuning
-from programs import DEADLINE_SECONDS, Programs, peer_rate, rate, train
+from programs import DEADLINE_SECONDS, Programs, rate, train, waiting_peer
 from turns import Entrants, compare, figure, in_turns
 
 PARTS = ["gpt", "gpt_defaults", "finetune", "resnet", "classifier", "autoencoder", "micro_batches"]
@@ -55,8 +56,10 @@ class Bench:
     def beside_peers(self, title: str, own: Sequence[object], peer: Sequence[object], multiplications: float) -> None:
         """`own` and `peer` are programs with their flags. `multiplications` are those of a row's forward pass."""
         entrants: Entrants = {"epochflow": partial(ours, str(own[0]), *own[1:])}
-        entrants |= {name: partial(peer_rate, str(peer[0]), *peer[1:], *flags) for name, flags in PEERS.items()}
-        rates = in_turns(title, entrants, self.rounds)
+        with ExitStack() as stack:
+            for name, flags in PEERS.items():
+                entrants[name] = stack.enter_context(waiting_peer(str(peer[0]), *peer[1:], *flags))
+            rates = in_turns(title, entrants, self.rounds)
         median, *theirs = map(statistics.median, rates.values())
         spread = f"{figure(min(rates['epochflow']))} to {figure(max(rates['epochflow']))}"
         share = 6 * multiplications * median / peak_flops()

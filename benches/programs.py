@@ -2,10 +2,11 @@
 
 import json
 import os
+import select
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,28 @@ def peer_rate(script: str, *flags: object) -> float:
     command = [sys.executable, CHECKOUT / "benches/peers" / script, *flags]
     done = subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, timeout=DEADLINE_SECONDS)
     return float(json.loads(done.stdout)["rows_per_s"])
+
+
+@contextmanager
+def waiting_peer(script: str, *flags: object) -> Iterator[Callable[[], float]]:
+    """Starts a peer that warms up once and then sleeps. Each call of the result has it measure its rate again."""
+    command = [sys.executable, CHECKOUT / "benches/peers" / script, *flags, "--turns"]
+    with subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as peer:
+
+        def answer() -> bytes:
+            assert peer.stdout
+            if not select.select([peer.stdout], [], [], DEADLINE_SECONDS)[0]:
+                peer.kill()
+                sys.exit(f"error: {script} does not answer")
+            return peer.stdout.readline()
+
+        def turn() -> float:
+            assert peer.stdin
+            peer.stdin.write(b"\n")
+            return float(json.loads(answer())["rows_per_s"])
+
+        answer()
+        yield turn
 
 
 def measured(folder: Path, *command: object, seconds: int = DEADLINE_SECONDS) -> tuple[str, float]:
@@ -36,6 +59,10 @@ class Programs:
 
     directory: Path = CHECKOUT / "target/release"
     variables: dict[str, str] = field(default_factory=dict)
+    # With these, each process runs in a network namespace, at that one's address.
+    hosts: Sequence[tuple[str, str]] = ()
+    # The processes run under this command, if there is one.
+    wrapper: Sequence[object] = ()
 
     @contextmanager
     def start(
@@ -46,11 +73,25 @@ class Programs:
         with ExitStack() as stack:
             listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(processes)]
             hostfile.write_text("".join(f"127.0.0.1:{listener.getsockname()[1]}\n" for listener in listeners))
-        command = [self.directory / program, *flags, "--out", directory / "run", "-n", processes, "-h", hostfile]
+        if self.hosts:
+            hostfile.write_text("".join(f"{address}:2101\n" for _, address in self.hosts[:processes]))
+        command = [
+            *self.wrapper,
+            self.directory / program,
+            *flags,
+            "--out",
+            directory / "run",
+            "-n",
+            processes,
+            "-h",
+            hostfile,
+        ]
         with ExitStack() as stack:
             children = []
             for index in range(processes):
                 words, variables = [*map(str, command), "-p", str(index)], os.environ | self.variables
+                if self.hosts:
+                    words = ["ip", "netns", "exec", self.hosts[index][0], *words]
                 children.append(
                     subprocess.Popen(words, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
                 )

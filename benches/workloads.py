@@ -36,11 +36,11 @@ def write_clicks(path: Path, rows: int) -> None:
     pq.write_table(pa.table(columns), path, row_group_size=BATCH)
 
 
-def wide_and_deep(clicks: Path, hidden: list[int], steps: int, processes: int, workers: int) -> float:
+def wide_and_deep(clicks: Path, hidden: list[int], steps: int, processes: int, workers: int, *more: str) -> float:
     with tempfile.TemporaryDirectory() as name:
         flags = ["--train", clicks, "--batch-size", BATCH, "--lr", 0.05, "--deep_hidden_units", *hidden, "-w", workers]
         flags += ["--benchmark", "--benchmark_warmup_steps", WARMUP, "--benchmark_steps", WARMUP + steps]
-        train(Path(name), processes, *flags, "--results_dir", name, program="wide_and_deep")
+        train(Path(name), processes, *flags, *more, "--results_dir", name, program="wide_and_deep")
         lines = (Path(name) / "log.json").read_text().splitlines()[1:-1]
     return float(statistics.harmonic_mean(json.loads(line[5:])["data"]["samplesps"] for line in lines))
 

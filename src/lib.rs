@@ -44,7 +44,7 @@ pub use cluster::Cluster;
 pub use data::{samples::Samples, source::Source};
 #[doc(inline)]
 pub use error::{Error, ErrorKind, Result};
-pub use nn::hardware::{DeviceKind, Precision};
+pub use nn::hardware::{DeviceKind, Precision, WireFormat};
 #[doc(inline)]
 pub use order::Rng;
 pub use run::{Flags, Pipeline, Reading, Trainer, callbacks};

@@ -4,7 +4,8 @@ use std::{env, fs};
 
 /// The only version that tch builds with.
 const LIBTORCH_VERSION: &str = "2.11.0";
-const SOURCES: [&str; 4] = ["src/shim.cpp", "src/allocator.cpp", "src/intercept.cpp", "src/operator.cpp"];
+const SOURCES: [&str; 5] =
+    ["src/shim.cpp", "src/allocator.cpp", "src/intercept.cpp", "src/operator.cpp", "src/read_hook.cpp"];
 
 fn main() {
     println!("cargo::rustc-env=EPOCHFLOW_LIBTORCH_VERSION={LIBTORCH_VERSION}");

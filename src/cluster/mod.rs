@@ -18,5 +18,5 @@ pub(crate) use bootstrap::{
 pub(crate) use comm_thread::CommThread;
 pub(crate) use context::WorkerContext;
 pub(crate) use group::{HostTensor, ProcessGroup};
-pub(crate) use mesh::{Message, MessageKind, MessageWriter, Sent, Tag};
+pub(crate) use mesh::{Listener, Message, MessageKind, MessageReader, MessageWriter, Sent, Tag};
 pub(crate) use supervise::{Activity, Executor, Supervisor};

@@ -10,6 +10,11 @@ pub(super) fn stop_pacing(socket: &TcpStream) {
     }
 }
 
+/// Returns whether both ends of a connection have one address.
+pub(super) fn is_on_this_host(socket: &TcpStream) -> bool {
+    matches!((socket.local_addr(), socket.peer_addr()), (Ok(own), Ok(peer)) if own.ip() == peer.ip())
+}
+
 /// Limits the unsent bytes that the system holds, since an urgent message cannot overtake those.
 pub(super) fn keep_send_queue_short(socket: &TcpStream) {
     #[cfg(target_os = "linux")]

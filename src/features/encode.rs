@@ -65,10 +65,17 @@ impl Features {
             Kind::Numeric { width, log2, .. } => {
                 upload(feature.numbers(samples, *width, *log2)?, samples.device()).map(Values::Numbers)
             }
-            Kind::Crossed { keys, buckets } => self.cross(samples, feature, keys, *buckets).map(Values::Ids),
-            _ => feature.ids(samples).map(Values::Ids),
+            _ => self.ids(samples, feature).map(Values::Ids),
         });
         Ok(Encoded { features: self.clone(), values: values.collect::<Result<_>>()? })
+    }
+
+    /// Returns the ids of a feature that is not numeric.
+    pub(super) fn ids(&self, samples: &Samples, feature: &Feature) -> Result<Bags> {
+        match &feature.kind {
+            Kind::Crossed { keys, buckets } => self.cross(samples, feature, keys, *buckets),
+            _ => feature.ids(samples),
+        }
     }
 
     fn cross(&self, samples: &Samples, cross: &Feature, keys: &[String], buckets: u64) -> Result<Bags> {

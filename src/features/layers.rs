@@ -51,6 +51,18 @@ impl Feature {
     }
 }
 
+impl Features {
+    /// Creates a table for the ids of the feature at this index, under its name.
+    fn table(&self, at: usize, vars: Vars, width: i64, init: Init) -> Result<Embedding> {
+        let feature = &self.0[at];
+        let features = self.clone();
+        let table = Embedding::new(&vars / &feature.name, feature.size(&vars)?, width, init)?;
+        Ok(table.with_id_source(format!("feature {}", feature.name), move |samples| {
+            features.ids(samples, &features.0[at])
+        }))
+    }
+}
+
 impl Encoded {
     fn of(&self, features: &Features) -> Result<&[Values]> {
         if !Arc::ptr_eq(&self.features.0, &features.0) {
@@ -72,10 +84,7 @@ impl Wide {
                 width += feature.size(&vars)?;
                 numeric.push(at);
             } else {
-                tables.push((
-                    at,
-                    Embedding::new(&vars / "tables" / &feature.name, feature.size(&vars)?, 1, zero)?,
-                ));
+                tables.push((at, features.table(at, &vars / "tables", 1, zero)?));
             }
         }
         let weight = (width > 0).then(|| vars.parameter("weight", &[1, width], zero));
@@ -112,7 +121,7 @@ impl DeepInput {
             let size = feature.size(&vars)?;
             if let Some((width, _)) = feature.embedding {
                 let init = Init::TruncatedNormal((width as f64).sqrt().recip());
-                inputs.push((at, width, Some(Embedding::new(&vars / &feature.name, size, width, init)?)));
+                inputs.push((at, width, Some(features.table(at, vars.clone(), width, init)?)));
             } else if size <= WIDEST_ONE_HOT || matches!(feature.kind, Kind::Numeric { .. }) {
                 inputs.push((at, size, None));
             } else {

@@ -1,4 +1,4 @@
-//! Where a model runs, and at which precision.
+//! Where a model runs, at which precision, and how its gradients travel.
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
@@ -35,6 +35,20 @@ pub enum Precision {
     F16,
     /// As f32, but on GPUs the products use TF32 too.
     Tf32,
+}
+
+/// The type of the gradients and updates that travel between processes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+#[doc(alias("compression", "bf16_compress_hook"))]
+pub enum WireFormat {
+    /// Nothing is rounded.
+    #[default]
+    F32,
+    /// Half the bytes. The optimizer keeps master weights in `f32`. One worker rounds as many would, so the
+    /// result does not depend on their number.
+    Bf16,
 }
 
 /// The device and the precision that one worker computes with.

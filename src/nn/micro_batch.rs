@@ -75,6 +75,11 @@ pub(crate) trait Peers: Send + Sync {
     /// Joins tensors in the order of the micro-batches. The result is on the CPU, unless there is no other micro-batch.
     fn gather(&self, tag: SumTag, part: &Tensor) -> Result<Tensor>;
 
+    /// Runs `wait`, whose time is the network's and not the model's.
+    fn time_wait(&self, wait: &mut dyn FnMut()) {
+        wait();
+    }
+
     /// Returns whether the step has no other micro-batch.
     fn is_alone(&self) -> bool;
 
@@ -267,6 +272,13 @@ impl MicroBatch {
 
     pub(super) fn is_alone(&self) -> bool {
         self.peers.is_alone()
+    }
+
+    /// Runs `wait`, and counts its time as communication.
+    pub(super) fn wait_for_peers<R>(&self, wait: impl Fn() -> R) -> R {
+        let mut result = None;
+        self.peers.time_wait(&mut || result = Some(wait()));
+        result.expect("the wait has run")
     }
 
     pub(super) fn has_global_sums(&self) -> bool {

@@ -15,6 +15,7 @@ pub(crate) mod micro_batch;
 mod model;
 mod predictions;
 mod replica;
+mod sharded;
 mod vars;
 mod weights;
 
@@ -40,6 +41,8 @@ pub(crate) use layers::check_exported;
 pub(crate) use loss::HeadLoss;
 pub(crate) use micro_batch::{Counts, Peers, Position, SumTag};
 pub(crate) use replica::{Observation, Outcome, Replica};
+pub(crate) use sharded::{ShardedTables, TableState};
 pub(crate) use weights::{
-    Conversion, DeviceWeights, Entry, from_safetensors, name_matches, to_safetensors, weights_file,
+    Conversion, DeviceWeights, Entry, KeptWeights, Piece, from_safetensors, name_matches, to_safetensors,
+    weights_file,
 };

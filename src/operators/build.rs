@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use timely::dataflow::operators::vec::Filter;
 use timely::dataflow::operators::{Inspect, Leave};
 use timely::dataflow::{Scope, StreamVec};
 
@@ -75,7 +76,8 @@ pub(crate) fn build_dataflow<'scope>(
         let DataflowSpec { plan, purpose, .. } = &flow.spec;
         flow.or_abort(plan.check().and_then(|()| plan.check_mixture()));
         flow.or_abort(flow.worker.group.check_equal(|| plan.facts(purpose)));
-        let steps = wire(&flow).leave(scope);
+        // The audit needs only the frontier, and every record that leaves a scope is announced to all workers.
+        let steps = wire(&flow).filter(|_| false).leave(scope);
         flow.warn_of_unused_states();
         flow.or_abort(super::join::check_join_count(&flow));
         // The initial weights have just been sent, and are no part of the first epoch's traffic.

@@ -180,9 +180,13 @@ impl Control {
 
     /// Stops a dataflow without a driver, if it has reached its limit on steps.
     pub(super) fn stop_at_limit(&self) {
-        if !self.has_driver && self.step_limit.is_some_and(|limit| self.state().steps >= limit) {
+        if !self.has_driver && self.is_at_limit(&self.state()) {
             self.stop();
         }
+    }
+
+    pub(super) fn is_at_limit(&self, state: &TrainState) -> bool {
+        self.step_limit.is_some_and(|limit| state.steps >= limit)
     }
 
     fn stop(&self) {

@@ -21,6 +21,8 @@ use crate::state::{OperatorStates, TimeUnit};
 use crate::step::{Engine, Updater};
 use crate::{Error, Result};
 
+const LONGEST_BURST: usize = 16;
+
 /// One worker's part of a training dataflow. Every operator takes it.
 #[doc(alias = "context", alias = "scope")]
 pub struct Flow<'scope> {
@@ -153,6 +155,12 @@ impl<'scope> Flow<'scope> {
     pub(super) fn stage_threads(&self) -> usize {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         cores.div_ceil(self.worker.group.topology.workers_on_host).max(self.spec.plan.readers() as usize)
+    }
+
+    /// Returns how many sections or batches are sent at once, and how many steps end before Timely hears of them.
+    /// Each time costs a few messages to every process, so a larger cluster does it less often.
+    pub(super) fn burst(&self) -> usize {
+        (self.worker.group.topology.processes / 2).clamp(1, LONGEST_BURST)
     }
 
     /// Returns the number of a new stage, counted from 0.

@@ -1,7 +1,7 @@
 //! Runs the model on this worker's micro-batches, one step at a time, on compute threads.
 //!
-//! Each chunk of samples at a timestamp is a micro-batch. A step starts when the one before has changed all
-//! weights, so no weight changes under a pass. Every worker takes part in every step, with or without rows of its own.
+//! Each chunk of samples at a timestamp is a micro-batch. A step starts when the one before has updated this
+//! process's shards, and the model waits for the others as it needs them. Every worker takes part in every step, with or without rows of its own.
 
 use timely::dataflow::StreamVec;
 use timely::dataflow::channels::pact::Pipeline;

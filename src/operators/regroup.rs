@@ -22,8 +22,11 @@ pub(super) trait Regroup: 'static {
     type In: 'static;
     type Out: 'static;
 
-    /// The most timestamps that may be sent and not yet taken up.
+    /// The gate sends once fewer than this many timestamps are sent and not yet taken up.
     fn ahead(&self) -> usize;
+
+    /// It then goes on for this many timestamps.
+    fn burst(&self) -> usize;
 
     /// Takes up all input of one timestamp.
     fn take(&mut self, items: Vec<Self::In>, source: SourcePosition);
@@ -58,7 +61,8 @@ pub(super) fn regroup<'scope, R: Regroup>(
 
     builder.build(move |mut capabilities| {
         let next = capabilities.pop().map(|capability| capability.delayed(&first));
-        let mut gate = Gate { logic, waiting: BTreeMap::new(), next, outstanding, upstream, gates, ledger };
+        let mut gate =
+            Gate { logic, waiting: BTreeMap::new(), next, outstanding, allowed: 0, upstream, gates, ledger };
         move |frontiers| {
             input.for_each(|message, items| gate.waiting.entry(time_of(&message)).or_default().append(items));
             let mut output = output.activate();
@@ -74,6 +78,8 @@ struct Gate<R: Regroup> {
     /// The capability for the next time to send.
     next: Option<Capability<Time>>,
     outstanding: Outstanding<()>,
+    /// The timestamps that are left of the burst.
+    allowed: usize,
     upstream: Rc<Credit>,
     gates: Rc<Gates>,
     ledger: Ledger,
@@ -89,9 +95,11 @@ impl<R: Regroup> Gate<R> {
             let pending = self.waiting.keys().next().map_or(open, |&first| open.min(first));
             self.upstream.grant(pending);
             if self.logic.ready(pending.0 > epoch) {
-                if self.outstanding.sizes().len() >= self.logic.ahead() {
-                    break;
+                if self.outstanding.sizes().len() < self.logic.ahead() {
+                    self.allowed = self.logic.burst();
                 }
+                let Some(rest) = self.allowed.checked_sub(1) else { break };
+                self.allowed = rest;
                 let (items, source) = self.logic.emit();
                 send(next, items);
                 self.outstanding.push((epoch, index), (), source);

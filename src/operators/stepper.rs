@@ -25,6 +25,9 @@ pub(super) struct Stepper {
     waiting: VecDeque<WaitingBatch>,
     /// The capability is held until the step's end is recorded, so that no epoch closes before a stop in it is known.
     running: Option<Capability<Time>>,
+    /// The capabilities of the steps that have ended in this burst. Dropping the first sends all workers a message.
+    ended: Vec<Capability<Time>>,
+    burst: usize,
     done: Sender<StepOutput>,
     outputs: Receiver<StepOutput>,
     waker: Arc<SyncActivator>,
@@ -67,6 +70,8 @@ impl Stepper {
         Ok(Self {
             waiting: VecDeque::new(),
             running: None,
+            ended: Vec::new(),
+            burst: flow.burst(),
             done,
             outputs,
             waker,
@@ -109,6 +114,11 @@ impl Stepper {
         {
             self.start(batch);
         }
+        self.ended.extend(ended.as_ref().map(|(time, _)| time.clone()));
+        let epochs = [self.running.as_ref(), self.ended.first()].map(|time| time.map(|time| time.0));
+        if self.ended.len() >= self.burst || epochs[0] != epochs[1] {
+            self.ended.clear();
+        }
         if let (Some(prefetcher), Some(next)) = (&mut self.prefetcher, self.waiting.front()) {
             prefetcher.prefetch(&next.micro_batches);
         }
@@ -139,7 +149,12 @@ impl Stepper {
             prefetcher.attach(&mut micro_batches);
         }
         let info = self.describe(*time, rows);
-        let input = StepInput { info, micro_batches, ranks, vote: self.control.vote(info.after) };
+        let next = self
+            .waiting
+            .front()
+            .filter(|next| next.time.0 == time.0 && !self.control.is_at_limit(&info.after));
+        let next = next.map(|next| next.micro_batches.iter().map(|one| one.samples.clone()).collect());
+        let input = StepInput { info, micro_batches, ranks, next, vote: self.control.vote(info.after) };
         let done = self.done.clone();
         let waker = self.waker.clone();
         self.engine.start(input, move |output| {

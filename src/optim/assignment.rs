@@ -14,6 +14,9 @@ const BATCH_NORM_BUFFERS: [&str; 3] = ["running_mean", "running_var", "num_batch
 /// The name of the averaged weights, among the optimizer's state and in the logs.
 pub(crate) const EMA: &str = "ema";
 
+/// The name of what the master weights have and the weights lack, when updates are rounded.
+pub(crate) const RESIDUAL: &str = "wire_residual";
+
 /// What a recipe does with each tensor of a model.
 pub(crate) struct Assignment {
     /// Each parameter's group.
@@ -22,6 +25,8 @@ pub(crate) struct Assignment {
     pub(crate) optimizers: Vec<Option<Arc<dyn Optimizer>>>,
     /// The decay of each parameter's average, if it has one.
     pub(crate) ema: Vec<Option<f64>>,
+    /// Whether each parameter has a [`RESIDUAL`].
+    residuals: Vec<bool>,
     /// Each stage, with whether it covers each parameter.
     pub(crate) stages: Vec<(Stage, Vec<bool>)>,
     /// The first group that trains a parameter. Its rate is the one in the logs.
@@ -30,10 +35,17 @@ pub(crate) struct Assignment {
 }
 
 impl Assignment {
-    /// Returns the name and the initial value of each entry of a parameter's state. Any average comes last.
+    /// Returns the name and the initial value of each entry of a parameter's state. Any average and then any residual
+    /// come last.
     pub(crate) fn state(&self, parameter: usize) -> Vec<(&'static str, f32)> {
         let own = self.optimizers[parameter].iter().flat_map(|optimizer| optimizer.state());
-        own.chain(self.ema[parameter].map(|_| (EMA, 0.0))).collect()
+        let residual = self.residuals[parameter].then_some((RESIDUAL, 0.0));
+        own.chain(self.ema[parameter].map(|_| (EMA, 0.0))).chain(residual).collect()
+    }
+
+    /// Gives a residual to those of the first `dense` parameters that train. For a table it would take too much memory.
+    pub(crate) fn keep_residuals(&mut self, dense: usize) {
+        (0..dense).for_each(|at| self.residuals[at] = self.optimizers[at].is_some());
     }
 
     /// Whether a parameter's optimizer or a stage needs it whole.
@@ -102,6 +114,7 @@ impl Recipe {
         };
         Ok(Assignment {
             stages: stages.map(with_parameters).collect(),
+            residuals: vec![false; optimizers.len()],
             optimizers,
             ema,
             logged_group: self.logged_group(&groups),

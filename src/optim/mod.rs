@@ -20,7 +20,7 @@ mod tests;
 
 pub use adagrad::Adagrad;
 pub use adam::Adam;
-pub(crate) use assignment::{Assignment, EMA};
+pub(crate) use assignment::{Assignment, EMA, RESIDUAL};
 pub(crate) use checks::{check_fraction, check_learning_rate, check_positive};
 pub use ftrl::Ftrl;
 pub use lamb::Lamb;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::settings::Settings;
 use crate::data::{Manifest, Packing, Sampler};
 use crate::nn::weights_file;
-use crate::{DeviceKind, Error, Precision, Result, Source};
+use crate::{DeviceKind, Error, Precision, Result, Source, WireFormat};
 
 /// Opened data, and the settings that every worker's operators follow.
 ///
@@ -135,6 +135,12 @@ impl Plan {
     /// See [`Trainer::precision`](crate::Trainer::precision).
     pub fn precision(mut self, precision: Precision) -> Self {
         self.settings.precision = precision;
+        self
+    }
+
+    /// See [`Trainer::wire_format`](crate::Trainer::wire_format).
+    pub fn wire_format(mut self, format: WireFormat) -> Self {
+        self.settings.wire = Some(format);
         self
     }
 

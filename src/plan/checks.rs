@@ -8,7 +8,7 @@ use super::spec::Purpose;
 use crate::data::{Packing, SampleBy};
 use crate::optim::{check_fraction, check_learning_rate, check_positive};
 use crate::order::BLOCKS_THAT_MIX;
-use crate::{Error, Result};
+use crate::{DeviceKind, Error, Result, WireFormat};
 
 const MOST_MICRO_BATCHES: u64 = 1 << 16;
 /// With fewer on average, a split may have none, or several times its share.
@@ -51,6 +51,11 @@ impl Plan {
         within("--batch-size", batch_size, 1, u32::MAX.into())?;
         self.check_text_settings()?;
         self.check_sampler()?;
+        if self.settings.wire == Some(WireFormat::Bf16) && self.settings.device == DeviceKind::Cuda {
+            return Err(Error::settings(
+                "--wire bf16 is for workers on the CPU; with --device cuda, give --wire f32",
+            ));
+        }
         within("--eval-batch-size", self.settings.eval_batch_size.unwrap_or(1), 1, u32::MAX.into())?;
         within("--eval-batches", self.settings.eval_batches.unwrap_or(1), 1, u64::MAX)?;
         within("--prefetch", self.settings.prefetch, 0, MOST_PREFETCHED)?;
@@ -118,9 +123,13 @@ impl Plan {
         names.map(|name| (name.to_owned(), resolved[name].to_string())).collect()
     }
 
-    /// Returns the settings as JSON, with the shuffle buffer that is in force.
+    /// Returns the settings as JSON, with the shuffle buffer and the wire format that are in force.
     pub(crate) fn resolved(&self) -> serde_json::Value {
-        let settings = Settings { shuffle_buffer: Some(self.order().buffer_rows), ..self.settings.clone() };
+        let settings = Settings {
+            shuffle_buffer: Some(self.order().buffer_rows),
+            wire: Some(self.settings.wire.unwrap_or_default()),
+            ..self.settings.clone()
+        };
         let mut resolved = serde_json::to_value(settings).expect("settings are plain values");
         if let Some(shares) = self.shares() {
             resolved["mixture"] = shares.to_string().into();

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::data::{Packing, Sampler};
 use crate::nn::Conversion;
 use crate::state::PhaseStart;
-use crate::{DeviceKind, Precision};
+use crate::{DeviceKind, Precision, WireFormat};
 
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Settings {
@@ -35,6 +35,9 @@ pub(crate) struct Settings {
     pub(crate) micro_batches: Option<u64>,
     pub(crate) device: DeviceKind,
     pub(crate) precision: Precision,
+    /// A resume fills this in, unless it is given.
+    pub(crate) wire: Option<WireFormat>,
+    pub(crate) shard_tables: bool,
     pub(crate) lr: Option<f64>,
     pub(crate) log_samples: bool,
     pub(crate) validation_split: Option<f64>,
@@ -75,6 +78,8 @@ impl Default for Settings {
             micro_batches: None,
             device: DeviceKind::Cpu,
             precision: Precision::F32,
+            wire: None,
+            shard_tables: false,
             lr: None,
             log_samples: false,
             validation_split: None,
@@ -120,6 +125,7 @@ impl Settings {
         Self {
             max_steps: run.max_steps,
             log_samples: run.log_samples,
+            wire: run.wire,
             own: run.own.clone(),
             init_weights: run.init_weights.clone(),
             new_weights: run.new_weights.clone(),
@@ -130,7 +136,9 @@ impl Settings {
 
     /// Takes from `run` the settings that also hold for the passes that do not train.
     pub(crate) fn with_compute_settings(self, run: &Self) -> Self {
-        let Self { seed, micro_batches, threads_per_worker, prefetch, device, precision, .. } = *run;
-        Self { seed, micro_batches, threads_per_worker, prefetch, device, precision, ..self }
+        let Self {
+            seed, micro_batches, threads_per_worker, prefetch, device, precision, shard_tables, ..
+        } = *run;
+        Self { seed, micro_batches, threads_per_worker, prefetch, device, precision, shard_tables, ..self }
     }
 }

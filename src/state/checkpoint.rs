@@ -16,7 +16,7 @@ use super::position::{PhaseStart, SectionHash, TrainState};
 use super::saved_values::SavedValues;
 use super::tensor_files::TensorFiles;
 use crate::data::JoinRecord;
-use crate::nn::{Entry, Weights, to_safetensors};
+use crate::nn::{Entry, Piece, Weights, to_safetensors};
 use crate::{Error, Result};
 
 /// What a dataflow needs of a checkpoint, besides its tensors.
@@ -51,8 +51,8 @@ pub(crate) struct Checkpoint {
 /// A checkpoint to write. Both files are lists of parts, so that no tensor is copied to join them.
 pub(crate) struct Snapshot {
     pub(crate) state: DataflowState,
-    pub(crate) weights: Vec<Bytes>,
-    pub(crate) optimizer: Vec<Bytes>,
+    pub(crate) weights: Vec<Piece>,
+    pub(crate) optimizer: Vec<Piece>,
 }
 
 /// The optimizer state of a slice of one parameter's weights.
@@ -62,6 +62,7 @@ pub(crate) struct StateSlice {
     pub(crate) offset: usize,
     /// How often the parameter has been updated.
     pub(crate) count: u64,
+    /// For a checkpoint, those of a sharded table have no bytes. They are fetched as the file is written.
     pub(crate) entries: Vec<(String, Bytes)>,
 }
 
@@ -104,13 +105,20 @@ impl Snapshot {
         let shapes: BTreeMap<_, _> = weights.shapes().collect();
         let mut tensors = BTreeMap::new();
         for StateSlice { parameter, count, entries, .. } in slices {
-            for (entry, bytes) in entries {
-                let empty = || Entry {
+            let sharded = weights.sharded_tables().zip(weights.sharded_index(&parameter));
+            for (at, (entry, bytes)) in entries.into_iter().enumerate() {
+                let begun = || Entry {
                     kind: Kind::Float,
                     shape: shapes[&parameter[..]].to_vec(),
-                    pieces: Vec::new(),
+                    pieces: sharded
+                        .map(|(tables, table)| Piece::of_table(tables, table, Some(at)))
+                        .unwrap_or_default(),
                 };
-                tensors.entry(format!("{parameter}.{entry}")).or_insert_with(empty).pieces.push(bytes);
+                tensors
+                    .entry(format!("{parameter}.{entry}"))
+                    .or_insert_with(begun)
+                    .pieces
+                    .push(Piece::Bytes(bytes));
             }
             state.updates.insert(parameter, count);
         }

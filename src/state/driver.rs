@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::epoch::SavedEpoch;
 use super::step::Step;
 use super::untrained::Untrained;
-use crate::nn::{Entry, from_safetensors, to_safetensors};
+use crate::nn::{Entry, Piece, from_safetensors, to_safetensors};
 use crate::{Error, Result};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -75,7 +74,7 @@ impl DriverState {
     }
 
     /// Returns the pieces of the file of the callbacks' tensors, if there are any.
-    pub(crate) fn encode_tensors(&self) -> Result<Option<Vec<Bytes>>> {
+    pub(crate) fn encode_tensors(&self) -> Result<Option<Vec<Piece>>> {
         // A name is a JSON pair, since both its parts may be any text.
         let named = self.tensors.iter().map(|(key, entry)| (json!(key).to_string(), entry.clone()));
         (!self.tensors.is_empty()).then(|| to_safetensors(named.collect(), None)).transpose()

@@ -42,8 +42,8 @@ impl TensorFiles {
         read_header(&self.weights)
     }
 
-    pub(crate) fn weights(&self) -> Result<Vec<u8>> {
-        read(&self.weights, 0, self.weights.metadata()?.len())
+    pub(crate) fn weights(&self) -> &File {
+        &self.weights
     }
 
     /// Returns a whole tensor of the optimizer's file, or `None` if there is none of this name.

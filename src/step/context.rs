@@ -1,12 +1,13 @@
 //! What the two halves of a step share: the model, its weights and a process group.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::cluster::{ProcessGroup, WorkerContext};
 use crate::nn::{Factory, Placement, Weights};
 use crate::plan::DataflowSpec;
 use crate::state::cannot_resume;
-use crate::{Precision, Result};
+use crate::{Precision, Result, WireFormat};
 
 pub(crate) struct StepContext {
     pub(super) worker: WorkerContext,
@@ -15,6 +16,7 @@ pub(crate) struct StepContext {
     pub(crate) placement: Placement,
     pub(super) factory: Factory,
     pub(crate) weights: Weights,
+    pub(super) wire: WireFormat,
 }
 
 impl StepContext {
@@ -38,6 +40,7 @@ impl StepContext {
             placement: Placement { worker: group.rank, device, precision: settings.precision },
             factory,
             weights,
+            wire: settings.wire.unwrap_or_default(),
         })
     }
 }
@@ -45,24 +48,36 @@ impl StepContext {
 /// Gives every process the weights of process 0.
 fn initial_weights(worker: &WorkerContext, spec: &DataflowSpec, factory: &Factory) -> Result<Weights> {
     let group = &worker.group;
+    let table_group = spec.plan.settings.shard_tables.then(|| group.new_group());
     let weights = group.once_per_process(|| {
         crate::device::keep_freed_memory();
-        let weights = Weights::new(factory, group.world_size())?;
-        if group.topology.process == 0 {
-            initialize(&weights, spec)?.into_iter().for_each(|warning| worker.warnings.raise(warning));
+        Weights::new(factory, group.world_size(), table_group)
+    })?;
+    // After these, every process is also ready for its rows of the sharded tables.
+    group.check_equal(|| {
+        let shapes = weights.shapes().enumerate();
+        shapes.map(|(at, (name, shape))| (format!("tensor {at}"), format!("{name:?} {shape:?}"))).collect()
+    })?;
+    group.check_equal(|| weights.fingerprints())?;
+
+    let drawn = group.broadcast(|| Ok(drawn_tables(&weights, spec)))?;
+    group.once_per_process(|| {
+        if group.topology.process == 0 || weights.sharded_tables().is_some() {
+            weights.draw_tables(|name| drawn.contains(name));
         }
-        // The first build's own copy of the weights is in this thread's heap, which no compute thread uses.
+        Ok(())
+    })?;
+    // A table is read as soon as the file is loaded, so all processes must have drawn theirs.
+    group.all_gather(())?;
+    group.once_per_process(|| {
+        if group.topology.process == 0 {
+            load(&weights, spec)?.into_iter().for_each(|warning| worker.warnings.raise(warning));
+        }
+        // The first build's own copy of the weights is in a worker's heap, which no compute thread uses.
         crate::device::release_freed_memory();
-        Ok(weights)
+        Ok(())
     })?;
     if group.topology.processes > 1 {
-        group.check_equal(|| {
-            let shapes = weights.shapes().enumerate();
-            shapes
-                .map(|(at, (name, shape))| (format!("tensor {at}"), format!("{name:?} {shape:?}")))
-                .collect()
-        })?;
-        group.check_equal(|| weights.fingerprints())?;
         broadcast_weights(group, &weights)?;
     }
     Ok(weights)
@@ -70,7 +85,7 @@ fn initial_weights(worker: &WorkerContext, spec: &DataflowSpec, factory: &Factor
 
 fn broadcast_weights(group: &ProcessGroup, weights: &Weights) -> Result<()> {
     let receives = group.topology.process > 0 && group.local_rank() == 0;
-    for (index, parameter) in weights.parameters().iter().enumerate() {
+    for (index, parameter) in weights.replicated_parameters().iter().enumerate() {
         group.broadcast_in_pieces(
             parameter.range.len(),
             |floats| weights.piece(index, floats),
@@ -84,16 +99,24 @@ fn broadcast_weights(group: &ProcessGroup, weights: &Weights) -> Result<()> {
     group.local_barrier((), |_, _| Ok(())).map(drop)
 }
 
-/// Loads the checkpoint. Without one, it draws the embedding tables and loads any file of initial weights.
-/// Returns warnings about that file.
-fn initialize(weights: &Weights, spec: &DataflowSpec) -> Result<Vec<String>> {
-    if let Some(checkpoint) = spec.checkpoint() {
-        let refuse = |problem| cannot_resume(format!("in the checkpoint, {problem}"));
-        return weights.load_whole(&checkpoint.files().weights()?, refuse).map(|()| Vec::new());
-    }
+/// Returns the embedding tables that no file gives. Only process 0 knows of the files.
+fn drawn_tables(weights: &Weights, spec: &DataflowSpec) -> BTreeSet<String> {
     let settings = &spec.plan.settings;
     let is_new = |name: &str| settings.new_weights.iter().any(|pattern| weights.matches(pattern, name));
-    weights.draw_tables(|name| settings.init_weights.is_none() || is_new(name));
+    let tables = weights.parameters().iter().filter(|one| one.table.is_some() && spec.checkpoint().is_none());
+    tables
+        .map(|table| table.name.clone())
+        .filter(|name| settings.init_weights.is_none() || is_new(name))
+        .collect()
+}
+
+/// Loads the checkpoint, or else any file of initial weights. Returns warnings about that file.
+fn load(weights: &Weights, spec: &DataflowSpec) -> Result<Vec<String>> {
+    if let Some(checkpoint) = spec.checkpoint() {
+        let refuse = |problem| cannot_resume(format!("in the checkpoint, {problem}"));
+        return weights.load_whole(checkpoint.files().weights(), refuse).map(|()| Vec::new());
+    }
+    let settings = &spec.plan.settings;
     match &settings.init_weights {
         Some(file) if settings.takes_whole_model => weights.load_trained(file).map(|()| Vec::new()),
         Some(file) => weights.load(file, &settings.new_weights, &settings.conversion),

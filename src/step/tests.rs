@@ -65,7 +65,7 @@ fn train(worker: WorkerContext) -> Vec<(f64, bool)> {
         let pause = steps == 2 && worker.group.rank == workers - 1;
         let vote = Arc::new(move || Votes { pause, interrupted: false });
         let (done, output) = crossbeam_channel::bounded(1);
-        let input = StepInput { info, micro_batches: own.clone(), ranks: ranks.clone(), vote };
+        let input = StepInput { info, micro_batches: own.clone(), ranks: ranks.clone(), next: None, vote };
         engine.start(input, move |output| drop(done.send(output)));
         let output = output.recv_timeout(Duration::from_secs(60)).expect("the step ends");
         (weights.tensors_between_steps().unwrap()["weight"].double_value(&[0]), output.outcome.votes.pause)

@@ -197,8 +197,10 @@ fn no_shared_flag_is_lost() {
     assert_eq!(groups, ["Cluster", "Flags", "Reading"].into(), "give a new struct of flags #[group(skip)]");
 
     // Each flag that was added later is listed, so that it is guarded from its first release.
-    const ADDED: [&str; 8] = [
+    const ADDED: [&str; 10] = [
         "eval-set",
+        "wire",
+        "shard-tables",
         "batch-norm",
         "log-norms",
         "rename-weights",

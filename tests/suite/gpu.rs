@@ -105,6 +105,28 @@ fn stages_all_gather_and_reports_give_the_cpus_model() {
 }
 
 #[test]
+fn sharded_tables_stay_on_the_host_and_give_the_cpus_model() {
+    if is_copy_on_simulated_gpus() {
+        let trainer = || embeddings::trainer(Recipe::new(Adam::new(0.05)).clip_norm(0.5).log_norms(2));
+        let expected = run(trainer(), 1).unwrap();
+        assert_alike(&run(trainer().device(DeviceKind::Cuda).shard_tables(), 2).unwrap(), &expected);
+
+        let rounded = trainer().device(DeviceKind::Cuda).wire_format(epochflow::WireFormat::Bf16);
+        assert_says(run(rounded, 1).unwrap_err(), &["--wire bf16", "--device cuda, give --wire f32"]);
+
+        let scratch = Scratch::new();
+        for (processes, steps) in [(2, 3), (3, 8)] {
+            let on_gpu = || trainer().device(DeviceKind::Cuda).max_steps(steps);
+            crate::sharded_tables::run_sharded(processes, 1, &scratch.path("run"), on_gpu);
+        }
+        let expected = expected.weights.tensors().unwrap();
+        let found = Tensor::read_safetensors(scratch.path("run/model.safetensors")).unwrap();
+        assert_eq!(found.len(), expected.len());
+        found.iter().for_each(|(name, tensor)| assert_close(tensor, &expected[name], 1e-4, name));
+    }
+}
+
+#[test]
 fn batch_norm_dropout_groups_and_clipping_give_the_cpus_model() {
     if is_copy_on_simulated_gpus() {
         let recipe = || {

@@ -1,7 +1,7 @@
 //! What crosses between processes, and when.
 
-use epochflow::Trainer;
 use epochflow::prelude::*;
+use epochflow::{Trainer, WireFormat};
 
 use crate::gradients::{features, network};
 use crate::support::*;
@@ -48,6 +48,8 @@ fn a_process_sends_what_a_ring_would_however_many_workers_it_has() {
             "{processes} × {workers}: {found:?}"
         );
     }
+    let halved = sent(2, 2, || wide(Sgd::new(0.01)).wire_format(WireFormat::Bf16));
+    assert!(halved.iter().all(|sent| (0.45..0.501).contains(sent)), "{halved:?}");
     let frozen = sent(2, 1, || wide(Recipe::new(Sgd::new(0.01)).freeze("1.*").freeze("0.*")));
     assert!(frozen.iter().all(|&sent| sent < 0.2), "{frozen:?}");
 }
@@ -57,7 +59,7 @@ fn pieces_and_subtrees_of_any_shape_give_the_same_bytes() {
     let trainer =
         |_| wide(Recipe::new(Adam::new(0.01)).clip_norm(0.1)).micro_batches(11).threads_per_worker(2);
     let expected = bytes(&run(trainer(0), 1).unwrap().weights);
-    for (processes, workers) in [(2, 3), (3, 2), (2, 7)] {
+    for (processes, workers) in [(2, 3), (3, 2), (2, 7), (7, 1)] {
         assert!(
             run_over_tcp(processes, workers, trainer)
                 .into_iter()

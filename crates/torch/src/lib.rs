@@ -11,7 +11,8 @@
 //!
 //! 1. Models only read the weights, in their forward and backward passes.
 //! 2. The update starts after the all-gather that follows every backward pass.
-//! 3. The next step starts after the barrier that follows every update.
+//! 3. The next step starts after the barrier that follows every update. Weights from other processes may still be
+//!    arriving then, and a model [waits](with_read_hook) for each parameter before it reads that.
 
 #[cfg(feature = "arrow2")]
 mod arrow2;
@@ -29,6 +30,7 @@ mod matrix;
 mod memory;
 mod nccl;
 mod operator;
+mod read_hook;
 mod shim;
 mod signals;
 mod spinning;
@@ -55,6 +57,7 @@ pub use matrix::{Aligned, Matrix};
 pub use memory::{Floats, bytes_of, long_tensor, overwrite, tensor_from_bytes};
 pub use nccl::Nccl;
 pub use operator::{Formal, Operator, Value};
+pub use read_hook::with_read_hook;
 pub use shim::{
     FixedModes, LIBTORCH_VERSION, batch_norm_backward, extend_libtorch, flush_denormals,
     for_each_in_parallel, prepare_compute_thread, script_buffers, script_fixed_modes, share_memory,

@@ -29,7 +29,9 @@ impl Floats {
     pub fn new(tensor: Tensor) -> Result<Self> {
         // Each conversion is a call of the dispatcher even if it changes nothing, which small layers would notice.
         let owner = if is_plain_float(&tensor)? { tensor } else { plain(&tensor)?.f_to_kind(Kind::Float)? };
-        Ok(Self { start: start_of(&owner), len: owner.numel(), _owner: owner })
+        let start = start_of::<f32>(&owner);
+        crate::read_hook::before_read(start.as_ptr().cast());
+        Ok(Self { start, len: owner.numel(), _owner: owner })
     }
 
     /// The same for a borrowed tensor, unseen by autograd.

@@ -59,6 +59,7 @@ pub fn flush_denormals() {
 /// tensors. Nothing here can keep out a thread that the user's program has started earlier.
 pub fn extend_libtorch() {
     crate::intercept::epochflow_install_interceptor();
+    crate::read_hook::install();
     // SAFETY: the allocator is never destroyed, and the caller has no other thread in libtorch yet.
     unsafe { epochflow_install_allocator() };
 }

@@ -3,6 +3,7 @@
 //! Serializable values, [`HostTensor`] among them, can be broadcast, gathered and all-gathered. Tensors
 //! can be summed in place, and slices of floats can be sent from one process to another without a copy.
 
+mod all_gather;
 mod host_tensor;
 mod local;
 mod nccl;

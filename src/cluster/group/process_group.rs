@@ -14,8 +14,9 @@ use serde::de::DeserializeOwned;
 use super::local::LocalCalls;
 use super::nccl::NcclBackend;
 use crate::cluster::bootstrap::Topology;
-use crate::cluster::mesh::{Mesh, Message, MessageKind, MessageWriter, Payload, Sent, Tag, WORLD_CHANNEL};
-use crate::device::Flat;
+use crate::cluster::mesh::{
+    Listener, Mesh, Message, MessageKind, MessageWriter, Payload, Sent, Tag, WORLD_CHANNEL,
+};
 use crate::order::Key;
 use crate::timeline::span;
 use crate::{Error, Result};
@@ -72,6 +73,11 @@ impl ProcessGroup {
     /// This worker's index within its process.
     pub(crate) fn local_rank(&self) -> usize {
         self.rank % self.topology.workers
+    }
+
+    /// The workers of this process.
+    pub(crate) fn local_ranks(&self) -> Range<usize> {
+        local_ranks(self.topology)
     }
 
     pub(crate) fn process_of(&self, rank: usize) -> usize {
@@ -169,7 +175,7 @@ impl ProcessGroup {
         std::iter::once(Ok(value)).chain(others).collect()
     }
 
-    /// Gives all workers every worker's value, in the order of the ranks. Each process sends one message to each other.
+    /// Gives all workers every worker's value, in the order of the ranks.
     pub(crate) fn all_gather<T: Serialize + DeserializeOwned + Send + Sync + 'static>(
         &self,
         value: T,
@@ -235,6 +241,15 @@ impl ProcessGroup {
         self.mesh.send(process, Box::new(job));
     }
 
+    /// Like [`send`](Self::send), but `job` passes those that are queued.
+    pub(crate) fn send_first(
+        &self,
+        process: usize,
+        job: impl FnOnce(&mut MessageWriter) -> io::Result<()> + Send + 'static,
+    ) {
+        self.mesh.send_first(process, Box::new(job));
+    }
+
     pub(crate) fn receive(&self, process: usize, tag: Tag) -> Result<Message> {
         match self.time_wait(|| self.mesh.inbox.take((tag, process)))? {
             Payload::Remote(message) => Ok(message),
@@ -242,9 +257,19 @@ impl ProcessGroup {
         }
     }
 
-    /// From now on, each [`MessageKind::Weights`] is written into the shard of `weights` that its index names.
-    pub(crate) fn receive_weights_in_place(&self, weights: &Arc<Flat>) {
-        self.mesh.receive_in_place(self.channel, weights);
+    /// Returns whether [`receive`](Self::receive) would find its message at once.
+    pub(crate) fn has_arrived(&self, process: usize, tag: Tag) -> bool {
+        self.mesh.inbox.has((tag, process))
+    }
+
+    /// Has `listener` take this group's messages of a kind, for as long as it lives. One worker of a process calls it.
+    pub(crate) fn listen(&self, kind: MessageKind, listener: &Arc<impl Listener + 'static>) {
+        self.mesh.listen(self.channel, kind, Arc::downgrade(listener) as _);
+    }
+
+    /// Waits until a listener has made `is_done` true with a message from `process`.
+    pub(crate) fn wait_until(&self, process: usize, is_done: impl Fn() -> bool) -> Result<()> {
+        self.mesh.inbox.wait_until(self.channel, process, is_done)
     }
 
     /// Runs `wait`, and counts its time as communication.
@@ -270,40 +295,19 @@ impl ProcessGroup {
         self.calls.fetch_add(1, Relaxed)
     }
 
-    /// Joins the lists of all processes, in their order. One thread of each must call it.
-    fn exchange<T: Serialize + DeserializeOwned>(
-        &self,
-        call: u64,
-        mut own: Vec<T>,
-        trim: impl Fn(&T) -> Option<T>,
-    ) -> Result<Vec<T>> {
-        if self.topology.processes == 1 {
-            return Ok(own);
-        }
-        let whole = encode(&own)?;
-        let trimmed = encode_trimmed(&own, trim)?.unwrap_or_else(|| whole.clone());
-        for peer in self.other_processes() {
-            self.send_values(peer, call, 0, if peer == 0 { whole.clone() } else { trimmed.clone() });
-        }
-        let mut all = Vec::with_capacity(own.len() * self.topology.processes);
-        for peer in 0..self.topology.processes {
-            if peer == self.topology.process {
-                all.append(&mut own);
-            } else {
-                all.extend(self.receive_values::<Vec<T>>(peer, call, 0)?);
-            }
-        }
-        Ok(all)
-    }
-
     /// Some thread is about to wait for these values, so they pass the gradients that are queued.
-    fn send_values(&self, process: usize, call: u64, index: usize, encoded: Bytes) {
+    pub(super) fn send_values(&self, process: usize, call: u64, index: usize, encoded: Bytes) {
         let tag = self.tag(MessageKind::Values, call, index);
         let job = Box::new(move |writer: &mut MessageWriter| writer.send_encoded(tag, &encoded, &[]));
         self.time_wait(|| self.mesh.send_now(process, job));
     }
 
-    fn receive_values<T: DeserializeOwned>(&self, process: usize, call: u64, index: usize) -> Result<T> {
+    pub(super) fn receive_values<T: DeserializeOwned>(
+        &self,
+        process: usize,
+        call: u64,
+        index: usize,
+    ) -> Result<T> {
         self.receive(process, self.tag(MessageKind::Values, call, index))?.metadata()
     }
 
@@ -312,7 +316,7 @@ impl ProcessGroup {
     }
 
     fn send_to_siblings<T: Send + Sync + 'static>(&self, call: u64, value: &Arc<T>) {
-        for sibling in local_ranks(self.topology).filter(|&sibling| sibling != self.rank) {
+        for sibling in self.local_ranks().filter(|&sibling| sibling != self.rank) {
             self.mesh.inbox.deliver(self.local_key(call, sibling), Payload::Local(value.clone()));
         }
     }
@@ -329,18 +333,8 @@ fn local_ranks(Topology { process, workers, .. }: Topology) -> Range<usize> {
     process * workers..(process + 1) * workers
 }
 
-fn encode(value: &impl Serialize) -> Result<Bytes> {
+pub(super) fn encode(value: &impl Serialize) -> Result<Bytes> {
     bincode::serialize(value).map(Bytes::from).map_err(Error::cluster)
-}
-
-/// Returns `None` if there is nothing to trim.
-fn encode_trimmed<T: Serialize>(values: &[T], trim: impl Fn(&T) -> Option<T>) -> Result<Option<Bytes>> {
-    let copies: Vec<_> = values.iter().map(trim).collect();
-    if copies.iter().all(Option::is_none) {
-        return Ok(None);
-    }
-    let each = copies.iter().zip(values).map(|(copy, value)| copy.as_ref().unwrap_or(value));
-    encode(&each.collect::<Vec<_>>()).map(Some)
 }
 
 /// Names the first value of process 0 that `peer` does not have, or else one that only `peer` has.

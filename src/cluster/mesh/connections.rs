@@ -8,12 +8,12 @@ use std::thread;
 
 use bytemuck::Zeroable;
 
-use super::frame::{BufferPool, Header, Message, MessageKind, MessageWriter, Tag};
+use super::frame::{BufferPool, Header, Listener, Message, MessageKind, MessageReader, MessageWriter, Tag};
 use super::inbox::{Inbox, Payload};
 use super::traffic::{CountingStream, Sent, Traffic};
 use crate::Result;
 use crate::cluster::sockets::keep_send_queue_short;
-use crate::device::{Flat, flush_denormals};
+use crate::device::flush_denormals;
 use crate::timeline::{Track, span};
 
 type SendJob = Box<dyn FnOnce(&mut MessageWriter) -> io::Result<()> + Send>;
@@ -21,8 +21,8 @@ type SendJob = Box<dyn FnOnce(&mut MessageWriter) -> io::Result<()> + Send>;
 pub(in crate::cluster) struct Mesh {
     pub(in crate::cluster) inbox: Inbox,
     traffic: Arc<Traffic>,
-    /// For each channel, the weights into which its shards are received.
-    receive_targets: Mutex<BTreeMap<u64, Weak<Flat>>>,
+    /// The listeners, by channel and kind of message.
+    listeners: Mutex<BTreeMap<(u64, u32), Weak<dyn Listener>>>,
     buffers: BufferPool,
     /// The connection to each other process.
     connections: BTreeMap<usize, Connection>,
@@ -48,7 +48,7 @@ impl Mesh {
             inbox: Inbox::new(workers_on_host),
             connections: connections.collect(),
             traffic,
-            receive_targets: Mutex::default(),
+            listeners: Mutex::default(),
             buffers: BufferPool::default(),
         });
         for &(peer, socket) in sockets {
@@ -60,6 +60,8 @@ impl Mesh {
                     if let Some(track) = track {
                         track.enter();
                     }
+                    // Both threads add floats, and must get the bits that a compute thread would.
+                    flush_denormals();
                     let DisconnectOnDrop { mesh, socket, .. } = &guard;
                     if sends { mesh.connections[&peer].send_all() } else { mesh.receive_all(peer, socket) }
                 })?;
@@ -73,11 +75,15 @@ impl Mesh {
         self.connections[&peer].enqueue(|queue| queue.push_back(job));
     }
 
+    /// Puts `job` at the head of the queue.
+    pub(in crate::cluster) fn send_first(&self, peer: usize, job: SendJob) {
+        self.connections[&peer].enqueue(|queue| queue.push_front(job));
+    }
+
     /// Runs `job` on this thread if the connection is idle, and otherwise puts it at the head of the queue.
     pub(in crate::cluster) fn send_now(&self, peer: usize, job: SendJob) {
-        let connection = &self.connections[&peer];
-        let Ok(mut writer) = connection.writer.try_lock() else {
-            return connection.enqueue(|queue| queue.push_front(job));
+        let Ok(mut writer) = self.connections[&peer].writer.try_lock() else {
+            return self.send_first(peer, job);
         };
         if job(&mut writer).is_err() {
             let _ = writer.stream.socket.shutdown(Shutdown::Both);
@@ -92,10 +98,10 @@ impl Mesh {
         }
     }
 
-    pub(in crate::cluster) fn receive_in_place(&self, channel: u64, weights: &Arc<Flat>) {
-        let mut targets = self.receive_targets.lock().unwrap();
-        targets.retain(|_, weights| weights.strong_count() > 0);
-        targets.insert(channel, Arc::downgrade(weights));
+    pub(in crate::cluster) fn listen(&self, channel: u64, kind: MessageKind, listener: Weak<dyn Listener>) {
+        let mut listeners = self.listeners.lock().unwrap();
+        listeners.retain(|_, listener| listener.strong_count() > 0);
+        listeners.insert((channel, kind as u32), listener);
     }
 
     /// Wraps one of Timely's sockets, so that its bytes are counted with the mesh's.
@@ -125,31 +131,26 @@ impl Mesh {
                 continue;
             }
             let _span = span("receive");
-            let message = if header.tag.kind == MessageKind::Weights as u32 {
-                self.receive_shard(&header, &mut socket).map(|()| Message::default())
-            } else {
-                Message::read(&header, &mut socket, &self.buffers)
-            };
-            self.inbox.deliver((header.tag, peer), Payload::Remote(message?));
+            if !header.tag.is_for_listener() {
+                let message = Message::read(&header, &mut socket, &self.buffers)?;
+                self.inbox.deliver((header.tag, peer), Payload::Remote(message));
+                continue;
+            }
+            let Tag { channel, kind, .. } = header.tag;
+            let listener = self.listeners.lock().unwrap().get(&(channel, kind)).and_then(Weak::upgrade);
+            // Rows that were asked for ahead may come when their run is over.
+            MessageReader::lend(&header, &mut socket, &self.buffers, |message| {
+                listener.map_or(Ok(()), |listener| listener.receive(peer, message))
+            })?;
+            self.inbox.wake_watchers();
         }
-    }
-
-    /// Writing the weights here is safe, since no peer sends them before all our backward passes are over.
-    fn receive_shard(&self, header: &Header, socket: &mut impl Read) -> io::Result<()> {
-        let weights = self.receive_targets.lock().unwrap().get(&header.tag.channel).and_then(Weak::upgrade);
-        let shard = header.tag.index as usize;
-        let fits = |weights: &Arc<Flat>| {
-            shard < weights.shards() && weights.range(shard).len() as u64 == header.floats
-        };
-        let weights = weights.filter(fits).ok_or(io::ErrorKind::InvalidData)?;
-        weights.write(shard, |floats| socket.read_exact(bytemuck::cast_slice_mut(floats)))
     }
 }
 
 impl Connection {
     fn new(socket: &Arc<TcpStream>, traffic: &Arc<Traffic>) -> Self {
         keep_send_queue_short(socket);
-        let writer = MessageWriter { stream: CountingStream::new(socket, traffic), scratch: Vec::new() };
+        let writer = MessageWriter::new(CountingStream::new(socket, traffic));
         Self { writer: Mutex::new(writer), queue: Mutex::new(Some(VecDeque::new())), queued: Condvar::new() }
     }
 
@@ -167,8 +168,6 @@ impl Connection {
     }
 
     fn send_all(&self) -> io::Result<()> {
-        // Jobs sum gradients, and must get the bits that a compute thread would.
-        flush_denormals();
         while let Some(job) = self.next_job() {
             let _span = span("send");
             job(&mut self.writer.lock().unwrap())?;

@@ -31,6 +31,8 @@ pub(in crate::cluster) struct Inbox {
 struct State {
     payloads: BTreeMap<Key, Payload>,
     waiters: BTreeMap<Key, Thread>,
+    /// The threads that wait for something that a listener does.
+    watchers: Vec<Thread>,
     /// The processes whose connection has ended.
     disconnected: BTreeSet<usize>,
     /// The processes whose workers have returned. Their other threads may still send, in other groups.
@@ -59,16 +61,47 @@ impl Inbox {
 
     /// Waits for a message. The control links bound the wait: a peer that dies or falls silent closes the inbox.
     pub(in crate::cluster) fn take(&self, key @ (tag, peer): Key) -> Result<Payload> {
+        let register = |state: &mut State| drop(state.waiters.insert(key, thread::current()));
+        self.wait(tag.channel, peer, |state| state.payloads.remove(&key), register)
+    }
+
+    pub(in crate::cluster) fn has(&self, key: Key) -> bool {
+        self.state.lock().unwrap().payloads.contains_key(&key)
+    }
+
+    /// Waits as [`take`](Self::take) does, until a listener has made `is_done` true with a message from `peer`.
+    pub(in crate::cluster) fn wait_until(
+        &self,
+        channel: u64,
+        peer: usize,
+        is_done: impl Fn() -> bool,
+    ) -> Result<()> {
+        self.wait(channel, peer, |_| is_done().then_some(()), |state| state.watchers.push(thread::current()))
+    }
+
+    pub(super) fn wake_watchers(&self) {
+        let watchers = std::mem::take(&mut self.state.lock().unwrap().watchers);
+        watchers.iter().for_each(Thread::unpark);
+    }
+
+    /// `register` notes that this thread is to be woken.
+    fn wait<T>(
+        &self,
+        channel: u64,
+        peer: usize,
+        poll: impl Fn(&mut State) -> Option<T>,
+        register: impl Fn(&mut State),
+    ) -> Result<T> {
         let started = Instant::now();
         loop {
             let mut state = self.state.lock().unwrap();
-            if let Some(payload) = state.payloads.remove(&key) {
-                return Ok(payload);
+            if let Some(result) = poll(&mut state) {
+                return Ok(result);
             }
             if state.is_closed {
                 return Err(Error::cluster("the run was abandoned"));
             }
-            if tag.channel == WORLD_CHANNEL && state.finished.contains(&peer) {
+            if channel == WORLD_CHANNEL && state.finished.contains(&peer) {
                 return Err(Error::settings(format!(
                     "process {peer} ended before the others; run the same program on all"
                 )));
@@ -82,7 +115,7 @@ impl Inbox {
                 drop(state);
                 thread::yield_now();
             } else {
-                state.waiters.insert(key, thread::current());
+                register(&mut state);
                 drop(state);
                 thread::park();
             }
@@ -105,6 +138,6 @@ impl Inbox {
     fn change_and_wake(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.state.lock().unwrap();
         change(&mut state);
-        state.waiters.values().for_each(Thread::unpark);
+        state.waiters.values().chain(&state.watchers).for_each(Thread::unpark);
     }
 }

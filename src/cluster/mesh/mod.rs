@@ -7,9 +7,10 @@ mod connections;
 mod frame;
 mod inbox;
 mod traffic;
+mod zeros;
 
 pub(super) use connections::Mesh;
 pub(super) use frame::WORLD_CHANNEL;
-pub(crate) use frame::{Message, MessageKind, MessageWriter, Tag};
+pub(crate) use frame::{Listener, Message, MessageKind, MessageReader, MessageWriter, Tag};
 pub(super) use inbox::Payload;
 pub(crate) use traffic::Sent;

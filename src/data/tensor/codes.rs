@@ -123,6 +123,13 @@ impl Samples {
             .collect()
     }
 
+    /// Returns all values of the column at this index, if they are whole numbers or lists of those.
+    pub(crate) fn whole_numbers(&self, column: usize) -> Option<Vec<i64>> {
+        let codes = Codes::new(self, "", self.records().column(column)).ok()?;
+        let whole = |code| if let Code::Whole(number) = code { Some(number) } else { None };
+        (0..self.len()).flat_map(|row| codes.of(row)).map(whole).collect()
+    }
+
     /// Maps each row's code, in a column that must have exactly one.
     pub(crate) fn map_codes<T>(
         &self,

@@ -20,6 +20,11 @@ impl Bags {
         (0..self.ends.len()).map(|row| self.list(row))
     }
 
+    /// Returns the ids of all rows, one list after another.
+    pub(crate) fn ids(&self) -> &[i64] {
+        &self.ids
+    }
+
     pub(crate) fn list(&self, row: usize) -> &[i64] {
         &self.ids[row.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[row]]
     }

@@ -6,16 +6,17 @@ use std::sync::{Arc, Mutex, OnceLock};
 use tch::{Device, Kind, Tensor};
 
 use super::bags::Bags;
-use crate::device::{Floats, attach_backward, fill_floats, upload};
+use crate::device::{Flat, Floats, attach_backward, fill_floats, upload};
 use crate::nn::gradient::{Gradient, Rows};
 use crate::nn::micro_batch::MicroBatch;
+use crate::nn::sharded::{FetchedRows, IdSource};
 use crate::nn::vars::{Init, Table, Vars};
-use crate::{Error, Result};
+use crate::{Error, Result, Samples};
 
 /// A table of vectors, saved as `weight` of shape `[rows, width]` like that of `torch.nn.Embedding`.
 ///
-/// A process has one copy of it, and a step exchanges and updates only the rows that it has looked
-/// up. The other rows keep their weights and their optimizer state, so momentum and weight decay
+/// A process has one copy of it, or [a part](crate::Trainer::shard_tables), and a step exchanges and updates only the
+/// rows that it has looked up. The other rows keep their weights and their optimizer state, so momentum and weight decay
 /// act on a row only in the steps that use it.
 ///
 /// ```
@@ -52,6 +53,8 @@ impl Embedding {
             shape: [rows, width],
             init,
             host_weights: OnceLock::new(),
+            sharded: OnceLock::new(),
+            id_source: OnceLock::new(),
             device_weights: Mutex::default(),
             anchor: Mutex::new(Tensor::f_zeros([], (Kind::Float, vars.device()))?.f_set_requires_grad(true)?),
             gradient: Mutex::default(),
@@ -69,6 +72,21 @@ impl Embedding {
             shape: [rows, width],
             storage: Storage::Dense(vars.parameter("weight", &[rows, width], init)),
         })
+    }
+
+    /// Tells a sharded table which ids it will be given, so that it can fetch their rows ahead. Tables that get the
+    /// same ids give the same `name`.
+    pub(crate) fn with_id_source(
+        self,
+        name: String,
+        bags: impl Fn(&Samples) -> Result<Bags> + Send + Sync + 'static,
+    ) -> Self {
+        if let Storage::Sparse(table) = &self.storage {
+            // The model will get any error when it computes the ids itself.
+            let ids = Arc::new(move |samples: &Samples| Some(bags(samples).ok()?.ids().to_vec()));
+            let _ = table.id_source.set(IdSource { name, ids });
+        }
+        self
     }
 
     /// Returns the full name and the parameter of a dense table.
@@ -156,14 +174,11 @@ impl Embedding {
             return combine_on_gpu(&table, on_device, Lookups::new(&bags, scale, on_device.device())?);
         }
         let width = *width as usize;
-        let output = fill_floats(&[bags.lists().len() as i64, width as i64], |output| {
-            weights.read_all(|table| {
-                for (list, output) in bags.lists().zip(output.chunks_mut(width)) {
-                    list.iter().for_each(|&id| add(output, &table[id as usize * width..], scale(list)));
-                }
-            });
-            Ok(())
-        })?;
+        let fetched = match table.sharded.get() {
+            Some((tables, index)) => batch.wait_for_peers(|| tables.fetch(*index, bags.ids(), batch))?,
+            None => FetchedRows::default(),
+        };
+        let output = upload(sum_by_list(&bags, weights, &fetched, width, scale)?, batch.device())?;
         let anchor = table.anchor.lock().unwrap().shallow_clone();
         attach_backward(output, &[&anchor], move |gradient| {
             let rows = sum_by_id(&bags, &Floats::new(gradient.shallow_clone())?, width, scale);
@@ -238,6 +253,33 @@ fn combine_on_gpu(table: &Arc<Table>, on_device: &Tensor, lookups: Lookups) -> R
 #[inline]
 fn add(total: &mut [f32], part: &[f32], scale: f32) {
     total.iter_mut().zip(part).for_each(|(total, part)| *total += scale * part);
+}
+
+/// Sums the rows of each list. Those that `table` does not hold are `fetched`.
+fn sum_by_list(
+    bags: &Bags,
+    table: &Flat,
+    fetched: &FetchedRows,
+    width: usize,
+    scale: impl Fn(&[i64]) -> f32,
+) -> Result<Tensor> {
+    let floats = table.held();
+    let mut fetched = fetched.iter();
+    fill_floats(&[bags.lists().len() as i64, width as i64], |output| {
+        table.read_all(|held| {
+            for (list, output) in bags.lists().zip(output.chunks_mut(width)) {
+                for start in list.iter().map(|&id| id as usize * width) {
+                    let row = floats.contains(&start).then(|| &held[start - floats.start..]);
+                    add(
+                        output,
+                        row.or_else(|| fetched.next()).expect("all others were fetched"),
+                        scale(list),
+                    );
+                }
+            }
+        });
+        Ok(())
+    })
 }
 
 /// Sums `gradient`, which has a row for each list, into a row for each id. It adds in the order of the lists.

@@ -8,6 +8,7 @@ use tch::Tensor;
 use super::init::Init;
 use crate::device::Flat;
 use crate::nn::gradient::Gradient;
+use crate::nn::sharded::{IdSource, ShardedTables};
 use crate::order::Key;
 
 /// One replica's handle to an embedding table. Building a model never allocates the table's weights.
@@ -19,6 +20,10 @@ pub(in crate::nn) struct Table {
     pub(in crate::nn) key: Key,
     /// The process's copy of the weights. It is set when the replica is bound to them.
     pub(in crate::nn) host_weights: OnceLock<Arc<Flat>>,
+    /// The way to the other rows and the table's index among the parameters, if that copy has only some.
+    pub(in crate::nn) sharded: OnceLock<(Arc<ShardedTables>, usize)>,
+    /// Where its ids come from, if its layer knows.
+    pub(in crate::nn) id_source: OnceLock<IdSource>,
     /// The worker's copy of the weights, if the worker is on a GPU.
     pub(in crate::nn) device_weights: Mutex<Option<Tensor>>,
     /// A scalar that stands for the table in autograd.

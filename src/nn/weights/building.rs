@@ -1,6 +1,7 @@
 //! Creates the weights from one build of the model, and binds each further build to them.
 
 use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, RwLock};
 
@@ -10,19 +11,21 @@ use tch::{Device, Kind, Tensor, nn};
 use super::buffers::{Buffer, ReplicaBuffers};
 use super::handle::{Shared, Weights};
 use super::parameter::Parameter;
+use crate::cluster::ProcessGroup;
 use crate::device::{ALIGNMENT, Flat, share_memory};
 use crate::nn::factory::Factory;
 use crate::nn::hardware::Placement;
+use crate::nn::sharded::ShardedTables;
 use crate::nn::vars::{Alias, Table};
 use crate::{Error, Result};
 
-/// The most floats in a shard of the flat buffer. A shard is one message, and fits a core's own cache.
+/// A shard of the flat buffer has about this many floats. It is one message, and fits a core's own cache.
 const SHARD_FLOATS: usize = 1 << 16;
 
 impl Weights {
     /// Builds the model once for its initial values, and cuts them into equal shards for `workers`. The
-    /// tables are zero until they are [drawn](Self::draw_tables) or loaded.
-    pub(crate) fn new(factory: &Factory, workers: usize) -> Result<Self> {
+    /// tables are zero until they are [drawn](Self::draw_tables) or loaded. With a `table_group`, they are sharded over it.
+    pub(crate) fn new(factory: &Factory, workers: usize, table_group: Option<ProcessGroup>) -> Result<Self> {
         let (_, store, declared) = factory.build(Device::Cpu, None)?;
         let (named_parameters, named_buffers) = variables(&store)?;
         let mut parameters = Vec::new();
@@ -37,11 +40,12 @@ impl Weights {
                 table: None,
             });
         }
+        let held = table_group.as_ref().map_or(0..workers, ProcessGroup::local_ranks);
         for table in &declared.tables {
             if parameters.iter().any(|other| other.name == table.name) {
                 return Err(duplicate_name(&table.name));
             }
-            parameters.push(allocate(table, workers)?);
+            parameters.push(allocate(table, workers, held.clone())?);
         }
         if parameters.is_empty() {
             return Err(Error::user(
@@ -49,10 +53,14 @@ impl Weights {
             ));
         }
         let buffers = named_buffers.iter().map(|(name, tensor)| Buffer::new(name, tensor));
+        let shards =
+            if len == 0 { 0 } else { ((len / workers + SHARD_FLOATS / 2) / SHARD_FLOATS).max(1) * workers };
+        let table_group = table_group.filter(|_| !declared.tables.is_empty());
         let weights = Self(Arc::new(Shared {
+            sharded_tables: table_group.map(|group| shard_tables(group, &parameters, &declared.tables)),
             parameters,
             buffers: buffers.collect::<Result<_>>()?,
-            flat: Arc::new(Flat::new(len, len.div_ceil(SHARD_FLOATS).next_multiple_of(workers), ALIGNMENT)?),
+            flat: Arc::new(Flat::new(len, shards, ALIGNMENT, 0..shards)?),
             device_copies: Mutex::default(),
             declared,
             fitted: factory.fitted.clone(),
@@ -84,7 +92,7 @@ impl Weights {
         for (table, flat) in self.0.declared.tables.iter().zip(flats).filter(|(table, _)| wanted(&table.name))
         {
             let width = table.shape[1] as usize;
-            for shard in 0..flat.shards() {
+            for (shard, _) in flat.parts(flat.held()) {
                 let first = flat.range(shard).start / width;
                 flat.write(shard, |floats| {
                     floats.par_chunks_mut(width).enumerate().for_each(|(at, row)| {
@@ -121,8 +129,13 @@ impl Weights {
             share_memory(tensor, &view?)?;
         }
         for table in tables {
-            *table.device_weights.lock().unwrap() =
-                on_device.as_ref().map(|copy| copy.tables[&parameters.len()].shallow_clone());
+            *table.device_weights.lock().unwrap() = on_device
+                .as_ref()
+                .and_then(|copy| copy.tables.get(&parameters.len()))
+                .map(Tensor::shallow_clone);
+            if let Some(sharded) = self.sharded_tables() {
+                let _ = table.sharded.set((sharded.clone(), parameters.len()));
+            }
             let host_weights = self.parameters()[parameters.len()].table.clone();
             let _ =
                 table.host_weights.set(host_weights.expect("the shapes have matched, so this is a table"));
@@ -137,12 +150,28 @@ impl Weights {
     }
 }
 
-/// Allocates a table's flat buffer, with a shard of whole rows for each worker.
-fn allocate(Table { name, shape: [rows, width], .. }: &Table, workers: usize) -> Result<Parameter> {
+fn shard_tables(group: ProcessGroup, parameters: &[Parameter], tables: &[Arc<Table>]) -> Arc<ShardedTables> {
+    let held = parameters
+        .iter()
+        .enumerate()
+        .filter_map(|(at, one)| Some((at, one.table.clone()?, one.shape[1] as usize)));
+    let sharded = ShardedTables::new(group, held);
+    for (at, table) in (parameters.len() - tables.len()..).zip(tables) {
+        table.id_source.get().into_iter().for_each(|source| sharded.add_source(at, source.clone()));
+    }
+    Arc::new(sharded)
+}
+
+/// Allocates a table's flat buffer, with a shard of whole rows for each worker. Only the `held` get memory.
+fn allocate(
+    Table { name, shape: [rows, width], .. }: &Table,
+    workers: usize,
+    held: Range<usize>,
+) -> Result<Parameter> {
     let len = (rows * width) as usize;
-    let flat = Flat::new(len, workers, *width as usize).map_err(|_| {
+    let flat = Flat::new(len, workers, *width as usize, held).map_err(|_| {
         Error::settings(format!(
-            "the table {name:?} of {rows} × {width} does not fit in memory; make it smaller"
+            "the table {name:?} of {rows} × {width} does not fit in memory; make it smaller, or give --shard-tables and more processes"
         ))
     })?;
     Ok(Parameter {

@@ -1,15 +1,17 @@
 //! Saves weights, under the names and shapes that PyTorch's `state_dict` has, and loads what a run has saved.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{Cursor, Read, Seek};
 use std::path::Path;
 
 use bytes::Bytes;
-use tch::{Kind, Tensor};
+use tch::Kind;
 
 use super::handle::Weights;
+use super::piece::Piece;
 use super::safetensors::{Entry, Reader, to_safetensors};
-use crate::device::{bytes_of, tensor_from_bytes};
+use crate::device::{Floats, bytes_of};
 use crate::nn::vars::{Alias, LoraNames};
 use crate::whole_file::{self, Synced};
 use crate::{Error, Result};
@@ -27,10 +29,7 @@ impl Weights {
     pub fn save_merged(&self, path: impl AsRef<Path>) -> Result<()> {
         self.check_finished()?;
         let mut entries = self.entries(|_| false)?;
-        let mut take = |name: &str| -> Result<Tensor> {
-            let Entry { kind, shape, pieces } = entries.remove(name).expect("the layer has declared it");
-            tensor_from_bytes(&pieces[0], &shape, kind)
-        };
+        let mut take = |name: &str| entries.remove(name).expect("the layer has declared it").to_tensor();
         let mut merged = Vec::new();
         for LoraNames { weight, down, up, scale, is_transposed } in &self.0.declared.lora {
             let change = take(up)?.f_mm(&take(down)?)?.f_mul_scalar_(*scale)?;
@@ -43,13 +42,24 @@ impl Weights {
         write(path.as_ref(), &to_safetensors(entries, Some(metadata))?)
     }
 
-    /// Returns a copy of the weights as the pieces of a safetensors file. No step may be under way.
-    pub(crate) fn encode(&self) -> Result<Vec<Bytes>> {
+    /// Returns the weights as the pieces of a safetensors file. No step may be under way.
+    pub(crate) fn encode(&self) -> Result<Vec<Piece>> {
         self.encode_with(BTreeMap::new())
     }
 
     /// Like [`encode`](Self::encode), but with other floats for some parameters, each in pieces.
-    pub(crate) fn encode_with(&self, mut replaced: BTreeMap<String, Vec<Bytes>>) -> Result<Vec<Bytes>> {
+    pub(crate) fn encode_with(&self, replaced: BTreeMap<String, Vec<Piece>>) -> Result<Vec<Piece>> {
+        to_safetensors(self.entries_with(replaced)?, self.fitted().metadata()?)
+    }
+
+    /// Like [`encode_with`](Self::encode_with), but in one piece and without any sharded table.
+    pub(crate) fn encode_replicated(&self, replaced: BTreeMap<String, Vec<Piece>>) -> Result<Bytes> {
+        let mut entries = self.entries_with(replaced)?;
+        entries.retain(|_, entry| !matches!(entry.pieces.first(), Some(Piece::Table(..))));
+        Piece::concat(&to_safetensors(entries, self.fitted().metadata()?)?)
+    }
+
+    fn entries_with(&self, mut replaced: BTreeMap<String, Vec<Piece>>) -> Result<BTreeMap<String, Entry>> {
         for Alias { name, original, .. } in &self.0.declared.aliases {
             replaced.extend(replaced.get(original).map(|pieces| (name.clone(), pieces.clone())));
         }
@@ -57,12 +67,21 @@ impl Weights {
         for (name, pieces) in replaced {
             entries.entry(name).and_modify(|entry| entry.pieces = pieces);
         }
-        to_safetensors(entries, self.fitted().metadata()?)
+        Ok(entries)
     }
 
     /// Loads a file that holds exactly the model's tensors. `refuse` makes the error for one that does not fit.
-    pub(crate) fn load_whole(&self, bytes: &[u8], refuse: impl Fn(String) -> Error) -> Result<()> {
-        self.load_exactly(Reader::new(Cursor::new(bytes))?, refuse)
+    ///
+    /// The rows of a sharded table go to the processes that hold them.
+    pub(crate) fn load_whole(&self, file: &File, refuse: impl Fn(String) -> Error) -> Result<()> {
+        self.load_exactly(Reader::new(file)?, self.shapes(), refuse)
+    }
+
+    /// Loads what [`encode_replicated`](Self::encode_replicated) has made.
+    pub(crate) fn load_replicated(&self, bytes: &[u8]) -> Result<()> {
+        self.sharded_tables().inspect(|tables| tables.forget_rows());
+        let replicated = self.shapes().filter(|(name, _)| self.sharded_index(name).is_none());
+        self.load_exactly(Reader::new(Cursor::new(bytes))?, replicated, Error::data)
     }
 
     /// Loads the model that a run has saved.
@@ -70,18 +89,22 @@ impl Weights {
         let refuse = |problem| {
             Error::settings(format!("{problem}; give the flags and columns that it was trained with"))
         };
-        let loaded = self.load_exactly(Reader::open(path)?, refuse);
+        let loaded = self.load_exactly(Reader::open(path)?, self.shapes(), refuse);
         loaded.and_then(|()| self.check_finite()).map_err(|error| error.within(format!("{path:?}")))
     }
 
-    fn load_exactly(
+    fn load_exactly<'a>(
         &self,
         mut file: Reader<impl Read + Seek>,
+        wanted: impl Iterator<Item = (&'a str, &'a [i64])>,
         refuse: impl Fn(String) -> Error,
     ) -> Result<()> {
-        for (name, shape) in self.shapes() {
+        for (name, shape) in wanted {
             match self.names_of(name).find_map(|name| Some((name, file.shape(name)?))) {
-                Some((stored, found)) if found == shape => self.set(name, &file.read(stored)?)?,
+                Some((stored, found)) if found == shape => match self.sharded_index(name) {
+                    Some(table) => self.scatter_table(table, &mut file, stored)?,
+                    None => self.set(name, &file.read(stored)?)?,
+                },
                 Some((_, found)) => {
                     return Err(refuse(format!("{name:?} has the shape {found:?}, and the model {shape:?}")));
                 }
@@ -93,10 +116,22 @@ impl Weights {
             None => Ok(()),
         }
     }
+
+    /// Sends each holder its rows of a sharded table, a few at a time. The tensor `stored` must have the table's shape.
+    pub(super) fn scatter_table(
+        &self,
+        table: usize,
+        file: &mut Reader<impl Read + Seek>,
+        stored: &str,
+    ) -> Result<()> {
+        let tables = self.sharded_tables().expect("the table is sharded");
+        tables.places(table, None).try_for_each(|place| {
+            let floats = Floats::new(file.read_part(stored, Some(place.floats.clone()))?)?;
+            tables.write(place, floats.to_vec())
+        })
+    }
 }
 
-fn write(path: &Path, pieces: &[Bytes]) -> Result<()> {
-    whole_file::write_with(path, Synced::Now, |file| {
-        pieces.iter().try_for_each(|piece| file.write_all(piece))
-    })
+fn write(path: &Path, pieces: &[Piece]) -> Result<()> {
+    whole_file::write_with(path, Synced::Now, |file| Piece::write_all(pieces, file))
 }

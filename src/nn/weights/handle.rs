@@ -13,17 +13,20 @@ use tch::{Kind, Tensor};
 use super::buffers::{Buffer, ReplicaBuffers};
 use super::gpu::DeviceWeights;
 use super::parameter::Parameter;
+use super::piece::Piece;
 use super::safetensors::Entry;
 use crate::data::Fitted;
 use crate::device::{Flat, Floats, all_finite, bytes_of, tensor_from_bytes};
 use crate::nn::batch_norm_mode::BatchNormModes;
 use crate::nn::hardware::Placement;
+use crate::nn::sharded::ShardedTables;
 use crate::nn::vars::{Alias, Declared, Meter};
 use crate::{Error, Result};
 
 /// A handle to a model's parameters and buffers.
 ///
-/// Training changes them in place, so reading them is an error until its dataflow has finished.
+/// Training changes them in place, so reading them is an error until its dataflow has finished. With
+/// [tables that are sharded](crate::Trainer::shard_tables) over processes, read the run's `model.safetensors` instead.
 #[derive(Clone)]
 #[doc(alias("state_dict", "parameters"))]
 pub struct Weights(pub(super) Arc<Shared>);
@@ -33,6 +36,8 @@ pub(super) struct Shared {
     pub(super) buffers: Vec<Buffer>,
     /// The memory of all parameters but the embedding tables.
     pub(super) flat: Arc<Flat>,
+    /// This is set if the tables are sharded. They then stay on the host.
+    pub(super) sharded_tables: Option<Arc<ShardedTables>>,
     /// The copies on GPUs, by worker.
     pub(super) device_copies: Mutex<BTreeMap<usize, DeviceWeights>>,
     pub(super) declared: Declared,
@@ -57,6 +62,11 @@ impl Weights {
                 "the weights are still being trained; read them when the dataflow has finished",
             ));
         }
+        if self.sharded_tables().is_some_and(|tables| tables.is_spread()) {
+            return Err(Error::user(
+                "this process has only its own rows of the sharded tables; give --out, and read the run's model.safetensors",
+            ));
+        }
         Ok(())
     }
 
@@ -73,12 +83,15 @@ impl Weights {
     /// Refuses a weight that is not finite. The loss may not show one, since `Dense` skips products with
     /// zero.
     pub(crate) fn check_finite(&self) -> Result<()> {
-        for (index, parameter) in self.parameters().iter().enumerate() {
+        let refuse = |index: usize| {
+            Err(Error::non_finite(format!("the parameter {:?}", self.parameters()[index].name)))
+        };
+        for index in 0..self.replicated_parameters().len() {
             if !all_finite(&Floats::new(self.view(index)?)?) {
-                return Err(Error::non_finite(format!("the parameter {:?}", parameter.name)));
+                return refuse(index);
             }
         }
-        Ok(())
+        self.sharded_tables().map_or(Ok(None), |tables| tables.find_non_finite())?.map_or(Ok(()), refuse)
     }
 
     /// Like [`tensors`](Self::tensors), but during training. No step may be under way.
@@ -87,14 +100,19 @@ impl Weights {
         self.entries(|_| true)?.into_iter().map(tensor).collect()
     }
 
-    /// Returns a copy of every tensor, each in one piece, and under the `wanted` aliases too.
+    /// Returns every tensor, under the `wanted` aliases too. All but the sharded tables are copies.
     pub(super) fn entries(&self, wanted: impl Fn(&Alias) -> bool) -> Result<BTreeMap<String, Entry>> {
-        let entry = |kind, shape: &[i64], bytes| Entry { kind, shape: shape.to_vec(), pieces: vec![bytes] };
+        let entry = |kind, shape: &[i64], pieces| Entry { kind, shape: shape.to_vec(), pieces };
         let parameters = self.0.parameters.iter().enumerate().map(|(index, one)| {
-            Ok((one.name.clone(), entry(Kind::Float, &one.shape, bytes_of(&self.view(index)?)?.into())))
+            let pieces = match self.sharded_tables().filter(|_| one.table.is_some()) {
+                Some(tables) => Piece::of_table(tables, index, None),
+                None => vec![bytes_of(&self.view(index)?)?.into()],
+            };
+            Ok((one.name.clone(), entry(Kind::Float, &one.shape, pieces)))
         });
-        let buffers =
-            self.0.buffers.iter().map(|one| Ok((one.name.clone(), entry(one.kind, &one.shape, one.get()))));
+        let buffers = self.0.buffers.iter();
+        let buffers = buffers
+            .map(|one| Ok((one.name.clone(), entry(one.kind, &one.shape, vec![Piece::Bytes(one.get())]))));
         let mut entries: BTreeMap<_, _> = parameters.chain(buffers).collect::<Result<_>>()?;
         for Alias { name, original, .. } in self.0.declared.aliases.iter().filter(|alias| wanted(alias)) {
             entries.insert(name.clone(), entries[original].clone());
@@ -104,6 +122,26 @@ impl Weights {
 
     pub(crate) fn parameters(&self) -> &[Parameter] {
         &self.0.parameters
+    }
+
+    /// Returns all parameters but the embedding tables, which come last.
+    pub(crate) fn dense_parameters(&self) -> &[Parameter] {
+        &self.parameters()[..self.parameters().len() - self.0.declared.tables.len()]
+    }
+
+    /// Returns the parameters that every process holds whole.
+    pub(crate) fn replicated_parameters(&self) -> &[Parameter] {
+        if self.sharded_tables().is_some() { self.dense_parameters() } else { self.parameters() }
+    }
+
+    pub(crate) fn sharded_tables(&self) -> Option<&Arc<ShardedTables>> {
+        self.0.sharded_tables.as_ref()
+    }
+
+    /// Returns the index among the parameters of the sharded table `name`, if it is one.
+    pub(crate) fn sharded_index(&self, name: &str) -> Option<usize> {
+        (self.replicated_parameters().len()..self.parameters().len())
+            .find(|&at| self.parameters()[at].name == name)
     }
 
     /// Sets which parameters are frozen. Every worker of the process passes the same list, before a phase's
@@ -231,7 +269,7 @@ impl Weights {
     ) -> Result<Option<DeviceWeights>> {
         let mut copies = self.0.device_copies.lock().unwrap();
         if device.is_cuda() && !copies.contains_key(&worker) {
-            copies.insert(worker, DeviceWeights::new(self.flat(), self.parameters(), device)?);
+            copies.insert(worker, DeviceWeights::new(self.flat(), self.replicated_parameters(), device)?);
         }
         Ok(copies.get(&worker).map(DeviceWeights::handle))
     }

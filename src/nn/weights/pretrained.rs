@@ -77,6 +77,18 @@ impl Weights {
             let Some((first, others)) = present.split_first() else {
                 return Err(stored.missing(self, name, shape));
             };
+            if let Some(table) = self.sharded_index(name) {
+                if is_among(&conversion.transposed) {
+                    return Err(Error::settings(format!(
+                        "the sharded table {name:?} is read row by row, so it cannot be transposed; save it as {shape:?}"
+                    )));
+                }
+                let (file, stored_name) = &stored.places[*first];
+                let file = &mut stored.files[*file];
+                check_shape(name, &file.shape(stored_name).unwrap_or_default(), shape, false)?;
+                self.scatter_table(table, file, stored_name)?;
+                continue;
+            }
             let mut value = stored.read(first)?;
             for other in others {
                 if bytes_of(&stored.read(other)?)? != bytes_of(&value)? {

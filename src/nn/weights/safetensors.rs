@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{Cursor, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::Path;
 
-use bytes::Bytes;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use tch::{Kind, Tensor};
 
+use super::piece::Piece;
 use crate::device::{bytes_of, tensor_from_bytes};
 use crate::{Error, Result};
 
@@ -84,7 +85,12 @@ impl<R: Read + Seek> Reader<R> {
     }
 
     pub(in crate::nn) fn read(&mut self, name: &str) -> Result<Tensor> {
-        let (info, shape) = self
+        self.read_part(name, None)
+    }
+
+    /// Reads a tensor, or as a vector only some of its `elements`.
+    pub(super) fn read_part(&mut self, name: &str, elements: Option<Range<usize>>) -> Result<Tensor> {
+        let (info, mut shape) = self
             .header
             .info(name)
             .zip(self.shape(name))
@@ -92,7 +98,12 @@ impl<R: Read + Seek> Reader<R> {
         let (kind, _) = TYPES.iter().find(|(_, known)| *known == info.dtype).ok_or_else(|| {
             Error::data(format!("{name:?} is stored as {:?}; convert it to float32", info.dtype))
         })?;
-        let (first, end) = info.data_offsets;
+        let (mut first, mut end) = info.data_offsets;
+        if let Some(elements) = elements {
+            end = first + elements.end * kind.elt_size_in_bytes();
+            first += elements.start * kind.elt_size_in_bytes();
+            shape = vec![elements.len() as i64];
+        }
         let mut bytes = vec![0; end - first];
         self.source.seek(SeekFrom::Start(self.start + first as u64))?;
         self.source.read_exact(&mut bytes)?;
@@ -105,7 +116,7 @@ impl<R: Read + Seek> Reader<R> {
 pub(crate) struct Entry {
     pub(crate) kind: Kind,
     pub(crate) shape: Vec<i64>,
-    pub(crate) pieces: Vec<Bytes>,
+    pub(crate) pieces: Vec<Piece>,
 }
 
 impl Entry {
@@ -120,9 +131,9 @@ impl Entry {
         Ok(Self { kind, shape: tensor.size(), pieces: vec![bytes_of(&tensor.f_detach()?)?.into()] })
     }
 
-    /// Returns a copy on the CPU of an entry that is in one piece.
+    /// Returns a copy on the CPU.
     pub(crate) fn to_tensor(&self) -> Result<Tensor> {
-        tensor_from_bytes(&self.pieces[0], &self.shape, self.kind)
+        tensor_from_bytes(&Piece::concat(&self.pieces)?, &self.shape, self.kind)
     }
 }
 
@@ -138,7 +149,7 @@ pub(crate) fn from_safetensors(file: &[u8]) -> Result<BTreeMap<String, Entry>> {
 pub(crate) fn to_safetensors(
     entries: BTreeMap<String, Entry>,
     metadata: Option<HashMap<String, String>>,
-) -> Result<Vec<Bytes>> {
+) -> Result<Vec<Piece>> {
     // The widest types come first, which aligns them all.
     let mut entries: Vec<_> = entries.into_iter().collect();
     entries.sort_by_key(|(_, entry)| Reverse(entry.kind.elt_size_in_bytes()));
@@ -149,7 +160,7 @@ pub(crate) fn to_safetensors(
         let found = TYPES.iter().find(|(known, _)| *known == kind);
         let (_, dtype) = *found.ok_or_else(|| Error::user(format!("cannot save {name:?}, a {kind:?}")))?;
         let start = end;
-        end += own.iter().map(Bytes::len).sum::<usize>();
+        end += own.iter().map(Piece::len).sum::<usize>();
         infos.push((
             name,
             TensorInfo {

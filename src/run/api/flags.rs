@@ -8,7 +8,7 @@ use super::reading::Reading;
 use crate::cluster::parse_arguments;
 use crate::nn::BatchNormMode;
 use crate::run::callbacks::Goal;
-use crate::{Cluster, DeviceKind, Precision, Result};
+use crate::{Cluster, DeviceKind, Precision, Result, WireFormat};
 
 /// The command line that every pipeline shares. A flag that is given overrides the program's setting.
 ///
@@ -133,6 +133,20 @@ pub struct Flags {
     /// The numbers in products and convolutions; by default f32. Weights stay in f32
     #[arg(long, value_enum, hide_possible_values = true, value_name = "f32|bf16|f16")]
     pub precision: Option<Precision>,
+
+    /// How gradients and updates travel between processes; by default f32
+    #[arg(
+        id = "epochflow.wire",
+        long = "wire",
+        value_enum,
+        hide_possible_values = true,
+        value_name = "f32|bf16"
+    )]
+    pub wire: Option<WireFormat>,
+
+    /// Hold only this process's rows of each embedding table, and fetch the others as needed
+    #[arg(id = "epochflow.shard-tables", long = "shard-tables")]
+    pub shard_tables: bool,
 
     /// Normalise in every BatchNorm layer by the whole batch, by each micro-batch, or by the running statistics
     #[arg(
@@ -271,6 +285,8 @@ impl From<Cluster> for Flags {
             threads_per_worker: None,
             device: None,
             precision: None,
+            wire: None,
+            shard_tables: false,
             init_weights: None,
             new_weights: Vec::new(),
             rename_weights: Vec::new(),

@@ -54,6 +54,8 @@ impl Flags {
         settings.threads_per_worker = self.threads_per_worker.or(settings.threads_per_worker);
         settings.device = self.device.unwrap_or(settings.device);
         settings.precision = self.precision.unwrap_or(settings.precision);
+        settings.wire = self.wire.or(settings.wire);
+        settings.shard_tables |= self.shard_tables;
         settings.init_weights = self.init_weights.clone().or(settings.init_weights.take());
         settings.new_weights.extend_from_slice(&self.new_weights);
         settings.conversion.renames.extend_from_slice(&self.rename_weights);

@@ -16,7 +16,7 @@ use crate::optim::schedule::Length;
 use crate::plan::{Plan, Settings};
 use crate::run::callbacks::{Callback, CallbackList};
 use crate::run::output::Reshape;
-use crate::{DeviceKind, Error, Precision, Result, Samples, Source};
+use crate::{DeviceKind, Error, Precision, Result, Samples, Source, WireFormat};
 
 /// A pipeline that is ready to run. It comes from [`Pipeline::train`] or [`Plan::train`].
 ///
@@ -203,6 +203,24 @@ impl Trainer {
     /// Chooses the type of the numbers in the model's products and convolutions, in evaluations too. The default is `f32`.
     pub fn precision(mut self, precision: Precision) -> Self {
         self.settings_mut().precision = precision;
+        self
+    }
+
+    /// Chooses the type in which gradients and updates travel between processes, as `--wire` does. The default is
+    /// `f32`, or in a resume that of the checkpoint.
+    #[doc(alias("wire", "compression"))]
+    pub fn wire_format(mut self, format: WireFormat) -> Self {
+        self.settings_mut().wire = Some(format);
+        self
+    }
+
+    /// Has each process hold only its own rows of every [`Embedding`](crate::nn::Embedding) table, and fetch the others
+    /// as a step needs them. The result is the same, and is in the [run directory](Self::out).
+    ///
+    /// The tables stay on the host, even with GPUs. Training waits while a checkpoint is written.
+    #[doc(alias("model_parallel", "parameter_server", "torchrec"))]
+    pub fn shard_tables(mut self) -> Self {
+        self.settings_mut().shard_tables = true;
         self
     }
 

@@ -3,16 +3,15 @@
 use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use arrow::array::RecordBatch;
-use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tch::Tensor;
 
 use crate::data::SortKey;
-use crate::nn::{Entry, Position, Weights};
+use crate::nn::{Entry, KeptWeights, Position, Weights};
 use crate::optim::check_positive;
 use crate::order::Key;
 use crate::run::checkpoint::Saver;
@@ -37,7 +36,8 @@ pub struct Run<'a> {
     pub(in crate::run) key: Key,
     /// The calls of `predict` so far.
     pub(in crate::run) predictions: usize,
-    pub(in crate::run) kept_weights: &'a mut Option<Bytes>,
+    pub(in crate::run) kept_weights: &'a mut Option<KeptWeights>,
+    pub(in crate::run) out: Option<&'a Path>,
     pub(in crate::run) recorder: &'a mut Recorder,
 }
 
@@ -66,7 +66,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Returns a copy of every parameter and buffer, by name.
+    /// Returns a copy of every parameter and buffer, by name. That brings each sharded table here, whole.
     pub fn tensors(&self) -> Result<BTreeMap<String, Tensor>> {
         self.weights.tensors_between_steps()
     }
@@ -94,7 +94,8 @@ impl Run<'_> {
 
     /// Makes the phase end with the weights of this moment, unless later ones are kept.
     pub fn keep_weights(&mut self) -> Result<()> {
-        *self.kept_weights = Some(self.weights.encode()?.concat().into());
+        let directory = self.out.map_or_else(std::env::temp_dir, Path::to_owned);
+        *self.kept_weights = Some(KeptWeights::copy_of(self.weights, &directory)?);
         self.state.kept = Some((self.steps, self.caller.clone()));
         Ok(())
     }

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::listing::Listing;
 use super::resume_config::ResumeConfig;
 use crate::data::FileRecord;
+use crate::nn::KeptWeights;
 use crate::run::directory::{Checksum, LogChecksums};
 use crate::state::{Checkpoint, DataflowState, DriverState, TensorFiles};
 use crate::{Error, Result};
@@ -47,7 +48,7 @@ pub(in crate::run) struct Saved {
     pub(in crate::run) listing: Listing,
     pub(in crate::run) driver: DriverState,
     pub(in crate::run) logs: LogChecksums,
-    pub(in crate::run) kept_weights: Option<Bytes>,
+    pub(in crate::run) kept_weights: Option<KeptWeights>,
     pub(in crate::run) checkpoint: Checkpoint,
 }
 
@@ -98,7 +99,7 @@ impl OpenCheckpoint {
         Ok(self)
     }
 
-    /// Reads all but the weights and the optimizer's state. `run` is the run directory.
+    /// Reads all but the weights, any kept ones and the optimizer's state. `run` is the run directory.
     pub(super) fn decode(mut self, run: &Path) -> Result<Saved> {
         let mut index: Value = serde_json::from_slice(&self.read(INDEX)?).map_err(Error::data)?;
         let listing = match index["format"].as_u64() {
@@ -116,7 +117,7 @@ impl OpenCheckpoint {
         if self.files.contains_key(CALLBACKS) {
             driver.load_tensors(&self.read(CALLBACKS)?)?;
         }
-        let kept_weights = self.files.contains_key(KEPT).then(|| self.read(KEPT)).transpose()?;
+        let kept_weights = self.files.contains_key(KEPT).then(|| KeptWeights::OnDisk(self.take(KEPT).into()));
         let files = TensorFiles::new(self.take(WEIGHTS), self.take(OPTIMIZER))?;
         Ok(Saved { config, listing, driver, logs, kept_weights, checkpoint: Checkpoint::new(state, files) })
     }

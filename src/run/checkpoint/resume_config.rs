@@ -10,7 +10,7 @@ use crate::data::{Manifest, Pinned};
 use crate::optim::Recipe;
 use crate::plan::{Plan, Settings};
 use crate::state::cannot_resume;
-use crate::{Precision, Result};
+use crate::{Precision, Result, WireFormat};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(in crate::run) struct ResumeConfig {
@@ -26,6 +26,8 @@ pub(in crate::run) struct ResumeConfig {
     threads_per_worker: Option<usize>,
     #[serde(default)]
     precision: Precision,
+    #[serde(default)]
+    wire: WireFormat,
     lr: Option<f64>,
     optimizer: String,
     /// The `--lr` and `--shuffle-buffer` of each later phase.
@@ -65,6 +67,7 @@ impl ResumeConfig {
             micro_batches,
             threads_per_worker: threads_per_worker.or(micro_batches.map(|_| 1)),
             precision: plan.settings.precision,
+            wire: plan.settings.wire.unwrap_or_default(),
             lr,
             optimizer: recipe.describe(),
             later: later.map(|settings| (settings.lr, settings.shuffle_buffer)).collect(),
@@ -87,6 +90,7 @@ impl ResumeConfig {
         for (settings, (lr, buffer)) in phases.zip(saved.chain(std::iter::repeat((None, None)))) {
             settings.lr = settings.lr.or(lr);
             settings.shuffle_buffer = settings.shuffle_buffer.or(buffer);
+            settings.wire = settings.wire.or(Some(self.wire));
             settings.micro_batches = settings.micro_batches.or(self.micro_batches);
             settings.threads_per_worker = settings.threads_per_worker.or(self.threads_per_worker);
         }
@@ -144,11 +148,13 @@ impl ResumeConfig {
         let before = describe(self);
         let after = describe(now);
         let precisions = [self, now].map(|config| format!("{:?}", config.precision).to_lowercase());
+        let wires = [self, now].map(|config| format!("{:?}", config.wire).to_lowercase());
         let own = self.own.iter().filter_map(|(name, before)| Some((&name[..], before, now.own.get(name)?)));
         let changed = own
             .chain([
                 ("the optimizer", &before, &after),
                 ("--precision", &precisions[0], &precisions[1]),
+                ("--wire", &wires[0], &wires[1]),
                 ("the way to read the data", &self.rules, &now.rules),
             ])
             .filter(|(_, before, after)| before != after);

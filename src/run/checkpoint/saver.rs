@@ -5,7 +5,6 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 
-use bytes::Bytes;
 use crossbeam_channel::{Receiver, Sender, bounded};
 
 use super::format::{CALLBACKS, Checksums, FORMAT, INDEX, Index, KEPT, OPTIMIZER, WEIGHTS};
@@ -16,6 +15,7 @@ use super::store::{Content, Store};
 use crate::cluster::Supervisor;
 use crate::cluster::launched::Notice;
 use crate::data::Manifest;
+use crate::nn::KeptWeights;
 use crate::run::directory::LogChecksums;
 use crate::state::{DataflowState, DriverState, Snapshot};
 use crate::{Error, Result};
@@ -27,7 +27,7 @@ pub(in crate::run) struct SaveJob {
     pub(in crate::run) config: ResumeConfig,
     pub(in crate::run) manifest: Arc<Manifest>,
     pub(in crate::run) driver: DriverState,
-    pub(in crate::run) kept_weights: Option<Bytes>,
+    pub(in crate::run) kept_weights: Option<KeptWeights>,
     pub(in crate::run) logs: LogChecksums,
     /// These files must be on the disk before the checkpoint is.
     pub(in crate::run) unsynced: Vec<PathBuf>,
@@ -162,7 +162,8 @@ impl Writer {
         let encoded = serde_json::to_vec(&index).map_err(io::Error::from)?;
         let mut files = vec![(INDEX, Content::Pieces(vec![encoded.into()]))];
         files.extend([WEIGHTS, OPTIMIZER].into_iter().zip(tensors));
-        files.extend(kept_weights.map(|kept| (KEPT, Content::Pieces(vec![kept]))));
+        let kept = kept_weights.as_ref().map(KeptWeights::pieces).transpose()?;
+        files.extend(kept.map(|pieces| (KEPT, Content::Pieces(pieces))));
         files.extend(index.driver.encode_tensors()?.map(|pieces| (CALLBACKS, Content::Pieces(pieces))));
 
         let mut newest = self.newest.lock().unwrap();

@@ -6,12 +6,12 @@ use std::io::{self, Write};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use bytes::Bytes;
 use serde::Deserialize;
 
 use super::format::{
     CHECKSUMS, Checksums, INDEX, LISTING, OpenCheckpoint, Saved, folder_name, is_damage, read_checksums,
 };
+use crate::nn::Piece;
 use crate::run::directory::{
     CHECKPOINTS, Checksum, Hasher, LISTINGS, LogChecksums, MODEL, RunDirectory, numbered,
 };
@@ -25,7 +25,7 @@ const BEST: &str = "best";
 
 /// What goes into one file of a checkpoint.
 pub(super) enum Content {
-    Pieces(Vec<Bytes>),
+    Pieces(Vec<Piece>),
     /// The file with this hash in the checkpoint that is being replaced.
     Unchanged(String),
 }
@@ -227,8 +227,9 @@ fn write_file(path: &Path, content: Content, earlier: &Path) -> io::Result<Strin
             let mut file = File::create(path)?;
             let mut hasher = Hasher::default();
             for piece in pieces {
-                file.write_all(&piece)?;
-                hasher.add(&piece);
+                let bytes = piece.read()?;
+                file.write_all(&bytes)?;
+                hasher.add(&bytes);
             }
             file.sync_all().map(|()| hasher.checksum().xxh3)
         }

@@ -15,6 +15,20 @@ pub(super) fn topology_warnings(topology: Topology) -> Vec<String> {
     Vec::from_iter(topology.unused_hostfile.then(|| unused.to_owned()))
 }
 
+/// Returns a warning if `--shard-tables` has no effect, or loses the result.
+pub(super) fn sharding_warning(trainer: &Trainer, weights: &Weights, topology: Topology) -> Option<String> {
+    let warning = match weights.sharded_tables() {
+        None if trainer.settings().shard_tables => {
+            "--shard-tables changes nothing, since the model has no table made by Embedding::new"
+        }
+        Some(_) if trainer.out.is_none() && topology.processes > 1 => {
+            "no process has the sharded tables whole, so they are lost when the run ends; give --out"
+        }
+        _ => return None,
+    };
+    Some(warning.to_owned())
+}
+
 /// Checks that all processes have the same task, and that none has a setting which only process 0 uses
 /// while process 0 lacks it. All workers must call it.
 pub(super) fn processes_agree(trainer: &Trainer, purpose: &Purpose, group: &ProcessGroup) -> Result<()> {

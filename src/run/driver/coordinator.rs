@@ -11,11 +11,10 @@ use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-
 use super::following::FileFollower;
 use super::plans::{PhasePlans, resume_config};
 use super::worker_loop::{HeldOut, Status, WorkerCommand, WorkerLoop};
+use crate::nn::KeptWeights;
 use crate::operators::{Command, Event, PauseTrigger};
 use crate::plan::Plan;
 use crate::run::api::Intervals;
@@ -37,8 +36,8 @@ pub(super) struct Coordinator<'a, 'b> {
     callbacks: Vec<CallbackList>,
     saver: Option<Saver>,
     state: DriverState,
-    /// The weights that a callback wants the phase to end with, as a safetensors file.
-    kept_weights: Option<Bytes>,
+    /// The weights that a callback wants the phase to end with.
+    kept_weights: Option<KeptWeights>,
     files: FileFollower,
     next_evaluation: PauseTrigger,
     next_checkpoint: PauseTrigger,
@@ -65,7 +64,7 @@ impl<'a, 'b> Coordinator<'a, 'b> {
         recorder: &'a mut Recorder,
         callbacks: Vec<CallbackList>,
         saver: Option<Saver>,
-        resumed: Option<(DriverState, Option<Bytes>)>,
+        resumed: Option<(DriverState, Option<KeptWeights>)>,
     ) -> Self {
         let has_unsaved_changes = resumed.is_none();
         let (state, kept_weights) =
@@ -299,6 +298,10 @@ impl<'a, 'b> Coordinator<'a, 'b> {
             unsynced,
         };
         self.saver.as_mut().expect("only a run with a directory saves").save(job)?;
+        if self.workers.training.weights.sharded_tables().is_some() {
+            // The writer reads the tables where they are, so no step may change them meanwhile.
+            self.wait_for_checkpoint()?;
+        }
         self.can_revise = true;
         self.schedule_checkpoint();
         Ok(())
@@ -364,7 +367,9 @@ impl<'a, 'b> Coordinator<'a, 'b> {
             return Ok(());
         };
         self.recorder.say(&format!("going back to the weights after {}", counted(steps, "step")));
-        self.workers.command(WorkerCommand::LoadWeights(self.kept_weights.clone().unwrap_or_default()))
+        let kept =
+            self.kept_weights.as_ref().ok_or_else(|| Error::data("the checkpoint lacks its kept weights"))?;
+        self.workers.command(WorkerCommand::LoadWeights(kept.restore(&self.workers.training.weights)?))
     }
 
     /// Saves the model, and then makes the final evaluation. `first` is the state at which this start began.
@@ -404,6 +409,7 @@ impl<'a, 'b> Coordinator<'a, 'b> {
             key: self.workers.training.plan.key(),
             predictions: 0,
             kept_weights: &mut self.kept_weights,
+            out: self.workers.trainer.out.as_deref(),
             recorder: self.recorder,
         };
         self.callbacks[phase].call(hook, &mut run)

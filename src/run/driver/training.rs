@@ -3,7 +3,6 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use bytes::Bytes;
 use timely::worker::Worker;
 
 use super::claim::Claim;
@@ -15,6 +14,7 @@ use super::{checks, fitting, mixtures};
 use crate::cluster::launched::{Launch, Notice};
 use crate::cluster::{Topology, WorkerContext};
 use crate::device::CatchSignals;
+use crate::nn::KeptWeights;
 use crate::plan::Purpose;
 use crate::run::api::{Report, Trainer};
 use crate::run::checkpoint::Saver;
@@ -40,7 +40,7 @@ struct Shared {
 struct Prepared {
     claim: Option<Claim>,
     /// The checkpoint's driver state and kept weights.
-    resumed: Option<(DriverState, Option<Bytes>)>,
+    resumed: Option<(DriverState, Option<KeptWeights>)>,
     warnings: Vec<String>,
 }
 
@@ -129,6 +129,11 @@ impl Shared {
         checks::phases_fit_the_model(&self.trainer, &workers.plans, &callbacks, &workers.training.weights)?;
         let Prepared { claim, resumed, mut warnings } =
             self.prepared.lock().unwrap().take().expect("process 0 has prepared");
+        warnings.extend(checks::sharding_warning(
+            workers.trainer,
+            &workers.training.weights,
+            workers.context.group.topology,
+        ));
         let mut saver = None;
         let mut _crash_note = None;
         if let Some(claim) = claim {

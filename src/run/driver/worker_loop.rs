@@ -16,7 +16,7 @@ use super::plans::PhasePlans;
 use super::scoring::{score, score_sets};
 use crate::cluster::WorkerContext;
 use crate::data::{FileRecord, Fitted, Manifest};
-use crate::nn::Weights;
+use crate::nn::{Piece, Weights};
 use crate::operators::{Allreduce, Command, Control, Dataflow, Event, StateReader, build_dataflow};
 use crate::panics::catch;
 use crate::plan::{DataflowSpec, JoinTables, Plan, Purpose, Restore};
@@ -38,7 +38,7 @@ pub(super) enum WorkerCommand {
         data: HeldOut,
         steps: u64,
     },
-    /// Load this safetensors file. The phase's dataflow must have ended.
+    /// Load this safetensors file, which has no sharded table. The phase's dataflow must have ended.
     LoadWeights(Bytes),
     /// Go on with these files. The dataflow must have ended between two epochs.
     ChangeFiles {
@@ -173,12 +173,12 @@ impl<'a> WorkerLoop<'a> {
     }
 
     /// Gathers the averaged weights on worker 0, as the pieces of a safetensors file, if the phase has any.
-    pub(super) fn averages(&mut self) -> Result<Option<Vec<Bytes>>> {
+    pub(super) fn averages(&mut self) -> Result<Option<Vec<Piece>>> {
         if !self.has_averages() {
             return Ok(None);
         }
         self.context.group.broadcast(|| Ok(WorkerCommand::SaveAverages))?;
-        self.gather_averages().map(Some)
+        self.training.weights.encode_with(self.gather_averages()?).map(Some)
     }
 
     /// Steps Timely once if the dataflow is training, and adds what has happened to `events`.
@@ -246,9 +246,7 @@ impl<'a> WorkerLoop<'a> {
             WorkerCommand::SaveAverages => drop(self.gather_averages()?),
             WorkerCommand::Evaluate { data, steps } => self.evaluate(*data, *steps)?,
             WorkerCommand::LoadWeights(file) => {
-                self.context
-                    .group
-                    .once_per_process(|| self.training.weights.load_whole(file, Error::data))?;
+                self.context.group.once_per_process(|| self.training.weights.load_replicated(file))?;
             }
             WorkerCommand::ChangeFiles { records, next_id, opened } => {
                 let before = &self.training.plan.manifest;
@@ -308,16 +306,16 @@ impl<'a> WorkerLoop<'a> {
         if self.has_averages() {
             let averages = self.gather_averages()?;
             let group = self.context.group.clone();
-            let averages = group.broadcast(|| Ok(Bytes::from(averages.concat())))?;
             let weights = self.training.weights.clone();
+            let averages = group.broadcast(|| weights.encode_replicated(averages))?;
             // The broadcast has shown that all workers are done with the weights.
             let own = group.once_per_process(|| {
-                let own = Bytes::from(weights.encode()?.concat());
-                weights.load_whole(&averages, Error::data).map(|()| own)
+                let own = weights.encode_replicated(BTreeMap::new())?;
+                weights.load_replicated(&averages).map(|()| own)
             })?;
             drop(averages);
             evaluation.ema = Some(Box::new(self.score(data, steps)?));
-            group.local_barrier((), |_, _| weights.load_whole(&own, Error::data))?;
+            group.local_barrier((), |_, _| weights.load_replicated(&own))?;
         }
         self.evaluations.push(evaluation);
         self.training.control.exclude_time(started.elapsed());
@@ -347,21 +345,17 @@ impl<'a> WorkerLoop<'a> {
         self.trainer.phases[self.phase()].recipe.ema.is_some()
     }
 
-    /// Gives worker 0 the averaged weights as the pieces of a safetensors file, and the others nothing.
-    fn gather_averages(&self) -> Result<Vec<Bytes>> {
-        let gathered = self.context.group.gather(self.training.state.averages()?)?;
-        if gathered.is_empty() {
-            return Ok(Vec::new());
-        }
-        let mut slices = gathered.concat();
+    /// Gives worker 0 the pieces of each parameter's average, and the others nothing.
+    fn gather_averages(&self) -> Result<BTreeMap<String, Vec<Piece>>> {
+        let mut slices = self.context.group.gather(self.training.state.averages()?)?.concat();
         slices.sort_by_key(|slice| slice.offset);
         let mut averages = BTreeMap::<_, Vec<_>>::new();
         for slice in slices {
             averages
                 .entry(slice.parameter)
                 .or_default()
-                .extend(slice.entries.into_iter().map(|(_, bytes)| bytes));
+                .extend(slice.entries.into_iter().map(|(_, bytes)| Piece::Bytes(bytes)));
         }
-        self.training.weights.encode_with(averages)
+        Ok(averages)
     }
 }

@@ -4,7 +4,6 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use serde_json::{Value, json};
 
 use super::log::{Log, LogOpener};
@@ -14,7 +13,7 @@ use super::tensorboard::SummaryWriter;
 use super::time_split::TimeSplit;
 use crate::Result;
 use crate::data::FileRecord;
-use crate::nn::Weights;
+use crate::nn::{Piece, Weights};
 use crate::run::directory::{
     AVERAGES, EPOCHS, EVALUATIONS, FAILURE, FILES, LogChecksums, MODEL, RunDirectory, STEPS, UNFINISHED,
 };
@@ -184,15 +183,14 @@ impl Logs {
         self.tensorboard.add("own", steps.saturating_sub(1), [(name, value)], &[])
     }
 
-    pub(super) fn save_model(&mut self, weights: &Weights, averages: Option<Vec<Bytes>>) -> Result<()> {
+    pub(super) fn save_model(&mut self, weights: &Weights, averages: Option<Vec<Piece>>) -> Result<()> {
         self.samples.flush()?;
         let pieces = weights.encode()?;
         // An earlier result would be that of another model.
         results::retire(&self.directory)?;
         let _ = fs::remove_file(self.directory.join(AVERAGES)?);
         for (name, pieces) in [(MODEL, pieces)].into_iter().chain(averages.map(|pieces| (AVERAGES, pieces))) {
-            self.directory
-                .write(name, Synced::Now, |file| pieces.iter().try_for_each(|piece| file.write_all(piece)))?;
+            self.directory.write(name, Synced::Now, |file| Piece::write_all(&pieces, file))?;
         }
         let _ = fs::remove_file(self.directory.join(UNFINISHED)?);
         Ok(())

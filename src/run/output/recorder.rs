@@ -2,14 +2,12 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
-
 use super::display::Display;
 use super::logs::Logs;
 use super::results::write_result;
 use crate::Result;
 use crate::data::FileRecord;
-use crate::nn::Weights;
+use crate::nn::{Piece, Weights};
 use crate::plan::Plan;
 use crate::run::directory::MODEL;
 use crate::state::{Epoch, Evaluation, Step};
@@ -85,7 +83,7 @@ impl Recorder {
     pub(in crate::run) fn save_model(
         &mut self,
         weights: &Weights,
-        averages: Option<Vec<Bytes>>,
+        averages: Option<Vec<Piece>>,
     ) -> Result<()> {
         self.write(|logs| logs.save_model(weights, averages))
     }

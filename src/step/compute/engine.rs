@@ -54,7 +54,9 @@ impl Engine {
         Ok(Self(Arc::new(Resources {
             threads: ComputeThreads::new(context.clone(), intra_op_threads)?,
             activity: context.worker.activity("the model"),
+            id_prefetcher: context.weights.sharded_tables().map(|_| context.worker.executor("prefetch ids")),
             context,
+            incoming: updater.as_ref().and_then(|updater| updater.lock().unwrap().incoming.clone()),
             stages: updater.as_ref().map(|updater| updater.lock().unwrap().stages.clone()),
             updater,
             wanted_reports,
@@ -99,11 +101,29 @@ impl Engine {
     }
 }
 
+/// Asks for the rows of sharded tables that this step still lacks, and for those of the next step.
+fn prefetch_rows(resources: &Resources, input: &StepInput) {
+    let Some((tables, thread)) =
+        resources.context.weights.sharded_tables().zip(resources.id_prefetcher.as_ref())
+    else {
+        return;
+    };
+    tables.prefetch(&input.micro_batches.iter().map(|one| one.samples.clone()).collect::<Vec<_>>());
+    if let Some(next) = &input.next {
+        let prefetch = tables.prefetch_next(next.clone(), resources.updater.is_some());
+        thread.submit(move || {
+            prefetch();
+            Ok(())
+        });
+    }
+}
+
 fn run_step(resources: &Arc<Resources>, mut input: StepInput, replica: &mut Replica) -> Result<StepOutput> {
     let _span = span("step");
     let started = Instant::now();
     let first_scale = input.info.after.loss_scale;
     let mut retries = Retries::default();
+    prefetch_rows(resources, &input);
     let (mut outcome, last_round) = loop {
         if let Some(updater) = &resources.updater {
             updater.lock().unwrap().begin(&input.ranks)?;
@@ -124,6 +144,16 @@ fn run_step(resources: &Arc<Resources>, mut input: StepInput, replica: &mut Repl
         }
     };
     let group = &resources.context.group;
+    if let Some(tables) = resources.context.weights.sharded_tables() {
+        group.local_barrier((), |_, _| {
+            tables.end_step(resources.updater.is_some());
+            Ok(())
+        })?;
+    }
+    // Whatever follows but a step must see whole weights.
+    if input.next.is_none() || outcome.votes.pause || outcome.votes.interrupted {
+        resources.wait_for_weights()?;
+    }
     if group.rank > 0 {
         outcome.step.sample_ids = Vec::new();
         outcome.step.source_rows = Vec::new();

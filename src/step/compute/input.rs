@@ -10,6 +10,8 @@ pub(crate) struct StepInput {
     pub(crate) micro_batches: Vec<LocalMicroBatch>,
     /// The rank of the worker that has each of the step's micro-batches.
     pub(crate) ranks: Vec<usize>,
+    /// This worker's micro-batches of the next step, if that is sure to follow unless a worker votes to pause.
+    pub(crate) next: Option<Vec<Samples>>,
     /// Gives this worker's votes. It is called when the backward passes are over, so that a signal during them counts.
     pub(crate) vote: Arc<dyn Fn() -> Votes + Send + Sync>,
 }

@@ -15,14 +15,14 @@ use super::input::{LocalMicroBatch, StepInput};
 use super::requests::{Reply, Request, reply_to};
 use super::threads::ComputeThreads;
 use crate::audit::Ledger;
-use crate::cluster::{Activity, HostTensor};
+use crate::cluster::{Activity, Executor, HostTensor};
 use crate::data::Manifest;
 use crate::nn::micro_batch::Reported;
 use crate::nn::{Counts, Gradient, MicroBatch, Outcome, Peers, Position, Replica, SumTag};
 use crate::panics::catch;
 use crate::plan::Purpose;
 use crate::step::context::StepContext;
-use crate::step::reduce::{GradientStages, Updater};
+use crate::step::reduce::{GradientStages, IncomingWeights, Updater};
 use crate::step::summary::{StepInfo, Summary, Votes};
 use crate::{Error, Result};
 
@@ -35,6 +35,9 @@ pub(super) struct Resources {
     pub(super) threads: Arc<ComputeThreads>,
     pub(super) updater: Option<Arc<Mutex<Updater>>>,
     pub(super) stages: Option<Arc<GradientStages>>,
+    pub(super) incoming: Option<Arc<IncomingWeights>>,
+    /// The thread that works out the next step's ids, if the tables are sharded.
+    pub(super) id_prefetcher: Option<Executor>,
     pub(super) wanted_reports: BTreeSet<String>,
     /// The reports of the attempt that is running.
     pub(super) reports: Mutex<Reports>,
@@ -46,6 +49,13 @@ pub(super) struct Resources {
     pub(super) ledger: Ledger,
     /// The activity is busy while the model runs, but not while it waits for a global sum.
     pub(super) activity: Arc<Activity>,
+}
+
+impl Resources {
+    /// Waits for all weights of the last update.
+    pub(super) fn wait_for_weights(&self) -> Result<()> {
+        self.incoming.as_ref().map_or(Ok(()), |incoming| incoming.wait_for_all(&self.context.group))
+    }
 }
 
 /// What a worker brings to a round.
@@ -166,9 +176,14 @@ impl Attempt {
         let batch = MicroBatch::new(samples, position, peers);
         let mut scalars = Vec::new();
         let outcome = match (updater, purpose) {
-            (Some(updater), _) => self.train(replica, &batch, &mut scalars, |parameter, gradient| {
-                updater.lock().unwrap().add(index, parameter, gradient)
-            }),
+            (Some(updater), _) => {
+                let deliver = |parameter, gradient| updater.lock().unwrap().add(index, parameter, gradient);
+                let mut train = || self.train(replica, &batch, &mut scalars, deliver);
+                match &self.resources.incoming {
+                    Some(incoming) => incoming.during(&context.group, activity, train),
+                    None => train(),
+                }
+            }
             (None, Purpose::Predict { keys }) => replica.apply(&batch, Some(keys)),
             (None, _) => replica.apply(&batch, None),
         }?;
@@ -254,6 +269,10 @@ impl Attempt {
                 .run_on_spare(move |replica| running.run_unstarted(replica), move || after.schedule_next());
             return Ok(());
         }
+        if queues.waiting.is_empty() {
+            // This round may be the last, after which the peers send newer weights.
+            self.resources.wait_for_weights()?;
+        }
         while queues.ready.is_empty() {
             let messages = self
                 .resources
@@ -337,6 +356,13 @@ impl Peers for OtherMicroBatches {
 
     fn gather(&self, tag: SumTag, part: &Tensor) -> Result<Tensor> {
         self.request_tensor(Request::Gather(tag, HostTensor::copy_of(part)?))
+    }
+
+    fn time_wait(&self, wait: &mut dyn FnMut()) {
+        let Resources { context, activity, .. } = &*self.attempt.resources;
+        activity.end();
+        context.group.time_wait(wait);
+        activity.begin();
     }
 
     fn is_alone(&self) -> bool {

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use bytes::Bytes;
+
 use crate::cluster::ProcessGroup;
-use crate::nn::Weights;
-use crate::optim::Assignment;
+use crate::nn::{ShardedTables, Weights};
+use crate::optim::{Assignment, RESIDUAL};
 use crate::plan::{DataflowSpec, Restore};
 use crate::state::{Checkpoint, StateSlice, cannot_resume};
 use crate::{Error, Result};
@@ -63,15 +65,16 @@ impl<'a> InitialState<'a> {
     /// Returns the state of each of this worker's slices of a parameter, which must be in order.
     ///
     /// All workers must call it for the same parameters in the same order, since a checkpoint is broadcast.
+    /// A sharded table's part of that comes [later](Self::scatter).
     pub(super) fn states(&self, parameter: usize, slices: &[Range<usize>]) -> Result<Vec<Entries>> {
         let name = &self.weights.parameters()[parameter].name[..];
         let entries = self.assignment.state(parameter);
         let mut states = vec![Entries::new(); slices.len()];
+        let is_replicated = parameter < self.weights.replicated_parameters().len();
         for (at, (entry, initial)) in entries.into_iter().enumerate() {
             let mut values: Vec<_> =
                 slices.iter().map(|slice| filled(initial, slice.len())).collect::<Result<_>>()?;
-            // A parameter that was frozen or unused until now starts with fresh state.
-            if let Some(checkpoint) = self.checkpoint.filter(|_| self.counts[parameter] > 0) {
+            if let Some(checkpoint) = self.checkpoint_of(parameter).filter(|_| is_replicated) {
                 self.load(checkpoint, parameter, entry, slices, &mut values)?;
             }
             for ((slice, mut values), state) in slices.iter().zip(values).zip(&mut states) {
@@ -84,6 +87,45 @@ impl<'a> InitialState<'a> {
         Ok(states)
     }
 
+    /// Sends each worker its rows of the sharded tables' state in the checkpoint. All must call it, once they serve that state.
+    pub(super) fn scatter(&self, tables: &ShardedTables) -> Result<()> {
+        self.group.gather(())?;
+        let scatter = || {
+            for table in self.weights.dense_parameters().len()..self.weights.parameters().len() {
+                let Some(checkpoint) = self.checkpoint_of(table) else { continue };
+                for (at, (entry, _)) in self.assignment.state(table).into_iter().enumerate() {
+                    for place in tables.places(table, Some(at)) {
+                        let bytes = self.read(checkpoint, table, entry, place.floats.clone())?;
+                        tables.write(place, bytemuck::pod_collect_to_vec(&bytes))?;
+                    }
+                }
+            }
+            Ok(())
+        };
+        self.group.broadcast(scatter).map(drop)
+    }
+
+    /// A parameter that was frozen or unused until now starts with fresh state.
+    fn checkpoint_of(&self, parameter: usize) -> Option<&Checkpoint> {
+        self.checkpoint.filter(|_| self.counts[parameter] > 0)
+    }
+
+    fn read(
+        &self,
+        checkpoint: &Checkpoint,
+        parameter: usize,
+        entry: &str,
+        floats: Range<usize>,
+    ) -> Result<Bytes> {
+        let name = &self.weights.parameters()[parameter].name;
+        match checkpoint.files().optimizer_state(name, entry, floats.clone())? {
+            Some(bytes) => Ok(bytes),
+            // A run that has not rounded its updates has nothing to carry forward.
+            None if entry == RESIDUAL => Ok(vec![0; 4 * floats.len()].into()),
+            None => Err(cannot_resume(format!("the checkpoint's optimizer kept no {entry:?} for {name:?}"))),
+        }
+    }
+
     fn load(
         &self,
         checkpoint: &Checkpoint,
@@ -92,21 +134,22 @@ impl<'a> InitialState<'a> {
         slices: &[Range<usize>],
         values: &mut [Vec<f32>],
     ) -> Result<()> {
-        let about = &self.weights.parameters()[parameter];
-        let name = &about.name;
-        let missing = || cannot_resume(format!("the checkpoint's optimizer kept no {entry:?} for {name:?}"));
-        let read = |floats| checkpoint.files().optimizer_state(name, entry, floats)?.ok_or_else(missing);
-        self.group.broadcast_in_pieces(about.range.len(), read, |piece, bytes| {
-            let first = slices.partition_point(|slice| slice.end <= piece.start);
-            let overlapping = slices.iter().zip(&mut *values).skip(first);
-            for (slice, values) in overlapping.take_while(|(slice, _)| slice.start < piece.end) {
-                let start = slice.start.max(piece.start);
-                let len = slice.end.min(piece.end) - start;
-                bytemuck::cast_slice_mut(&mut values[start - slice.start..][..len])
-                    .copy_from_slice(&bytes[4 * (start - piece.start)..][..4 * len]);
-            }
-            Ok(())
-        })
+        let read = |floats| self.read(checkpoint, parameter, entry, floats);
+        self.group.broadcast_in_pieces(
+            self.weights.parameters()[parameter].range.len(),
+            read,
+            |piece, bytes| {
+                let first = slices.partition_point(|slice| slice.end <= piece.start);
+                let overlapping = slices.iter().zip(&mut *values).skip(first);
+                for (slice, values) in overlapping.take_while(|(slice, _)| slice.start < piece.end) {
+                    let start = slice.start.max(piece.start);
+                    let len = slice.end.min(piece.end) - start;
+                    bytemuck::cast_slice_mut(&mut values[start - slice.start..][..len])
+                        .copy_from_slice(&bytes[4 * (start - piece.start)..][..4 * len]);
+                }
+                Ok(())
+            },
+        )
     }
 }
 

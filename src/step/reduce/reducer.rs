@@ -33,7 +33,7 @@ pub(super) trait Reducer: Send {
     /// not finite is an error, and never reaches a weight.
     fn update(&mut self, rules: &[Option<UpdateRule>]) -> Result<()>;
 
-    /// Returns when this worker's replicas have all new weights.
+    /// Returns when this worker's replicas have all new weights, but for any that are [incoming](super::IncomingWeights).
     fn finish(&mut self) -> Result<()>;
 
     /// Returns a copy of this worker's optimizer state.

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use tch::Device;
 
 use super::gpu::GpuReducer;
-use super::host::HostReducer;
+use super::host::{HostReducer, IncomingWeights};
 use super::initial_state::InitialState;
 use super::reducer::{Reducer, SliceState, UpdateRule};
+use super::split::SplitReducer;
 use super::stages::GradientStages;
 use crate::cluster::{Activity, CommThread, ProcessGroup};
 use crate::data::Manifest;
@@ -19,7 +20,7 @@ use crate::state::{LossScale, StateDestination, StateSlice};
 use crate::step::context::StepContext;
 use crate::step::summary::{Outcome, Summary};
 use crate::timeline::span;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, WireFormat};
 
 pub(in crate::step) enum Verdict {
     Done(Box<Outcome>),
@@ -33,6 +34,8 @@ pub(crate) struct Updater {
     reducer: Box<dyn Reducer>,
     pub(crate) comm: Option<Arc<CommThread>>,
     pub(in crate::step) stages: Arc<GradientStages>,
+    /// This is set if a step may end before the weights of other processes have come.
+    pub(in crate::step) incoming: Option<Arc<IncomingWeights>>,
     group: Arc<ProcessGroup>,
     recipe: Recipe,
     assignment: Assignment,
@@ -58,7 +61,11 @@ impl Updater {
             let norms = recipe.log_norms.map(|steps| ("--log-norms".to_owned(), steps.to_string()));
             [("the optimizer".to_owned(), recipe.describe())].into_iter().chain(norms).collect()
         })?;
-        let assignment = recipe.assign(weights)?;
+        let mut assignment = recipe.assign(weights)?;
+        let first_table = weights.dense_parameters().len();
+        if context.wire == WireFormat::Bf16 {
+            assignment.keep_residuals(first_table);
+        }
         if worker.group.rank == 0 && spec.plan.settings.lr.is_some() && assignment.logged_group > 0 {
             worker.warnings.raise("--lr changes nothing, since no parameter uses the main optimizer; use Recipe::unfreeze in place of a group".to_owned());
         }
@@ -75,12 +82,24 @@ impl Updater {
             }
             _ => None,
         };
-        let reducer: Box<dyn Reducer> = match weights.on_device(context.placement)? {
-            Some(on_device) => Box::new(GpuReducer::new(context, on_device, &initial, comm.clone())?),
-            None => Box::new(HostReducer::new(context, &initial)?),
+        let on_device = weights.on_device(context.placement)?;
+        let on_gpu =
+            on_device.map(|copy| GpuReducer::new(context, copy, &initial, comm.clone())).transpose()?;
+        let mut incoming = None;
+        let reducer: Box<dyn Reducer> = match on_gpu {
+            Some(dense) if weights.sharded_tables().is_some() => {
+                Box::new(SplitReducer { dense, tables: HostReducer::new(context, &initial)?, first_table })
+            }
+            Some(reducer) => Box::new(reducer),
+            None => {
+                let reducer = HostReducer::new(context, &initial)?;
+                incoming = (worker.group.topology.processes > 1).then(|| reducer.incoming.clone());
+                Box::new(reducer)
+            }
         };
         Ok(Self {
             reducer,
+            incoming,
             comm,
             counts: initial.counts,
             stages: Arc::new(GradientStages::new(

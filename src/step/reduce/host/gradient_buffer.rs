@@ -5,7 +5,9 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, RwLock, RwLockReadGuard};
 
-use super::tree::{PartialSum, TileSums};
+use super::bf16::Packed;
+use super::tree::{Addend, Addends, PartialSum, TileSums};
+use crate::WireFormat;
 use crate::cluster::{MessageWriter, Tag, Topology};
 use crate::nn::Weights;
 use crate::optim::Assignment;
@@ -30,7 +32,7 @@ pub(super) struct GradientBuffer {
     /// The worker that owns each shard.
     pub(super) owners: Vec<usize>,
     /// The shards that each parameter lies in. A table lies in none.
-    shards: Vec<Vec<usize>>,
+    pub(super) shards: Vec<Vec<usize>>,
     workers: usize,
     published: RwLock<Published>,
 }
@@ -38,6 +40,8 @@ pub(super) struct GradientBuffer {
 pub(super) struct Published {
     /// Each parameter's gradients.
     pub(super) parts: Vec<PartialSums>,
+    /// The format to which they are rounded as they are summed.
+    pub(super) wire: WireFormat,
     /// For each parameter, how many workers have published it.
     workers: Vec<usize>,
     /// For each shard, how many of its parameters all workers have published.
@@ -45,18 +49,24 @@ pub(super) struct Published {
 }
 
 impl GradientBuffer {
-    pub(super) fn new(weights: &Weights, assignment: &Assignment, topology: Topology) -> Self {
+    /// Only the first `dense` parameters lie in shards.
+    pub(super) fn new(
+        weights: &Weights,
+        dense: usize,
+        assignment: &Assignment,
+        topology: Topology,
+        wire: WireFormat,
+    ) -> Self {
         let workers = topology.workers;
         let world_size = workers * topology.processes;
         let flat = weights.flat();
         let parameters = weights.parameters();
-        let is_whole = |at: usize| parameters[at].table.is_none() && assignment.is_whole(at);
+        let is_whole = |at: usize| at < dense && assignment.is_whole(at);
         let mut segments = Vec::new();
         let mut shards = vec![Vec::new(); parameters.len()];
         for (shard, edges) in (0..flat.shards()).map(|shard| (shard, flat.range(shard))) {
-            let dense =
-                parameters.iter().enumerate().filter(|(at, about)| about.table.is_none() && !is_whole(*at));
-            let within = dense.filter_map(|(parameter, about)| {
+            let sliced = parameters[..dense].iter().enumerate().filter(|(at, _)| !is_whole(*at));
+            let within = sliced.filter_map(|(parameter, about)| {
                 let start = about.range.start.max(edges.start);
                 let end = about.range.end.min(edges.end);
                 let from = |origin: usize| start - origin..end - origin;
@@ -83,6 +93,7 @@ impl GradientBuffer {
         }
         let published = Published {
             parts: vec![PartialSums::new(); parameters.len()],
+            wire,
             workers: vec![0; parameters.len()],
             complete: vec![0; segments.len()],
         };
@@ -95,7 +106,7 @@ impl GradientBuffer {
         parameter: usize,
         own: impl Iterator<Item = (usize, PartialSum)>,
     ) -> Vec<usize> {
-        let Published { parts, workers, complete } = &mut *self.published.write().unwrap();
+        let Published { parts, workers, complete, .. } = &mut *self.published.write().unwrap();
         parts[parameter].extend(own.map(|(first, part)| (first, Arc::new(part))));
         workers[parameter] += 1;
         if workers[parameter] < self.workers {
@@ -105,7 +116,6 @@ impl GradientBuffer {
         self.shards[parameter].iter().for_each(|&shard| complete[shard] += 1);
         self.shards[parameter]
             .iter()
-            .rev()
             .copied()
             .filter(|&shard| complete[shard] == self.segments[shard].len())
             .collect()
@@ -116,7 +126,7 @@ impl GradientBuffer {
     }
 
     pub(super) fn clear(&self) {
-        let Published { parts, workers, complete } = &mut *self.published.write().unwrap();
+        let Published { parts, workers, complete, .. } = &mut *self.published.write().unwrap();
         parts.iter_mut().for_each(Vec::clear);
         workers.fill(0);
         complete.fill(0);
@@ -134,39 +144,80 @@ impl GradientBuffer {
         let published = self.published();
         let parts: Vec<_> =
             self.segments[shard].iter().map(|segment| published.parts[segment.parameter].clone()).collect();
+        let wire = published.wire;
         parts.iter().any(|parts| !parts.is_empty()).then_some(move |writer: &mut MessageWriter| {
-            let mut sums = std::mem::take(&mut writer.scratch);
+            let segments = buffer.segments[shard].iter().zip(&parts);
+            let addends: Vec<Vec<_>> =
+                segments.map(|(segment, parts)| segment.addends(parts, wire).collect()).collect();
             let mut metadata = Metadata::new();
-            // A slice is either a tensor's own memory, or a range of the sums.
-            let mut sources = Vec::new();
-            sums.clear();
-            for (at, (segment, parts)) in buffer.segments[shard].iter().zip(&parts).enumerate() {
-                let addends: Vec<_> = segment.addends(parts).collect();
-                let len = segment.in_shard.len();
+            let mut subtrees = Vec::new();
+            for (at, addends) in addends.iter().enumerate() {
                 for addends in addends.chunk_by(|left, right| roots[left.0] == roots[right.0]) {
                     metadata.push((at, addends[0].0));
-                    if let [(_, only)] = addends {
-                        sources.push(Ok(*only));
-                        continue;
-                    }
-                    sources.push(Err(sums.len()..sums.len() + len));
-                    let mut tiles = TileSums::of(addends);
-                    while let Some(tile) = tiles.next_tile() {
-                        sums.extend_from_slice(tile);
-                    }
+                    subtrees.push(addends);
                 }
             }
-            let slices: Vec<_> =
-                sources.into_iter().map(|source| source.unwrap_or_else(|summed| &sums[summed])).collect();
-            let sent = writer.send(tag, &metadata, &slices);
-            writer.scratch = sums;
-            sent
+            match wire {
+                WireFormat::F32 => send_exact(writer, tag, &metadata, &subtrees),
+                WireFormat::Bf16 => send_rounded(writer, tag, &metadata, &subtrees),
+            }
         })
     }
 }
 
+fn send_exact(
+    writer: &mut MessageWriter,
+    tag: Tag,
+    metadata: &Metadata,
+    subtrees: &[&Addends],
+) -> io::Result<()> {
+    let mut sums = std::mem::take(&mut writer.scratch);
+    // A slice is either a tensor's own memory, or a range of the sums.
+    let mut sources = Vec::new();
+    sums.clear();
+    for addends in subtrees {
+        if let [(_, Addend::Exact(only))] = addends {
+            sources.push(Ok(*only));
+            continue;
+        }
+        let start = sums.len();
+        TileSums::of(addends).for_each(|tile| sums.extend_from_slice(tile));
+        sources.push(Err(start..sums.len()));
+    }
+    let slices: Vec<_> =
+        sources.into_iter().map(|source| source.unwrap_or_else(|summed| &sums[summed])).collect();
+    let sent = writer.send(tag, metadata, &slices);
+    writer.scratch = sums;
+    sent
+}
+
+fn send_rounded(
+    writer: &mut MessageWriter,
+    tag: Tag,
+    metadata: &Metadata,
+    subtrees: &[&Addends],
+) -> io::Result<()> {
+    let mut sums = Packed::reusing(std::mem::take(&mut writer.scratch));
+    for addends in subtrees {
+        match addends {
+            [(_, Addend::ToRound(only))] => sums.extend(only),
+            _ => TileSums::of(addends).for_each(|tile| sums.extend(tile)),
+        }
+    }
+    let floats = sums.into_floats();
+    let sent = writer.send(tag, metadata, &[&floats]);
+    writer.scratch = floats;
+    sent
+}
+
 impl Segment {
-    pub(super) fn addends<'a>(&self, parts: &'a PartialSums) -> impl Iterator<Item = (usize, &'a [f32])> {
-        parts.iter().map(|(first, part)| (*first, &part.floats()[self.in_parameter.clone()]))
+    pub(super) fn addends<'a>(
+        &self,
+        parts: &'a PartialSums,
+        wire: WireFormat,
+    ) -> impl Iterator<Item = (usize, Addend<'a>)> {
+        parts
+            .iter()
+            .map(move |(first, part)| (*first, Addend::own(&part.floats()[self.in_parameter.clone()], wire)))
     }
 }

@@ -6,17 +6,22 @@
 //! 1. During the backward pass, each worker publishes each gradient in its process's gradient buffer.
 //!    A shard that all of them have published leaves for its owner, if that is in another process.
 //! 2. When every backward pass is over, a worker sums and updates each of its shards in its process's
-//!    one copy of the weights. It sends the shard to each other process, which receives it in place.
-//! 3. The step is over in a process when its workers have passed a barrier and all other shards have arrived.
+//!    one copy of the weights. It sends them to each other process in the order that the model reads them.
+//! 3. The step is over in a process when its workers have passed a barrier. The other shards are received in
+//!    place meanwhile, and the next forward pass waits for each as it gets there.
 //!
-//! A parameter that its optimizer or a stage needs whole is a shard of its own. Its new weights enter the buffer at that barrier.
+//! A parameter that its optimizer or a stage needs whole is a shard of its own.
 
+mod bf16;
 mod gradient_buffer;
+mod incoming;
 mod reducer;
+mod row_lists;
 mod shard;
 mod squares;
 mod tables;
 mod tiles;
 mod tree;
 
+pub(in crate::step) use incoming::IncomingWeights;
 pub(super) use reducer::HostReducer;

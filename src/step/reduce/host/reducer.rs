@@ -1,13 +1,16 @@
 //! The steps of the reduce-scatter, the update and the all-gather on one worker.
 
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use super::gradient_buffer::GradientBuffer;
+use super::incoming::{Changes, IncomingWeights};
+use super::row_lists::{self, RowLists};
 use super::shard::Shard;
 use super::squares::SumOfSquares;
-use super::tables::{self, Tables};
+use super::tables::Tables;
 use super::tree::{self, OpenSum, PartialSum, Subtrees};
-use crate::Result;
 use crate::cluster::{MessageKind, ProcessGroup, Tag};
 use crate::device::{Floats, try_for_each_in_parallel};
 use crate::nn::{Gradient, Weights};
@@ -17,12 +20,16 @@ use crate::step::context::StepContext;
 use crate::step::reduce::initial_state::InitialState;
 use crate::step::reduce::reducer::{Reducer, SliceState, UpdateRule};
 use crate::step::reduce::stages::StageCall;
+use crate::{Result, WireFormat};
 
 pub(in crate::step::reduce) struct HostReducer {
     group: Arc<ProcessGroup>,
     weights: Weights,
+    wire: WireFormat,
     gradients: Arc<GradientBuffer>,
-    /// This worker's shards. The last comes first, since the backward pass sends them in that order.
+    pub(in crate::step::reduce) incoming: Arc<IncomingWeights>,
+    /// This worker's shards, in the order that the model reads them if other processes wait for them. Otherwise the
+    /// last comes first, which leaves the first layer in the cache.
     shards: Vec<Shard>,
     tables: Tables,
     /// The number of attempts at a step so far, which tells their messages apart.
@@ -35,34 +42,44 @@ pub(in crate::step::reduce) struct HostReducer {
     roots: Arc<[usize]>,
     /// For each parameter, whether this step has changed it.
     updated: Vec<bool>,
-    /// The new weights of the parameters that this worker has updated whole, by parameter.
-    new_weights: Vec<(usize, Arc<Floats>)>,
+}
+
+/// What a shard's update has for the other processes.
+struct NewWeights {
+    changes: Changes,
+    /// Without these, the weights go straight from the flat buffer.
+    floats: Option<Vec<f32>>,
 }
 
 impl HostReducer {
+    /// For a worker on a GPU, it takes only the tables.
     pub(in crate::step::reduce) fn new(context: &StepContext, initial: &InitialState) -> Result<Self> {
-        let StepContext { worker, group, weights, .. } = context;
-        let gradients = worker.group.once_per_process(|| {
-            Ok(Arc::new(GradientBuffer::new(weights, initial.assignment, group.topology)))
+        let StepContext { worker, group, weights, wire, placement, .. } = context;
+        let dense = if placement.device.is_cuda() { 0 } else { weights.dense_parameters().len() };
+        let (gradients, incoming) = worker.group.once_per_process(|| {
+            let gradients =
+                Arc::new(GradientBuffer::new(weights, dense, initial.assignment, group.topology, *wire));
+            Ok((gradients.clone(), IncomingWeights::start(group, weights, gradients, *wire)))
         })?;
-        group.receive_weights_in_place(weights.flat());
         let own =
             (0..gradients.owners.len()).filter(|&shard| gradients.owners[shard] == group.rank).collect();
-        let dense = weights.parameters().iter().filter(|parameter| parameter.table.is_none()).count();
-        let mut shards = Shard::all(own, &gradients.segments, dense, initial)?;
-        shards.reverse();
+        let mut shards = Shard::all(own, &gradients.segments, dense, weights.flat().shards(), initial)?;
+        if group.topology.processes == 1 {
+            shards.reverse();
+        }
         Ok(Self {
             group: group.clone(),
             weights: weights.clone(),
+            wire: *wire,
             shards,
             gradients,
+            incoming,
             tables: Tables::new(weights, group.rank, initial)?,
             attempt: 0,
             micro_batches: 0,
             subtrees: weights.parameters().iter().map(|_| Subtrees::default()).collect(),
             roots: Arc::default(),
             updated: vec![false; weights.parameters().len()],
-            new_weights: Vec::new(),
         })
     }
 
@@ -101,15 +118,50 @@ impl HostReducer {
         self.tables.parameters().any(|table| self.updated[table])
     }
 
-    /// Runs `work` on each own shard as its gradients arrive, with as many at once as there are threads.
-    fn each_shard(&self, shards: &mut [Shard], work: impl Fn(&mut Shard) -> Result<()> + Sync) -> Result<()> {
-        let at_once =
-            if self.group.topology.processes == 1 { usize::MAX } else { tch::get_num_threads() as usize };
-        for shards in shards.chunks_mut(at_once) {
-            shards.iter_mut().try_for_each(|shard| self.receive_gradients(shard))?;
-            try_for_each_in_parallel(shards.iter_mut().collect(), |shard| catch(|| work(shard)))?;
+    /// Runs `work` on each own shard as its gradients arrive, with as many at once as there are threads. The results
+    /// go to `then` in the order of the shards, so that no later layer's weights get ahead of the first's.
+    fn each_shard<T: Send>(
+        &self,
+        shards: &mut [Shard],
+        work: impl Fn(&mut Shard) -> Result<T> + Sync,
+        mut then: impl FnMut(T),
+    ) -> Result<()> {
+        let mut waiting: VecDeque<_> = shards.iter_mut().enumerate().collect();
+        let results = Mutex::new(BTreeMap::new());
+        let mut taken = 0;
+        while !waiting.is_empty() {
+            let mut turn: Vec<_> = waiting.drain(self.next_turn(&waiting)).collect();
+            turn.iter_mut().try_for_each(|(_, shard)| self.receive_gradients(shard))?;
+            try_for_each_in_parallel(turn, |(at, shard)| {
+                let result = catch(|| work(shard))?;
+                results.lock().unwrap().insert(at, result);
+                Ok(())
+            })?;
+            while let Some(result) = results.lock().unwrap().remove(&taken) {
+                taken += 1;
+                then(result);
+            }
         }
         Ok(())
+    }
+
+    /// Chooses the first shards whose gradients are here, or else the one whose gradient is likely to come next.
+    /// A whole parameter has a turn to itself, so it has all threads whoever owns it.
+    fn next_turn(&self, waiting: &VecDeque<(usize, &mut Shard)>) -> Range<usize> {
+        let is_ready = |shard: &Shard| {
+            let tag = self.tag(MessageKind::Gradient, shard.index);
+            shard.senders.iter().all(|&sender| self.group.has_arrived(sender, tag))
+        };
+        let first = waiting.iter().position(|(_, shard)| is_ready(shard)).unwrap_or_else(|| {
+            let read = |(_, shard): &(usize, &mut Shard)| self.incoming.first_read(shard.index);
+            let last_layer = waiting.back().map(read);
+            waiting.iter().position(|shard| Some(read(shard)) == last_layer).unwrap_or(0)
+        });
+        let most =
+            if self.group.topology.processes == 1 { usize::MAX } else { tch::get_num_threads() as usize };
+        let together =
+            waiting.range(first..).take(most).take_while(|(_, shard)| !shard.is_whole && is_ready(shard));
+        first..first + together.count().max(1)
     }
 
     fn receive_gradients(&self, shard: &mut Shard) -> Result<()> {
@@ -120,55 +172,73 @@ impl HostReducer {
         Ok(())
     }
 
-    /// Returns the parameter that is all of a shard, if it is one that must be updated whole.
-    fn whole_parameter(&self, shard: usize) -> Option<usize> {
-        (shard >= self.weights.flat().shards()).then(|| self.gradients.segments[shard][0].parameter)
-    }
-
-    /// Updates whole parameters and sends them off. They take turns, so each has all threads whoever owns it.
-    fn update_whole(
-        &self,
-        shards: &mut [Shard],
-        rules: &[Option<UpdateRule>],
-    ) -> Result<Vec<(usize, Arc<Floats>)>> {
-        let mut changed = Vec::new();
-        for shard in shards {
-            self.receive_gradients(shard)?;
-            let segments = &self.gradients.segments[shard.index];
-            let parameter = segments[0].parameter;
-            let Some(rule) = rules[parameter] else { continue };
-            let before = self.weights.flat().copy_of(self.weights.parameters()[parameter].range.clone());
-            let after = Arc::new(shard.update_whole(segments, &self.gradients.published(), rule, &before)?);
-            let tag = self.tag(MessageKind::Parameter, shard.index);
-            for process in self.group.other_processes() {
-                let after = after.clone();
-                self.group.send(process, move |writer| writer.send(tag, &(), &[&after]));
-            }
-            changed.push((parameter, after));
-        }
-        Ok(changed)
-    }
-
-    /// Waits for the weights that other processes have changed, and writes whole parameters into the flat buffer.
-    ///
-    /// Those come last, since a shard that arrives in place brings its sender's old values of them.
-    fn receive_weights(&self, own: Vec<Vec<(usize, Arc<Floats>)>>) -> Result<()> {
-        let write = |parameter: usize, values: &[f32]| {
-            self.weights.flat().copy_in(self.weights.parameters()[parameter].range.start, values)
+    fn update_shard(&self, shard: &mut Shard, rules: &[Option<UpdateRule>]) -> Result<Option<NewWeights>> {
+        let flat = self.weights.flat();
+        let index = shard.index;
+        let segments = &self.gradients.segments[index];
+        let changed = segments.iter().filter(|segment| self.updated[segment.parameter]).map(|segment| {
+            let start = self.weights.parameters()[segment.parameter].range.start;
+            start + segment.in_parameter.start..start + segment.in_parameter.end
+        });
+        let ranges: Vec<_> = changed.collect();
+        let Some(first) = ranges.first() else { return Ok(None) };
+        let rounded = if shard.is_whole {
+            let mut weights = flat.copy_of(first.clone());
+            let rounded = shard.update(segments, &self.gradients.published(), rules, &mut weights)?;
+            flat.copy_in(first.start, &weights);
+            rounded
+        } else {
+            flat.write(index, |weights| shard.update(segments, &self.gradients.published(), rules, weights))?
         };
-        // The first shards are the last to be sent, so this sleeps about once for each process.
-        for shard in (0..self.gradients.segments.len()).filter(|&shard| self.has_changed(shard)) {
-            let Some(process) = self.remote_owner(shard) else { continue };
-            match self.whole_parameter(shard) {
-                Some(parameter) => write(
-                    parameter,
-                    self.group.receive(process, self.tag(MessageKind::Parameter, shard))?.floats(),
-                ),
-                None => drop(self.group.receive(process, self.tag(MessageKind::Weights, shard))?),
-            }
+        if self.group.topology.processes == 1 {
+            return Ok(None);
         }
-        own.iter().flatten().for_each(|(parameter, values)| write(*parameter, values));
+        // A whole parameter is received into shards that others own. So no sender may hold one's lock while it blocks.
+        let has_whole = self.gradients.segments.len() > flat.shards();
+        let copy = || ranges.iter().map(|range| flat.copy_of(range.clone())).collect::<Vec<_>>().concat();
+        let floats = rounded.map(|changes| changes.into_floats()).or_else(|| has_whole.then(copy));
+        Ok(Some(NewWeights { changes: (index, ranges), floats }))
+    }
+
+    fn send_weights(&self, new: NewWeights) {
+        let tag = self.tag(MessageKind::Weights, new.changes.0);
+        let new = Arc::new(new);
+        for process in self.group.other_processes() {
+            let flat = self.weights.flat().clone();
+            let new = new.clone();
+            self.group.send(process, move |writer| {
+                let NewWeights { changes: changes @ (shard, ranges), floats } = &*new;
+                if let Some(floats) = floats {
+                    return writer.send(tag, changes, &[floats]);
+                }
+                let first = flat.range(*shard).start;
+                flat.read(*shard, |weights| {
+                    let slices: Vec<_> =
+                        ranges.iter().map(|range| &weights[range.start - first..range.end - first]).collect();
+                    writer.send(tag, changes, &slices)
+                })
+            });
+        }
+    }
+
+    fn update_tables(&mut self, rules: &[Option<UpdateRule>]) -> Result<()> {
+        let mut changed = self.tables.update(&self.gradients.published(), rules)?;
+        self.tables.constrain(&mut changed, rules, &self.group)?;
+        let changed = Arc::new(changed);
+        let tag = self.tag(MessageKind::TableWeights, self.group.rank);
+        for process in self.table_replicas() {
+            let changed = changed.clone();
+            self.group.send(process, move |writer| {
+                let lists = changed.iter().map(|(table, rows)| (*table, 0, rows.borrowed()));
+                row_lists::send(writer, tag, lists, WireFormat::F32)
+            });
+        }
         Ok(())
+    }
+
+    /// Returns the other processes that have a copy of this one's rows.
+    fn table_replicas(&self) -> impl Iterator<Item = usize> {
+        self.group.other_processes().filter(|_| self.weights.sharded_tables().is_none())
     }
 
     fn with_shards<R>(&mut self, work: impl FnOnce(&Self, &mut [Shard]) -> R) -> R {
@@ -194,10 +264,10 @@ impl Reducer for HostReducer {
         let part = gradient.map(|gradient| match gradient {
             Gradient::Dense(tensor) => Floats::new(tensor).map(PartialSum::Dense).map(OpenSum::Computed),
             Gradient::Product(product) => Ok(OpenSum::Products(product)),
-            Gradient::Rows(rows) => Ok(OpenSum::Computed(PartialSum::Table(rows))),
+            Gradient::Rows(rows) => Ok(OpenSum::Computed(PartialSum::Table(tree::for_wire(rows, self.wire)))),
             Gradient::Lookups(_) => unreachable!("the tables are on the host"),
         });
-        self.subtrees[parameter].add(micro_batch, part.transpose()?)?;
+        self.subtrees[parameter].add(micro_batch, part.transpose()?, self.wire)?;
         if self.subtrees[parameter].micro_batches() == self.micro_batches {
             self.publish(parameter)?;
         }
@@ -207,6 +277,9 @@ impl Reducer for HostReducer {
     fn end_backward(&mut self, used: &[&[bool]]) -> Result<()> {
         let by_process: Vec<_> = used.chunks(self.group.topology.workers).collect();
         let has = |process: usize, parameter: usize| by_process[process].iter().any(|used| used[parameter]);
+        if self.group.topology.processes > 1 {
+            self.shards.sort_by_cached_key(|shard| self.incoming.first_read(shard.index));
+        }
         for shard in &mut self.shards {
             let segments = &self.gradients.segments[shard.index];
             shard.senders.extend(
@@ -228,19 +301,19 @@ impl Reducer for HostReducer {
             }
         }
         let tag = self.tag(MessageKind::TableGradient, self.group.rank);
-        self.tables.messages = self
+        self.tables.received = self
             .group
             .other_processes()
             .filter(has_tables)
-            .map(|process| self.group.receive(process, tag))
+            .map(|process| RowLists::new(self.group.receive(process, tag)?, self.wire))
             .collect::<Result<_>>()?;
         Ok(())
     }
 
     fn run_stages(&mut self, calls: &[Option<StageCall>]) -> Result<()> {
         self.with_shards(|this, shards| -> Result<()> {
-            for shard in shards {
-                if let Some(call) = this.whole_parameter(shard.index).and_then(|parameter| calls[parameter]) {
+            for shard in shards.iter_mut().filter(|shard| shard.is_whole) {
+                if let Some(call) = calls[this.gradients.segments[shard.index][0].parameter] {
                     this.receive_gradients(shard)?;
                     shard.run_stages(
                         &this.gradients.segments[shard.index],
@@ -255,92 +328,55 @@ impl Reducer for HostReducer {
     }
 
     fn norm(&mut self) -> Result<f64> {
-        let own = Mutex::new(self.tables.squares(&self.gradients.published())?);
+        let mut own = self.tables.squares(&self.gradients.published());
         self.with_shards(|this, shards| {
-            this.each_shard(shards, |shard| {
-                let squares =
-                    shard.squares(&this.gradients.segments[shard.index], &this.gradients.published());
-                own.lock().unwrap().merge(&squares);
-                Ok(())
-            })
+            let squares = |shard: &mut Shard| {
+                Ok(shard.squares(&this.gradients.segments[shard.index], &this.gradients.published()))
+            };
+            this.each_shard(shards, squares, |squares| own.merge(&squares))
         })?;
         let mut total = SumOfSquares::default();
-        self.group.all_gather(own.into_inner().unwrap())?.iter().for_each(|part| total.merge(part));
+        self.group.all_gather(own)?.iter().for_each(|part| total.merge(part));
         Ok(total.norm())
     }
 
     fn update(&mut self, rules: &[Option<UpdateRule>]) -> Result<()> {
         self.updated.iter_mut().zip(rules).for_each(|(updated, rule)| *updated = rule.is_some());
-        self.new_weights = self.with_shards(|this, shards| {
-            let (whole, shards) = shards
-                .split_at_mut(shards.partition_point(|shard| this.whole_parameter(shard.index).is_some()));
-            this.each_shard(shards, |shard| {
-                let flat = this.weights.flat();
-                let index = shard.index;
-                let tag = this.tag(MessageKind::Weights, index);
-                flat.write(index, |weights| {
-                    shard.update(&this.gradients.segments[index], &this.gradients.published(), rules, weights)
-                })?;
-                if !this.has_changed(index) {
-                    return Ok(());
-                }
-                for process in this.group.other_processes() {
-                    let flat = flat.clone();
-                    this.group.send(process, move |writer| {
-                        flat.read(index, |weights| writer.send(tag, &(), &[weights]))
-                    });
-                }
-                Ok(())
-            })?;
-            this.update_whole(whole, rules)
-        })?;
+        // The step waits for the tables' rows, so those must not queue behind the dense weights.
         if self.tables_have_changed() {
-            let mut changed = self.tables.update(&self.gradients.published(), rules)?;
-            self.tables.constrain(&mut changed, rules, &self.group)?;
-            let changed = Arc::new(changed);
-            for process in self.group.other_processes() {
-                let changed = changed.clone();
-                let tag = self.tag(MessageKind::TableWeights, self.group.rank);
-                self.group.send(process, move |writer| {
-                    tables::send(
-                        writer,
-                        tag,
-                        changed.iter().map(|(table, rows)| (*table, 0, rows.borrowed())),
-                    )
-                });
-            }
+            self.update_tables(rules)?;
         }
-        Ok(())
+        self.with_shards(|this, shards| {
+            let send = |new: Option<_>| new.into_iter().for_each(|new| this.send_weights(new));
+            this.each_shard(shards, |shard| this.update_shard(shard, rules), send)
+        })
     }
 
     fn finish(&mut self) -> Result<()> {
-        if self.tables_have_changed() {
-            for process in self.group.other_processes() {
-                let owner = self.counterpart(process);
-                self.tables.copy_in(
-                    owner,
-                    &self.group.receive(process, self.tag(MessageKind::TableWeights, owner))?,
-                )?;
-            }
+        for process in self.table_replicas().filter(|_| self.tables_have_changed()) {
+            let owner = self.counterpart(process);
+            let message = self.group.receive(process, self.tag(MessageKind::TableWeights, owner))?;
+            self.tables.copy_in(owner, &RowLists::new(message, WireFormat::F32)?);
         }
-        let new_weights = std::mem::take(&mut self.new_weights);
-        self.group.local_barrier(new_weights, |own, _| {
+        self.group.local_barrier((), |_, _| {
             self.gradients.clear();
-            self.receive_weights(own)
+            let remote = (0..self.gradients.owners.len()).filter(|&shard| self.remote_owner(shard).is_some());
+            remote.filter(|&shard| self.has_changed(shard)).for_each(|shard| self.incoming.expect(shard));
+            Ok(())
         })?;
         for shard in &mut self.shards {
             shard.messages.clear();
             shard.staged = None;
         }
         self.tables.staged.clear();
-        self.tables.messages.clear();
+        self.tables.received.clear();
         self.updated.fill(false);
         self.attempt += 1;
         Ok(())
     }
 
-    fn state(&self, _: StateDestination) -> Result<Vec<SliceState>> {
+    fn state(&self, destination: StateDestination) -> Result<Vec<SliceState>> {
         let dense = self.shards.iter().flat_map(|shard| shard.state(&self.gradients.segments[shard.index]));
-        Ok(dense.chain(self.tables.state()).collect())
+        Ok(dense.chain(self.tables.state(destination)).collect())
     }
 }

@@ -6,28 +6,27 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use super::gradient_buffer::{GradientBuffer, PartialSums, Published};
+use super::row_lists::{self, RowLists};
 use super::shard::slice_state;
 use super::squares::SumOfSquares;
 use super::tree;
 use crate::Result;
-use crate::cluster::{Message, MessageWriter, ProcessGroup, Tag};
+use crate::cluster::{MessageWriter, ProcessGroup, Tag};
 use crate::device::for_each_in_parallel;
-use crate::nn::{Rows, RowsRef, Weights};
+use crate::nn::{Rows, RowsRef, TableState, Weights};
 use crate::panics::catch;
+use crate::state::StateDestination;
 use crate::step::reduce::initial_state::InitialState;
 use crate::step::reduce::reducer::{SliceState, UpdateRule};
 use crate::step::reduce::stages::StageCall;
-
-/// A table message's metadata: the table, the first micro-batch and the length of each list of rows in it.
-type Metadata = Vec<(usize, usize, usize)>;
 
 pub(super) struct Tables {
     weights: Weights,
     worker: usize,
     /// Each table's optimizer state, by the table's index among the parameters.
-    state: BTreeMap<usize, Vec<Vec<f32>>>,
+    state: BTreeMap<usize, Arc<TableState>>,
     /// This step's gradients from other processes.
-    pub(super) messages: Vec<Message>,
+    pub(super) received: Vec<RowLists>,
     /// This step's gradients of the tables that have passed through stages.
     pub(super) staged: BTreeMap<usize, Rows>,
 }
@@ -36,16 +35,21 @@ pub(super) struct Tables {
 pub(super) type Changed = Vec<(usize, Rows)>;
 
 impl Tables {
+    /// All workers must call it.
     pub(super) fn new(weights: &Weights, worker: usize, initial: &InitialState) -> Result<Self> {
         let tables = weights
             .parameters()
             .iter()
             .enumerate()
             .filter_map(|(at, about)| Some((at, about.table.as_ref()?)));
-        let state = tables
-            .map(|(at, table)| Ok((at, initial.state(at, table.range(worker))?)))
+        let state: BTreeMap<_, Arc<TableState>> = tables
+            .map(|(at, table)| Ok((at, Arc::new(initial.state(at, table.range(worker))?.into()))))
             .collect::<Result<_>>()?;
-        Ok(Self { weights: weights.clone(), worker, state, messages: Vec::new(), staged: BTreeMap::new() })
+        if let Some(sharded) = weights.sharded_tables() {
+            state.iter().for_each(|(&table, state)| sharded.serve_state(table, worker, state));
+            initial.scatter(sharded)?;
+        }
+        Ok(Self { weights: weights.clone(), worker, state, received: Vec::new(), staged: BTreeMap::new() })
     }
 
     pub(super) fn parameters(&self) -> impl Iterator<Item = usize> + Clone {
@@ -64,6 +68,7 @@ impl Tables {
             .parameters()
             .map(|table| (table, ids_of(&self.weights, table, owner), published.parts[table].clone()))
             .collect();
+        let wire = published.wire;
         move |writer| {
             let mut subtrees = Vec::new();
             for (table, ids, parts) in &tables {
@@ -71,13 +76,10 @@ impl Tables {
                 let whole = addends.chunk_by(|left, right| roots[left.0] == roots[right.0]);
                 subtrees.extend(whole.map(|addends| (*table, addends.to_vec(), Rows::default())));
             }
-            send(
-                writer,
-                tag,
-                subtrees
-                    .iter_mut()
-                    .map(|(table, addends, sum)| (*table, addends[0].0, tree::sum_rows(addends, sum))),
-            )
+            let sums = subtrees
+                .iter_mut()
+                .map(|(table, addends, sum)| (*table, addends[0].0, tree::sum_rows(addends, wire, sum)));
+            row_lists::send(writer, tag, sums, wire)
         }
     }
 
@@ -90,10 +92,11 @@ impl Tables {
     ) -> Result<()> {
         for (table, call) in self.state.keys().filter_map(|&table| Some((table, calls[table]?))) {
             // The lock must not be held while other workers are waited for.
-            let own =
-                addends(&self.weights, self.worker, &gradients.published(), &self.messages, &self.staged)?
-                    .get(&table)
-                    .map(|addends| tree::sum_rows(addends, &mut Rows::default()).to_rows());
+            let published = gradients.published();
+            let sum =
+                |addends: &Vec<_>| tree::sum_rows(addends, published.wire, &mut Rows::default()).to_rows();
+            let own = self.addends(&published).get(&table).map(sum);
+            drop(published);
             let staged = self.run_on_all_rows(table, own.unwrap_or_default(), call, group)?;
             self.staged.insert(table, staged);
         }
@@ -134,28 +137,30 @@ impl Tables {
         Ok(all.within(ids_of(&self.weights, table, self.worker)).to_rows())
     }
 
-    pub(super) fn squares(&self, published: &Published) -> Result<SumOfSquares> {
+    pub(super) fn squares(&self, published: &Published) -> SumOfSquares {
         let mut squares = SumOfSquares::default();
-        for addends in addends(&self.weights, self.worker, published, &self.messages, &self.staged)?.values()
-        {
-            squares.add(tree::sum_rows(addends, &mut Rows::default()).iter().map(|(_, row)| row));
+        for addends in self.addends(published).values() {
+            squares.add(
+                tree::sum_rows(addends, published.wire, &mut Rows::default()).iter().map(|(_, row)| row),
+            );
         }
-        Ok(squares)
+        squares
     }
 
-    pub(super) fn update(&mut self, published: &Published, rules: &[Option<UpdateRule>]) -> Result<Changed> {
-        let addends = addends(&self.weights, self.worker, published, &self.messages, &self.staged)?;
+    pub(super) fn update(&self, published: &Published, rules: &[Option<UpdateRule>]) -> Result<Changed> {
+        let addends = self.addends(published);
         let changed = Mutex::new(Vec::new());
         let tasks = self
             .state
-            .iter_mut()
+            .iter()
             .filter_map(|(&table, state)| Some((table, rules[table]?, addends.get(&table)?, state)));
         for_each_in_parallel(tasks.collect(), |(table, rule, addends, state)| {
             let first = ids_of(&self.weights, table, self.worker).start;
+            let mut sum = Rows::default();
+            let gradient = tree::sum_rows(addends, published.wire, &mut sum);
+            let mut state = state.write().unwrap();
             let rows = self.weights.flat_of(table).write(self.worker, |weights| {
-                catch(|| {
-                    rule.apply_to_rows(tree::sum_rows(addends, &mut Rows::default()), first, weights, state)
-                })
+                catch(|| rule.apply_to_rows(gradient, first, weights, &mut state))
             });
             changed.lock().unwrap().push(rows.map(|rows| (table, rows)));
         });
@@ -163,9 +168,8 @@ impl Tables {
     }
 
     /// Copies in the rows that `owner`, a worker of another process, has changed.
-    pub(super) fn copy_in(&self, owner: usize, message: &Message) -> Result<()> {
-        read(&self.weights, message)?.for_each(|(table, _, rows)| self.write(table, owner, rows));
-        Ok(())
+    pub(super) fn copy_in(&self, owner: usize, lists: &RowLists) {
+        lists.iter().for_each(|(table, _, rows)| self.write(table, owner, rows));
     }
 
     fn write(&self, table: usize, owner: usize, rows: RowsRef) {
@@ -176,75 +180,41 @@ impl Tables {
         });
     }
 
-    pub(super) fn state(&self) -> impl Iterator<Item = SliceState> {
-        self.state.iter().map(|(&table, state)| {
-            slice_state(table, self.weights.flat_of(table).range(self.worker).start, state)
+    pub(super) fn state(&self, destination: StateDestination) -> impl Iterator<Item = SliceState> {
+        let is_fetched =
+            destination == StateDestination::Checkpoint && self.weights.sharded_tables().is_some();
+        self.state.iter().map(move |(&table, state)| {
+            let state = state.read().unwrap();
+            let offset = self.weights.flat_of(table).range(self.worker).start;
+            let empty = vec![Vec::new(); state.len()];
+            slice_state(table, offset, if is_fetched { &empty } else { &state })
         })
     }
-}
 
-pub(super) fn send<'a>(
-    writer: &mut MessageWriter,
-    tag: Tag,
-    lists: impl Iterator<Item = (usize, usize, RowsRef<'a>)>,
-) -> io::Result<()> {
-    let mut metadata = Metadata::new();
-    let mut slices = Vec::new();
-    for (table, first, rows) in lists {
-        metadata.push((table, first, rows.ids.len()));
-        slices.extend([bytemuck::cast_slice(rows.ids), rows.values]);
+    /// Returns the addends of each table that has any, sorted by first micro-batch.
+    fn addends<'a>(&'a self, published: &'a Published) -> BTreeMap<usize, Vec<(usize, RowsRef<'a>)>> {
+        let mut all = BTreeMap::<_, Vec<_>>::new();
+        for table in self.parameters().filter(|&table| !published.parts[table].is_empty()) {
+            all.insert(
+                table,
+                local_rows(&published.parts[table], &ids_of(&self.weights, table, self.worker)).collect(),
+            );
+        }
+        for (table, first, rows) in self.received.iter().flat_map(RowLists::iter) {
+            all.entry(table).or_default().push((first, rows));
+        }
+        all.extend(self.staged.iter().map(|(&table, rows)| (table, vec![(0, rows.borrowed())])));
+        all.values_mut().for_each(|addends| addends.sort_by_key(|(first, _)| *first));
+        all
     }
-    writer.send(tag, &metadata, &slices)
-}
-
-fn read<'a>(
-    weights: &Weights,
-    message: &'a Message,
-) -> Result<impl Iterator<Item = (usize, usize, RowsRef<'a>)>> {
-    let mut floats = message.floats();
-    Ok(message.metadata::<Metadata>()?.into_iter().map(move |(table, first, count)| {
-        let [ids, values] = [1, width(weights, table)]
-            .map(|width| floats.split_off(..count * width).expect("the metadata counts the floats"));
-        (table, first, RowsRef { ids: bytemuck::cast_slice(ids), values })
-    }))
-}
-
-/// Returns the addends of each table that has any, sorted by first micro-batch.
-fn addends<'a>(
-    weights: &Weights,
-    worker: usize,
-    published: &'a Published,
-    messages: &'a [Message],
-    staged: &'a BTreeMap<usize, Rows>,
-) -> Result<BTreeMap<usize, Vec<(usize, RowsRef<'a>)>>> {
-    let mut all = BTreeMap::<_, Vec<_>>::new();
-    for (table, parts) in published
-        .parts
-        .iter()
-        .enumerate()
-        .filter(|(at, parts)| weights.parameters()[*at].table.is_some() && !parts.is_empty())
-    {
-        all.insert(table, local_rows(parts, &ids_of(weights, table, worker)).collect());
-    }
-    for message in messages {
-        read(weights, message)?
-            .for_each(|(table, first, rows)| all.entry(table).or_default().push((first, rows)));
-    }
-    all.extend(staged.iter().map(|(&table, rows)| (table, vec![(0, rows.borrowed())])));
-    all.values_mut().for_each(|addends| addends.sort_by_key(|(first, _)| *first));
-    Ok(all)
 }
 
 fn local_rows<'a>(parts: &'a PartialSums, ids: &Range<usize>) -> impl Iterator<Item = (usize, RowsRef<'a>)> {
     parts.iter().map(|(first, part)| (*first, part.rows(ids.clone())))
 }
 
-fn width(weights: &Weights, table: usize) -> usize {
-    weights.parameters()[table].shape[1] as usize
-}
-
 fn ids_of(weights: &Weights, table: usize, owner: usize) -> Range<usize> {
     let floats = weights.flat_of(table).range(owner);
-    let width = width(weights, table);
+    let width = weights.parameters()[table].shape[1] as usize;
     floats.start / width..floats.end / width
 }

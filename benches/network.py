@@ -1,0 +1,151 @@
+"""Processes in network namespaces of its own, on links whose rates `tc tbf` sets, beside DDP and the scaling model.
+
+It needs root and iproute2. epochflow is timed over its epochs, and DDP after a warm-up. Run nothing else meanwhile.
+"""
+
+import argparse
+import os
+import secrets
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import scaling
+from programs import DEADLINE_SECONDS, Programs, epoch_lines, waiting_peer
+from turns import Entrants, figure, in_turns
+
+MEGABITS = [10_000, 1000, 100]
+WIRES = ["f32", "bf16"]
+# With its default of 25 MB, DDP has one bucket for nearly all of these models, and so overlaps nothing.
+DDP: dict[str, Sequence[object]] = {"DDP": ["--bucket-mb", 1], "DDP, bf16 hook": ["--bucket-mb", 1, "--bf16-hook"]}
+
+Hosts = Sequence[tuple[str, str]]
+
+
+def configure(*words: object) -> None:
+    subprocess.run(list(map(str, words)), check=True, timeout=DEADLINE_SECONDS)
+
+
+@contextmanager
+def network(count: int) -> Iterator[Hosts]:
+    """Makes a switch and some hosts with no way out. Gives each host's namespace and address."""
+    switch = f"epochflow-{os.getpid()}-switch"
+    hosts = [(f"epochflow-{os.getpid()}-{index}", f"192.0.2.{index + 1}") for index in range(count)]
+    with ExitStack() as stack:
+        for name in [switch, *(name for name, _ in hosts)]:
+            configure("ip", "netns", "add", name)
+            stack.callback(configure, "ip", "netns", "delete", name)
+        configure("ip", "-n", switch, "link", "add", "bridge", "up", "type", "bridge")
+        for index, (host, address) in enumerate(hosts):
+            port = f"port{index}"
+            configure("ip", "-n", switch, "link", "add", port, "type", "veth", "peer", "name", "eth0", "netns", host)
+            configure("ip", "-n", switch, "link", "set", port, "master", "bridge", "up")
+            configure("ip", "-n", host, "address", "add", f"{address}/24", "dev", "eth0")
+            for device in ["lo", "eth0"]:
+                configure("ip", "-n", host, "link", "set", device, "up")
+        yield hosts
+
+
+def limit(hosts: Hosts, megabits: int) -> None:
+    """An idle link may save up a millisecond's bytes, or one of TCP's segments of 64 KiB if that is more."""
+    tbf = ["tbf", "rate", f"{megabits}mbit", "burst", max(125 * megabits, 72_000), "latency", "50ms"]
+    for host, _ in hosts:
+        configure("tc", "-n", host, "qdisc", "replace", "dev", "eth0", "root", *tbf)
+
+
+@dataclass
+class Workload:
+    program: str
+    flags: Sequence[object]
+    peer: Sequence[object]
+    batch: int
+    model: scaling.Model
+
+    def steps(self, megabits: int | None) -> int:
+        """A slow link gets fewer."""
+        return 8 if megabits == 100 else 58
+
+    def ours(self, hosts: Hosts, processes: int, wire: str, megabits: int | None) -> float:
+        programs = Programs(hosts=hosts if megabits else (), variables={"EPOCHFLOW_TOKEN": secrets.token_hex(16)})
+        if megabits:
+            limit(hosts, megabits)
+        steps = self.steps(megabits)
+        with tempfile.TemporaryDirectory() as name:
+            flags = [*self.flags, "--wire", wire, "--threads-per-worker", 1, "--steps", steps]
+            programs.train(Path(name), processes, *flags, program=self.program)
+            (line,) = epoch_lines(Path(name))
+        return float(line["rows_per_s"])
+
+
+def on_link(hosts: Hosts, megabits: int, turn: Callable[[], float]) -> float:
+    limit(hosts, megabits)
+    return turn()
+
+
+def compare(work: Workload, hosts: Hosts, rates: Sequence[int], rounds: int) -> None:
+    entrants: Entrants = {"loopback": partial(work.ours, hosts, 2, "f32", None)}
+    with ExitStack() as stack:
+        limit(hosts, max(MEGABITS))
+        peer = [*work.peer, "--namespaces", *(name for name, _ in hosts[:2])]
+        for name, flags in DDP.items():
+            for megabits in rates:
+                script, *rest = [*peer, *flags, "--steps", work.steps(megabits) // 2]
+                turn = stack.enter_context(waiting_peer(str(script), *rest))
+                entrants[f"{name} {megabits}"] = partial(on_link, hosts, megabits, turn)
+        entrants |= {f"{wire} {rate}": partial(work.ours, hosts, 2, wire, rate) for rate in rates for wire in WIRES}
+        found = {name: statistics.median(all) for name, all in in_turns(work.program, entrants, rounds).items()}
+
+    print(f"\n`{work.program}` takes {figure(found['loopback'])} rows/s on loopback.\n")
+    print(f"| Mbit/s | --wire | rows/s | × loopback | the model | {' | '.join(DDP)} | × the better DDP |")
+    print("|---" * (6 + len(DDP)) + "|")
+    for megabits in rates:
+        theirs = [found[f"{name} {megabits}"] for name in DDP]
+        for wire in WIRES:
+            ours = found[f"{wire} {megabits}"]
+            compute = work.batch / found["loopback"]
+            modelled = compute / work.model.step_seconds(compute, 2, megabits, wire)
+            cells = [f"{megabits:,}", wire, figure(ours), f"{ours / found['loopback']:.2f}", f"{modelled:.2f}"]
+            print(f"| {' | '.join([*cells, *map(figure, theirs)])} | {ours / max(theirs):.2f} |", flush=True)
+
+
+def more_hosts(work: Workload, hosts: Hosts) -> None:
+    """The link is so slow that it does not matter how few cores the processes share."""
+    print(f"\n| `{work.program}` at 100 Mbit/s, processes | ms a step | the model |\n|---|---|---|")
+    compute = 2 * work.batch / work.ours(hosts, 2, "f32", None)
+    for processes in [4, len(hosts)]:
+        seconds = work.batch / work.ours(hosts, processes, "f32", 100)
+        modelled = work.model.step_seconds(compute / processes, processes, 100, "f32")
+        print(f"| {processes} | {1e3 * seconds:.0f} | {1e3 * modelled:.0f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mnist", type=Path, required=True)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--megabits", type=int, nargs="+", default=MEGABITS)
+    parser.add_argument("--programs", nargs="+", default=["autoencoder", "gpt"])
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name, network(8) as hosts:
+        tokens = Path(name) / "tokens.bin"
+        np.random.default_rng(0).integers(4096, size=100 * 16 * 128, dtype=np.uint16).tofile(tokens)
+        images = ["--train", args.mnist / "train-images-idx3-ubyte.gz"]
+        shape = ["--vocabulary", 4096, "--context", 128, "--dropout", 0.1, "--batch-size", 16]
+        workloads = [
+            Workload("autoencoder", images, ["autoencoder.py", "--mnist", args.mnist], 1024, scaling.AUTOENCODER),
+            Workload("gpt", ["--train", tokens, *shape], ["gpt.py", *shape], 16, scaling.GPT),
+        ]
+        for work in workloads:
+            if work.program in args.programs:
+                compare(work, hosts, args.megabits, args.rounds)
+        more_hosts(workloads[0], hosts)
+
+
+if __name__ == "__main__":
+    main()
