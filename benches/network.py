@@ -1,12 +1,15 @@
 """Processes in network namespaces of its own, on links whose rates `tc tbf` sets, beside DDP and the scaling model.
 
-It needs root and iproute2. epochflow is timed over its epochs, and DDP after a warm-up. Run nothing else meanwhile.
+It needs root and iproute2. Both are timed after a warm-up, which for epochflow is the first of three epochs.
+Run nothing else meanwhile.
 """
 
 import argparse
+import gzip
 import os
 import secrets
 import statistics
+import struct
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +28,7 @@ MEGABITS = [10_000, 1000, 100]
 WIRES = ["f32", "bf16"]
 # With its default of 25 MB, DDP has one bucket for nearly all of these models, and so overlaps nothing.
 DDP: dict[str, Sequence[object]] = {"DDP": ["--bucket-mb", 1], "DDP, bf16 hook": ["--bucket-mb", 1, "--bf16-hook"]}
+GPT_SHAPE = ["--vocabulary", 4096, "--context", 128, "--dropout", 0.1, "--batch-size", 16]
 
 Hosts = Sequence[tuple[str, str]]
 
@@ -60,28 +64,49 @@ def limit(hosts: Hosts, megabits: int) -> None:
         configure("tc", "-n", host, "qdisc", "replace", "dev", "eth0", "root", *tbf)
 
 
+def write_digits(mnist: Path, folder: Path, steps: int) -> list[object]:
+    rows = 1024 * steps
+    for name, header, width in [("train-images-idx3-ubyte", 16, 784), ("train-labels-idx1-ubyte", 8, 1)]:
+        whole = gzip.decompress((mnist / f"{name}.gz").read_bytes())
+        (folder / name).write_bytes(whole[:4] + struct.pack(">I", rows) + whole[8 : header + rows * width])
+    return ["--train", folder / "train-images-idx3-ubyte"]
+
+
+def write_tokens(folder: Path, steps: int) -> list[object]:
+    np.random.default_rng(0).integers(4096, size=steps * 16 * 128 - 1, dtype=np.uint16).tofile(folder / "tokens.bin")
+    return ["--train", folder / "tokens.bin", *GPT_SHAPE]
+
+
 @dataclass
 class Workload:
     program: str
-    flags: Sequence[object]
+    # It writes the data for so many steps into a folder, and gives the flags that train on that.
+    write: Callable[[Path, int], Sequence[object]]
     peer: Sequence[object]
     batch: int
     model: scaling.Model
 
     def steps(self, megabits: int | None) -> int:
-        """A slow link gets fewer."""
-        return 8 if megabits == 100 else 58
+        """Returns the steps of an epoch."""
+        return 3 if megabits == 100 else 20
 
     def ours(self, hosts: Hosts, processes: int, wire: str, megabits: int | None) -> float:
         programs = Programs(hosts=hosts if megabits else (), variables={"EPOCHFLOW_TOKEN": secrets.token_hex(16)})
         if megabits:
             limit(hosts, megabits)
-        steps = self.steps(megabits)
         with tempfile.TemporaryDirectory() as name:
-            flags = [*self.flags, "--wire", wire, "--threads-per-worker", 1, "--steps", steps]
+            flags = [
+                *self.write(Path(name), self.steps(megabits)),
+                "--epochs",
+                3,
+                "--wire",
+                wire,
+                "--threads-per-worker",
+                1,
+            ]
             programs.train(Path(name), processes, *flags, program=self.program)
-            (line,) = epoch_lines(Path(name))
-        return float(line["rows_per_s"])
+            lines = epoch_lines(Path(name))[1:]
+        return float(sum(line["rows"] for line in lines) / sum(line["seconds"] for line in lines))
 
 
 def on_link(hosts: Hosts, megabits: int, turn: Callable[[], float]) -> float:
@@ -96,7 +121,7 @@ def compare(work: Workload, hosts: Hosts, rates: Sequence[int], rounds: int) -> 
         peer = [*work.peer, "--namespaces", *(name for name, _ in hosts[:2])]
         for name, flags in DDP.items():
             for megabits in rates:
-                script, *rest = [*peer, *flags, "--steps", work.steps(megabits) // 2]
+                script, *rest = [*peer, *flags, "--steps", work.steps(megabits)]
                 turn = stack.enter_context(waiting_peer(str(script), *rest))
                 entrants[f"{name} {megabits}"] = partial(on_link, hosts, megabits, turn)
         entrants |= {f"{wire} {rate}": partial(work.ours, hosts, 2, wire, rate) for rate in rates for wire in WIRES}
@@ -132,15 +157,12 @@ def main() -> None:
     parser.add_argument("--megabits", type=int, nargs="+", default=MEGABITS)
     parser.add_argument("--programs", nargs="+", default=["autoencoder", "gpt"])
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name, network(8) as hosts:
-        tokens = Path(name) / "tokens.bin"
-        np.random.default_rng(0).integers(4096, size=100 * 16 * 128, dtype=np.uint16).tofile(tokens)
-        images = ["--train", args.mnist / "train-images-idx3-ubyte.gz"]
-        shape = ["--vocabulary", 4096, "--context", 128, "--dropout", 0.1, "--batch-size", 16]
-        workloads = [
-            Workload("autoencoder", images, ["autoencoder.py", "--mnist", args.mnist], 1024, scaling.AUTOENCODER),
-            Workload("gpt", ["--train", tokens, *shape], ["gpt.py", *shape], 16, scaling.GPT),
-        ]
+    digits = partial(write_digits, args.mnist)
+    workloads = [
+        Workload("autoencoder", digits, ["autoencoder.py", "--mnist", args.mnist], 1024, scaling.AUTOENCODER),
+        Workload("gpt", write_tokens, ["gpt.py", *GPT_SHAPE], 16, scaling.GPT),
+    ]
+    with network(8) as hosts:
         for work in workloads:
             if work.program in args.programs:
                 compare(work, hosts, args.megabits, args.rounds)

@@ -17,8 +17,9 @@ class Model:
     bytes: float
     # The share of the bytes whose gradient comes last, and whose weights are needed first.
     first_layer: float
-    # The share of a step's compute between the need for the last weights and the first gradient.
-    last_layer: float
+    # The shares of a step's compute that follow the first gradient, and that precede the need for the last weights.
+    backward: float
+    forward: float
     # The share of a gradient that is sent, once its zeros are left out.
     density: float
     # The all-gathers in a step.
@@ -27,17 +28,17 @@ class Model:
     def step_seconds(self, compute: float, hosts: int, megabits: float, wire: str) -> float:
         """`compute` is one host's seconds in a step."""
         one_way = self.bytes * (0.5 if wire == "bf16" else 1) * (hosts - 1) / hosts / (GOODPUT * megabits * 125e3)
-        both_ways = (1 + self.density) * one_way
-        busy = max(compute + self.first_layer * both_ways, self.last_layer * compute + both_ways)
+        transfers = [(self.density * one_way, self.backward), (one_way, self.forward)]
+        busy = compute + sum(max(self.first_layer * seconds, seconds - share * compute) for seconds, share in transfers)
         hops = 2 + self.rounds * (1 if hosts <= 4 else math.ceil(math.log2(hosts)))
         messages = (hosts - 1) * (2 + PROGRESS_MESSAGES / min(max(hosts // 2, 1), 16))
         return busy + hops * DELAY_SECONDS + messages * MESSAGE_SECONDS
 
 
-AUTOENCODER = Model(bytes=8.97e6, first_layer=0.36, last_layer=0.25, density=0.6, rounds=3)
-GPT = Model(bytes=5.34e6, first_layer=0.41, last_layer=0.05, density=1, rounds=2)
+AUTOENCODER = Model(bytes=8.97e6, first_layer=0.36, backward=0.45, forward=0.2, density=0.65, rounds=3)
+GPT = Model(bytes=5.34e6, first_layer=0.41, backward=0.45, forward=0.2, density=1, rounds=2)
 # This has the shape of GPT-2's smallest model, whose embedding is a third of it.
-LARGE_GPT = Model(bytes=498e6, first_layer=0.31, last_layer=0.02, density=1, rounds=2)
+LARGE_GPT = Model(bytes=498e6, first_layer=0.31, backward=0.45, forward=0.2, density=1, rounds=2)
 
 
 def main() -> None:

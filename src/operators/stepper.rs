@@ -115,8 +115,10 @@ impl Stepper {
             self.start(batch);
         }
         self.ended.extend(ended.as_ref().map(|(time, _)| time.clone()));
-        let epochs = [self.running.as_ref(), self.ended.first()].map(|time| time.map(|time| time.0));
-        if self.ended.len() >= self.burst || epochs[0] != epochs[1] {
+        // A pause, a new epoch or a wait for data ends the burst, since any of them may depend on the frontier.
+        let goes_on =
+            self.running.as_ref().zip(self.ended.first()).is_some_and(|(next, first)| next.0 == first.0);
+        if !goes_on || self.ended.len() >= self.burst {
             self.ended.clear();
         }
         if let (Some(prefetcher), Some(next)) = (&mut self.prefetcher, self.waiting.front()) {

@@ -60,12 +60,15 @@ fn every_file_is_that_of_whole_tables_on_any_cluster_and_after_a_resume_at_any_s
         }
         for steps in 1..=8 {
             match steps % 4 {
+                // Only the first of these has whole tables, since a resume keeps them sharded.
                 1 => run(trainer().max_steps(steps).out(scratch.path("resumed")).resume(), 2).unwrap(),
                 rest => {
                     run_sharded(2 + rest as usize, 1, &scratch.path("resumed"), || trainer().max_steps(steps))
                 }
             };
         }
+        run(trainer().out(scratch.path("resumed")).resume(), 1).unwrap();
+        assert_eq!(scratch.json("resumed/run.json")["settings"]["shard_tables"], true);
         assert_same_files(&scratch, "resumed", &[names[0], names[1], names[2], names[5]]);
     }
 }

@@ -19,34 +19,54 @@ fn slope(value: i64) -> Tensor {
 }
 
 fn linear(rate: f64) -> Trainer {
+    linear_with(Sgd::new(rate).into())
+}
+
+fn linear_with(recipe: Recipe) -> Trainer {
     let model = |vars: &Vars| {
         let weight = vars.parameter("weight", &[WIDTH], Init::Constant(0.0));
         Ok(move |batch: &MicroBatch| Loss::per_row(&(&weight * slope(values(batch)[0])).sum(None).view([1])))
     };
-    counting(40).shuffle_buffer(0).batch(4).train(model, Sgd::new(rate)).micro_batches(4)
+    counting(40).shuffle_buffer(0).batch(4).train(model, recipe).micro_batches(4)
 }
 
 #[test]
 fn a_plain_loop_with_libtorchs_rounding_gives_the_same_bits_and_no_update_is_lost() {
     let round = |tensor: Tensor| tensor.to_kind(Kind::BFloat16).to_kind(Kind::Float);
+    let truncate =
+        |tensor: Tensor| tensor.view_dtype(Kind::Int).bitwise_and(-1_i64 << 16).view_dtype(Kind::Float);
     let [mut weight, mut residual, mut exact] = [(); 3].map(|()| slope(0).zeros_like());
     let mut last_change = 0.0;
     for step in 0..10 {
         let [a, b, c, d] = [0, 1, 2, 3].map(|row| round(slope(4 * step + row) / 4.0));
         let update = round(round(a + b) + round(c + d)) * 0.5;
         let master = &weight + residual - &update;
-        weight += round(&master - &weight);
+        weight += truncate(&master - &weight);
         residual = master - &weight;
         exact -= &update;
         last_change = update.abs().max().double_value(&[]);
     }
-    assert_close(&weight, &exact, last_change / 200.0, "the sum of all updates");
+    assert_close(&weight, &exact, last_change / 100.0, "the sum of all updates");
 
     let trainer = |_| linear(0.5).wire_format(WireFormat::Bf16);
     for report in run_over_tcp(2, 1, trainer).into_iter().chain([run(trainer(0), 1), run(trainer(0), 3)]) {
         assert!(report.unwrap().weights.tensors().unwrap()["weight"].equal(&weight));
     }
     assert!(!run(linear(0.5), 1).unwrap().weights.tensors().unwrap()["weight"].equal(&weight));
+}
+
+#[test]
+fn a_weight_never_passes_a_bound_that_a_stage_keeps() {
+    let recipe = Recipe::new(Sgd::new(0.5)).after_update("clamp", "weight", |weights, _| {
+        weights.values = weights.values.clamp_min(0.0);
+        Ok(())
+    });
+    for steps in 1..6 {
+        let report =
+            run(linear_with(recipe.clone()).wire_format(WireFormat::Bf16).max_steps(steps), 2).unwrap();
+        let weight = &report.weights.tensors().unwrap()["weight"];
+        assert!(weight.min().double_value(&[]) >= 0.0 && weight.max().double_value(&[]) > 0.1);
+    }
 }
 
 #[test]

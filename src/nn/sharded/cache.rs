@@ -23,7 +23,7 @@ pub(super) struct RowCache {
 #[derive(Default)]
 struct CachedRows {
     slots: HashMap<u32, Slot, RandomState>,
-    replies: Vec<Arc<Reply>>,
+    replies: Arc<Vec<Arc<Reply>>>,
 }
 
 /// Where a row is, or will be.
@@ -46,7 +46,7 @@ struct Lookup {
 pub(in crate::nn) struct FetchedRows {
     /// There is one for each id that this process does not hold, repeats included.
     slots: Vec<Slot>,
-    replies: Vec<Arc<Reply>>,
+    replies: Arc<Vec<Arc<Reply>>>,
     /// Whether all had been asked for ahead.
     pub(super) was_prefetched: bool,
 }
@@ -93,7 +93,7 @@ impl RowCache {
             let lookup = lookups.entry(process).or_insert_with(|| Lookup::to(process));
             let reply = *asked.entry(process).or_insert_with(|| {
                 lookup.counts.push((table, 0));
-                replies.push(lookup.reply.clone());
+                Arc::make_mut(replies).push(lookup.reply.clone());
                 replies.len() - 1
             });
             slot.insert(Slot { reply, offset: lookup.floats });
@@ -112,7 +112,7 @@ impl RowCache {
             self.request([(table, ids)]);
             find(false).expect("all have been asked for")
         });
-        rows.replies.iter().try_for_each(|reply| self.client.wait_for(reply))?;
+        rows.slots.iter().try_for_each(|slot| self.client.wait_for(&rows.replies[slot.reply]))?;
         Ok(rows)
     }
 

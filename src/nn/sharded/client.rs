@@ -50,7 +50,8 @@ impl Client {
     }
 
     pub(super) fn wait_for(&self, reply: &Reply) -> Result<()> {
-        self.group.wait_until(reply.process, || reply.floats.get().is_some())
+        let has_come = || reply.floats.get().is_some();
+        if has_come() { Ok(()) } else { self.group.wait_until(reply.process, has_come) }
     }
 }
 

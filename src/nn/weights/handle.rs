@@ -64,7 +64,7 @@ impl Weights {
         }
         if self.sharded_tables().is_some_and(|tables| tables.is_spread()) {
             return Err(Error::user(
-                "this process has only its own rows of the sharded tables; give --out, and read the run's model.safetensors",
+                "this process has only its own rows of the sharded tables; read the model.safetensors that a run with --out writes",
             ));
         }
         Ok(())

@@ -28,6 +28,8 @@ pub(in crate::run) struct ResumeConfig {
     precision: Precision,
     #[serde(default)]
     wire: WireFormat,
+    #[serde(default)]
+    shard_tables: bool,
     lr: Option<f64>,
     optimizer: String,
     /// The `--lr` and `--shuffle-buffer` of each later phase.
@@ -68,6 +70,7 @@ impl ResumeConfig {
             threads_per_worker: threads_per_worker.or(micro_batches.map(|_| 1)),
             precision: plan.settings.precision,
             wire: plan.settings.wire.unwrap_or_default(),
+            shard_tables: plan.settings.shard_tables,
             lr,
             optimizer: recipe.describe(),
             later: later.map(|settings| (settings.lr, settings.shuffle_buffer)).collect(),
@@ -91,6 +94,7 @@ impl ResumeConfig {
             settings.lr = settings.lr.or(lr);
             settings.shuffle_buffer = settings.shuffle_buffer.or(buffer);
             settings.wire = settings.wire.or(Some(self.wire));
+            settings.shard_tables |= self.shard_tables;
             settings.micro_batches = settings.micro_batches.or(self.micro_batches);
             settings.threads_per_worker = settings.threads_per_worker.or(self.threads_per_worker);
         }

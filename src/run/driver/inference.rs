@@ -246,11 +246,13 @@ fn check_split_files(trained: &[(u64, String)], plan: &Plan) -> Result<()> {
     }
 }
 
-/// Returns a warning for each of the program's own settings that differs from training's.
+/// Returns a warning for each of the program's own settings that differs from training's, and for tables that may not fit.
 fn changed_settings(run_json: &Value, settings: &Settings) -> Vec<String> {
     let change = |(name, now): (&String, &String)| {
         let trained = run_json["settings"]["program"][name].as_str().filter(|trained| trained != now)?;
         Some(format!("{name} was {trained} in training, and is now {now}"))
     };
-    settings.own.iter().filter_map(change).collect()
+    let unsharded = (run_json["settings"]["shard_tables"] == true && !settings.shard_tables)
+        .then(|| "the tables were sharded in training, and each process now takes them whole; if they do not fit, give --shard-tables".to_owned());
+    settings.own.iter().filter_map(change).chain(unsharded).collect()
 }

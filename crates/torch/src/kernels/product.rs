@@ -9,7 +9,8 @@ use crate::matrix::{Matrix, Write};
 use crate::memory::FloatsMut;
 use epochflow_core::Result;
 
-/// Where all sides are longer, or on several threads, libtorch's dense product is as fast as ours or faster.
+/// Where all sides are longer, or on several threads, libtorch's dense product is as fast as ours or faster. With only
+/// AVX2 it is so wherever there are more than a few rows.
 const SHORT_SIDE: usize = 256;
 /// So few rows do not pay for a copy of the right side, which libtorch then reads where it lies.
 const FEW_ROWS: usize = 32;
@@ -33,7 +34,7 @@ pub(super) fn product_prefetching(
     if sparse::pays(cpu, left, right) {
         sparse::multiply(cpu, left, right, result, write)
     } else if tch::get_num_threads() > 1
-        || rows.min(depth).min(columns) > SHORT_SIDE
+        || if cpu.has_avx512() { rows.min(depth).min(columns) > SHORT_SIDE } else { rows >= FEW_ROWS }
         || (rows < FEW_ROWS && right.strides[1] == 1)
     {
         left.product_by_libtorch(right, result, write)

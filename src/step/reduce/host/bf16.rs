@@ -90,6 +90,8 @@ impl Packed {
 
     /// Has `update` work on the master weights, which are the weights plus the last entry of `state`. It then moves
     /// the weights after them by a rounded change, and appends that change.
+    ///
+    /// The change is rounded towards zero, so no weight passes its master. A bound that a stage keeps then holds for both.
     pub(super) fn update_master_weights(
         &mut self,
         weights: &mut [f32],
@@ -104,7 +106,7 @@ impl Packed {
             #[inline(always)]
             move || {
                 for ((master, weight), change) in masters.iter_mut().zip(weights).zip(changes) {
-                    *change = narrowed(*master - *weight);
+                    *change = ((*master - *weight).to_bits() >> u16::BITS) as u16;
                     *weight += widened(*change);
                     *master -= *weight;
                 }

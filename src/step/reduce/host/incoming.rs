@@ -25,7 +25,8 @@ pub(in crate::step) struct IncomingWeights {
     weights: Weights,
     layout: Arc<GradientBuffer>,
     wire: WireFormat,
-    /// For each shard, the messages that are expected less those that have come. One may come first.
+    /// For each shard, the messages that are expected less those that have come. A message may arrive before it is
+    /// expected, so this can be -1.
     missing: Vec<AtomicIsize>,
     all_missing: AtomicIsize,
     /// For each parameter, how many reads came before its first.
