@@ -1,12 +1,13 @@
 """Processes in network namespaces of its own, on links whose rates `tc tbf` sets, beside DDP and the scaling model.
 
 It needs root and iproute2. Both are timed after a warm-up, which for epochflow is the first of three epochs.
-Run nothing else meanwhile.
+Neither saves checkpoints. Run nothing else meanwhile.
 """
 
 import argparse
 import gzip
 import os
+import re
 import secrets
 import statistics
 import struct
@@ -21,7 +22,7 @@ from pathlib import Path
 import numpy as np
 
 import scaling
-from programs import DEADLINE_SECONDS, Programs, epoch_lines, waiting_peer
+from programs import DEADLINE_SECONDS, Programs, waiting_peer
 from turns import Entrants, figure, in_turns
 
 MEGABITS = [10_000, 1000, 100]
@@ -91,7 +92,9 @@ class Workload:
         return 3 if megabits == 100 else 20
 
     def ours(self, hosts: Hosts, processes: int, wire: str, megabits: int | None) -> float:
-        programs = Programs(hosts=hosts if megabits else (), variables={"EPOCHFLOW_TOKEN": secrets.token_hex(16)})
+        programs = Programs(
+            hosts=hosts if megabits else (), variables={"EPOCHFLOW_TOKEN": secrets.token_hex(16)}, saves=False
+        )
         if megabits:
             limit(hosts, megabits)
         with tempfile.TemporaryDirectory() as name:
@@ -104,9 +107,9 @@ class Workload:
                 "--threads-per-worker",
                 1,
             ]
-            programs.train(Path(name), processes, *flags, program=self.program)
-            lines = epoch_lines(Path(name))[1:]
-        return float(sum(line["rows"] for line in lines) / sum(line["seconds"] for line in lines))
+            printed = programs.train(Path(name), processes, *flags, program=self.program)
+        epochs = re.findall(r"^epoch [23]/3: (\d+) rows, (?:(\d+) tokens, )?.* (\d+) \w+/s", printed, re.MULTILINE)
+        return statistics.harmonic_mean([int(rate) * int(rows) / int(tokens or rows) for rows, tokens, rate in epochs])
 
 
 def on_link(hosts: Hosts, megabits: int, turn: Callable[[], float]) -> float:

@@ -63,6 +63,8 @@ class Programs:
     hosts: Sequence[tuple[str, str]] = ()
     # The processes run under this command, if there is one.
     wrapper: Sequence[object] = ()
+    # Without a run directory there are no checkpoints.
+    saves: bool = True
 
     @contextmanager
     def start(
@@ -75,17 +77,9 @@ class Programs:
             hostfile.write_text("".join(f"127.0.0.1:{listener.getsockname()[1]}\n" for listener in listeners))
         if self.hosts:
             hostfile.write_text("".join(f"{address}:2101\n" for _, address in self.hosts[:processes]))
-        command = [
-            *self.wrapper,
-            self.directory / program,
-            *flags,
-            "--out",
-            directory / "run",
-            "-n",
-            processes,
-            "-h",
-            hostfile,
-        ]
+        command = [*self.wrapper, self.directory / program, *flags, "-n", processes, "-h", hostfile]
+        if self.saves:
+            command += ["--out", directory / "run"]
         with ExitStack() as stack:
             children = []
             for index in range(processes):
@@ -98,12 +92,16 @@ class Programs:
                 stack.callback(children[-1].kill)
             yield children
 
-    def train(self, directory: Path, processes: int, *flags: object, program: str = "autoencoder") -> None:
+    def train(self, directory: Path, processes: int, *flags: object, program: str = "autoencoder") -> str:
+        """Returns what the processes have printed."""
+        printed = ""
         with self.start(directory, processes, program, *flags) as children:
             for child in children:
                 _, messages = child.communicate(timeout=DEADLINE_SECONDS)
                 if child.returncode != 0:
                     sys.exit(messages)
+                printed += messages
+        return printed
 
 
 train = Programs().train

@@ -16,12 +16,14 @@ const PLACE_FLOATS: usize = 1 << 20;
 /// A table's ids are sought among the columns in only so many lookups, since a model may compute its own.
 const MOST_SEARCHES: usize = 8;
 
+type FindIds = dyn Fn(&Samples) -> Option<Vec<i64>> + Send + Sync;
+
 /// Says which ids a lookup will have. A wrong answer costs only time.
 #[derive(Clone)]
 pub(in crate::nn) struct IdSource {
     /// Sources of one name give the same ids.
     pub(in crate::nn) name: String,
-    pub(in crate::nn) ids: Arc<dyn Fn(&Samples) -> Option<Vec<i64>> + Send + Sync>,
+    pub(in crate::nn) ids: Arc<FindIds>,
 }
 
 pub(crate) struct ShardedTables {
