@@ -89,6 +89,7 @@ class Programs:
                 children.append(
                     subprocess.Popen(words, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
                 )
+                stack.callback(children[-1].wait, DEADLINE_SECONDS)
                 stack.callback(children[-1].kill)
             yield children
 

@@ -8,8 +8,8 @@ GOODPUT = 1448 / 1514
 # These two are assumptions: the one-way delay, and what a message costs its sender and its receiver.
 DELAY_SECONDS = 50e-6
 MESSAGE_SECONDS = 10e-6
-# Timely's messages to each peer for a burst of steps, from traffic.py.
-PROGRESS_MESSAGES = 10
+# Timely's messages to each peer for a burst of steps, as traffic.py counts them at 32 processes.
+PROGRESS_MESSAGES = 20
 
 
 @dataclass
