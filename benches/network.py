@@ -119,6 +119,7 @@ def on_link(hosts: Hosts, megabits: int, turn: Callable[[], float]) -> float:
 
 def compare(work: Workload, hosts: Hosts, rates: Sequence[int], rounds: int) -> None:
     entrants: Entrants = {"loopback": partial(work.ours, hosts, 2, "f32", None)}
+    entrants |= {f"{wire} {rate}": partial(work.ours, hosts, 2, wire, rate) for rate in rates for wire in WIRES}
     with ExitStack() as stack:
         limit(hosts, max(MEGABITS))
         peer = [*work.peer, "--namespaces", *(name for name, _ in hosts[:2])]
@@ -127,7 +128,6 @@ def compare(work: Workload, hosts: Hosts, rates: Sequence[int], rounds: int) -> 
                 script, *rest = [*peer, *flags, "--steps", work.steps(megabits)]
                 turn = stack.enter_context(waiting_peer(str(script), *rest))
                 entrants[f"{name} {megabits}"] = partial(on_link, hosts, megabits, turn)
-        entrants |= {f"{wire} {rate}": partial(work.ours, hosts, 2, wire, rate) for rate in rates for wire in WIRES}
         found = {name: statistics.median(all) for name, all in in_turns(work.program, entrants, rounds).items()}
 
     print(f"\n`{work.program}` takes {figure(found['loopback'])} rows/s on loopback.\n")
