@@ -6,15 +6,14 @@ Neither saves checkpoints. Run nothing else meanwhile.
 
 import argparse
 import gzip
-import os
 import re
 import secrets
 import statistics
 import struct
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,6 +21,7 @@ from pathlib import Path
 import numpy as np
 
 import scaling
+from namespaces import Hosts, network
 from programs import DEADLINE_SECONDS, Programs, waiting_peer
 from turns import Entrants, figure, in_turns
 
@@ -31,38 +31,13 @@ WIRES = ["f32", "bf16"]
 DDP: dict[str, Sequence[object]] = {"DDP": ["--bucket-mb", 1], "DDP, bf16 hook": ["--bucket-mb", 1, "--bf16-hook"]}
 GPT_SHAPE = ["--vocabulary", 4096, "--context", 128, "--dropout", 0.1, "--batch-size", 16]
 
-Hosts = Sequence[tuple[str, str]]
-
-
-def configure(*words: object) -> None:
-    subprocess.run(list(map(str, words)), check=True, timeout=DEADLINE_SECONDS)
-
-
-@contextmanager
-def network(count: int) -> Iterator[Hosts]:
-    """Makes a switch and some hosts with no way out. Gives each host's namespace and address."""
-    switch = f"epochflow-{os.getpid()}-switch"
-    hosts = [(f"epochflow-{os.getpid()}-{index}", f"192.0.2.{index + 1}") for index in range(count)]
-    with ExitStack() as stack:
-        for name in [switch, *(name for name, _ in hosts)]:
-            configure("ip", "netns", "add", name)
-            stack.callback(configure, "ip", "netns", "delete", name)
-        configure("ip", "-n", switch, "link", "add", "bridge", "up", "type", "bridge")
-        for index, (host, address) in enumerate(hosts):
-            port = f"port{index}"
-            configure("ip", "-n", switch, "link", "add", port, "type", "veth", "peer", "name", "eth0", "netns", host)
-            configure("ip", "-n", switch, "link", "set", port, "master", "bridge", "up")
-            configure("ip", "-n", host, "address", "add", f"{address}/24", "dev", "eth0")
-            for device in ["lo", "eth0"]:
-                configure("ip", "-n", host, "link", "set", device, "up")
-        yield hosts
-
 
 def limit(hosts: Hosts, megabits: int) -> None:
     """An idle link may save up a millisecond's bytes, or one of TCP's segments of 64 KiB if that is more."""
     tbf = ["tbf", "rate", f"{megabits}mbit", "burst", max(125 * megabits, 72_000), "latency", "50ms"]
     for host, _ in hosts:
-        configure("tc", "-n", host, "qdisc", "replace", "dev", "eth0", "root", *tbf)
+        command = ["tc", "-n", host, "qdisc", "replace", "dev", "eth0", "root", *map(str, tbf)]
+        subprocess.run(command, check=True, timeout=DEADLINE_SECONDS)
 
 
 def write_digits(mnist: Path, folder: Path, steps: int) -> list[object]:
@@ -165,7 +140,7 @@ def main() -> None:
         Workload("autoencoder", digits, ["autoencoder.py", "--mnist", args.mnist], 1024, scaling.AUTOENCODER),
         Workload("gpt", write_tokens, ["gpt.py", *GPT_SHAPE], 16, scaling.GPT),
     ]
-    with network(8) as hosts:
+    with network(8) as (_, hosts):
         for work in workloads:
             if work.program in args.programs:
                 compare(work, hosts, args.megabits, args.rounds)

@@ -4,17 +4,18 @@ It needs root, and Debian's openmpi-bin, openssh-server and iproute2. The sshd i
 the namespaces. Each run must end with the bytes of one process.
 """
 
-import os
 import secrets
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "benches"))
+
 from clusters import AUTOENCODER, DEADLINE_SECONDS, EPOCHFLOW, check, check_same, run, running, steps, wait_until
+from namespaces import ip, network
 
 PROGRAM = [AUTOENCODER, *["--epochs", "1", "--batch-size", "100", "--micro-batches", "3", "--checkpoint-every", "5"]]
 TIMEOUT = 5
@@ -23,10 +24,6 @@ TIMEOUT = 5
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])
-
-
-def ip(*words: object) -> None:
-    subprocess.run(["ip", *map(str, words)], check=True, timeout=DEADLINE_SECONDS)
 
 
 def mpirun(folder: Path) -> None:
@@ -78,33 +75,16 @@ def ssh(folder: Path) -> None:
         wait_until(lambda: not any(map(is_alive, pids.read_text().split())), "the killed launcher's processes end")
 
 
-@contextmanager
-def network() -> Iterator[list[str]]:
-    """Makes a switch and three hosts, each a namespace with no way out."""
-    switch, *hosts = (f"epochflow-{os.getpid()}-{name}" for name in ["switch", 0, 1, 2])
-    with ExitStack() as stack:
-        for name in [switch, *hosts]:
-            ip("netns", "add", name)
-            stack.callback(ip, "netns", "delete", name)
-        ip("-n", switch, "link", "add", "bridge", "up", "type", "bridge")
-        for index, host in enumerate(hosts):
-            ip("-n", switch, "link", "add", f"port{index}", "type", "veth", "peer", "name", "eth0", "netns", host)
-            ip("-n", switch, "link", "set", f"port{index}", "master", "bridge", "up")
-            ip("-n", host, "address", "add", f"192.0.2.{index + 1}/24", "dev", "eth0")
-            for device in ["lo", "eth0"]:
-                ip("-n", host, "link", "set", device, "up")
-        yield [switch, *hosts]
-
-
 def namespaces(folder: Path) -> None:
     flags = ["--out", "namespaces", "--resume", "--meet", "192.0.2.1:2101", "--timeout", TIMEOUT]
     logs = [folder / f"log{index}" for index in range(3)]
     token = secrets.token_hex(32)
-    with network() as (switch, *hosts), ExitStack() as stack:
+    with network(3) as (switch, hosts), ExitStack() as stack:
+        names = [name for name, _ in hosts]
 
         def start(count: int) -> list["subprocess.Popen[bytes]"]:
             commands = [
-                ["ip", "netns", "exec", hosts[at], *PROGRAM, *flags, "-n", count, "-p", at] for at in range(count)
+                ["ip", "netns", "exec", names[at], *PROGRAM, *flags, "-n", count, "-p", at] for at in range(count)
             ]
             return [stack.enter_context(running(logs[at], *commands[at], EPOCHFLOW_TOKEN=token)) for at in range(count)]
 
