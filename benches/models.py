@@ -20,7 +20,7 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 import fine_tuning
-from programs import DEADLINE_SECONDS, Programs, rate, train, waiting_peer
+from programs import DEADLINE_SECONDS, Programs, rate, train, waiting_peer, write_tokens
 from turns import Entrants, compare, figure, in_turns
 
 PARTS = ["gpt", "gpt_defaults", "finetune", "resnet", "classifier", "autoencoder", "micro_batches"]
@@ -58,7 +58,7 @@ class Bench:
         entrants: Entrants = {"epochflow": partial(ours, str(own[0]), *own[1:])}
         with ExitStack() as stack:
             for name, flags in PEERS.items():
-                entrants[name] = stack.enter_context(waiting_peer(str(peer[0]), *peer[1:], *flags))
+                entrants[name] = stack.enter_context(waiting_peer(*peer, *flags))
             rates = in_turns(title, entrants, self.rounds)
         median, *theirs = map(statistics.median, rates.values())
         spread = f"{figure(min(rates['epochflow']))} to {figure(max(rates['epochflow']))}"
@@ -67,8 +67,7 @@ class Bench:
         print(f"| {' | '.join(cells)} |", flush=True)
 
     def any_gpt(self, title: str, vocabulary: int, context: int, dropout: float, batch: int, steps: int) -> None:
-        tokens = self.folder / "tokens.bin"
-        np.random.default_rng(0).integers(vocabulary, size=steps * batch * context - 1, dtype=np.uint16).tofile(tokens)
+        tokens = write_tokens(self.folder, vocabulary, steps * batch * context)
         shape = ["--vocabulary", vocabulary, "--context", context, "--dropout", dropout, "--batch-size", batch]
         layers, width = 4, 128
         per_token = width * (layers * (12 * width + context) + vocabulary)

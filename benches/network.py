@@ -18,11 +18,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 import scaling
 from namespaces import Hosts, network
-from programs import DEADLINE_SECONDS, Programs, waiting_peer
+from programs import DEADLINE_SECONDS, Programs, waiting_peer, write_tokens
 from turns import Entrants, figure, in_turns
 
 MEGABITS = [10_000, 1000, 100]
@@ -48,9 +46,8 @@ def write_digits(mnist: Path, folder: Path, steps: int) -> list[object]:
     return ["--train", folder / "train-images-idx3-ubyte"]
 
 
-def write_tokens(folder: Path, steps: int) -> list[object]:
-    np.random.default_rng(0).integers(4096, size=steps * 16 * 128 - 1, dtype=np.uint16).tofile(folder / "tokens.bin")
-    return ["--train", folder / "tokens.bin", *GPT_SHAPE]
+def write_gpt_data(folder: Path, steps: int) -> list[object]:
+    return ["--train", write_tokens(folder, 4096, steps * 16 * 128), *GPT_SHAPE]
 
 
 @dataclass
@@ -100,8 +97,7 @@ def compare(work: Workload, hosts: Hosts, rates: Sequence[int], rounds: int) -> 
         peer = [*work.peer, "--namespaces", *(name for name, _ in hosts[:2])]
         for name, flags in DDP.items():
             for megabits in rates:
-                script, *rest = [*peer, *flags, "--steps", work.steps(megabits)]
-                turn = stack.enter_context(waiting_peer(str(script), *rest))
+                turn = stack.enter_context(waiting_peer(*peer, *flags, "--steps", work.steps(megabits)))
                 entrants[f"{name} {megabits}"] = partial(on_link, hosts, megabits, turn)
         found = {name: statistics.median(all) for name, all in in_turns(work.program, entrants, rounds).items()}
 
@@ -138,7 +134,7 @@ def main() -> None:
     digits = partial(write_digits, args.mnist)
     workloads = [
         Workload("autoencoder", digits, ["autoencoder.py", "--mnist", args.mnist], 1024, scaling.AUTOENCODER),
-        Workload("gpt", write_tokens, ["gpt.py", *GPT_SHAPE], 16, scaling.GPT),
+        Workload("gpt", write_gpt_data, ["gpt.py", *GPT_SHAPE], 16, scaling.GPT),
     ]
     with network(8) as (_, hosts):
         for work in workloads:

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 CHECKOUT = Path(__file__).resolve().parent.parent
 DEADLINE_SECONDS = 600
 
@@ -23,17 +25,16 @@ def peer_rate(script: str, *flags: object) -> float:
 
 
 @contextmanager
-def waiting_peer(script: str, *flags: object) -> Iterator[Callable[[], float]]:
+def waiting_peer(script: object, *flags: object) -> Iterator[Callable[[], float]]:
     """Starts a peer that warms up once and then sleeps. Each call of the result has it measure its rate again."""
-    command = [sys.executable, CHECKOUT / "benches/peers" / script, *flags, "--turns"]
+    command = [sys.executable, CHECKOUT / "benches/peers" / str(script), *flags, "--turns"]
     with subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as peer:
 
         def answer() -> bytes:
             assert peer.stdout
             if not select.select([peer.stdout], [], [], DEADLINE_SECONDS)[0]:
                 peer.kill()
-                sys.exit(f"error: {script} does not answer")
-            return peer.stdout.readline()
+            return peer.stdout.readline() or sys.exit(f"error: {script} does not answer")
 
         def turn() -> float:
             assert peer.stdin
@@ -42,6 +43,13 @@ def waiting_peer(script: str, *flags: object) -> Iterator[Callable[[], float]]:
 
         answer()
         yield turn
+
+
+def write_tokens(folder: Path, vocabulary: int, count: int) -> Path:
+    """Writes generated tokens as nanoGPT does. The end token that `gpt` adds makes up the count."""
+    path = folder / "tokens.bin"
+    np.random.default_rng(0).integers(vocabulary, size=count - 1, dtype=np.uint16).tofile(path)
+    return path
 
 
 def measured(folder: Path, *command: object, seconds: int = DEADLINE_SECONDS) -> tuple[str, float]:
@@ -74,9 +82,8 @@ class Programs:
         hostfile = directory / "hosts"
         with ExitStack() as stack:
             listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(processes)]
-            hostfile.write_text("".join(f"127.0.0.1:{listener.getsockname()[1]}\n" for listener in listeners))
-        if self.hosts:
-            hostfile.write_text("".join(f"{address}:2101\n" for _, address in self.hosts[:processes]))
+            local = [f"127.0.0.1:{listener.getsockname()[1]}\n" for listener in listeners]
+        hostfile.write_text("".join([f"{address}:2101\n" for _, address in self.hosts[:processes]] or local))
         command = [*self.wrapper, self.directory / program, *flags, "-n", processes, "-h", hostfile]
         if self.saves:
             command += ["--out", directory / "run"]

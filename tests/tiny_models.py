@@ -2,6 +2,8 @@
 
 import json
 import random
+import sys
+from pathlib import Path
 
 import numpy as np
 import tokenizers
@@ -115,18 +117,26 @@ def write_data(folder):
             Image.fromarray(pixels.astype(np.uint8)).resize((40 + at % 7, 50 - at % 15)).save(path)
 
 
-def save(name, folder):
-    """Saves a model with dropout, as people have it, and returns its task and its number of labels."""
+def save(name, folder, rate=0.1):
+    """Saves a model, by default with dropout, as people have it, and returns its task and its number of labels."""
     torch.manual_seed(0)
     model, preprocessor, task, labels = {
-        "bert": lambda: (bert(0.1, T.BertModel), word_pieces(), "text-classification", 3),
-        "tagger": lambda: (bert(0.1, T.BertModel), word_pieces(), "token-classification", 4),
-        "bart": lambda: (bart(0.1), word_pieces(), "text-classification", 3),
-        "gpt2": lambda: (gpt2(0.1), byte_pairs(), "causal-lm", None),
-        "llama": lambda: (llama(0.1), byte_pairs(), "causal-lm", None),
-        "vit": lambda: (vit(0.1), T.ViTImageProcessor(size={"height": 32, "width": 32}), "image-classification", 3),
+        "bert": lambda: (bert(rate, T.BertModel), word_pieces(), "text-classification", 3),
+        "tagger": lambda: (bert(rate, T.BertModel), word_pieces(), "token-classification", 4),
+        "bart": lambda: (bart(rate), word_pieces(), "text-classification", 3),
+        "gpt2": lambda: (gpt2(rate), byte_pairs(), "causal-lm", None),
+        "llama": lambda: (llama(rate), byte_pairs(), "causal-lm", None),
+        "vit": lambda: (vit(rate), T.ViTImageProcessor(size={"height": 32, "width": 32}), "image-classification", 3),
         "resnet": lambda: (resnet(0), T.ConvNextImageProcessor(size={"shortest_edge": 32}), "image-classification", 3),
     }[name]()
     model.save_pretrained(folder)
     preprocessor.save_pretrained(folder)
     return task, labels
+
+
+if __name__ == "__main__":
+    name, rate, model_folder, data_folder = sys.argv[1:]
+    T.logging.disable_progress_bar()
+    write_data(Path(data_folder))
+    task, labels = save(name, model_folder, float(rate))
+    print("--task", task, *(["--labels", labels] if labels else []))

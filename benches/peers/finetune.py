@@ -22,14 +22,18 @@ def make_step(args: argparse.Namespace) -> Callable[[], None]:
     ids = [torch.tensor(one) for one in tokenizer(list(table.text)).input_ids]
     labels = torch.tensor(pd.factorize(table.category, sort=True)[0])
     model = transformers.AutoModelForSequenceClassification.from_pretrained(args.model, num_labels=77).train()
+    model.to(args.device)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, weight_decay=0.01, fused=None if args.stock else True)
     model = common.distribute(model, args)
 
     def step() -> None:
         rows = torch.randint(len(ids), (args.batch_size // args.processes,))
-        padded = pad_sequence([ids[row] for row in rows], batch_first=True)
+        padded = pad_sequence([ids[row] for row in rows], batch_first=True).to(args.device, non_blocking=True)
+        classes = labels[rows].to(args.device, non_blocking=True)
         optimizer.zero_grad()
-        model(input_ids=padded, attention_mask=(padded != 0).long(), labels=labels[rows]).loss.backward()
+        with common.autocast(args):
+            loss = model(input_ids=padded, attention_mask=(padded != 0).long(), labels=classes).loss
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
 
