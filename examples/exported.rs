@@ -22,7 +22,7 @@ struct Arguments {
 }
 
 fn classifier(vars: &Vars, folder: &Path) -> Result<impl Model + use<>> {
-    let network = Exported::load(vars.clone(), folder)?;
+    let network = Exported::load(vars, folder)?;
     let accuracy = vars.metric("accuracy", Accuracy);
     Ok(move |batch: &MicroBatch| {
         let images = batch.floats("image", 784)?.view([-1, 1, 28, 28]) / 255.0;

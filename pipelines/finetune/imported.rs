@@ -98,8 +98,8 @@ impl Image {
     pub fn pixels(&self) -> Pixels {
         let pixels = if self.channels == 1 { Pixels::grey } else { Pixels::rgb }(self.height, self.width);
         let pixels = match self.resize {
-            Resize::Exact(height, width) => pixels.crop_from(height, width),
-            Resize::ShorterSide(side) => pixels.crop_from_shorter_side(side),
+            Resize::Exact(height, width) => pixels.resize(height, width),
+            Resize::ShorterSide(side) => pixels.resize_shorter_side(side),
         };
         if self.bicubic { pixels.bicubic() } else { pixels }
     }

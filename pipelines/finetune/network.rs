@@ -39,7 +39,7 @@ impl Lora {
         let is_named =
             |weight: &str, target: &String| format!(".{weight}").ends_with(&format!(".{target}.weight"));
         let unused = RefCell::new(self.targets.clone());
-        let adapted = exported.lora(vars.clone(), rank, alpha, |weight| {
+        let adapted = exported.lora(vars, rank, alpha, |weight| {
             let is_target =
                 self.targets.is_empty() || self.targets.iter().any(|target| is_named(weight, target));
             unused.borrow_mut().retain(|target| !is_named(weight, target));
@@ -73,7 +73,7 @@ pub struct Network {
 
 impl Network {
     pub fn new(vars: &Vars, job: &Arc<Job>) -> Result<Self> {
-        let exported = Exported::load(vars.clone(), &job.imported.folder)?;
+        let exported = Exported::load(vars, &job.imported.folder)?;
         let normalize = job.imported.image.as_ref().map(|image| image.normalize(vars)).transpose()?;
         Ok(Self {
             exported: job.lora.add_to(exported, vars, &job.imported.head)?,

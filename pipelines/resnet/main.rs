@@ -41,7 +41,7 @@ fn run(Arguments { job, local_batch_norm, flags }: Arguments) -> Result<()> {
     if job.classes.is_none() {
         pipeline = pipeline.fit(Fit::new().measure(&job.label).including_validation_split());
     }
-    let pixels = Pixels::rgb(job.side, job.side).crop_from_shorter_side(job.side * 8 / 7);
+    let pixels = Pixels::rgb(job.side, job.side).resize_shorter_side(job.side * 8 / 7);
     let settings = format!("{:?}", (&job.image, &job.label, job.side));
     let augmentation = format!("{:?}", job.augmentation);
     let mut trainer = pipeline

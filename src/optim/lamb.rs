@@ -7,6 +7,12 @@ use crate::Result;
 /// LAMB (You et al., 2020), for large batches: AdamW's step, scaled for each parameter to the norm of its weights.
 ///
 /// Where the weights or the step are all zero, it is not scaled.
+///
+/// ```
+/// use epochflow::optim::{Lamb, Recipe};
+///
+/// let recipe = Recipe::new(Lamb::new(2e-3).weight_decay(0.01)).no_decay(["*.bias"]);
+/// ```
 #[derive(Clone, Debug)]
 pub struct Lamb {
     learning_rate: f64,
@@ -16,9 +22,14 @@ pub struct Lamb {
 }
 
 impl Lamb {
-    /// Creates one with the paper's betas of 0.9 and 0.999, and its epsilon of 1e-6.
-    pub fn new(learning_rate: f64, weight_decay: f64) -> Self {
-        Self { learning_rate, weight_decay, betas: (0.9, 0.999), epsilon: 1e-6 }
+    /// Creates one with the paper's betas of 0.9 and 0.999, its epsilon of 1e-6, and no weight decay.
+    pub fn new(learning_rate: f64) -> Self {
+        Self { learning_rate, weight_decay: 0.0, betas: (0.9, 0.999), epsilon: 1e-6 }
+    }
+
+    /// Adds this much of each weight to its step, before the step is scaled.
+    pub fn weight_decay(self, weight_decay: f64) -> Self {
+        Self { weight_decay, ..self }
     }
 
     /// Sets how much of the first and of the second moment is kept from step to step.

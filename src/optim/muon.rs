@@ -43,9 +43,14 @@ impl Muon {
         Self { weight_decay, ..self }
     }
 
-    /// Sets how much of the momentum is kept from step to step, and whether it is Nesterov's.
-    pub fn momentum(self, momentum: f64, nesterov: bool) -> Self {
-        Self { momentum, nesterov, ..self }
+    /// Sets how much of the momentum is kept from step to step, and makes it plain momentum.
+    pub fn momentum(self, momentum: f64) -> Self {
+        Self { momentum, nesterov: false, ..self }
+    }
+
+    /// Works like [`momentum`](Self::momentum), but with Nesterov's.
+    pub fn nesterov(self, momentum: f64) -> Self {
+        Self { momentum, nesterov: true, ..self }
     }
 
     /// Scales each matrix's step to the size of AdamW's, so that rates which were tuned for that carry over.

@@ -18,7 +18,7 @@ fn trainer(
     at_step: fn(u64),
 ) -> Trainer {
     let model = move |vars: &Vars| {
-        let model = Exported::load(vars.clone(), &graphs)?;
+        let model = Exported::load(vars, &graphs)?;
         let inputs = Rows::read(&inputs);
         Ok(move |batch: &MicroBatch| {
             at_step(batch.step());

@@ -141,5 +141,5 @@ fn cached_tokens_are_those_of_each_epochs_own_texts() {
         let labels: Vec<_> = seen.epoch(epoch).concat().into_iter().map(|(_, label)| label).collect();
         assert_eq!(labels, [1 + shift, 0, 2 + shift, 0, 3 + shift, 0]);
     }
-    assert_eq!((tokenizer.encode("w5 what").unwrap(), tokenizer.vocabulary_size()), (vec![5, 99], 100));
+    assert_eq!((tokenizer.encode("w5 what").unwrap(), tokenizer.vocab_size()), (vec![5, 99], 100));
 }

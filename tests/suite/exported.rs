@@ -49,7 +49,7 @@ pub fn plain(name: &str) -> Trainer {
 
 pub fn mixed(path: PathBuf) -> Trainer {
     let model = move |vars: &Vars| {
-        let module = Exported::load(vars.clone(), &path)?;
+        let module = Exported::load(vars, &path)?;
         assert_eq!(module.inputs(), ["batch.x", "batch.keep", "repeats"]);
         let rows = Rows::read(&file("mixed"));
         Ok(move |batch: &MicroBatch| {
@@ -99,7 +99,7 @@ fn layers_with_activations_have_pytorchs_gradients_whether_trained_or_frozen() {
         (Recipe::new(KeepGradient).freeze("layers.0.*").freeze("layers.1.*"), 2),
     ] {
         let model = |vars: &Vars| {
-            let module = Exported::load(vars.clone(), file("activations.pt2"))?;
+            let module = Exported::load(vars, file("activations.pt2"))?;
             let x = BTreeMap::from_iter(Tensor::read_safetensors(file("activations"))?).remove("x").unwrap();
             Ok(move |batch: &MicroBatch| Loss::global(&module.forward(&x, batch)?.square().sum(None)))
         };
@@ -232,7 +232,7 @@ fn inputs_that_a_graph_does_not_hold_for_are_refused() {
         ("input", Kind::Float, &[2, 3, 4], "give 2 dimensions"),
     ] {
         let model = move |vars: &Vars| {
-            let body = Exported::load(vars.clone(), file("body"))?;
+            let body = Exported::load(vars, file("body"))?;
             Ok(move |batch: &MicroBatch| {
                 Loss::per_row(
                     &body.call(&[(name, &Tensor::zeros(shape, (kind, batch.device())))], batch)?["0"],

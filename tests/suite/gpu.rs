@@ -218,7 +218,7 @@ fn exported_models_and_libtorchs_own_layers_keep_their_promises() {
 #[test]
 fn transformers_whole_parameters_and_averages_give_the_cpus_model() {
     if is_copy_on_simulated_gpus() {
-        let recipe = || Recipe::new(Sgd::new(0.05)).group("dense.*", Lamb::new(0.01, 0.1), Constant).ema(0.5);
+        let recipe = || Recipe::new(Sgd::new(0.05)).group("dense.*", Lamb::new(0.01).weight_decay(0.1), Constant).ema(0.5);
         let trainer = || transformers::recomputing(true, recipe()).validation_split(0.3);
         check(trainer);
         let [on_cpu, on_gpus] =

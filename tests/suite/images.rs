@@ -38,8 +38,8 @@ fn every_format_size_and_orientation_is_within_two_levels_of_torchvision() {
     let names = scratch.vision("formats", &[]);
     for (way, pixels) in [
         ("squashed", Pixels::rgb(48, 64)),
-        ("center", Pixels::rgb(48, 48).crop_from_shorter_side(56)),
-        ("bicubic", Pixels::rgb(48, 64).crop_from(60, 70).bicubic()),
+        ("center", Pixels::rgb(48, 48).resize_shorter_side(56)),
+        ("bicubic", Pixels::rgb(48, 64).resize(60, 70).bicubic()),
         ("grey", Pixels::grey(48, 64)),
     ] {
         let found = decoded(scratch.path("all"), pixels, 2);
@@ -134,7 +134,7 @@ fn arrays_are_transformed_like_encoded_images() {
     };
     let planar = Tensor::arange(12, (Kind::Float, epochflow::tch::Device::Cpu)).view([1, 3, 2, 2]);
     let values = |tensor: Tensor| Vec::<f32>::try_from(tensor.reshape([-1])).unwrap();
-    let pixels = Pixels::rgb(2, 2).crop_from(2, 2);
+    let pixels = Pixels::rgb(2, 2).resize(2, 2);
     for (tensor, shape) in
         [(planar.permute([0, 2, 3, 1]), &[2, 2, 3][..]), (planar.copy(), &[3, 2, 2]), (planar.copy(), &[12])]
     {

@@ -30,7 +30,7 @@ fn counts(values: Vec<i64>) -> BTreeMap<i64, usize> {
 #[test]
 fn an_epoch_ends_with_its_first_source_and_the_next_goes_on_in_the_others() {
     let witness = Witness::default();
-    let mixture = two_sources([2.0, 1.0]).weights_from(3, [1.0, 0.0]);
+    let mixture = two_sources([2.0, 1.0]).weights_from_epoch(3, [1.0, 0.0]);
     let report =
         run(witness.train(Pipeline::read(mixture).shuffle_buffer(30).batch(30)).epochs(4), 3).unwrap();
     let three = counts((0..3).flat_map(|epoch| witness.epoch(epoch)).collect());
@@ -88,7 +88,7 @@ fn a_source_that_repeats_stays_out_of_its_validation_split_and_shows_in_the_audi
 #[test]
 fn a_mixture_resumes_at_every_step() {
     check_every_step(|| {
-        let mixture = two_sources([1.0, 1.0]).weights_from(1, [3.0, 1.0]);
+        let mixture = two_sources([1.0, 1.0]).weights_from_epoch(1, [3.0, 1.0]);
         Pipeline::read(mixture)
             .shuffle_buffer(40)
             .batch(20)
@@ -118,7 +118,7 @@ fn a_mixture_that_cannot_be_drawn_is_refused() {
     for (mixture, parts) in [
         (two_sources([0.0, 0.0]), &["have the weights [0.0, 0.0]"][..]),
         (two_sources([1.0, f64::NAN]), &["have the weights"]),
-        (two_sources([1.0, 1.0]).weights_from(2, [1.0]), &["have the weights [1.0]"]),
+        (two_sources([1.0, 1.0]).weights_from_epoch(2, [1.0]), &["have the weights [1.0]"]),
         (two_sources([1.0, 1.0]).source("small", rows(), 1.0), &["\"small\" twice"]),
         (
             two_sources([1.0, 1.0]).source("none", Source::batches([numbers(0..0)]), 1.0),

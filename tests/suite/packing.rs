@@ -143,7 +143,7 @@ impl Case {
     fn pipeline(&self, data: &Path) -> Pipeline {
         let source = self.mixture.clone().map_or(Source::from(data), |(mixture, strategy)| {
             let sources = mixture.source("first", data.join("0"), 1.0).source("rest", data.join("1"), 2.0);
-            sources.weights_from(1, [2.0, 3.0]).stopping_strategy(strategy).into()
+            sources.weights_from_epoch(1, [2.0, 3.0]).stopping_strategy(strategy).into()
         });
         let packing = Packing::new("tokens", self.length as u64, END as u32)
             .start_token(START as u32)

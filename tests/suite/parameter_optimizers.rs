@@ -46,8 +46,8 @@ fn muon_lamb_and_the_average_follow_pytorch_on_any_cluster() {
         // PyTorch iterates in bf16. The steps move a weight by up to about 0.03.
         ("muon", Recipe::new(Muon::new(0.02)), 1.5e-3),
         ("muon in f32", Muon::new(0.02).into(), 2e-6),
-        ("adjusted in f32", Muon::new(0.02).momentum(0.8, false).match_rms_adamw().into(), 2e-6),
-        ("lamb", Lamb::new(0.02, 0.1).into(), 2e-6),
+        ("adjusted in f32", Muon::new(0.02).momentum(0.8).match_rms_adamw().into(), 2e-6),
+        ("lamb", Lamb::new(0.02).weight_decay(0.1).into(), 2e-6),
         ("adam", Adam::new(0.02).into(), 2e-6),
     ] {
         for kind in [1, 3, 0] {
@@ -91,7 +91,7 @@ impl ParameterOptimizer for ByName {
 }
 
 pub fn mixed_recipe() -> Recipe {
-    Recipe::new(Lamb::new(0.01, 0.1))
+    Recipe::new(Lamb::new(0.01).weight_decay(0.1))
         .group("?.weight", Muon::new(0.01), Constant)
         .group("0.*", ByName, Constant)
         .no_decay(["norm.*"])
@@ -135,7 +135,7 @@ fn a_parameter_that_does_not_suit_its_optimizer_is_refused() {
     let error = run(counting(4).train(|vars| network(vars, false), Muon::new(0.1)), 2).unwrap_err();
     assert_says(error, &["Muon takes matrices", "bias", "Recipe::group"]);
     assert_says(
-        run(crate::embeddings::trainer(Lamb::new(0.1, 0.0)), 1).unwrap_err(),
+        run(crate::embeddings::trainer(Lamb::new(0.1)), 1).unwrap_err(),
         &["sparse gradients", "Embedding::dense"],
     );
     let averaged = run(crate::embeddings::trainer(Recipe::new(Sgd::new(0.1)).ema(0.9)), 2).unwrap();

@@ -75,7 +75,7 @@ fn every_kind_of_parameter_keeps_same_and_resumable() {
     let dense = |recipe: Recipe| counting(44).batch(20).train(|vars| network(vars, true), recipe).epochs(2);
     let trainers: [&dyn Fn() -> Trainer; 4] = [
         &|| dense(recipe()),
-        &|| dense(recipe().group("*.weight", Lamb::new(0.01, 0.0), Constant).freeze("*.bias")),
+        &|| dense(recipe().group("*.weight", Lamb::new(0.01), Constant).freeze("*.bias")),
         &|| embeddings::trainer(recipe()),
         &|| gradient_stages::train(gradient_stages::all_stages().log_norms(2)),
     ];

@@ -14,7 +14,7 @@ use crate::{Error, Result};
 /// ```
 /// use epochflow::data::Pixels;
 ///
-/// let imagenet = Pixels::rgb(224, 224).crop_from_shorter_side(256).random_resized_crop(0.08..=1.0).random_horizontal_flip();
+/// let imagenet = Pixels::rgb(224, 224).resize_shorter_side(256).random_resized_crop(0.08..=1.0).random_horizontal_flip();
 /// let cifar = Pixels::rgb(32, 32).random_crop(4).random_horizontal_flip().random_erasing(0.25);
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -75,13 +75,13 @@ impl Pixels {
 
     /// Scales each image to this size instead, and then cuts out its centre.
     #[doc(alias = "CenterCrop")]
-    pub fn crop_from(self, height: u32, width: u32) -> Self {
+    pub fn resize(self, height: u32, width: u32) -> Self {
         Self { resize: Some(Resize::Exact { height, width }), ..self }
     }
 
     /// Scales each image in proportion, until its shorter side has this length, and then cuts out its centre.
     #[doc(alias("Resize", "shortest_edge"))]
-    pub fn crop_from_shorter_side(self, side: u32) -> Self {
+    pub fn resize_shorter_side(self, side: u32) -> Self {
         Self { resize: Some(Resize::ShorterSide(side)), ..self }
     }
 

@@ -14,7 +14,7 @@ use crate::error::without_secrets;
 /// use epochflow::data::Mixture;
 ///
 /// let mixture = Mixture::by_tokens().source("web", "crawl/*.parquet", 0.9).source("books", "books", 0.1);
-/// let corpus = Source::from(mixture.weights_from(3, [0.5, 0.5])).documents("text");
+/// let corpus = Source::from(mixture.weights_from_epoch(3, [0.5, 0.5])).documents("text");
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
@@ -46,7 +46,7 @@ impl Mixture {
     }
 
     /// Gives the sources other weights from an epoch on, which is counted from 0 over the whole run.
-    pub fn weights_from(mut self, epoch: u64, weights: impl IntoIterator<Item = f64>) -> Self {
+    pub fn weights_from_epoch(mut self, epoch: u64, weights: impl IntoIterator<Item = f64>) -> Self {
         self.shares.weights.insert(epoch, weights.into_iter().collect());
         self
     }

@@ -1,5 +1,6 @@
 //! An exported module as a layer.
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
@@ -29,7 +30,7 @@ use crate::{Error, Result};
 /// use epochflow::prelude::*;
 ///
 /// fn classifier(vars: &Vars) -> Result<impl Model + use<>> {
-///     let bert = Exported::load(vars.clone(), "models/bert")?;
+///     let bert = Exported::load(vars, "models/bert")?;
 ///     Ok(move |batch: &MicroBatch| {
 ///         let ([ids, types], mask) = batch.padded(["input_ids", "token_type_ids"])?;
 ///         let inputs = [("input_ids", &ids), ("token_type_ids", &types), ("attention_mask", &mask)];
@@ -57,7 +58,8 @@ impl Exported {
     /// to read it, and all must have the same graphs.
     ///
     /// An operator that cannot be run is an error here, before training starts.
-    pub fn load(vars: Vars, path: impl AsRef<Path>) -> Result<Self> {
+    pub fn load<'a>(vars: impl Borrow<Vars<'a>>, path: impl AsRef<Path>) -> Result<Self> {
+        let vars = vars.borrow();
         let path = path.as_ref();
         let earlier =
             vars.first_build.into_iter().flat_map(|declared| &declared.files).find(|file| file.path == path);
@@ -83,7 +85,7 @@ impl Exported {
             content: module.clone(),
             fingerprint,
         });
-        let tensors = module.tensors.iter().zip(values).map(|(tensor, value)| declare(&vars, tensor, value));
+        let tensors = module.tensors.iter().zip(values).map(|(tensor, value)| declare(vars, tensor, value));
         Ok(Self {
             tensors: tensors.collect::<Result<_>>()?,
             constants: module
@@ -127,7 +129,8 @@ impl Exported {
     /// `recipe.freeze("*").unfreeze("*.lora_?.*")`, and merge them with
     /// [`Weights::save_merged`](crate::nn::Weights::save_merged).
     #[doc(alias("peft", "LoraConfig", "get_peft_model"))]
-    pub fn lora(mut self, vars: Vars, rank: i64, alpha: f64, wanted: impl Fn(&str) -> bool) -> Result<Self> {
+    pub fn lora<'a>(mut self, vars: impl Borrow<Vars<'a>>, rank: i64, alpha: f64, wanted: impl Fn(&str) -> bool) -> Result<Self> {
+        let vars = vars.borrow();
         if vars.name() != self.name || !self.adapters.is_empty() {
             return Err(Error::user("add LoRA once, and on the `Vars` that the module was loaded on"));
         }
@@ -147,7 +150,7 @@ impl Exported {
             if names.iter().any(|name| wanted(name)) {
                 self.adapters.insert(
                     index,
-                    Adapter::new(&vars, &names[0], (rows, columns), is_transposed, rank, alpha),
+                    Adapter::new(vars, &names[0], (rows, columns), is_transposed, rank, alpha),
                 );
             }
         }
