@@ -7,7 +7,7 @@ use epochflow::Flags;
 use epochflow::data::TooLong;
 
 use crate::augmentation::Augmentation;
-use crate::network::Lora;
+use crate::lora::Lora;
 
 /// Fine-tunes a model from `epochflow import`, and leaves it in RUN/pretrained for from_pretrained.
 ///

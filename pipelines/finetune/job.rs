@@ -1,14 +1,14 @@
 //! What the arguments and the imported model make of the data and of the optimizer.
 
-use epochflow::data::{Fit, Packing, Tokenizer, TooLong};
+use epochflow::data::{Fit, Tokenizer, TooLong};
+use epochflow::nn::{Pretrained, Task};
 use epochflow::optim::schedule::Decay;
 use epochflow::prelude::*;
 
 use crate::arguments::Arguments;
 use crate::augmentation::Augmentation;
-use crate::imported::{Imported, PRETRAINED, Task};
 use crate::labels::{self, HeldOut};
-use crate::network::Lora;
+use crate::lora::Lora;
 
 pub const EPOCHS: u64 = 3;
 /// Packing fills every sequence, so the default length is at most this, whatever the model allows.
@@ -16,7 +16,7 @@ const PACKED_LENGTH: usize = 1024;
 
 /// What the data, the model and the result are made from.
 pub struct Job {
-    pub imported: Imported,
+    pub pretrained: Pretrained,
     pub input: Vec<String>,
     /// A language model has no labels.
     pub label: Option<String>,
@@ -32,24 +32,26 @@ pub struct Job {
 impl Job {
     pub fn new(arguments: &Arguments) -> Result<Self> {
         let flags = &arguments.flags;
-        let mut imported = Imported::read(&arguments.model)?;
+        let mut pretrained = Pretrained::load(&arguments.model)?;
         // The classes are those of the head that the run starts from, or that it has trained.
         let start = flags
             .init_weights
             .iter()
             .map(|path| if path.is_dir() { path } else { path.parent().unwrap_or(path) });
         for folder in start.chain(flags.out.as_deref().filter(|_| !flags.trains())) {
-            imported.take_labels_of(folder);
-            imported.take_labels_of(&folder.join(PRETRAINED));
+            for saved in [folder, &folder.join("pretrained")] {
+                pretrained = labels::with_saved_labels(pretrained, saved);
+            }
         }
-        let (input, label) = match imported.task {
+        let (input, label) = match pretrained.task() {
             Task::TextClassification => ("text", Some("label")),
             Task::TokenClassification => ("tokens", Some("ner_tags")),
             Task::CausalLm => ("text", None),
             Task::ImageClassification => ("image", Some("label")),
+            other => return Err(Error::user(format!("finetune has no recipe for {other:?}"))),
         };
         if arguments.input.len()
-            > if matches!(imported.task, Task::TextClassification | Task::CausalLm) { 2 } else { 1 }
+            > if matches!(pretrained.task(), Task::TextClassification | Task::CausalLm) { 2 } else { 1 }
         {
             return Err(Error::user(
                 "only text-classification and causal-lm take a second column; give fewer to --input",
@@ -58,17 +60,20 @@ impl Job {
         if label.is_none() && arguments.label.is_some() {
             return Err(Error::user("a language model learns from the text alone; leave out --label"));
         }
-        if imported.image.is_some() && (arguments.max_length.is_some() || arguments.batch_tokens.is_some()) {
+        if pretrained.max_length().is_none()
+            && (arguments.max_length.is_some() || arguments.batch_tokens.is_some())
+        {
             return Err(Error::user("images have no tokens; leave out --max-length and --batch-tokens"));
         }
-        let limit = imported.text.as_ref().map_or(0, |text| text.max_length);
+        let limit = pretrained.max_length().unwrap_or(0);
         if arguments.max_length.is_some_and(|length| length > limit) {
             return Err(Error::user(format!(
                 "the model takes at most {limit} tokens; lower --max-length, or leave it out"
             )));
         }
-        let may_pack = imported.task == Task::CausalLm && !arguments.no_packing && !arguments.flags.predict;
-        let packs = may_pack && imported.text.as_ref().is_some_and(|text| text.separates_documents);
+        let may_pack =
+            pretrained.task() == Task::CausalLm && !arguments.no_packing && !arguments.flags.predict;
+        let packs = may_pack && pretrained.packing(limit).is_ok();
         // The later parts of a split completion would lack their prompt.
         let too_long = if packs && arguments.input.len() < 2 { TooLong::Split } else { TooLong::Truncate };
         let label = arguments.label.clone().or(label.map(str::to_owned));
@@ -77,12 +82,12 @@ impl Job {
             .into_iter()
             .chain(sets)
             .filter(|paths| !paths.is_empty() && !flags.predict);
-        let held_out =
-            held_out.filter_map(|paths| Some(HeldOut::read(paths, label.as_ref()?, imported.task, flags)));
+        let held_out = held_out
+            .filter_map(|paths| Some(HeldOut::read(paths, label.as_ref()?, pretrained.task(), flags)));
         Ok(Self {
             held_out: held_out.collect::<Result<_>>()?,
-            tokenizer: imported.text.as_ref().map(|_| Tokenizer::load(&imported.folder)).transpose()?,
-            imported,
+            tokenizer: pretrained.max_length().map(|_| pretrained.tokenizer()).transpose()?,
+            pretrained,
             packs,
             too_long: arguments.too_long.unwrap_or(too_long),
             input: if arguments.input.is_empty() { vec![input.to_owned()] } else { arguments.input.clone() },
@@ -93,6 +98,10 @@ impl Job {
         })
     }
 
+    pub fn takes_images(&self) -> bool {
+        self.tokenizer.is_none()
+    }
+
     pub fn pipeline(&self, Arguments { batch_tokens, flags, .. }: &Arguments) -> Result<Pipeline> {
         if flags.train.is_empty() && (flags.trains() || flags.eval.is_empty() && flags.test.is_empty()) {
             return Err(Error::user(
@@ -101,7 +110,7 @@ impl Job {
         }
         let label = self.label.clone().filter(|_| !flags.predict);
         let mut source = Source::files(&flags.train).columns(self.input.iter().chain(&label));
-        source = match (&self.input[..], self.imported.task) {
+        source = match (&self.input[..], self.pretrained.task()) {
             ([column], Task::CausalLm) => source.documents(column),
             (columns, Task::TextClassification | Task::CausalLm) => {
                 columns.iter().fold(source, |source, column| source.text(column))
@@ -116,30 +125,24 @@ impl Job {
             };
             pipeline = pipeline.map(copy).fit(Fit::new().index(labels::COUNTED).including_validation_split());
         }
-        let pipeline = match &self.imported.image {
-            Some(image) => pipeline.decode_images(&self.input[0], self.augmentation.add_to(image.pixels())),
-            None => self.tokenized(pipeline)?,
+        let pipeline = match self.tokenizer.clone() {
+            Some(tokenizer) => self.tokenized(pipeline, tokenizer)?,
+            None => {
+                pipeline.decode_images(&self.input[0], self.augmentation.add_to(self.pretrained.pixels()?))
+            }
         };
         Ok(match batch_tokens {
             Some(tokens) => pipeline.batch_tokens("input_ids", *tokens),
-            None => pipeline.batch(if self.imported.task == Task::CausalLm { 8 } else { 32 }),
+            None => pipeline.batch(if self.pretrained.task() == Task::CausalLm { 8 } else { 32 }),
         })
     }
 
-    fn tokenized(&self, texts: Pipeline) -> Result<Pipeline> {
-        let mut tokenizer = self.tokenizer.clone().expect("a model that takes no images has a tokenizer");
-        if self.imported.task == Task::CausalLm {
-            tokenizer = tokenizer.without_special_tokens();
-        }
+    fn tokenized(&self, texts: Pipeline, mut tokenizer: Tokenizer) -> Result<Pipeline> {
         if !self.packs {
             let tokenizer = tokenizer.max_length(self.max_length, self.too_long);
             return Ok(texts.tokenize(&tokenizer, &self.input).micro_batches_by_length("input_ids"));
         }
-        let [start, end] = self.imported.start_and_end()?;
-        let packing = Packing::new("input_ids", self.max_length as u64, end)
-            .start_token(start)
-            .best_fit()
-            .too_long(self.too_long);
+        let packing = self.pretrained.packing(self.max_length)?.too_long(self.too_long);
         if self.input.len() == 1 {
             return Ok(texts.tokenize(&tokenizer, &self.input).pack(packing));
         }
@@ -161,7 +164,7 @@ impl Job {
             Recipe::new(Adam::adamw(rate, 0.01)).schedule(schedule).clip_norm(1.0).no_decay(no_decay);
         if self.lora.is_on() {
             let adapters = recipe.freeze("*").unfreeze("*lora_?.*");
-            recipe = self.imported.head.iter().fold(adapters, |recipe, name| recipe.unfreeze(name));
+            recipe = self.pretrained.head().iter().fold(adapters, |recipe, name| recipe.unfreeze(name));
         }
         freeze.iter().fold(recipe, |recipe, pattern| recipe.freeze(pattern))
     }

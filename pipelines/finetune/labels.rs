@@ -1,16 +1,17 @@
 //! Gives each label of the data one of the head's classes.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::sync::Once;
 
 use epochflow::arrow::array::{Array, ArrayRef, AsArray};
 use epochflow::arrow::compute::cast;
 use epochflow::arrow::datatypes::{DataType, Float64Type};
 use epochflow::data::Fitted;
+use epochflow::nn::{Pretrained, Task};
 use epochflow::prelude::*;
-
-use crate::imported::{Imported, Task};
+use serde_json::Value;
 
 /// The copy of the label column whose words the fit pass counts.
 pub const COUNTED: &str = "the labels";
@@ -44,6 +45,16 @@ pub fn discrete(samples: &Samples, column: &str) -> Result<ArrayRef> {
     }
 }
 
+/// Takes the classes of the model that is saved in `folder`, if there is one with as many. Its head is the one in use.
+pub fn with_saved_labels(pretrained: Pretrained, folder: &Path) -> Pretrained {
+    let config: Value =
+        serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap_or_default()).unwrap_or_default();
+    let name = |class: usize| {
+        config["id2label"][class.to_string()].as_str().or(config["label_names"][class].as_str())
+    };
+    pretrained.clone().with_labels((0..).map_while(name)).unwrap_or(pretrained)
+}
+
 impl HeldOut {
     pub fn read(paths: &[PathBuf], column: &str, task: Task, flags: &Flags) -> Result<Self> {
         let load = |columns: &[&str]| {
@@ -57,38 +68,39 @@ impl HeldOut {
 
 impl Labels {
     /// Labels keep the model's classes if they are all its names, or all its numbers. Others are sorted.
-    pub fn new(imported: &Imported, fitted: &Fitted) -> Result<Self> {
+    pub fn new(pretrained: &Pretrained, fitted: &Fitted) -> Result<Self> {
         let folders = fitted.classes();
         let mut words =
             if folders.is_empty() { fitted.vocabulary(COUNTED)?.words() } else { folders }.to_vec();
         if let Some(at) = words.iter().position(|word| word.parse() == Ok(IGNORED)) {
-            if imported.task != Task::TokenClassification {
+            if pretrained.task() != Task::TokenClassification {
                 return Err(Error::user(
                     "some rows have the label -100, which marks no class; leave them out with --missing -100 --nulls skip",
                 ));
             }
             words.remove(at);
         }
-        let count = imported.labels.len();
+        let known = pretrained.labels();
+        let count = known.len();
         let numbers: Vec<_> = (0..count).map(|class| class.to_string()).collect();
-        let covers = |known: &[String]| words.iter().all(|word| known.contains(word));
-        let (names, values) = if covers(&imported.labels) {
-            (imported.labels.clone(), imported.labels.clone())
+        let covers = |names: &[String]| words.iter().all(|word| names.contains(word));
+        let (names, values) = if covers(known) {
+            (known.to_vec(), known.to_vec())
         } else if covers(&numbers) {
-            (imported.labels.clone(), numbers)
+            (known.to_vec(), numbers)
         } else {
-            let sorted = sorted(&words, &imported.labels)?;
+            let sorted = sorted(&words, known)?;
             let spare = (sorted.len()..count).map(|class| format!("LABEL_{class}"));
             (sorted.iter().cloned().chain(spare).collect(), sorted)
         };
-        warn_once(words.len(), &imported.labels, &names);
+        warn_once(words.len(), known, &names);
         let mut classes: HashMap<_, _> = values.into_iter().zip(0..).collect();
         // The label of an image in a folder is the number of that folder.
         if !folders.is_empty() {
             classes =
                 folders.iter().enumerate().map(|(at, folder)| (at.to_string(), classes[folder])).collect();
         }
-        if imported.task == Task::TokenClassification {
+        if pretrained.task() == Task::TokenClassification {
             classes.insert(IGNORED.to_string(), IGNORED);
         }
         Ok(Self { names, classes })

@@ -3,30 +3,29 @@
 use std::sync::Arc;
 
 use epochflow::metrics::Perplexity;
-use epochflow::nn::Meter;
+use epochflow::nn::{Meter, PretrainedModel};
 use epochflow::prelude::*;
 use epochflow::tch::{Kind, Reduction};
 
 use crate::job::Job;
 use crate::labels::IGNORED;
-use crate::network::Network;
 
 pub struct LanguageModel {
-    network: Network,
+    network: PretrainedModel,
     job: Arc<Job>,
     perplexity: Meter,
 }
 
 impl LanguageModel {
-    pub fn new(vars: &Vars, network: Network, job: &Arc<Job>) -> Self {
+    pub fn new(vars: &Vars, network: PretrainedModel, job: &Arc<Job>) -> Self {
         Self { network, job: job.clone(), perplexity: vars.metric("perplexity", Perplexity) }
     }
 
     fn logits_and_labels(&self, batch: &MicroBatch) -> Result<(Tensor, Tensor)> {
-        let [ids, positions, labels] = match self.job.packs {
-            true => batch.packed().map(|packed| [packed.input_ids, packed.position_ids, packed.labels])?,
-            false => self.unpacked(batch)?,
-        };
+        if self.job.packs {
+            return Ok((self.network.logits(batch)?, batch.packed()?.labels));
+        }
+        let [ids, positions, labels] = self.unpacked(batch)?;
         // The padding comes last, so no real token sees it.
         let inputs =
             [("input_ids", &ids), ("position_ids", &positions), ("attention_mask", &ids.ones_like())];
@@ -35,7 +34,9 @@ impl LanguageModel {
 
     /// Returns the inputs, the positions and the labels that each row would have in a sequence of its own.
     fn unpacked(&self, batch: &MicroBatch) -> Result<[Tensor; 3]> {
-        let [start, end] = self.job.imported.start_and_end()?;
+        let pretrained = &self.job.pretrained;
+        let (start, end) =
+            pretrained.start_token().zip(pretrained.end_token()).expect("a language model has both");
         let ([ids, types], mask) = batch.padded(["input_ids", "token_type_ids"])?;
         let ids = ids.to_kind(Kind::Int64);
         let counts = if self.job.input.len() == 2 { mask.logical_and(&types) } else { mask.shallow_clone() };

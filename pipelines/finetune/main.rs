@@ -3,11 +3,10 @@
 mod arguments;
 #[path = "../augmentation.rs"]
 mod augmentation;
-mod imported;
 mod job;
 mod labels;
 mod language_model;
-mod network;
+mod lora;
 mod tasks;
 
 use std::sync::Arc;
@@ -15,9 +14,7 @@ use std::sync::Arc;
 use arguments::Arguments;
 use clap::Parser;
 use epochflow::prelude::*;
-use imported::PRETRAINED;
 use job::{EPOCHS, Job};
-use labels::Labels;
 
 fn run(arguments: Arguments) -> Result<()> {
     let job = Arc::new(Job::new(&arguments)?);
@@ -26,7 +23,7 @@ fn run(arguments: Arguments) -> Result<()> {
         .pipeline(&arguments)?
         .train(move |vars| tasks::model(vars, &for_model), job.recipe(&arguments))
         .epochs(EPOCHS)
-        .setting("--model", &job.imported.weights)
+        .setting("--model", format!("{:?}", job.pretrained))
         .setting("--input", job.input.join(","))
         .setting("--lora", &job.lora);
     let flags = arguments.flags;
@@ -35,7 +32,7 @@ fn run(arguments: Arguments) -> Result<()> {
         true => trainer,
         false => trainer.setting("--max-length", format!("{} ({:?})", job.max_length, job.too_long)),
     };
-    let trainer = match job.imported.image.is_some() && flags.trains() {
+    let trainer = match job.takes_images() && flags.trains() {
         true => trainer.setting("the augmentation", format!("{:?}", job.augmentation)),
         false => trainer,
     };
@@ -44,16 +41,7 @@ fn run(arguments: Arguments) -> Result<()> {
         .tokenizer
         .iter()
         .fold(trainer, |trainer, tokenizer| trainer.setting("the tokenizer", format!("{tokenizer:?}")));
-    let out = flags
-        .out
-        .as_ref()
-        .filter(|_| flags.trains() && flags.cluster.process_index() == 0)
-        .map(|out| out.join(PRETRAINED));
-    out.iter().try_for_each(|out| imported::check_replaceable(out))?;
-    let weights = trainer.run(flags)?.weights;
-    let Some(out) = out else { return Ok(()) };
-    let labels = job.label.as_ref().map(|_| Labels::new(&job.imported, weights.fitted())).transpose()?;
-    job.imported.save_pretrained(&weights, labels.as_ref().map(Labels::names), &out)
+    trainer.run(flags).map(drop)
 }
 
 fn main() {

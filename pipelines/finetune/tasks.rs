@@ -5,23 +5,25 @@ use std::sync::Arc;
 use epochflow::arrow::array::{Array, AsArray, ListArray, ListBuilder, StringArray, StringBuilder};
 use epochflow::arrow::datatypes::Int32Type;
 use epochflow::metrics::Accuracy;
-use epochflow::nn::Meter;
+use epochflow::nn::{Meter, PretrainedModel, Task};
 use epochflow::prelude::*;
 use epochflow::tch::{Device, Kind};
 
-use crate::imported::Task;
 use crate::job::Job;
 use crate::labels::{IGNORED, Labels, discrete};
 use crate::language_model::LanguageModel;
-use crate::network::Network;
 
 pub fn model(vars: &Vars, job: &Arc<Job>) -> Result<Box<dyn Model>> {
-    let network = Network::new(vars, job)?;
-    let Some(column) = job.label.clone() else { return Ok(Box::new(LanguageModel::new(vars, network, job))) };
-    let labels = Labels::new(&job.imported, vars.fitted())?;
+    let Some(column) = job.label.clone() else {
+        let network = job.lora.add_to(job.pretrained.model(vars)?, vars)?;
+        return Ok(Box::new(LanguageModel::new(vars, network, job)));
+    };
+    let labels = Labels::new(&job.pretrained, vars.fitted())?;
+    let network = job.lora.add_to(job.pretrained.clone().with_labels(labels.names())?.model(vars)?, vars)?;
     job.held_out.iter().try_for_each(|held_out| labels.check(held_out, vars.fitted()))?;
-    let classifier = Classifier { network, labels, column, accuracy: vars.metric("accuracy", Accuracy) };
-    Ok(match job.imported.task {
+    let classifier =
+        Classifier { network, job: job.clone(), labels, column, accuracy: vars.metric("accuracy", Accuracy) };
+    Ok(match job.pretrained.task() {
         Task::TokenClassification => Box::new(Tagger { classifier, words: job.input[0].clone() }),
         _ => Box::new(classifier),
     })
@@ -29,7 +31,8 @@ pub fn model(vars: &Vars, job: &Arc<Job>) -> Result<Box<dyn Model>> {
 
 /// Gives a class to each text, pair or image.
 struct Classifier {
-    network: Network,
+    network: PretrainedModel,
+    job: Arc<Job>,
     labels: Labels,
     column: String,
     accuracy: Meter,
@@ -45,15 +48,15 @@ impl Model for Classifier {
             )));
         }
         let classes = Tensor::from_slice(&self.labels.classes(column, batch, |row| row)?).to(batch.device());
-        if let Some(images) = self.network.images(batch)? {
-            let Job { augmentation, imported, .. } = &*self.network.job;
-            let network = |images: &Tensor| self.network.logits_of(images, batch);
-            let meters = std::slice::from_ref(&self.accuracy);
-            return augmentation.loss(
+        if self.job.takes_images() {
+            let network = |pixels: &Tensor| self.network.image_logits(pixels, batch);
+            let inputs = [&batch.tensor(&self.job.input[0])?.to_kind(Kind::Float), &classes];
+            let count = self.labels.names().len() as i64;
+            return self.job.augmentation.loss(
                 network,
-                [&images, &classes],
-                imported.labels.len() as i64,
-                meters,
+                inputs,
+                count,
+                std::slice::from_ref(&self.accuracy),
                 batch,
             );
         }
@@ -63,7 +66,10 @@ impl Model for Classifier {
     }
 
     fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
-        let logits = self.network.logits(batch)?;
+        let logits = match self.job.takes_images() {
+            true => self.network.image_logits(&batch.tensor(&self.job.input[0])?, batch)?,
+            false => self.network.logits(batch)?,
+        };
         let names = StringArray::from(self.likeliest(&logits)?);
         Predictions::new()
             .column("prediction", Arc::new(names))

@@ -36,8 +36,8 @@ impl Vocabulary {
     pub fn new(Tokens { tokenizer, vocabulary, end_token }: &Tokens) -> Result<Self> {
         let tokenizer =
             tokenizer.as_ref().map(Tokenizer::load).transpose()?.map(Tokenizer::without_special_tokens);
-        let size = vocabulary
-            .unwrap_or(tokenizer.as_ref().map_or(256, |tokenizer| tokenizer.vocab_size() as i64));
+        let size =
+            vocabulary.unwrap_or(tokenizer.as_ref().map_or(256, |tokenizer| tokenizer.vocab_size() as i64));
         let id_of = |name: &str| tokenizer.as_ref()?.token_to_id(name);
         let end = match end_token {
             Some(token) => token.parse().ok().or_else(|| id_of(token)),

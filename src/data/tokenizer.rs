@@ -100,7 +100,7 @@ impl Tokenizer {
     }
 
     /// Returns the number of rows that an embedding needs: one more than the highest id.
-    #[doc(alias = "vocab_size")]
+    #[doc(alias = "get_vocab_size")]
     pub fn vocab_size(&self) -> usize {
         self.inner.get_vocab(true).map(|(_, id)| id as usize + 1).max().unwrap_or(0)
     }

@@ -9,6 +9,7 @@ mod batch_norm_mode;
 mod factory;
 mod gradient;
 pub(crate) mod hardware;
+mod hugging_face;
 mod layers;
 mod loss;
 pub(crate) mod micro_batch;
@@ -21,6 +22,7 @@ mod weights;
 
 pub use crate::device::Activation;
 pub use batch_norm_mode::BatchNormMode;
+pub use hugging_face::{Pretrained, PretrainedModel, Task};
 pub use layers::{
     AdaptiveAvgPool2d, Attention, AvgPool2d, Bags, BatchNorm, Conv2d, Conv2dBuilder, Dense, Dropout,
     Embedding, Exported, LayerNorm, Lstm, MaxPool2d, Mixup, Normalize, Recompute, RmsNorm, Rotary,

@@ -1,8 +1,11 @@
 //! What a model declares besides its tensors.
 
 use std::any::Any;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
+
+use bytes::Bytes;
 
 use super::meter::Meter;
 use super::table::Table;
@@ -14,6 +17,8 @@ pub(in crate::nn) struct Declared {
     pub(in crate::nn) tables: Vec<Arc<Table>>,
     pub(in crate::nn) files: Vec<LoadedFile>,
     pub(in crate::nn) lora: Vec<LoraNames>,
+    /// The files that go beside the weights of an imported model, for `from_pretrained`.
+    pub(in crate::nn) pretrained_files: Option<Vec<(OsString, Bytes)>>,
 }
 
 /// A second name of a tensor.

@@ -1,6 +1,7 @@
 //! Saves weights, under the names and shapes that PyTorch's `state_dict` has, and loads what a run has saved.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{Cursor, Read, Seek};
 use std::path::Path;
@@ -25,9 +26,18 @@ impl Weights {
 
     /// Writes the `model.safetensors` that Hugging Face's `from_pretrained` loads. [LoRA](crate::nn::Exported::lora)
     /// is merged into the weights that it adapts, and a tied tensor stands once, under its first name.
-    #[doc(alias("save_pretrained", "merge_and_unload"))]
+    #[doc(alias = "merge_and_unload")]
     pub fn save_merged(&self, path: impl AsRef<Path>) -> Result<()> {
         self.check_finished()?;
+        write(path.as_ref(), &self.encode_merged()?)
+    }
+
+    pub(crate) fn pretrained_files(&self) -> Option<&[(OsString, Bytes)]> {
+        self.0.declared.pretrained_files.as_deref()
+    }
+
+    /// Returns the pieces of the file that [`save_merged`](Self::save_merged) writes. No step may be under way.
+    pub(crate) fn encode_merged(&self) -> Result<Vec<Piece>> {
         let mut entries = self.entries(|_| false)?;
         let mut take = |name: &str| entries.remove(name).expect("the layer has declared it").to_tensor();
         let mut merged = Vec::new();
@@ -39,7 +49,7 @@ impl Weights {
         }
         entries.extend(merged);
         let metadata = [("format".to_owned(), "pt".to_owned())].into();
-        write(path.as_ref(), &to_safetensors(entries, Some(metadata))?)
+        to_safetensors(entries, Some(metadata))
     }
 
     /// Returns the weights as the pieces of a safetensors file. No step may be under way.

@@ -16,6 +16,7 @@ use crate::{Error, Result};
 pub(crate) const FORMAT: u64 = 1;
 pub(crate) const MODEL: &str = "model.safetensors";
 pub(crate) const AVERAGES: &str = "ema.safetensors";
+pub(crate) const PRETRAINED: &str = "pretrained";
 pub(crate) const RUN: &str = "run.json";
 /// This file exists from a start's first step until its model is saved.
 pub(crate) const UNFINISHED: &str = ".training";

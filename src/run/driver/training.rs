@@ -19,7 +19,7 @@ use crate::plan::Purpose;
 use crate::run::api::{Report, Trainer};
 use crate::run::checkpoint::Saver;
 use crate::run::directory::RunDirectory;
-use crate::run::output::{Display, Recorder};
+use crate::run::output::{Display, Recorder, check_pretrained};
 use crate::state::DriverState;
 use crate::{Cluster, Error, Result};
 
@@ -137,6 +137,7 @@ impl Shared {
         let mut saver = None;
         let mut _crash_note = None;
         if let Some(claim) = claim {
+            check_pretrained(&claim.directory, &workers.training.weights)?;
             let state = resumed.as_ref().map(|(state, _)| state);
             _crash_note = Some(claim.directory.note_crashes()?);
             let (mut logs, store, mirror) =

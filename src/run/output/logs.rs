@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use super::log::{Log, LogOpener};
+use super::pretrained::save_pretrained;
 use super::results;
 use super::sample_log::SampleLog;
 use super::tensorboard::SummaryWriter;
@@ -192,6 +193,7 @@ impl Logs {
         for (name, pieces) in [(MODEL, pieces)].into_iter().chain(averages.map(|pieces| (AVERAGES, pieces))) {
             self.directory.write(name, Synced::Now, |file| Piece::write_all(&pieces, file))?;
         }
+        save_pretrained(&self.directory, weights)?;
         let _ = fs::remove_file(self.directory.join(UNFINISHED)?);
         Ok(())
     }

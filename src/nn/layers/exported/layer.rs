@@ -19,7 +19,8 @@ use crate::nn::micro_batch::MicroBatch;
 use crate::nn::vars::{LoadedFile, Vars};
 use crate::{Error, Result};
 
-/// A PyTorch module from `torch.export`, or a Hugging Face model from `epochflow import`, as a layer.
+/// A PyTorch module from `torch.export` as a layer. It also takes a folder from `epochflow import`, as a part of a larger
+/// model; [`Pretrained`](crate::nn::Pretrained) fine-tunes such a model as a whole.
 ///
 /// Its parameters and buffers become the model's, under their names in PyTorch, and tied ones stay tied. Its
 /// BatchNorm is [global](BatchNormMode::Global), and its dropout follows the micro-batches. No Python runs, and
@@ -38,7 +39,7 @@ use crate::{Error, Result};
 ///     })
 /// }
 /// ```
-#[doc(alias("ExportedProgram", "pt2", "from_pretrained", "AutoModel"))]
+#[doc(alias("ExportedProgram", "pt2"))]
 pub struct Exported {
     module: Arc<Module>,
     /// This replica's tensor for each of the module's.
@@ -129,7 +130,13 @@ impl Exported {
     /// `recipe.freeze("*").unfreeze("*.lora_?.*")`, and merge them with
     /// [`Weights::save_merged`](crate::nn::Weights::save_merged).
     #[doc(alias("peft", "LoraConfig", "get_peft_model"))]
-    pub fn lora<'a>(mut self, vars: impl Borrow<Vars<'a>>, rank: i64, alpha: f64, wanted: impl Fn(&str) -> bool) -> Result<Self> {
+    pub fn lora<'a>(
+        mut self,
+        vars: impl Borrow<Vars<'a>>,
+        rank: i64,
+        alpha: f64,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Result<Self> {
         let vars = vars.borrow();
         if vars.name() != self.name || !self.adapters.is_empty() {
             return Err(Error::user("add LoRA once, and on the `Vars` that the module was loaded on"));

@@ -1,0 +1,60 @@
+//! The flags for low-rank adapters.
+
+use std::cell::RefCell;
+use std::fmt;
+
+use epochflow::nn::PretrainedModel;
+use epochflow::prelude::*;
+
+#[derive(clap::Args, Clone)]
+pub struct Lora {
+    /// Train only the head and adapters of this rank, which are merged into RUN/pretrained
+    #[arg(long = "lora", value_name = "RANK")]
+    rank: Option<i64>,
+
+    /// The adapters count alpha / rank times; by default twice the rank
+    #[arg(long = "lora-alpha", value_name = "X", requires = "rank")]
+    alpha: Option<f64>,
+
+    /// The last parts of the adapted layers' names, such as q_proj; by default all linear layers
+    #[arg(long = "lora-targets", value_name = "NAME", num_args = 1.., value_delimiter = ',', requires = "rank")]
+    targets: Vec<String>,
+}
+
+impl Lora {
+    pub fn is_on(&self) -> bool {
+        self.rank.is_some()
+    }
+
+    fn rank_and_alpha(&self) -> Option<(i64, f64)> {
+        self.rank.map(|rank| (rank, self.alpha.unwrap_or(2.0 * rank as f64)))
+    }
+
+    pub fn add_to(&self, model: PretrainedModel, vars: &Vars) -> Result<PretrainedModel> {
+        let Some((rank, alpha)) = self.rank_and_alpha() else { return Ok(model) };
+        let is_named =
+            |weight: &str, target: &String| format!(".{weight}").ends_with(&format!(".{target}.weight"));
+        let unused = RefCell::new(self.targets.clone());
+        let adapted = model.lora(vars, rank, alpha, |weight| {
+            unused.borrow_mut().retain(|target| !is_named(weight, target));
+            self.targets.is_empty() || self.targets.iter().any(|target| is_named(weight, target))
+        })?;
+        match unused.into_inner().first() {
+            Some(target) => {
+                Err(Error::user(format!("no linear layer's name ends in {target:?}; check --lora-targets")))
+            }
+            None => Ok(adapted),
+        }
+    }
+}
+
+impl fmt::Display for Lora {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.rank_and_alpha() {
+            Some((rank, alpha)) => {
+                write!(formatter, "rank {rank}, alpha {alpha}, targets {:?}", self.targets)
+            }
+            None => formatter.write_str("off"),
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! An imported model, and what its data must look like.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::folder::{Folder, Resize, Task};
+use crate::data::{Packing, Pixels, Tokenizer, TooLong};
+use crate::{Error, Result};
+
+/// A Hugging Face model that `epochflow import` has prepared, with its tokenizer or its image settings. Clones share it.
+///
+/// A run whose model comes from [`model`](Self::model) leaves the folder `pretrained` in its run directory, which
+/// transformers' `from_pretrained` loads.
+///
+/// ```no_run
+/// use epochflow::nn::Pretrained;
+/// use epochflow::prelude::*;
+///
+/// let bert = Pretrained::load("models/bert")?.with_labels(["negative", "positive"])?;
+/// let reviews = Pipeline::read("reviews.csv").tokenize(&bert.tokenizer()?, ["text"]).batch(32);
+/// let classifier = move |vars: &Vars| {
+///     let model = bert.model(vars)?;
+///     Ok(move |batch: &MicroBatch| Loss::cross_entropy(&model.logits(batch)?, &model.classes(batch, "label")?))
+/// };
+/// reviews.train(classifier, Adam::adamw(5e-5, 0.01)).micro_batches(4).out("runs/reviews").run(Cluster::workers(2))?;
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone)]
+#[doc(alias("from_pretrained", "save_pretrained", "AutoModel", "AutoConfig"))]
+pub struct Pretrained {
+    pub(super) folder: Arc<Folder>,
+    labels: Arc<[String]>,
+}
+
+impl Pretrained {
+    /// Reads the folder's settings. Every process must be able to read the folder.
+    pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
+        let folder = Folder::read(folder.as_ref())?;
+        Ok(Self { labels: folder.labels.clone().into(), folder: Arc::new(folder) })
+    }
+
+    /// Returns the task that it was imported for.
+    pub fn task(&self) -> Task {
+        self.folder.task
+    }
+
+    /// Returns the name of each of the head's classes. A language model has none.
+    #[doc(alias = "id2label")]
+    pub fn labels(&self) -> &[String] {
+        &self.labels
+    }
+
+    /// Gives the head's classes other names, which the fine-tuned copy has as its `id2label`.
+    pub fn with_labels(self, labels: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
+        let labels: Arc<[String]> = labels.into_iter().map(Into::into).collect();
+        if labels.len() != self.labels.len() {
+            return Err(self.refuse(&format!(
+                "has {} classes, and got {} names; name each class, or import it with --labels {1}",
+                self.labels.len(),
+                labels.len()
+            )));
+        }
+        // Some published heads have a name twice.
+        let mut seen = BTreeSet::new();
+        match labels.iter().find(|name| labels != self.labels && !seen.insert(*name)) {
+            Some(name) => Err(self.refuse(&format!("got the label {name:?} twice; give each class its own"))),
+            None => Ok(Self { labels, ..self }),
+        }
+    }
+
+    /// Returns the names of the head's parameters, for a [`Recipe`](crate::optim::Recipe) that freezes the others.
+    pub fn head(&self) -> &[String] {
+        &self.folder.head
+    }
+
+    /// Returns the most tokens that it takes in a row, if it takes text.
+    pub fn max_length(&self) -> Option<usize> {
+        Some(self.folder.text.as_ref()?.max_length)
+    }
+
+    /// Returns the token that a language model has as its input before a text.
+    #[doc(alias = "bos_token_id")]
+    pub fn start_token(&self) -> Option<u32> {
+        self.folder.text.as_ref()?.start_token_id
+    }
+
+    /// Returns the token that a language model predicts after a text.
+    #[doc(alias = "eos_token_id")]
+    pub fn end_token(&self) -> Option<u32> {
+        self.folder.text.as_ref()?.eos_token_id
+    }
+
+    /// Returns its tokenizer, for [`Pipeline::tokenize`](crate::Pipeline::tokenize).
+    ///
+    /// A classifier's tokenizer truncates a row to the model's limit, with a warning. A language model's has no limit
+    /// and adds no special tokens, since [`packing`](Self::packing) sees to both.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        let limit = self
+            .max_length()
+            .ok_or_else(|| self.refuse("takes images, and has no tokenizer; use `pixels`"))?;
+        let tokenizer = Tokenizer::load(&self.folder.path)?;
+        Ok(match self.task() {
+            Task::CausalLm => tokenizer.without_special_tokens(),
+            _ => tokenizer.max_length(limit, TooLong::Truncate),
+        })
+    }
+
+    /// Returns a language model's packing of `input_ids` into sequences of `length`, by best fit, for
+    /// [`Pipeline::pack`](crate::Pipeline::pack). It is an error for a model whose texts would see each other there.
+    pub fn packing(&self, length: usize) -> Result<Packing> {
+        let (Task::CausalLm, Some(text), Some(start), Some(end)) =
+            (self.task(), &self.folder.text, self.start_token(), self.end_token())
+        else {
+            return Err(self
+                .refuse("is no language model, so it takes no packed sequences; import it as a causal-lm"));
+        };
+        if !text.separates_documents {
+            return Err(
+                self.refuse("cannot keep the texts of a packed sequence apart; give it one text in each row")
+            );
+        }
+        if length > text.max_length {
+            return Err(self.refuse(&format!(
+                "takes at most {} tokens, not {length}; pack shorter sequences",
+                text.max_length
+            )));
+        }
+        Ok(Packing::new("input_ids", length as u64, end).start_token(start).best_fit())
+    }
+
+    /// Returns how its image processor scales and crops, for [`Pipeline::decode_images`](crate::Pipeline::decode_images).
+    #[doc(alias = "AutoImageProcessor")]
+    pub fn pixels(&self) -> Result<Pixels> {
+        let image = self
+            .folder
+            .image
+            .as_ref()
+            .ok_or_else(|| self.refuse("takes text, not images; use `tokenizer`"))?;
+        let pixels = if image.channels == 1 { Pixels::grey } else { Pixels::rgb }(image.height, image.width);
+        let pixels = match image.resize {
+            Resize::Exact(height, width) => pixels.resize(height, width),
+            Resize::ShorterSide(side) => pixels.resize_shorter_side(side),
+        };
+        Ok(if image.bicubic { pixels.bicubic() } else { pixels })
+    }
+
+    pub(super) fn refuse(&self, problem: &str) -> Error {
+        Error::settings(format!("the model in {:?} {problem}", self.folder.path))
+    }
+}
+
+/// It shows the weights and not the path, so that it can be a [setting](crate::Trainer::setting).
+impl fmt::Debug for Pretrained {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_tuple("Pretrained").field(&self.folder.weights).finish()
+    }
+}
