@@ -62,7 +62,6 @@ impl<'scope> Batch<'scope> for SampleStream<'scope> {
             batches,
             layout: plan.batch_layout(flow.scope.peers()),
             prefetch: plan.settings.prefetch as usize,
-            burst: flow.burst(),
             sent: from.batched,
             taken: from.batched_before.max(flow.gates.skip_to.get()),
             own: VecDeque::new(),
@@ -123,7 +122,6 @@ struct Batcher {
     /// Whether micro-batches are cut by length.
     sorts: bool,
     prefetch: usize,
-    burst: usize,
     /// The length of each row of all workers that is taken up and not yet sent, if lengths are measured.
     lengths: VecDeque<u64>,
     /// The sum of those lengths.
@@ -172,10 +170,6 @@ impl Regroup for Batcher {
     /// The batch that is being trained counts too.
     fn ahead(&self) -> usize {
         self.prefetch + 1
-    }
-
-    fn burst(&self) -> usize {
-        self.burst
     }
 
     fn take(&mut self, inputs: Vec<RowCounts>, mut source: SourcePosition) {

@@ -21,7 +21,7 @@ use crate::data::SortKey;
 use crate::panics::catch;
 use crate::{Error, Result, Samples};
 
-/// The way from rows to an operator's [state](Flow::state).
+/// Sends each row's key to the worker that has the key's [state](Flow::state), and brings an answer back.
 pub trait ProcessByKey<'scope>: Sealed {
     /// Has the worker that owns each row's key answer for that row, and returns each chunk with its rows' answers.
     ///

@@ -25,9 +25,6 @@ pub(super) trait Regroup: 'static {
     /// The gate sends once fewer than this many timestamps are sent and not yet taken up.
     fn ahead(&self) -> usize;
 
-    /// It then goes on for this many timestamps.
-    fn burst(&self) -> usize;
-
     /// Takes up all input of one timestamp.
     fn take(&mut self, items: Vec<Self::In>, source: SourcePosition);
 
@@ -58,11 +55,21 @@ pub(super) fn regroup<'scope, R: Regroup>(
     let outstanding = flow.gates.open(flow.scope.activator_for(builder.operator_info().address));
     let gates = flow.gates.clone();
     let ledger = flow.ledger.clone();
+    let burst = flow.burst();
 
     builder.build(move |mut capabilities| {
         let next = capabilities.pop().map(|capability| capability.delayed(&first));
-        let mut gate =
-            Gate { logic, waiting: BTreeMap::new(), next, outstanding, allowed: 0, upstream, gates, ledger };
+        let mut gate = Gate {
+            logic,
+            waiting: BTreeMap::new(),
+            next,
+            outstanding,
+            burst,
+            allowed: 0,
+            upstream,
+            gates,
+            ledger,
+        };
         move |frontiers| {
             input.for_each(|message, items| gate.waiting.entry(time_of(&message)).or_default().append(items));
             let mut output = output.activate();
@@ -78,6 +85,8 @@ struct Gate<R: Regroup> {
     /// The capability for the next time to send.
     next: Option<Capability<Time>>,
     outstanding: Outstanding<()>,
+    /// Once the gate may send, it goes on for this many timestamps.
+    burst: usize,
     /// The timestamps that are left of the burst.
     allowed: usize,
     upstream: Rc<Credit>,
@@ -96,7 +105,7 @@ impl<R: Regroup> Gate<R> {
             self.upstream.grant(pending);
             if self.logic.ready(pending.0 > epoch) {
                 if self.outstanding.sizes().len() < self.logic.ahead() {
-                    self.allowed = self.logic.burst();
+                    self.allowed = self.burst;
                 }
                 let Some(rest) = self.allowed.checked_sub(1) else { break };
                 self.allowed = rest;

@@ -53,7 +53,6 @@ impl<'scope> ShuffleBuffer<'scope> for SampleStream<'scope> {
             index,
             section_rows: flow.spec.plan.section_rows(),
             sections: 0,
-            burst: flow.burst(),
             window: Window::default(),
         };
         let to_trainer = Exchange::new(|(worker, _): &(usize, Part)| *worker as u64);
@@ -136,7 +135,6 @@ struct Buffer {
     section_rows: u64,
     /// The sections of this epoch that have been sent.
     sections: u64,
-    burst: usize,
     window: Window,
 }
 
@@ -169,10 +167,6 @@ impl Regroup for Buffer {
 
     fn ahead(&self) -> usize {
         3
-    }
-
-    fn burst(&self) -> usize {
-        self.burst
     }
 
     fn take(&mut self, parts: Vec<Self::In>, source: SourcePosition) {

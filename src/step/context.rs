@@ -67,7 +67,7 @@ fn initial_weights(worker: &WorkerContext, spec: &DataflowSpec, factory: &Factor
         }
         Ok(())
     })?;
-    // A table is read as soon as the file is loaded, so all processes must have drawn theirs.
+    // Loading a file writes rows into other processes' tables, so those must have drawn their initial values first.
     group.all_gather(())?;
     group.once_per_process(|| {
         if group.topology.process == 0 {

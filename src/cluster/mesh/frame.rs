@@ -108,8 +108,10 @@ impl MessageWriter {
         let floats = slices.iter().map(|slice| slice.len() as u64).sum();
         let mut words = floats;
         let mut payload: Vec<&[u8]> = slices.iter().map(|slice| bytemuck::cast_slice(slice)).collect();
-        if let Some(compact) =
-            self.compact.as_mut().filter(|_| floats >= LEAST_COMPACTED && zeros::are_plenty(slices))
+        if let Some(compact) = self
+            .compact
+            .as_mut()
+            .filter(|_| floats >= LEAST_COMPACTED && zeros::are_worth_leaving_out(slices))
         {
             let joined = if let [only] = slices { Cow::Borrowed(*only) } else { Cow::Owned(slices.concat()) };
             zeros::leave_out(&joined, compact);

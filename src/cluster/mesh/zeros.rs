@@ -10,7 +10,7 @@ pub(super) const GROUP: usize = u32::BITS as usize;
 /// With fewer zeros than one in this many floats, the saving is not worth the passes.
 const LEAST_SHARE: usize = 5;
 
-pub(super) fn are_plenty(slices: &[&[f32]]) -> bool {
+pub(super) fn are_worth_leaving_out(slices: &[&[f32]]) -> bool {
     let count = |slice: &&[f32]| {
         vectorised(
             #[inline(always)]

@@ -10,7 +10,7 @@ mod server;
 mod tables;
 
 pub(super) use cache::FetchedRows;
-pub(super) use server::Place;
+pub(super) use server::TableSlice;
 pub(crate) use server::TableState;
 pub(super) use tables::IdSource;
 pub(crate) use tables::ShardedTables;

@@ -20,7 +20,7 @@ pub(super) struct HeldTable {
 
 /// Some floats of a table, all of one worker's rows.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Place {
+pub(crate) struct TableSlice {
     /// The table's index among the parameters.
     pub(crate) table: usize,
     /// An entry of the optimizer's state, or `None` for the weights.
@@ -32,8 +32,8 @@ pub(crate) struct Place {
 pub(super) enum Operation {
     /// Gives so many rows of each table. The request's floats are their ids.
     Lookup(Vec<(usize, usize)>),
-    Read(Place),
-    Write(Place),
+    Read(TableSlice),
+    Write(TableSlice),
     /// Gives the index of each table that has a weight which is not finite.
     FindNonFinite,
 }
@@ -102,9 +102,9 @@ impl Server {
     pub(super) fn answer(&self, operation: &Operation, floats: &[f32]) -> Vec<f32> {
         match operation {
             Operation::Lookup(counts) => self.look_up(counts, bytemuck::cast_slice(floats)),
-            Operation::Read(place) => self.with_floats(place, |held| held.to_vec()),
-            Operation::Write(place) => {
-                self.with_floats(place, |held| held.copy_from_slice(floats));
+            Operation::Read(slice) => self.with_floats(slice, |held| held.to_vec()),
+            Operation::Write(slice) => {
+                self.with_floats(slice, |held| held.copy_from_slice(floats));
                 Vec::new()
             }
             Operation::FindNonFinite => {
@@ -131,7 +131,7 @@ impl Server {
 
     fn with_floats<R>(
         &self,
-        Place { table, entry, floats }: &Place,
+        TableSlice { table, entry, floats }: &TableSlice,
         work: impl FnOnce(&mut [f32]) -> R,
     ) -> R {
         let flat = &self.tables[table].flat;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use super::cache::{FetchedRows, RowCache};
 use super::client::{Client, Reply};
-use super::server::{HeldTable, Operation, Place, Server, TableState};
+use super::server::{HeldTable, Operation, Server, TableSlice, TableState};
 use crate::cluster::ProcessGroup;
 use crate::device::Flat;
 use crate::{Result, Samples};
@@ -62,7 +62,7 @@ impl ShardedTables {
     }
 
     /// Whether other processes hold some of the rows.
-    pub(in crate::nn) fn is_spread(&self) -> bool {
+    pub(in crate::nn) fn spans_processes(&self) -> bool {
         self.client.group.topology.processes > 1
     }
 }
@@ -94,7 +94,7 @@ impl ShardedTables {
         };
         let sources: Vec<_> = self.sources.lock().unwrap().values().cloned().collect();
         let mut wanted = Vec::new();
-        for samples in micro_batches.iter().filter(|_| self.is_spread()).filter(is_new) {
+        for samples in micro_batches.iter().filter(|_| self.spans_processes()).filter(is_new) {
             wanted
                 .extend(sources.iter().filter_map(|(source, tables)| Some((tables, (source.ids)(samples)?))));
         }
@@ -153,21 +153,25 @@ impl ShardedTables {
     }
 
     /// Cuts the weights of a table, or an entry of its state, into places of whole rows.
-    pub(crate) fn places(&self, table: usize, entry: Option<usize>) -> impl Iterator<Item = Place> {
+    pub(crate) fn slices(&self, table: usize, entry: Option<usize>) -> impl Iterator<Item = TableSlice> {
         let HeldTable { flat, width } = &self.server.tables[&table];
         let most = PLACE_FLOATS.next_multiple_of(*width);
         (0..flat.shards()).map(|worker| flat.range(worker)).flat_map(move |own| {
             let end = own.end;
-            own.step_by(most).map(move |start| Place { table, entry, floats: start..end.min(start + most) })
+            own.step_by(most).map(move |start| TableSlice {
+                table,
+                entry,
+                floats: start..end.min(start + most),
+            })
         })
     }
 
-    pub(in crate::nn) fn read(&self, place: Place) -> Result<Vec<f32>> {
-        self.call(self.holder(&place), Operation::Read(place), Vec::new())
+    pub(in crate::nn) fn read(&self, slice: TableSlice) -> Result<Vec<f32>> {
+        self.call(self.holder(&slice), Operation::Read(slice), Vec::new())
     }
 
-    pub(crate) fn write(&self, place: Place, floats: Vec<f32>) -> Result<()> {
-        self.call(self.holder(&place), Operation::Write(place), floats).map(drop)
+    pub(crate) fn write(&self, slice: TableSlice, floats: Vec<f32>) -> Result<()> {
+        self.call(self.holder(&slice), Operation::Write(slice), floats).map(drop)
     }
 
     /// Returns a table that has a weight which is not finite.
@@ -179,8 +183,8 @@ impl ShardedTables {
         Ok(found.into_iter().map(|table| table.to_bits() as usize).min())
     }
 
-    fn holder(&self, place: &Place) -> usize {
-        self.client.group.process_of(self.server.tables[&place.table].flat.shard_of(place.floats.start))
+    fn holder(&self, slice: &TableSlice) -> usize {
+        self.client.group.process_of(self.server.tables[&slice.table].flat.shard_of(slice.floats.start))
     }
 
     fn call(&self, process: usize, operation: Operation, floats: Vec<f32>) -> Result<Vec<f32>> {

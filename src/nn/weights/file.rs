@@ -135,9 +135,9 @@ impl Weights {
         stored: &str,
     ) -> Result<()> {
         let tables = self.sharded_tables().expect("the table is sharded");
-        tables.places(table, None).try_for_each(|place| {
-            let floats = Floats::new(file.read_part(stored, Some(place.floats.clone()))?)?;
-            tables.write(place, floats.to_vec())
+        tables.slices(table, None).try_for_each(|slice| {
+            let floats = Floats::new(file.read_part(stored, Some(slice.floats.clone()))?)?;
+            tables.write(slice, floats.to_vec())
         })
     }
 }

@@ -62,7 +62,7 @@ impl Weights {
                 "the weights are still being trained; read them when the dataflow has finished",
             ));
         }
-        if self.sharded_tables().is_some_and(|tables| tables.is_spread()) {
+        if self.sharded_tables().is_some_and(|tables| tables.spans_processes()) {
             return Err(Error::user(
                 "this process has only its own rows of the sharded tables; read the model.safetensors that a run with --out writes",
             ));

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::Result;
-use crate::nn::sharded::{Place, ShardedTables};
+use crate::nn::sharded::{ShardedTables, TableSlice};
 
 const FILE_PIECE_BYTES: usize = 4 << 20;
 
@@ -17,7 +17,7 @@ const FILE_PIECE_BYTES: usize = 4 << 20;
 pub(crate) enum Piece {
     Bytes(Bytes),
     /// Training must stay paused until this is written.
-    Table(Arc<ShardedTables>, Place),
+    Table(Arc<ShardedTables>, TableSlice),
     File {
         file: Arc<File>,
         start: u64,
@@ -28,7 +28,7 @@ pub(crate) enum Piece {
 impl Piece {
     /// Returns the pieces of a sharded table's weights, or of an entry of its optimizer's state.
     pub(crate) fn of_table(tables: &Arc<ShardedTables>, table: usize, entry: Option<usize>) -> Vec<Self> {
-        tables.places(table, entry).map(|place| Self::Table(tables.clone(), place)).collect()
+        tables.slices(table, entry).map(|slice| Self::Table(tables.clone(), slice)).collect()
     }
 
     pub(super) fn of_file(file: &Arc<File>) -> Result<Vec<Self>> {
@@ -44,7 +44,7 @@ impl Piece {
     pub(super) fn len(&self) -> usize {
         match self {
             Self::Bytes(bytes) => bytes.len(),
-            Self::Table(_, place) => place.floats.len() * size_of::<f32>(),
+            Self::Table(_, slice) => slice.floats.len() * size_of::<f32>(),
             Self::File { len, .. } => *len,
         }
     }
@@ -52,8 +52,8 @@ impl Piece {
     pub(crate) fn read(&self) -> io::Result<Bytes> {
         match self {
             Self::Bytes(bytes) => Ok(bytes.clone()),
-            Self::Table(tables, place) => {
-                let floats = tables.read(place.clone()).map_err(io::Error::other)?;
+            Self::Table(tables, slice) => {
+                let floats = tables.read(slice.clone()).map_err(io::Error::other)?;
                 Ok(Bytes::copy_from_slice(bytemuck::cast_slice(&floats)))
             }
             Self::File { file, start, len } => {

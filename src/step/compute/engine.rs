@@ -150,7 +150,7 @@ fn run_step(resources: &Arc<Resources>, mut input: StepInput, replica: &mut Repl
             Ok(())
         })?;
     }
-    // Whatever follows but a step must see whole weights.
+    // Only a step waits for each weight as it reads it, so all must have arrived before a pause or the end.
     if input.next.is_none() || outcome.votes.pause || outcome.votes.interrupted {
         resources.wait_for_weights()?;
     }

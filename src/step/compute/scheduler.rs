@@ -180,7 +180,7 @@ impl Attempt {
                 let deliver = |parameter, gradient| updater.lock().unwrap().add(index, parameter, gradient);
                 let mut train = || self.train(replica, &batch, &mut scalars, deliver);
                 match &self.resources.incoming {
-                    Some(incoming) => incoming.during(&context.group, activity, train),
+                    Some(incoming) => incoming.run_passes(&context.group, activity, train),
                     None => train(),
                 }
             }

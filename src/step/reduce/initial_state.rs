@@ -94,9 +94,9 @@ impl<'a> InitialState<'a> {
             for table in self.weights.dense_parameters().len()..self.weights.parameters().len() {
                 let Some(checkpoint) = self.checkpoint_of(table) else { continue };
                 for (at, (entry, _)) in self.assignment.state(table).into_iter().enumerate() {
-                    for place in tables.places(table, Some(at)) {
-                        let bytes = self.read(checkpoint, table, entry, place.floats.clone())?;
-                        tables.write(place, bytemuck::pod_collect_to_vec(&bytes))?;
+                    for slice in tables.slices(table, Some(at)) {
+                        let bytes = self.read(checkpoint, table, entry, slice.floats.clone())?;
+                        tables.write(slice, bytemuck::pod_collect_to_vec(&bytes))?;
                     }
                 }
             }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use tch::{Kind, Tensor};
 
-use super::archive::{Archive, Place};
+use super::archive::{Archive, StoredTensor};
 use super::program::{Input, Program};
 use crate::device::{Floats, all_finite};
 use crate::nn::weights::Reader;
@@ -29,7 +29,7 @@ pub(super) struct Module {
 pub(super) struct StateTensor {
     /// A tied tensor has several names.
     pub(super) names: Vec<String>,
-    pub(super) place: Place,
+    pub(super) place: StoredTensor,
     pub(super) is_parameter: bool,
 }
 
@@ -84,7 +84,7 @@ impl Module {
         Ok(())
     }
 
-    fn add_tensor(&mut self, name: &str, place: &Place, is_parameter: bool) -> Result<()> {
+    fn add_tensor(&mut self, name: &str, place: &StoredTensor, is_parameter: bool) -> Result<()> {
         if is_parameter && place.kind != Kind::Float {
             return Err(Error::data(format!(
                 "{name:?} is {:?}; export the module after calling float()",

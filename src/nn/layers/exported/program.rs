@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use tch::{Device, Tensor};
 use twox_hash::XxHash3_64;
 
-use super::archive::{Archive, Place, Store};
+use super::archive::{Archive, Store, StoredTensor};
 use super::graph::Graph;
 use super::schema::{Argument, ExportedProgram, InputSpec, OutputSpec, damaged};
 use super::signature::Signature;
@@ -36,13 +36,13 @@ pub(super) enum Input {
     /// A parameter or a buffer of the module's `state_dict`.
     State {
         name: String,
-        place: Place,
+        place: StoredTensor,
         is_parameter: bool,
     },
     /// A constant, or a buffer that is not persistent.
     Constant {
         name: String,
-        place: Place,
+        place: StoredTensor,
         bytes: Vec<u8>,
     },
     User,

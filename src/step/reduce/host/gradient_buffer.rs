@@ -19,6 +19,13 @@ pub(super) struct Segment {
     pub(super) in_shard: Range<usize>,
 }
 
+impl Segment {
+    /// Returns its range in the flat buffer, in which its parameter begins at `start`.
+    pub(super) fn in_flat(&self, start: usize) -> Range<usize> {
+        start + self.in_parameter.start..start + self.in_parameter.end
+    }
+}
+
 /// A parameter's subtrees, sorted by first micro-batch.
 pub(super) type PartialSums = Vec<(usize, Arc<PartialSum>)>;
 

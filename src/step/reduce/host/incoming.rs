@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize};
 
 use super::bf16;
-use super::gradient_buffer::GradientBuffer;
+use super::gradient_buffer::{GradientBuffer, Segment};
 use crate::cluster::{Activity, Listener, MessageKind, MessageReader, ProcessGroup};
 use crate::device::with_read_hook;
 use crate::nn::Weights;
@@ -76,7 +76,7 @@ impl IncomingWeights {
     }
 
     /// Runs a micro-batch's passes, which wait for each parameter as they get to it. `activity` is the model's.
-    pub(in crate::step) fn during<T>(
+    pub(in crate::step) fn run_passes<T>(
         self: &Arc<Self>,
         group: &Arc<ProcessGroup>,
         activity: &Arc<Activity>,
@@ -130,13 +130,21 @@ impl IncomingWeights {
 impl Listener for IncomingWeights {
     fn receive(self: Arc<Self>, _: usize, message: &mut MessageReader) -> io::Result<()> {
         let (shard, ranges): Changes = message.metadata()?;
+        let parameters = self.weights.parameters();
+        if !are_segments(&self.layout.segments, |at| parameters[at].range.start, shard, &ranges) {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "new weights lie outside their shard"));
+        }
         let flat = self.weights.flat();
+        let len: usize = ranges.iter().map(Range::len).sum();
         let parts = ranges.into_iter().flat_map(|range| flat.parts(range));
         if self.wire == WireFormat::Bf16 {
             let floats = message.read_rest()?;
+            if floats.len() != len.div_ceil(2) {
+                return Err(io::Error::new(io::ErrorKind::InvalidData, "new weights have the wrong length"));
+            }
             let mut changes = bf16::unpacked(&floats);
             for (index, part) in parts {
-                let next = changes.split_off(..part.len()).ok_or(io::ErrorKind::InvalidData)?;
+                let next = changes.split_off(..part.len()).expect("the length has been checked");
                 flat.write(index, |weights| bf16::add_changes(&mut weights[part], next));
             }
         } else {
@@ -146,5 +154,39 @@ impl Listener for IncomingWeights {
         }
         self.count(shard, -1);
         Ok(())
+    }
+}
+
+/// Returns whether the shard exists, and `ranges` are some of its segments in their order. `start` gives a parameter's
+/// offset in the flat buffer.
+fn are_segments(
+    shards: &[Vec<Segment>],
+    start: impl Fn(usize) -> usize,
+    shard: usize,
+    ranges: &[Range<usize>],
+) -> bool {
+    shards.get(shard).is_some_and(|segments| {
+        let mut own = segments.iter().map(|segment| segment.in_flat(start(segment.parameter)));
+        ranges.iter().all(|range| own.any(|own| own == *range))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn weights_are_taken_only_for_the_segments_of_their_shard() {
+        let segment = |parameter, in_parameter| Segment { parameter, in_parameter, in_shard: 0..0 };
+        let shards = [vec![segment(0, 0..10), segment(1, 0..4)], vec![segment(1, 4..9)]];
+        let accepts = |shard, ranges: &[[usize; 2]]| {
+            let ranges: Vec<_> = ranges.iter().map(|&[start, end]| start..end).collect();
+            are_segments(&shards, |parameter| 16 * parameter, shard, &ranges)
+        };
+        assert!(accepts(0, &[[0, 10], [16, 20]]) && accepts(0, &[[16, 20]]) && accepts(1, &[[20, 25]]));
+        assert!(!accepts(2, &[]), "there is no such shard");
+        assert!(!accepts(0, &[[20, 25]]), "it is another shard's");
+        assert!(!accepts(1, &[[20, 26]]), "it is too long");
+        assert!(!accepts(0, &[[0, 10], [0, 10]]), "a change would be added twice");
     }
 }

@@ -176,11 +176,10 @@ impl HostReducer {
         let flat = self.weights.flat();
         let index = shard.index;
         let segments = &self.gradients.segments[index];
-        let changed = segments.iter().filter(|segment| self.updated[segment.parameter]).map(|segment| {
-            let start = self.weights.parameters()[segment.parameter].range.start;
-            start + segment.in_parameter.start..start + segment.in_parameter.end
-        });
-        let ranges: Vec<_> = changed.collect();
+        let changed = segments.iter().filter(|segment| self.updated[segment.parameter]);
+        let ranges: Vec<_> = changed
+            .map(|segment| segment.in_flat(self.weights.parameters()[segment.parameter].range.start))
+            .collect();
         let Some(first) = ranges.first() else { return Ok(None) };
         let rounded = if shard.is_whole {
             let mut weights = flat.copy_of(first.clone());
