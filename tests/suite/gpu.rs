@@ -30,7 +30,7 @@ pub fn libraries() -> PathBuf {
 }
 
 /// libtorch looks for CUDA once, so a test that uses it needs a process of its own.
-fn is_copy_on_simulated_gpus() -> bool {
+pub fn is_copy_on_simulated_gpus() -> bool {
     is_copy_with(&[("LD_LIBRARY_PATH", &libraries())]) && {
         run(counting(1).train(|vars| network(vars, false), Sgd::new(0.0)).device(DeviceKind::Cuda), 1)
             .unwrap();
@@ -218,7 +218,9 @@ fn exported_models_and_libtorchs_own_layers_keep_their_promises() {
 #[test]
 fn transformers_whole_parameters_and_averages_give_the_cpus_model() {
     if is_copy_on_simulated_gpus() {
-        let recipe = || Recipe::new(Sgd::new(0.05)).group("dense.*", Lamb::new(0.01).weight_decay(0.1), Constant).ema(0.5);
+        let recipe = || {
+            Recipe::new(Sgd::new(0.05)).group("dense.*", Lamb::new(0.01).weight_decay(0.1), Constant).ema(0.5)
+        };
         let trainer = || transformers::recomputing(true, recipe()).validation_split(0.3);
         check(trainer);
         let [on_cpu, on_gpus] =
@@ -258,7 +260,9 @@ fn the_programs_pass_the_checks_for_a_gpu_machine() {
     let mut script = Command::new(Path::new(CHECKOUT).join(".venv/bin/python"));
     script
         .arg(Path::new(CHECKOUT).join("scripts/gpu.py"))
-        .args(["--rounds", "0", "--gpus", "2", "--libraries"])
+        // The other parts take minutes here, and other tests cover their models.
+        .args("--parts autoencoder classifier river wide_and_deep gpt cases failures".split(' '))
+        .args(["--gpus", "2", "--libraries"])
         .arg(libraries());
     script.arg("--programs").arg(env!("PROGRAMS"));
     assert_says(Running::start(&mut script).wait().succeeded().stdout, &["All checks passed"]);

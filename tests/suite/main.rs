@@ -5,6 +5,7 @@ mod audit;
 mod bad_rows;
 mod callbacks;
 mod columns;
+mod combinations;
 mod command_line;
 mod compatibility;
 mod damage;
