@@ -46,7 +46,7 @@ test-cluster: build
 	.venv/bin/python scripts/launchers.py
 
 test-adoption: build
-	@$(SETUP) --tools test
+	@$(SETUP) --tools test models
 	.venv/bin/python scripts/adoption.py
 
 test-manual: build

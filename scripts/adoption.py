@@ -1,8 +1,10 @@
 """Adopts epochflow as a new user would, outside the checkout: from a git URL, and from `cargo package`'s output.
 
 Each time it makes a crate with the installed `epochflow new` and runs that. Then it puts in the pipeline of
-adoption.rs, trains on two processes, kills one, resumes on three workers, and loads the model in PyTorch. The texts
-are generated. The git URL has only what is committed. The first build takes about ten minutes, and is kept in --work.
+adoption.rs, trains on two processes, kills one, resumes on three workers, and loads the model in PyTorch. It does the
+same with the Hugging Face starter and a model that it downloads, and loads that in transformers. The texts are
+generated. The git URL has only what is committed.
+The first build takes about ten minutes, and is kept in --work.
 """
 
 import argparse
@@ -12,10 +14,12 @@ import random
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import torch
+import transformers
 from safetensors.torch import load_file
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "benches"))
@@ -26,6 +30,8 @@ from programs import Programs
 BUILD_SECONDS = 3600
 WORDS = ["the", "a", "river", "stone", "runs", "sleeps", "under", "über", "quiet", "bright", "counts", "every", "once"]
 EPOCHS = 3
+# No other test uses this model.
+MODEL = "intfloat/e5-small-v2"
 
 
 def shell(directory: Path, *command: object) -> None:
@@ -54,12 +60,9 @@ def score_in_pytorch(model: Path, texts: list[str]) -> dict[str, float]:
     return {"rows": len(texts), "loss": loss.item(), "accuracy": right.double().mean().item()}
 
 
-def train_kill_and_resume(programs: Programs, crate: Path) -> None:
-    rng = random.Random(0)
-    texts = [text for at, n in enumerate([3000, 7, 1500]) for text in write_texts(crate / f"texts/{at}.jsonl", n, rng)]
-    held_out = write_texts(crate / "held-out.jsonl", 300, rng)
-    flags = ["--train", crate / "texts", "--eval", crate / "held-out.jsonl", "--micro-batches", 4, "--log-samples"]
-    flags += ["--resume", "--checkpoint-every", 7]
+def kill_and_resume(programs: Programs, crate: Path, flags: Sequence[object]) -> Path:
+    """Returns the directory of the killed run, which has ended with the files of a run that was not."""
+    flags = [*flags, "--resume", "--checkpoint-every", 7]
     whole = crate / "whole/run"
     run = crate / "killed/run"
     whole.parent.mkdir()
@@ -73,6 +76,36 @@ def train_kill_and_resume(programs: Programs, crate: Path) -> None:
     print(f"Killed after {steps(run)} of {steps(whole)} steps.")
     programs.train(run.parent, 1, *flags, "-w", 3, program=crate.name)
     check_same(run, whole, "eval.json")
+    return run
+
+
+def fine_tune(programs: Programs, crate: Path) -> None:
+    rows = [json.loads(line) for line in (crate / "data/topics.jsonl").read_text().splitlines()]
+    held_out = rows[:50]
+    (crate / "test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in held_out))
+    flags = ["--model", crate / "model", "--deduplicate", "--test", crate / "test.jsonl", "--log-samples"]
+    run = kill_and_resume(programs, crate, flags)
+    check_same(run, crate / "whole/run", "pretrained/model.safetensors")
+    log = pq.read_table(run / "samples").to_pylist()
+    for epoch in {row["epoch"] for row in log}:
+        texts = [rows[row["sample_id"]]["text"] for row in log if row["epoch"] == epoch]
+        check(len(texts) == len(set(texts)), f"epoch {epoch} trained no text twice")
+    check(len({row["text"] for row in rows}) < len(rows), "the data has repeats")
+
+    classify = transformers.pipeline("text-classification", str(run / "pretrained"), top_k=None)
+    scores = [{one["label"]: one["score"] for one in classify([row["text"]])[0]}[row["label"]] for row in held_out]
+    theirs = -torch.tensor(scores).log().mean().item()
+    ours = json.loads((run / "eval.json").read_text())
+    print(f"loss: {ours['loss']:.7g} in eval.json, {theirs:.7g} in transformers")
+    check(abs(ours["loss"] - theirs) < 1e-4 and ours["accuracy"] > 0.9, "they agree, and the model has learnt")
+
+
+def train_language_model(programs: Programs, crate: Path) -> None:
+    rng = random.Random(0)
+    texts = [text for at, n in enumerate([3000, 7, 1500]) for text in write_texts(crate / f"texts/{at}.jsonl", n, rng)]
+    held_out = write_texts(crate / "held-out.jsonl", 300, rng)
+    flags = ["--train", crate / "texts", "--eval", crate / "held-out.jsonl", "--micro-batches", 4, "--log-samples"]
+    run = kill_and_resume(programs, crate, flags)
 
     log = pq.read_table(run / "samples").to_pylist()
     firsts = sorted(texts.index(text) for text in set(texts))
@@ -86,23 +119,36 @@ def train_kill_and_resume(programs: Programs, crate: Path) -> None:
     check(ours["loss"] < 1, "the model has learnt the words")
 
 
-def adopt(work: Path, *source: object) -> None:
-    epochflow = work / "prefix/bin/epochflow"
+def new_crate(work: Path, *flags: object) -> Path:
     crate = work / "adoption-trial"
-    # The second crate takes over the first one's build, so that only epochflow is compiled again.
+    # A crate takes over the build of the one before, so that at most epochflow is compiled again.
     if (crate / "target").exists():
         (crate / "target").rename(work / "target")
     shutil.rmtree(crate, ignore_errors=True)
-    shell(work, epochflow, "new", crate.name, *source)
+    shell(work, "prefix/bin/epochflow", "new", crate.name, *flags)
     if (work / "target").exists():
         (work / "target").rename(crate / "target")
+    return crate
+
+
+def adopt(work: Path, *source: object) -> None:
+    epochflow = work / "prefix/bin/epochflow"
+    crate = new_crate(work, *source)
+    programs = Programs(crate / "target/release")
     shell(crate, epochflow, "doctor")
     shell(crate, "cargo", "run", "--release", "--", "-w", 2, "--out", "runs/first")
     check(json.loads((crate / "runs/first/eval.json").read_text())["accuracy"] > 0.9, "the starter learns")
 
     shutil.copyfile(CHECKOUT / "scripts/adoption.rs", crate / "src/main.rs")
     shell(crate, "cargo", "build", "--release")
-    train_kill_and_resume(Programs(crate / "target/release"), crate)
+    train_language_model(programs, crate)
+    shell(crate, epochflow, "audit", "killed/run")
+
+    new_crate(work, *source, "--template", "hugging-face")
+    task = ["--task", "text-classification", "--labels", 3, "--python", sys.executable]
+    shell(crate, epochflow, "import", MODEL, *task, "--out", "model")
+    shell(crate, "cargo", "build", "--release")
+    fine_tune(programs, crate)
     shell(crate, epochflow, "audit", "killed/run")
 
 

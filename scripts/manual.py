@@ -27,6 +27,7 @@ ELSEWHERE = {
     "srun ": "it needs Slurm",
     "target/release/autoencoder --device cuda": "it needs a GPU",
     "python scripts/gpu.py": "it needs a GPU",
+    "python benches/gpu_speed.py": "it needs a GPU",
 }
 # Outbrain's 120 epochs would each save 700 MB, and MiniLM's two take minutes.
 SHORTENED = {

@@ -171,10 +171,18 @@ fn a_programs_own_flag_may_not_shadow_a_shared_one() {
 }
 
 #[test]
-fn the_starter_learns_its_spirals() {
+fn each_starter_learns_its_generated_data() {
     let scratch = Scratch::new();
-    scratch.tool("new mine").succeeded();
-    let starter = Path::new(EPOCHFLOW).with_file_name("examples/starter");
-    scratch.run(starter.to_str().unwrap(), 1, "--train mine/data -w 2 --hidden 48 --out run").succeeded();
-    assert!(scratch.json("run/eval.json")["accuracy"].as_f64().unwrap() > 0.9);
+    let trained = |template: &str, example: &str, flags: &str| {
+        scratch.tool(&format!("new {template} --template {template}")).succeeded();
+        let source = fs::read(Path::new(CHECKOUT).join(format!("examples/{example}.rs"))).unwrap();
+        assert!(scratch.bytes(&format!("{template}/src/main.rs")) == source);
+        let program = Path::new(EPOCHFLOW).with_file_name("examples").join(example);
+        let arguments = format!("--train {template}/data -w 2 --out {template}/run {flags}");
+        scratch.run(program.to_str().unwrap(), 1, &arguments).succeeded();
+        scratch.json(&format!("{template}/run/eval.json"))
+    };
+    assert!(trained("table", "starter", "--hidden 48")["accuracy"].as_f64().unwrap() > 0.9);
+    assert!(trained("images", "starter_images", "")["accuracy"].as_f64().unwrap() > 0.9);
+    assert!(trained("text", "starter_text", "")["perplexity"].as_f64().unwrap() < 2.0);
 }

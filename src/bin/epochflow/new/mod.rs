@@ -1,18 +1,19 @@
 //! `epochflow new`: a crate that builds and trains as it is.
 
+mod templates;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 
+use self::templates::Template;
 use crate::libtorch;
 use crate::source::Source;
 use crate::support::{Result, say};
 
-/// The new crate's program. It is an example too, so that it is compiled and tested.
-const PROGRAM: &str = include_str!("../../../examples/starter.rs");
 /// Cargo keeps these tested versions, and drops those that the crate does not need.
-const LOCK: &str = include_str!("../../../Cargo.lock");
+const LOCK: &str = include_str!("../../../../Cargo.lock");
 
 const BUILD_SCRIPT: &str = r#"//! Records in the program where libtorch is, so that it runs with no variable set.
 
@@ -34,6 +35,10 @@ const TAKEN: [&str; 6] = ["build", "deps", "examples", "incremental", "clap", "e
 pub struct Arguments {
     /// The directory to make, whose last part names the crate
     name: PathBuf,
+
+    /// The program to start from, which comes with generated data
+    #[arg(long, value_enum, default_value = "table")]
+    template: Template,
 
     /// Take epochflow from this repository
     #[arg(long, value_name = "URL")]
@@ -61,10 +66,11 @@ impl Arguments {
             ("Cargo.lock", LOCK),
             ("build.rs", BUILD_SCRIPT),
             (".cargo/config.toml", CONFIGURATION),
-            (".gitignore", "/target\n/runs\n/.libtorch\n"),
-            ("src/main.rs", PROGRAM),
-            ("data/spirals.csv", &spirals()),
+            (".gitignore", "/target\n/runs\n/model\n/.libtorch\n"),
+            ("src/main.rs", self.template.program()),
         ];
+        let files =
+            files.map(|(name, text)| (name.to_owned(), text.into())).into_iter().chain(self.template.data());
         let write = || {
             for (name, content) in files {
                 let file = directory.join(name);
@@ -76,6 +82,11 @@ impl Arguments {
         write()
             .map_err(|cause| format!("cannot write {directory:?}: {cause}; check the path and the disk"))?;
         say(&format!("Made {directory:?}. Its pipeline is in src/main.rs. To train, run this in it:"));
+        if self.template == Template::HuggingFace {
+            say(
+                "    epochflow import sentence-transformers/all-MiniLM-L6-v2 --task text-classification --labels 3 --out model",
+            );
+        }
         say("    cargo run --release -- -w 2 --out runs/first");
         Ok(())
     }
@@ -127,15 +138,4 @@ pxfm.opt-level = 0
 reqwest.opt-level = 0
 "#
     )
-}
-
-/// Generates points on three interlocking spirals.
-fn spirals() -> String {
-    let row = |row: u32| {
-        let label = row % 3;
-        let radius = f64::from(row / 3 + 1) / 1000.0;
-        let angle = 2.1 * f64::from(label) + 5.0 * radius + 0.5 * f64::from(row * row).sin();
-        format!("{:.4},{:.4},{label}\n", radius * angle.cos(), radius * angle.sin())
-    };
-    std::iter::once("x,y,label\n".to_owned()).chain((0..3000).map(row)).collect()
 }

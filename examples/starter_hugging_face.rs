@@ -1,0 +1,85 @@
+//! Fine-tunes a Hugging Face text classifier. `epochflow new --template hugging-face` makes a crate of it, with
+//! generated sentences. The run leaves `pretrained` in its directory, for `from_pretrained`.
+
+use std::path::PathBuf;
+
+use clap::Parser;
+use epochflow::metrics::Accuracy;
+use epochflow::nn::Pretrained;
+use epochflow::operators::{Flow, ProcessByKey, SampleStream};
+use epochflow::prelude::*;
+use epochflow::timely::dataflow::operators::vec::Map;
+
+/// `--train` takes other files with the columns `text` and `label`.
+const DATA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/data");
+
+/// Learns the label of a text.
+#[derive(Parser)]
+struct Arguments {
+    /// The folder that `epochflow import NAME --task text-classification --labels N` made
+    #[arg(long, value_name = "DIR", default_value = "model")]
+    model: PathBuf,
+
+    /// The name of each class
+    #[arg(long, value_name = "NAME", num_args = 1.., default_values = ["food", "travel", "weather"])]
+    labels: Vec<String>,
+
+    /// Train each text only once in an epoch, however many rows have it
+    #[arg(long)]
+    deduplicate: bool,
+
+    #[command(flatten)]
+    flags: Flags,
+}
+
+/// Declares the parameters, and returns the function from a micro-batch to its loss.
+fn classifier(vars: &Vars, pretrained: &Pretrained) -> Result<impl Model + use<>> {
+    let model = pretrained.model(vars)?;
+    let accuracy = vars.metric("accuracy", Accuracy);
+    Ok(move |batch: &MicroBatch| {
+        let logits = model.logits(batch)?;
+        let labels = model.classes(batch, "label")?;
+        accuracy.update(&logits, &labels, batch)?;
+        Loss::cross_entropy(&logits, &labels)
+    })
+}
+
+/// An operator of your own. Checkpoints hold its state, which is the last epoch that has met each text.
+fn first_of_each_text<'scope>(blocks: SampleStream<'scope>, flow: &Flow<'scope>) -> SampleStream<'scope> {
+    if !flow.is_training() {
+        return blocks;
+    }
+    let last_epochs = flow.state::<u64>("last_epochs");
+    let ledger = flow.ledger();
+    let texts = |block: &Samples| Ok(block.hashes("text")?.into_iter().map(|key| (key, ())).collect());
+    let is_first = move |time @ (epoch, _), text, ()| last_epochs.insert(time, text, epoch) != Some(epoch);
+    blocks.process_by_key(flow, texts, is_first).map(move |(block, is_first)| {
+        let (kept, repeats) = block.split(&is_first.into()).unwrap_or_else(|error| error.raise());
+        ledger.dropped(&repeats);
+        kept
+    })
+}
+
+fn train(Arguments { model, labels, deduplicate, flags }: Arguments) -> Result<()> {
+    let pretrained = Pretrained::load(model)?.with_labels(&labels)?;
+    let mut texts = Pipeline::read(Source::files([DATA]).text("text"));
+    if deduplicate {
+        texts = texts.operator(first_of_each_text);
+    }
+    texts
+        .tokenize(&pretrained.tokenizer()?, ["text"])
+        .batch(32)
+        .train(move |vars| classifier(vars, &pretrained), Recipe::new(Adam::adamw(1e-4, 0.01)).clip_norm(1.0))
+        .epochs(2)
+        // The model's dropout follows the micro-batches, so a fixed number gives one result on any workers.
+        .micro_batches(4)
+        .validation_split(0.1)
+        .setting("--labels", labels.join(" "))
+        .run(flags)?;
+    Ok(())
+}
+
+fn main() {
+    // The exit status tells a launcher whether a restart can help.
+    train(Arguments::parse()).unwrap_or_else(|error| error.exit());
+}
