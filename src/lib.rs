@@ -60,16 +60,30 @@ mod manual {
     struct Callbacks;
     #[doc = include_str!("../docs/data.md")]
     struct Data;
+    #[doc = include_str!("../docs/evaluation.md")]
+    struct Evaluation;
+    #[doc = include_str!("../docs/features.md")]
+    struct Features;
+    #[doc = include_str!("../docs/hugging-face.md")]
+    struct HuggingFace;
     #[doc = include_str!("../docs/images.md")]
     struct Images;
+    #[doc = include_str!("../docs/migrating.md")]
+    struct Migrating;
     #[doc = include_str!("../docs/operators.md")]
     struct Operators;
+    #[doc = include_str!("../docs/optimizers.md")]
+    struct Optimizers;
     #[doc = include_str!("../docs/pipelines.md")]
     struct Pipelines;
-    #[doc = include_str!("../docs/text.md")]
-    struct Text;
     #[doc = include_str!("../docs/pytorch-models.md")]
     struct PytorchModels;
+    #[doc = include_str!("../docs/text.md")]
+    struct Text;
+    #[doc = include_str!("../docs/tutorial-hugging-face.md")]
+    struct TutorialHuggingFace;
+    #[doc = include_str!("../docs/tutorial-operator.md")]
+    struct TutorialOperator;
 }
 
 /// What a run tells of itself. Later releases may add fields.

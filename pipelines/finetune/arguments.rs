@@ -48,6 +48,14 @@ pub struct Arguments {
     #[arg(long, value_name = "PATTERN", num_args = 1..)]
     pub freeze: Vec<String>,
 
+    /// AdamW's weight decay
+    #[arg(long, value_name = "X", default_value_t = 0.01)]
+    pub weight_decay: f64,
+
+    /// The share of the run over which the rate rises
+    #[arg(long, value_name = "SHARE", default_value_t = 0.1, value_parser = share)]
+    pub warmup_ratio: f64,
+
     /// Parameters that have no weight decay, such as '*.bias'
     #[arg(long, value_name = "PATTERN", num_args = 1..)]
     pub no_decay: Vec<String>,
@@ -60,4 +68,8 @@ pub struct Arguments {
 
     #[command(flatten)]
     pub flags: Flags,
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|share| (0.0..1.0).contains(share)).ok_or("give a number from 0 to below 1")
 }

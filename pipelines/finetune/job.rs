@@ -153,15 +153,19 @@ impl Job {
         Ok(texts.tokenize(&tokenizer, &self.input).pack(packing.loss_mask("token_type_ids")))
     }
 
-    pub fn recipe(&self, Arguments { freeze, no_decay, flags, .. }: &Arguments) -> Recipe {
+    pub fn recipe(&self, arguments: &Arguments) -> Recipe {
+        let Arguments { freeze, no_decay, weight_decay, warmup_ratio, flags, .. } = arguments;
         let epochs = flags.epochs.unwrap_or(EPOCHS).max(1) as f64;
         let schedule = match flags.steps {
-            Some(steps) => Decay::linear(Length::Steps(steps.max(1))).warmup(Length::Steps(steps / 10)),
-            None => Decay::linear(Length::Epochs(epochs)).warmup(Length::Epochs(epochs / 10.0)),
+            Some(steps) => Decay::linear(Length::Steps(steps.max(1)))
+                .warmup(Length::Steps((warmup_ratio * steps as f64) as u64)),
+            None => Decay::linear(Length::Epochs(epochs)).warmup(Length::Epochs(warmup_ratio * epochs)),
         };
         let rate = if self.lora.is_on() { 3e-4 } else { 5e-5 };
-        let mut recipe =
-            Recipe::new(Adam::adamw(rate, 0.01)).schedule(schedule).clip_norm(1.0).no_decay(no_decay);
+        let mut recipe = Recipe::new(Adam::adamw(rate, *weight_decay))
+            .schedule(schedule)
+            .clip_norm(1.0)
+            .no_decay(no_decay);
         if self.lora.is_on() {
             let adapters = recipe.freeze("*").unfreeze("*lora_?.*");
             recipe = self.pretrained.head().iter().fold(adapters, |recipe, name| recipe.unfreeze(name));

@@ -117,7 +117,7 @@ fn run(arguments: Arguments) -> Result<()> {
     let vocabulary = Vocabulary::new(&arguments.tokens)?;
     if arguments.sample.is_some() && !arguments.flags.trains() {
         return Err(Error::user(
-            "--sample follows the evaluations of a run; for a finished model, give its --init-weights and --max-steps 0",
+            "--sample follows the evaluations of a run; for a finished model, give its --init-weights and --steps 0",
         ));
     }
     if arguments.muon_lr.is_some() && arguments.optimizer != Algorithm::Muon {

@@ -44,7 +44,7 @@ impl Findings {
         let Some((unit, block, tally)) = remainders.next() else { return Ok(()) };
         let others = match remainders.filter(|other| other.0 == unit).count() {
             0 => String::new(),
-            count => format!(", and {count} more of the blocks are wrong"),
+            count => format!(", and the audit also failed in {}", counted(count, "other block")),
         };
         let (problem, advice) = match unit {
             Unit::Rows if is_resumed => (
@@ -113,9 +113,9 @@ fn describe(block: u32, tally @ (rows, _): Tally, manifest: &Manifest) -> String
     match (single_row(block, tally, manifest), manifest.name_rows(manifest.ids(block))) {
         (Some(row), _) if rows > 0 => format!("{row} was lost"),
         (Some(row), _) => format!("{row} was repeated"),
-        (None, block) if rows > 0 => format!("{rows} of {block} were lost"),
-        (None, block) if rows < 0 => format!("{} of {block} were repeated or added", -rows),
-        (None, block) => format!("of {block}, some were lost and as many repeated or added"),
+        (None, block) if rows > 0 => format!("{rows} of the samples from {block} were lost"),
+        (None, block) if rows < 0 => format!("{} of the samples from {block} were repeated or added", -rows),
+        (None, block) => format!("of the samples from {block}, some were lost and as many repeated or added"),
     }
 }
 

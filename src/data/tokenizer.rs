@@ -29,6 +29,17 @@ const ROWS_IN_TASK: usize = 32;
 ///
 /// Any padding or truncation that the file asks for is ignored. A model pads with
 /// [`Samples::padded`], and only [`max_length`](Self::max_length) limits a row.
+///
+/// ```
+/// use epochflow::data::Tokenizer;
+/// # let folder = "tests/fixtures/imported-1";
+///
+/// let tokenizer = Tokenizer::load(folder)?;
+/// let ids = tokenizer.encode("the rain")?;
+/// assert_eq!(ids.first().copied(), tokenizer.token_to_id("[CLS]"));
+/// assert_eq!(tokenizer.decode(&ids)?, "the rain");
+/// # Ok::<(), epochflow::Error>(())
+/// ```
 #[derive(Clone)]
 #[doc(alias("AutoTokenizer", "PreTrainedTokenizerFast"))]
 pub struct Tokenizer {

@@ -16,6 +16,8 @@ type Time = (u64, u64);
 ///
 /// The worker `key % workers` owns a key, and Timely's `Exchange` routes by the same rule. A resume deals the keys
 /// anew. Using another worker's key ends the run with an error, and so does a change at an earlier time than the last.
+///
+/// [`process_by_key`](crate::operators::ProcessByKey::process_by_key) keeps to both rules, and has an example.
 #[doc(alias("ValueState", "state_dict"))]
 pub struct KeyedState<V>(Arc<Shared<V>>);
 

@@ -119,7 +119,21 @@ fn bert_and_bart_classify_texts_pairs_and_words() {
         ),
     )
     .succeeded();
+    finetune(
+        &scratch,
+        &format!("--model bert {TEXTS} --steps 4 --lr 0.5 --warmup-ratio 0 --weight-decay 0 --out plain"),
+    )
+    .succeeded();
+    assert_eq!(scratch.lines("plain/steps.jsonl")[0]["lr"], 0.5);
+    // No token has the second type, so only a decay would move that row.
+    let second_type = |folder: &str| {
+        let tensors = Tensor::read_safetensors(scratch.path(folder).join("model.safetensors")).unwrap();
+        tensors.into_iter().find(|(name, _)| name.contains("token_type_embeddings")).unwrap().1.get(1)
+    };
+    assert!(second_type("plain") == second_type("bert") && second_type("bert-run") != second_type("bert"));
+    check_starter(&scratch);
     let runs = [
+        "starter:text-classification:test.jsonl",
         "bart-run:text-classification:test.jsonl",
         "bert-run:text-classification:test.jsonl",
         "pairs:pairs:test.jsonl",
@@ -130,6 +144,27 @@ fn bert_and_bart_classify_texts_pairs_and_words() {
     check_predictions(&scratch);
     check_labels(&scratch);
     check_refusals(&scratch);
+}
+
+/// The starter is a user's own pipeline around `Pretrained`, with an operator that has state.
+fn check_starter(scratch: &Scratch) {
+    let starter = |processes, arguments: &str| {
+        let program = concat!(env!("PROGRAMS"), "/examples/starter_hugging_face");
+        scratch.run(program, processes, &format!("--model bert --train mine/data {arguments}"))
+    };
+    scratch.tool("new mine --template hugging-face").succeeded();
+    starter(2, "--deduplicate --test test.jsonl --labels weather food travel --out starter").succeeded();
+    let labels = scratch.json("starter/pretrained/config.json")["id2label"].clone();
+    assert_eq!(labels, serde_json::json!({"0": "weather", "1": "food", "2": "travel"}));
+    assert!(
+        scratch.lines("starter/epochs.jsonl").iter().all(|line| line["audit"]["dropped"].as_u64() > Some(0))
+    );
+
+    starter(1, "--labels a b").failed(2, &["has 3 classes, and got 2 names", "--labels 2"]);
+    starter(1, "--labels a b a").failed(2, &["\"a\" twice"]);
+    let unknown = starter(1, "--labels food travel sport");
+    assert_eq!(unknown.status, Some(2));
+    assert_says(unknown.stderr, &["topics.jsonl", "\"weather\" is none of the model's"]);
 }
 
 fn check_predictions(scratch: &Scratch) {

@@ -14,7 +14,7 @@ const BROADCAST_BYTES: u64 = 256 << 20;
 ///
 /// A key is a whole number or a text. Text that is exactly a number's digits matches that number, and a null matches nothing.
 ///
-/// ```no_run
+/// ```
 /// use epochflow::data::{Join, Unmatched};
 /// use epochflow::prelude::*;
 ///

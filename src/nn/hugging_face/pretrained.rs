@@ -14,17 +14,20 @@ use crate::{Error, Result};
 /// A run whose model comes from [`model`](Self::model) leaves the folder `pretrained` in its run directory, which
 /// transformers' `from_pretrained` loads.
 ///
-/// ```no_run
+/// ```
 /// use epochflow::nn::Pretrained;
 /// use epochflow::prelude::*;
+/// # let scratch = tempfile::tempdir()?;
+/// # let (folder, file, out) = ("tests/fixtures/imported-1", scratch.path().join("a.jsonl"), scratch.path().join("run"));
+/// # std::fs::write(&file, r#"{"text": "good soup", "label": "good"}"#)?;
 ///
-/// let bert = Pretrained::load("models/bert")?.with_labels(["negative", "positive"])?;
-/// let reviews = Pipeline::read("reviews.csv").tokenize(&bert.tokenizer()?, ["text"]).batch(32);
+/// let bert = Pretrained::load(folder)?.with_labels(["bad", "fair", "good"])?;
+/// let reviews = Pipeline::read(file).tokenize(&bert.tokenizer()?, ["text"]).batch(32);
 /// let classifier = move |vars: &Vars| {
 ///     let model = bert.model(vars)?;
 ///     Ok(move |batch: &MicroBatch| Loss::cross_entropy(&model.logits(batch)?, &model.classes(batch, "label")?))
 /// };
-/// reviews.train(classifier, Adam::adamw(5e-5, 0.01)).micro_batches(4).out("runs/reviews").run(Cluster::workers(2))?;
+/// reviews.train(classifier, Adam::adamw(5e-5, 0.01)).micro_batches(4).out(out).run(Cluster::workers(2))?;
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone)]

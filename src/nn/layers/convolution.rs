@@ -12,12 +12,22 @@ use crate::{Error, Result};
 /// faster for it and for the layers that follow; so use `reshape` on that, and not `view`.
 ///
 /// ```
-/// use epochflow::nn::Conv2d;
+/// use epochflow::nn::{AdaptiveAvgPool2d, Conv2d, MaxPool2d, Normalize};
 /// use epochflow::prelude::*;
 ///
-/// fn stem(vars: &Vars) -> Result<Conv2d> {
-///     Conv2d::builder(3, 64, 7).stride(2).padding(3).without_bias().build(vars / "conv1")
+/// fn model(vars: &Vars) -> Result<impl Model + use<>> {
+///     let normalize = Normalize::new(vars, &[0.29], &[0.35])?;
+///     let stem = Conv2d::builder(1, 16, 7).stride(2).padding(3).build(vars / "stem")?;
+///     let output = Dense::new(vars / "output", 16, 10)?;
+///     Ok(move |batch: &MicroBatch| {
+///         let images = normalize.forward(&batch.floats("image", 784)?.view([-1, 1, 28, 28]))?;
+///         let features = MaxPool2d::new(3, 2, 1).forward(&stem.forward(&images)?.relu())?;
+///         let means = AdaptiveAvgPool2d::new(1).forward(&features)?.flatten(1, 3);
+///         Loss::cross_entropy(&output.forward(&means)?, &batch.classes("label", 10)?)
+///     })
 /// }
+/// # Pipeline::read("pipelines/data").batch(4).train(model, Sgd::new(0.01)).max_steps(1).run(Cluster::workers(1))?;
+/// # Ok::<(), Error>(())
 /// ```
 #[derive(Debug)]
 pub struct Conv2d {

@@ -15,10 +15,17 @@ use crate::{Error, Result, Rng};
 /// use epochflow::nn::Mixup;
 /// use epochflow::prelude::*;
 ///
-/// fn loss(network: impl Fn(&Tensor) -> Tensor, images: &Tensor, batch: &MicroBatch) -> Result<Loss> {
-///     let (images, targets) = Mixup::new(0.2, 1.0)?.forward(images, &batch.classes("label", 10)?, 10, batch)?;
-///     Loss::smoothed_cross_entropy(&network(&images), &targets, 0.1)
+/// fn model(vars: &Vars) -> Result<impl Model + use<>> {
+///     let mixup = Mixup::new(0.2, 1.0)?;
+///     let output = Dense::new(vars / "output", 784, 10)?;
+///     Ok(move |batch: &MicroBatch| {
+///         let images = batch.floats("image", 784)?.view([-1, 1, 28, 28]) / 255.0;
+///         let (images, targets) = mixup.forward(&images, &batch.classes("label", 10)?, 10, batch)?;
+///         Loss::smoothed_cross_entropy(&output.forward(&images.flatten(1, 3))?, &targets, 0.1)
+///     })
 /// }
+/// # Pipeline::read("pipelines/data").batch(4).train(model, Sgd::new(0.01)).max_steps(1).run(Cluster::workers(1))?;
+/// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
 #[doc(alias = "CutMix")]

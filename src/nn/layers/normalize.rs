@@ -8,7 +8,7 @@ use crate::{Error, Result};
 
 /// torchvision's `ToTensor` and `Normalize`: `(pixel / 255 − mean) / std` for each channel. It has no parameters.
 ///
-/// It is a layer so that images travel as bytes, also to a GPU.
+/// It is a layer so that images travel as bytes, also to a GPU. [`Conv2d`](super::Conv2d) has an example.
 #[derive(Debug)]
 pub struct Normalize {
     /// Each channel's factor and offset, and the same as tensors on the device.

@@ -7,6 +7,22 @@ use crate::nn::vars::{Convention, Init, Vars};
 use crate::{Error, Result};
 
 /// The equivalent of `torch.nn.LayerNorm` over the last dimension, with `weight` and `bias`.
+///
+/// ```
+/// use epochflow::nn::LayerNorm;
+/// use epochflow::prelude::*;
+///
+/// fn model(vars: &Vars) -> Result<impl Model + use<>> {
+///     let norm = LayerNorm::new(vars / "norm", 784)?;
+///     let output = Dense::new(vars / "output", 784, 10)?;
+///     Ok(move |batch: &MicroBatch| {
+///         let logits = output.forward(&norm.forward(&batch.floats("image", 784)?)?)?;
+///         Loss::cross_entropy(&logits, &batch.classes("label", 10)?)
+///     })
+/// }
+/// # Pipeline::read("pipelines/data").batch(4).train(model, Sgd::new(0.01)).max_steps(1).run(Cluster::workers(1))?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug)]
 #[doc(alias = "LayerNormalization")]
 pub struct LayerNorm {
@@ -15,6 +31,22 @@ pub struct LayerNorm {
 }
 
 /// The equivalent of `torch.nn.RMSNorm` over the last dimension, with `weight`.
+///
+/// ```
+/// use epochflow::nn::RmsNorm;
+/// use epochflow::prelude::*;
+///
+/// fn model(vars: &Vars) -> Result<impl Model + use<>> {
+///     let norm = RmsNorm::new(vars / "norm", 784)?;
+///     let output = Dense::new(vars / "output", 784, 10)?;
+///     Ok(move |batch: &MicroBatch| {
+///         let logits = output.forward(&norm.forward(&batch.floats("image", 784)?)?)?;
+///         Loss::cross_entropy(&logits, &batch.classes("label", 10)?)
+///     })
+/// }
+/// # Pipeline::read("pipelines/data").batch(4).train(model, Sgd::new(0.01)).max_steps(1).run(Cluster::workers(1))?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug)]
 #[doc(alias = "RMSNorm")]
 pub struct RmsNorm(Scale);

@@ -5,7 +5,7 @@ use tch::Tensor;
 use crate::Result;
 use crate::device::{Window, max_pool2d};
 
-/// The equivalent of `torch.nn.MaxPool2d`.
+/// The equivalent of `torch.nn.MaxPool2d`. [`Conv2d`](super::Conv2d) has an example.
 #[derive(Clone, Copy, Debug)]
 pub struct MaxPool2d([i64; 3]);
 
@@ -13,7 +13,7 @@ pub struct MaxPool2d([i64; 3]);
 #[derive(Clone, Copy, Debug)]
 pub struct AvgPool2d([i64; 3]);
 
-/// The equivalent of `torch.nn.AdaptiveAvgPool2d`.
+/// The equivalent of `torch.nn.AdaptiveAvgPool2d`. [`Conv2d`](super::Conv2d) has an example.
 #[derive(Clone, Copy, Debug)]
 #[doc(alias = "GlobalAveragePooling2D")]
 pub struct AdaptiveAvgPool2d(i64);

@@ -17,9 +17,16 @@ use crate::{Error, Result};
 /// use epochflow::nn::Recompute;
 /// use epochflow::prelude::*;
 ///
-/// fn hidden(block: &Recompute<(Dense, Dropout)>, input: &Tensor, batch: &MicroBatch) -> Result<Tensor> {
-///     block.forward([input], batch, |(dense, dropout), [input], batch| dropout.forward(&dense.forward(input)?.relu(), batch))
+/// fn model(vars: &Vars) -> Result<impl Model + use<>> {
+///     let block = Recompute::new((Dense::new(vars / "hidden", 784, 512)?, Dense::new(vars / "output", 512, 10)?));
+///     Ok(move |batch: &MicroBatch| {
+///         let pixels = batch.floats("image", 784)? / 255.0;
+///         let logits = block.forward([&pixels], batch, |(hidden, output), [x], _| output.forward(&hidden.forward(x)?.relu()))?;
+///         Loss::cross_entropy(&logits, &batch.classes("label", 10)?)
+///     })
 /// }
+/// # Pipeline::read("pipelines/data").batch(4).train(model, Sgd::new(0.01)).max_steps(1).run(Cluster::workers(1))?;
+/// # Ok::<(), Error>(())
 /// ```
 #[derive(Debug)]
 #[doc(alias("checkpoint", "gradient_checkpointing", "remat"))]

@@ -8,6 +8,26 @@ use crate::{Error, Result};
 /// Turns queries or keys by angles that grow with their position. It has no parameters.
 ///
 /// Element `i` of a head pairs with element `i + width / 2`, as in Hugging Face's Llama.
+///
+/// ```
+/// use epochflow::nn::{Attention, Rotary};
+/// use epochflow::prelude::*;
+///
+/// fn model(vars: &Vars) -> Result<impl Model + use<>> {
+///     let rotary = Rotary::new(vars / "rotary", 28, 10_000.0)?;
+///     let attention = Attention::new(vars / "attention", 0.1)?;
+///     let output = Dense::new(vars / "output", 784, 10)?;
+///     Ok(move |batch: &MicroBatch| {
+///         // An image is a sequence of 28 lines, for one head.
+///         let lines = batch.floats("image", 784)?.view([-1, 1, 28, 28]) / 255.0;
+///         let turned = rotary.forward(&lines, None)?;
+///         let mixed = attention.forward([&turned, &turned, &lines], None, batch)?;
+///         Loss::cross_entropy(&output.forward(&mixed.flatten(1, 3))?, &batch.classes("label", 10)?)
+///     })
+/// }
+/// # Pipeline::read("pipelines/data").batch(4).train(model, Sgd::new(0.01)).max_steps(1).run(Cluster::workers(1))?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug)]
 #[doc(alias("RoPE", "RotaryEmbedding"))]
 pub struct Rotary {

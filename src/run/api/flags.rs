@@ -131,7 +131,7 @@ pub struct Flags {
     pub device: Option<DeviceKind>,
 
     /// The numbers in products and convolutions; by default f32. Weights stay in f32
-    #[arg(long, value_enum, hide_possible_values = true, value_name = "f32|bf16|f16")]
+    #[arg(long, value_enum, hide_possible_values = true, value_name = "f32|tf32|bf16|f16")]
     pub precision: Option<Precision>,
 
     /// How gradients and updates travel between processes; by default f32

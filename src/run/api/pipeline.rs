@@ -117,11 +117,12 @@ impl Pipeline {
     ///
     /// It runs on all cores. Before the shuffle, its tokens are [cached](Source::cache_bytes) for later epochs.
     ///
-    /// ```no_run
+    /// ```
     /// use epochflow::data::{Tokenizer, TooLong};
     /// use epochflow::prelude::*;
+    /// # let folder = "tests/fixtures/imported-1";
     ///
-    /// let tokenizer = Tokenizer::load("models/bert")?.max_length(128, TooLong::Truncate);
+    /// let tokenizer = Tokenizer::load(folder)?.max_length(128, TooLong::Truncate);
     /// let pairs = Pipeline::read("pairs.csv").tokenize(&tokenizer, ["premise", "hypothesis"]);
     /// # Ok::<(), Error>(())
     /// ```
@@ -143,14 +144,16 @@ impl Pipeline {
     /// A model takes the sequences with [`Samples::packed`]. Their columns are `input_ids`, `labels`, `documents`
     /// and any `loss_mask`. A later stage may change the inputs, but not the labels or the documents.
     ///
-    /// ```no_run
+    /// ```
     /// use epochflow::data::{Packing, Tokenizer};
     /// use epochflow::prelude::*;
+    /// # let folder = "tests/fixtures/imported-1";
+    /// # let end_token = 3;
     ///
-    /// let tokenizer = Tokenizer::load("gpt2/tokenizer.json")?.without_special_tokens();
+    /// let tokenizer = Tokenizer::load(folder)?.without_special_tokens();
     /// let sequences = Pipeline::read(Source::files(["books"]).documents("text"))
     ///     .tokenize(&tokenizer, ["text"])
-    ///     .pack(Packing::new("input_ids", 1024, 50256))
+    ///     .pack(Packing::new("input_ids", 1024, end_token))
     ///     .batch(64);
     /// # Ok::<(), Error>(())
     /// ```

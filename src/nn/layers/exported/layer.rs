@@ -26,18 +26,26 @@ use crate::{Error, Result};
 /// BatchNorm is [global](BatchNormMode::Global), and its dropout follows the micro-batches. No Python runs, and
 /// nothing is unpickled. A graph is still a program, so load only one that you trust.
 ///
-/// ```no_run
+/// ```
+/// use epochflow::data::Tokenizer;
 /// use epochflow::nn::Exported;
 /// use epochflow::prelude::*;
+/// # let folder = "tests/fixtures/imported-1";
+/// # let file = tempfile::Builder::new().suffix(".jsonl").tempfile()?;
+/// # std::fs::write(&file, r#"{"text": "good soup", "label": 1}"#)?;
+/// # let texts = file.path();
 ///
-/// fn classifier(vars: &Vars) -> Result<impl Model + use<>> {
-///     let bert = Exported::load(vars, "models/bert")?;
+/// let classifier = move |vars: &Vars| {
+///     let bert = Exported::load(vars / "bert", folder)?;
 ///     Ok(move |batch: &MicroBatch| {
 ///         let ([ids, types], mask) = batch.padded(["input_ids", "token_type_ids"])?;
 ///         let inputs = [("input_ids", &ids), ("token_type_ids", &types), ("attention_mask", &mask)];
-///         Loss::cross_entropy(&bert.call(&inputs, batch)?["logits"], &batch.classes("label", 2)?)
+///         Loss::cross_entropy(&bert.call(&inputs, batch)?["logits"], &batch.classes("label", 3)?)
 ///     })
-/// }
+/// };
+/// let data = Pipeline::read(texts).tokenize(&Tokenizer::load(folder)?, ["text"]);
+/// data.train(classifier, Adam::new(1e-4)).run(Cluster::workers(1))?;
+/// # Ok::<(), Error>(())
 /// ```
 #[doc(alias("ExportedProgram", "pt2"))]
 pub struct Exported {
