@@ -61,7 +61,8 @@ fn first_of_each_text<'scope>(blocks: SampleStream<'scope>, flow: &Flow<'scope>)
 }
 
 fn train(Arguments { model, labels, deduplicate, flags }: Arguments) -> Result<()> {
-    let pretrained = Pretrained::load(model)?.with_labels(&labels)?;
+    let pretrained = Pretrained::load(model)?.with_labels(labels)?;
+    let description = format!("{pretrained:?}");
     let mut texts = Pipeline::read(Source::files([DATA]).text("text"));
     if deduplicate {
         texts = texts.operator(first_of_each_text);
@@ -74,7 +75,8 @@ fn train(Arguments { model, labels, deduplicate, flags }: Arguments) -> Result<(
         // The model's dropout follows the micro-batches, so a fixed number gives one result on any workers.
         .micro_batches(4)
         .validation_split(0.1)
-        .setting("--labels", labels.join(" "))
+        .setting("--model and --labels", description)
+        .setting("--deduplicate", deduplicate)
         .run(flags)?;
     Ok(())
 }

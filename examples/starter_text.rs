@@ -63,7 +63,7 @@ fn model(vars: &Vars, layers: usize) -> Result<impl Model + use<>> {
         }
         let logits = output.forward(&norm.forward(&x)?)?;
         perplexity.update(&logits, &packed.labels, batch)?;
-        Loss::masked_cross_entropy(&logits, &packed.labels, &packed.mask)
+        Loss::masked_cross_entropy(&logits, &packed.labels, &packed.loss_mask)
     })
 }
 

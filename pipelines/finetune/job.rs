@@ -16,6 +16,8 @@ const PACKED_LENGTH: usize = 1024;
 
 /// What the data, the model and the result are made from.
 pub struct Job {
+    /// This describes the model as it was imported, before it takes the labels of an earlier run.
+    pub model: String,
     pub pretrained: Pretrained,
     pub input: Vec<String>,
     /// A language model has no labels.
@@ -33,6 +35,7 @@ impl Job {
     pub fn new(arguments: &Arguments) -> Result<Self> {
         let flags = &arguments.flags;
         let mut pretrained = Pretrained::load(&arguments.model)?;
+        let model = format!("{pretrained:?}");
         // The classes are those of the head that the run starts from, or that it has trained.
         let start = flags
             .init_weights
@@ -87,6 +90,7 @@ impl Job {
         Ok(Self {
             held_out: held_out.collect::<Result<_>>()?,
             tokenizer: pretrained.max_length().map(|_| pretrained.tokenizer()).transpose()?,
+            model,
             pretrained,
             packs,
             too_long: arguments.too_long.unwrap_or(too_long),
@@ -158,7 +162,7 @@ impl Job {
         let epochs = flags.epochs.unwrap_or(EPOCHS).max(1) as f64;
         let schedule = match flags.steps {
             Some(steps) => Decay::linear(Length::Steps(steps.max(1)))
-                .warmup(Length::Steps((warmup_ratio * steps as f64) as u64)),
+                .warmup(Length::Steps((warmup_ratio * steps as f64 + 1e-9) as u64)),
             None => Decay::linear(Length::Epochs(epochs)).warmup(Length::Epochs(warmup_ratio * epochs)),
         };
         let rate = if self.lora.is_on() { 3e-4 } else { 5e-5 };

@@ -50,7 +50,7 @@ impl Model for Classifier {
         let classes = Tensor::from_slice(&self.labels.classes(column, batch, |row| row)?).to(batch.device());
         if self.job.takes_images() {
             let network = |pixels: &Tensor| self.network.image_logits(pixels, batch);
-            let inputs = [&batch.tensor(&self.job.input[0])?.to_kind(Kind::Float), &classes];
+            let inputs = [&batch.tensor(&self.job.input[0])?, &classes];
             let count = self.labels.names().len() as i64;
             return self.job.augmentation.loss(
                 network,

@@ -120,11 +120,11 @@ impl Model for Gpt {
         let packed = batch.packed()?;
         let hidden = self.hidden(&packed.input_ids, batch)?;
         if batch.is_training() {
-            return self.output.masked_cross_entropy(&hidden, &packed.labels, &packed.mask);
+            return self.output.masked_cross_entropy(&hidden, &packed.labels, &packed.loss_mask);
         }
         let logits = self.output.forward(&hidden)?;
         self.perplexity.update(&logits, &packed.labels, batch)?;
-        Loss::masked_cross_entropy(&logits, &packed.labels, &packed.mask)
+        Loss::masked_cross_entropy(&logits, &packed.labels, &packed.loss_mask)
     }
 
     /// Gives the logits of the token that follows each row's `input_ids`.

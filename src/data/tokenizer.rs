@@ -42,6 +42,7 @@ const ROWS_IN_TASK: usize = 32;
 /// ```
 #[derive(Clone)]
 #[doc(alias("AutoTokenizer", "PreTrainedTokenizerFast"))]
+#[must_use]
 pub struct Tokenizer {
     inner: Arc<tokenizers::Tokenizer>,
     /// A hash of the file.

@@ -43,14 +43,14 @@ impl Muon {
         Self { weight_decay, ..self }
     }
 
-    /// Sets how much of the momentum is kept from step to step, and makes it plain momentum.
+    /// Sets how much of the momentum is kept from step to step.
     pub fn momentum(self, momentum: f64) -> Self {
-        Self { momentum, nesterov: false, ..self }
+        Self { momentum, ..self }
     }
 
-    /// Works like [`momentum`](Self::momentum), but with Nesterov's.
-    pub fn nesterov(self, momentum: f64) -> Self {
-        Self { momentum, nesterov: true, ..self }
+    /// Uses plain momentum, as PyTorch's `nesterov=False` does.
+    pub fn without_nesterov(self) -> Self {
+        Self { nesterov: false, ..self }
     }
 
     /// Scales each matrix's step to the size of AdamW's, so that rates which were tuned for that carry over.

@@ -37,6 +37,8 @@ enum Feature {
     Lora,
     ShardedTables,
     Join,
+    /// Any joined table is divided among the workers.
+    DividedJoin,
     FeedbackColumn,
     FeedbackSampler,
 }
@@ -63,7 +65,7 @@ impl Draw {
         let (own, first): (&[_], &[_]) = match is_imported {
             true => (&[Lora], &[Mixing, Ema, Wire, Phases, Evaluation]),
             false => (
-                &[ShardedTables, Join, FeedbackColumn, FeedbackSampler],
+                &[ShardedTables, Join, DividedJoin, FeedbackColumn, FeedbackSampler],
                 &[ShardedTables, Join, FeedbackSampler, Wire, Phases, Evaluation],
             ),
         };
@@ -118,9 +120,8 @@ impl Draw {
             });
         }
         if self.has(Join) {
-            let is_divided = self.has(ShardedTables);
             let items = epochflow::data::Join::new(scratch.path("items.jsonl"), "item");
-            pipeline = pipeline.join(if is_divided { items.broadcast_bytes(0) } else { items });
+            pipeline = pipeline.join(if self.has(DividedJoin) { items.broadcast_bytes(0) } else { items });
         }
         if let Some(pretrained) = pretrained {
             pipeline = pipeline
@@ -151,7 +152,8 @@ impl Draw {
     fn trainer(&self, scratch: &Scratch) -> Trainer {
         let pretrained = self.is_imported.then(|| Pretrained::load(scratch.path("gpt2")).unwrap());
         let pipeline = || self.pipeline(scratch, pretrained.as_ref());
-        let (draw, imported) = (self.clone(), pretrained.clone());
+        let draw = self.clone();
+        let imported = pretrained.clone();
         let model = move |vars: &Vars| match &imported {
             Some(pretrained) => language_model(vars, pretrained, draw.has(Lora)),
             None => table_model(vars, draw.has(Join)),
@@ -180,7 +182,8 @@ fn at_most_four_of_an_item<'scope>(
     if !flow.is_training() {
         return blocks;
     }
-    let (counts, ledger) = (flow.state::<(u64, u64)>("counts"), flow.ledger());
+    let counts = flow.state::<(u64, u64)>("counts");
+    let ledger = flow.ledger();
     let items = |block: &Samples| Ok(block.hashes("item")?.into_iter().map(|key| (key, ())).collect());
     let is_kept = move |time @ (epoch, _), item, ()| {
         let count = counts.get(item).filter(|(last, _)| *last == epoch).map_or(0, |(_, count)| count);
@@ -211,9 +214,10 @@ fn language_model(vars: &Vars, pretrained: &Pretrained, has_lora: bool) -> Resul
     let model = pretrained.model(vars)?;
     let model = if has_lora { model.lora(vars, 2, 4.0, |name| name.contains("c_attn"))? } else { model };
     Ok(Box::new(Scorer(move |batch: &MicroBatch| {
-        let (logits, packed) = (model.logits(batch)?, batch.packed()?);
+        let logits = model.logits(batch)?;
+        let packed = batch.packed()?;
         Ok((
-            Loss::masked_cross_entropy(&logits, &packed.labels, &packed.mask)?,
+            Loss::masked_cross_entropy(&logits, &packed.labels, &packed.loss_mask)?,
             logits.select(1, 0).select(1, 7),
         ))
     })))
@@ -221,8 +225,10 @@ fn language_model(vars: &Vars, pretrained: &Pretrained, has_lora: bool) -> Resul
 
 fn table_model(vars: &Vars, has_join: bool) -> Result<Box<dyn Model>> {
     let items = Embedding::new(vars / "items", 20, 4, Init::Normal(0.3))?;
-    let (hidden, output) = (Dense::new(vars / "hidden", 5, 6)?, Dense::new(vars / "output", 6, 1)?);
-    let (norm, dropout) = (BatchNorm::new(vars / "norm", 6)?, Dropout::new(vars / "dropout", 0.1)?);
+    let hidden = Dense::new(vars / "hidden", 5, 6)?;
+    let output = Dense::new(vars / "output", 6, 1)?;
+    let norm = BatchNorm::new(vars / "norm", 6)?;
+    let dropout = Dropout::new(vars / "dropout", 0.1)?;
     Ok(Box::new(Scorer(move |batch: &MicroBatch| {
         let number = batch.floats(if has_join { "price" } else { "weight" }, 1)?;
         let input = Tensor::cat(&[items.forward(&batch.tensor("item")?, batch)?, number], 1);

@@ -20,7 +20,7 @@ fn texts(source: Source) -> Vec<String> {
 /// The targets of one pass in file order.
 fn targets(pipeline: Pipeline, column: &str) -> Vec<i64> {
     let packed = collect(pipeline.pack(Packing::new(column, 1000, 0)), 3).unwrap().0.packed().unwrap();
-    packed.labels.masked_select(&packed.mask).try_into().unwrap()
+    packed.labels.masked_select(&packed.loss_mask).try_into().unwrap()
 }
 
 /// Writes a tokenizer whose words are `w1` to `w99`, each with its number.

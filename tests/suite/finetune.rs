@@ -4,7 +4,9 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use epochflow::tch::Tensor;
+use epochflow::metrics::Accuracy;
+use epochflow::nn::Pretrained;
+use epochflow::prelude::*;
 
 use crate::processes::{CHECKOUT, Ended, FINETUNE, Running, Scratch, hugging_face, wait_until};
 use crate::support::*;
@@ -298,18 +300,48 @@ fn gpt2_and_llama_learn_the_next_token() {
     assert!((sum / tokens + scores["loss"].as_f64().unwrap()).abs() < 1e-5);
 }
 
+/// A user's own pipeline names the classes in another order than the folders have.
+fn check_folder_names(scratch: &Scratch) {
+    let trainer = |labels: [&str; 3]| {
+        let pretrained = Pretrained::load(scratch.path("vit")).unwrap().with_labels(labels).unwrap();
+        let images =
+            Pipeline::read(scratch.path("train")).decode_images("image", pretrained.pixels().unwrap());
+        let model = move |vars: &Vars| {
+            let model = pretrained.model(vars)?;
+            let accuracy = vars.metric("accuracy", Accuracy);
+            Ok(move |batch: &MicroBatch| {
+                let logits = model.image_logits(&batch.tensor("image")?, batch)?;
+                let classes = model.classes(batch, "label")?;
+                accuracy.update(&logits, &classes, batch)?;
+                Loss::cross_entropy(&logits, &classes)
+            })
+        };
+        images.batch(8).train(model, Adam::new(0.01)).epochs(4).eval_on(scratch.path("test"))
+    };
+    let labels = ["weather", "food", "travel"];
+    run(trainer(labels).out(scratch.path("own")), 1).unwrap();
+    assert_says(run(trainer(["a", "b", "c"]), 1).unwrap_err(), &["none of the model's", "with_labels"]);
+    let differing = run_over_tcp(2, 1, |process| trainer([labels, ["food", "travel", "weather"]][process]));
+    differing.into_iter().for_each(|ended| assert_says(ended.unwrap_err(), &["the model's labels"]));
+}
+
 #[test]
 fn vit_and_resnet_classify_folders_of_images() {
     let scratch = Scratch::new();
     hugging_face("prepare", &scratch.path(""), &["vit", "resnet"]);
     check_same(&scratch, "vit", IMAGES);
     check_same(&scratch, "resnet", IMAGES);
+    check_folder_names(&scratch);
     scratch.write("table.csv", "image,label\nx,0\n");
     finetune(&scratch, "--model vit --train train --eval table.csv").failed(2, &["one has class folders"]);
     // Pillow rounds a scaled image between its two passes, so some pixels differ by a level.
     check_scores(
         &scratch,
-        &["vit-run:image-classification:test", "resnet-run:image-classification:test"],
+        &[
+            "own:image-classification:test",
+            "vit-run:image-classification:test",
+            "resnet-run:image-classification:test",
+        ],
         2e-3,
     );
 }

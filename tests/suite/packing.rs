@@ -347,7 +347,7 @@ fn a_sequence_has_positions_documents_and_a_mask() {
     assert_eq!(rows(&packed.labels), [[-100, 1001, 9, 9, 3000], [-100, 3002, 9, -100, -100]]);
     assert_eq!(rows(&packed.position_ids), [[0, 1, 2, 0, 0], [0, 1, 2, 0, 0]]);
     assert_eq!(rows(&packed.document_ids), [[0, 0, 0, 1, 2], [0, 0, 0, -1, -1]]);
-    assert_eq!(packed.mask, packed.labels.ne(-100));
+    assert_eq!(packed.loss_mask, packed.labels.ne(-100));
 }
 
 #[test]

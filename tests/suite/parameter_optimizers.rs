@@ -46,7 +46,7 @@ fn muon_lamb_and_the_average_follow_pytorch_on_any_cluster() {
         // PyTorch iterates in bf16. The steps move a weight by up to about 0.03.
         ("muon", Recipe::new(Muon::new(0.02)), 1.5e-3),
         ("muon in f32", Muon::new(0.02).into(), 2e-6),
-        ("adjusted in f32", Muon::new(0.02).momentum(0.8).match_rms_adamw().into(), 2e-6),
+        ("adjusted in f32", Muon::new(0.02).momentum(0.8).without_nesterov().match_rms_adamw().into(), 2e-6),
         ("lamb", Lamb::new(0.02).weight_decay(0.1).into(), 2e-6),
         ("adam", Adam::new(0.02).into(), 2e-6),
     ] {

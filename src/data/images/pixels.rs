@@ -19,6 +19,7 @@ use crate::{Error, Result};
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[doc(alias("transforms", "Compose"))]
+#[must_use]
 pub struct Pixels {
     pub(super) channels: u32,
     pub(super) height: u32,

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::blocks::{File, Manifest, Member};
+use super::assembly::Member;
+use super::blocks::{File, Manifest};
 use super::opening::{self, OpenFile, OpenFiles};
 use super::record::{FileRecord, identity};
 use crate::Result;

@@ -1,8 +1,9 @@
 //! The manifest: a source's files in order, their rows, and the blocks that they are read in.
 //!
-//! `opening` lists and opens the files, `projection` finds their common columns, and `blocks` numbers their
-//! rows. `reader` then decodes a block, applies the `rules` to it, and keeps it in the `cache`.
+//! `opening` lists and opens the files, `projection` finds their common columns, and `assembly` cuts them into
+//! `blocks`. `reader` then decodes a block, applies the `rules` to it, and keeps it in the `cache`.
 
+mod assembly;
 mod blocks;
 mod cache;
 mod changes;

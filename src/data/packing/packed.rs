@@ -25,7 +25,7 @@ pub struct Packed {
     #[doc(alias = "targets")]
     pub labels: Tensor,
     /// This is true for the labels that count in the loss.
-    pub mask: Tensor,
+    pub loss_mask: Tensor,
     /// Each input's position, from 0 wherever a document begins or goes on in the sequence.
     pub position_ids: Tensor,
     /// Each input's document, counted from 0 within the sequence, or -1 in the padding. As the mask of
@@ -107,7 +107,7 @@ impl Samples {
                 tokens(&columns[0], 0, values);
                 Ok(())
             })?,
-            mask: labels.f_ne(IGNORED)?,
+            loss_mask: labels.f_ne(IGNORED)?,
             labels,
             position_ids: by_segment(0, |places, _| {
                 places.iter_mut().zip(0..).for_each(|(place, at)| *place = at)

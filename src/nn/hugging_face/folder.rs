@@ -8,13 +8,12 @@ use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use crate::nn::layers::EXPORTED_FILES;
 use crate::{Error, Result};
 
 const FORMAT: u64 = 1;
 const SETTINGS: &str = "epochflow.json";
 const CONFIG: &str = "config.json";
-/// A fine-tuned copy has all other files of the folder as they are.
-const NOT_COPIED: [&str; 5] = [SETTINGS, CONFIG, "model.safetensors", "train.pt2", "eval.pt2"];
 
 /// What a [`Pretrained`](crate::nn::Pretrained) model was imported for, as `--task` names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -118,7 +117,7 @@ impl Folder {
         for entry in fs::read_dir(folder).map_err(|cause| damaged(folder, cause))? {
             let name = entry?.file_name();
             let path = folder.join(&name);
-            if path.is_file() && !NOT_COPIED.iter().any(|ours| name == *ours) {
+            if path.is_file() && ![SETTINGS, CONFIG].iter().chain(&EXPORTED_FILES).any(|ours| name == *ours) {
                 files.push((name, fs::read(&path).map_err(|cause| damaged(&path, cause))?.into()));
             }
         }

@@ -12,7 +12,7 @@ use super::pretrained::Pretrained;
 use crate::device::upload;
 use crate::nn::layers::{Exported, Normalize};
 use crate::nn::micro_batch::MicroBatch;
-use crate::nn::vars::Vars;
+use crate::nn::vars::{DeclaredPretrained, Vars};
 use crate::{Error, Result};
 
 /// The network of a [`Pretrained`] model, whose page has an example.
@@ -23,6 +23,8 @@ pub struct PretrainedModel {
     normalize: Option<Normalize>,
     /// The class of each label's name.
     classes: HashMap<String, i64>,
+    /// The names of the training images' folders, which their labels count.
+    folders: Vec<String>,
 }
 
 impl Pretrained {
@@ -31,8 +33,11 @@ impl Pretrained {
     /// `vars` must be the root, so that the names stay. To make it a part of a larger model, as one of two towers, give
     /// the folder to [`Exported::load`] instead.
     pub fn model(&self, vars: &Vars) -> Result<PretrainedModel> {
-        let files = self.folder.files_with(self.labels());
-        if !vars.name().is_empty() || vars.declared.borrow_mut().pretrained_files.replace(files).is_some() {
+        let declared = DeclaredPretrained {
+            labels: self.labels().to_vec(),
+            files: self.folder.files_with(self.labels()),
+        };
+        if !vars.name().is_empty() || vars.declared.borrow_mut().pretrained.replace(declared).is_some() {
             return Err(self.refuse(
                 "must be built once, on the root of `vars`; use Exported::load for a part of a model",
             ));
@@ -47,6 +52,7 @@ impl Pretrained {
             exported: Exported::load(vars, &self.folder.path)?,
             normalize: normalize.transpose()?,
             classes: self.labels().iter().cloned().zip(0..).collect(),
+            folders: vars.fitted().classes().to_vec(),
         })
     }
 }
@@ -70,10 +76,15 @@ impl PretrainedModel {
         if self.pretrained.task() != Task::CausalLm {
             return self.classify(text, batch);
         }
-        // The padding comes last, so no real token sees it.
         let packed = batch.packed()?;
+        if !text.separates_documents {
+            batch.warn(
+                "the model cannot keep the texts of a packed sequence apart, so each sees those before it",
+            );
+        }
+        // The padding comes last, so no real token sees it.
         let mask = packed.input_ids.f_ones_like()?;
-        self.call(
+        self.logits_of(
             &[
                 ("input_ids", &packed.input_ids),
                 ("position_ids", &packed.position_ids),
@@ -92,7 +103,7 @@ impl PretrainedModel {
 
     /// Returns the logits for inputs of your own making. The model's graph may lack `attention_mask`, `position_ids`
     /// or `token_type_ids`, and such an input is then left out.
-    pub fn call(&self, inputs: &[(&str, &Tensor)], batch: &MicroBatch) -> Result<Tensor> {
+    pub fn logits_of(&self, inputs: &[(&str, &Tensor)], batch: &MicroBatch) -> Result<Tensor> {
         const OPTIONAL: [&str; 3] = ["attention_mask", "position_ids", "token_type_ids"];
         let taken = self.exported.inputs();
         let mut inputs = inputs.to_vec();
@@ -102,12 +113,13 @@ impl PretrainedModel {
     }
 
     /// Returns each row's class, from a column of words that are among the [labels](Pretrained::labels), or of class
-    /// numbers.
+    /// numbers. An image in a class folder has that folder's name as its `label`.
     #[doc(alias = "label2id")]
     pub fn classes(&self, batch: &MicroBatch, column: &str) -> Result<Tensor> {
         let labels = self.pretrained.labels();
         let values = batch.column(column)?;
-        if values.data_type().is_numeric() {
+        let in_folders = column == "label" && !self.folders.is_empty();
+        if values.data_type().is_numeric() && !in_folders {
             return batch.classes(column, labels.len() as i64);
         }
         let words = cast(values, &DataType::Utf8).map_err(|_| {
@@ -120,6 +132,8 @@ impl PretrainedModel {
             let word = word.ok_or_else(|| {
                 batch.error(row, "its label is missing; mend the row, or give --nulls skip")
             })?;
+            let folder = word.parse().ok().filter(|_| in_folders).and_then(|at: usize| self.folders.get(at));
+            let word = folder.map_or(word, String::as_str);
             self.classes.get(word).copied().ok_or_else(|| {
                 let some = &labels[..labels.len().min(6)];
                 let advice = "mend the row, or name the classes with Pretrained::with_labels";
@@ -147,7 +161,7 @@ impl PretrainedModel {
         let ids =
             filled(ids)?.f_to_kind(Kind::Int64)?.f_masked_fill(&mask.f_logical_not()?, text.pad_token_id)?;
         let inputs = [("input_ids", &ids), ("attention_mask", &mask), ("token_type_ids", &filled(types)?)];
-        let logits = self.call(&inputs, batch)?.f_narrow(0, 0, rows)?;
+        let logits = self.logits_of(&inputs, batch)?.f_narrow(0, 0, rows)?;
         Ok(if logits.dim() == 3 { logits.f_narrow(1, 0, length)? } else { logits })
     }
 }

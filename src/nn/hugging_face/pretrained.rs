@@ -23,11 +23,14 @@ use crate::{Error, Result};
 ///
 /// let bert = Pretrained::load(folder)?.with_labels(["bad", "fair", "good"])?;
 /// let reviews = Pipeline::read(file).tokenize(&bert.tokenizer()?, ["text"]).batch(32);
+/// let description = format!("{bert:?}");
 /// let classifier = move |vars: &Vars| {
 ///     let model = bert.model(vars)?;
 ///     Ok(move |batch: &MicroBatch| Loss::cross_entropy(&model.logits(batch)?, &model.classes(batch, "label")?))
 /// };
-/// reviews.train(classifier, Adam::adamw(5e-5, 0.01)).micro_batches(4).out(out).run(Cluster::workers(2))?;
+/// // With this setting, a resume notices another model or other labels.
+/// let trainer = reviews.train(classifier, Adam::adamw(5e-5, 0.01)).setting("the model", description);
+/// trainer.micro_batches(4).out(out).run(Cluster::workers(2))?;
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone)]
@@ -154,9 +157,9 @@ impl Pretrained {
     }
 }
 
-/// It shows the weights and not the path, so that it can be a [setting](crate::Trainer::setting).
+/// It shows the labels and a hash of the weights, but not the path, so that it can be a [setting](crate::Trainer::setting).
 impl fmt::Debug for Pretrained {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_tuple("Pretrained").field(&self.folder.weights).finish()
+        formatter.debug_tuple("Pretrained").field(&self.folder.weights).field(&self.labels).finish()
     }
 }

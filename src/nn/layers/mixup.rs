@@ -62,8 +62,8 @@ impl Mixup {
         Ok(Self { mixup_alpha, cutmix_alpha })
     }
 
-    /// Takes floats of `[rows, channels, height, width]`, and class numbers below `count`. Returns the mixed images,
-    /// and each class's probability as `[rows, count]`.
+    /// Takes floats or bytes of `[rows, channels, height, width]`, and class numbers below `count`. Returns the mixed
+    /// images, and each class's probability as `[rows, count]`. Bytes become floats only if they are mixed.
     pub fn forward(
         &self,
         images: &Tensor,
@@ -72,9 +72,13 @@ impl Mixup {
         batch: &MicroBatch,
     ) -> Result<(Tensor, Tensor)> {
         let (rows, _, height, width) = images.size4()?;
-        if rows != batch.len() as i64 || classes.size() != [rows] || !images.f_is_floating_point()? {
+        let is_bytes = images.f_kind()? == Kind::Uint8;
+        if rows != batch.len() as i64
+            || classes.size() != [rows]
+            || !(is_bytes || images.f_is_floating_point()?)
+        {
             return Err(Error::user(format!(
-                "Mixup got {:?} images of {:?} and classes of {:?}; give floats, and one of each for every row",
+                "Mixup got {:?} images of {:?} and classes of {:?}; give floats or bytes, and one of each for every row",
                 images.kind(),
                 images.size(),
                 classes.size()
@@ -105,6 +109,7 @@ impl Mixup {
         let mix = |own: &Tensor, weights: &Tensor| {
             own.f_lerp_tensor(&own.f_roll(1, 0)?, &weights.f_to_kind(own.f_kind()?)?)
         };
+        let images = if is_bytes { &images.f_to_kind(Kind::Float)? } else { images };
         Ok((mix(images, &weights)?, mix(&targets, &shares)?))
     }
 }

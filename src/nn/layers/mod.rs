@@ -29,6 +29,7 @@ pub use convolution::{Conv2d, Conv2dBuilder};
 pub use dense::Dense;
 pub use dropout::Dropout;
 pub use embedding::Embedding;
+pub(super) use exported::EXPORTED_FILES;
 pub use exported::Exported;
 pub(crate) use exported::check_exported;
 pub use lstm::Lstm;

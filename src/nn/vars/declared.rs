@@ -17,8 +17,16 @@ pub(in crate::nn) struct Declared {
     pub(in crate::nn) tables: Vec<Arc<Table>>,
     pub(in crate::nn) files: Vec<LoadedFile>,
     pub(in crate::nn) lora: Vec<LoraNames>,
-    /// The files that go beside the weights of an imported model, for `from_pretrained`.
-    pub(in crate::nn) pretrained_files: Option<Vec<(OsString, Bytes)>>,
+    pub(in crate::nn) pretrained: Option<DeclaredPretrained>,
+}
+
+/// What a model that `epochflow import` has prepared adds to the run.
+#[derive(Debug)]
+pub(in crate::nn) struct DeclaredPretrained {
+    /// All processes must agree on these.
+    pub(in crate::nn) labels: Vec<String>,
+    /// These go beside the weights, for `from_pretrained`.
+    pub(in crate::nn) files: Vec<(OsString, Bytes)>,
 }
 
 /// A second name of a tensor.

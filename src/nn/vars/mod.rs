@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use tch::{Device, Tensor, nn};
 
-pub(super) use self::declared::{Alias, Declared, LoadedFile, LoraNames};
+pub(super) use self::declared::{Alias, Declared, DeclaredPretrained, LoadedFile, LoraNames};
 pub use self::init::Init;
 pub use self::meter::Meter;
 pub(super) use self::table::Table;

@@ -33,7 +33,7 @@ impl Weights {
     }
 
     pub(crate) fn pretrained_files(&self) -> Option<&[(OsString, Bytes)]> {
-        self.0.declared.pretrained_files.as_deref()
+        Some(&self.0.declared.pretrained.as_ref()?.files)
     }
 
     /// Returns the pieces of the file that [`save_merged`](Self::save_merged) writes. No step may be under way.

@@ -1,8 +1,11 @@
 //! The folder in a run directory that Hugging Face's `from_pretrained` loads.
 
+use std::ffi::OsString;
 use std::fs;
 use std::io;
 use std::path::Path;
+
+use bytes::Bytes;
 
 use crate::nn::{Piece, Weights};
 use crate::run::directory::{MODEL, PRETRAINED, RunDirectory};
@@ -27,6 +30,11 @@ pub(in crate::run) fn check_pretrained(directory: &RunDirectory, weights: &Weigh
 /// place of an earlier one.
 pub(super) fn save_pretrained(directory: &RunDirectory, weights: &Weights) -> Result<()> {
     let Some(files) = weights.pretrained_files() else { return Ok(()) };
+    write(directory, weights, files)
+        .map_err(|error| error.within("the trained model is saved, and --resume tries this folder again"))
+}
+
+fn write(directory: &RunDirectory, weights: &Weights, files: &[(OsString, Bytes)]) -> Result<()> {
     let out = directory.join(PRETRAINED)?;
     let unfinished = directory.join(".pretrained")?;
     let cannot_write = |cause: io::Error| Error::file("write", &out, cause);

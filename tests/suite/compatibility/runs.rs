@@ -125,7 +125,7 @@ fn text_trainer(data: &Path) -> Trainer {
             output.masked_cross_entropy(
                 &embedding.forward(&packed.input_ids, batch)?,
                 &packed.labels,
-                &packed.mask,
+                &packed.loss_mask,
             )
         })
     };

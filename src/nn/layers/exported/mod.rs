@@ -21,4 +21,5 @@ mod symbolic;
 
 pub(super) use archive::is_exported;
 pub use layer::Exported;
+pub(in crate::nn) use module::EXPORTED_FILES;
 pub(crate) use module::check_exported;

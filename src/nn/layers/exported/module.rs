@@ -15,6 +15,7 @@ const TRAINING: &str = "train.pt2";
 const EVALUATION: &str = "eval.pt2";
 /// The weights, where the archives hold none.
 const WEIGHTS: &str = "model.safetensors";
+pub(in crate::nn) const EXPORTED_FILES: [&str; 3] = [TRAINING, EVALUATION, WEIGHTS];
 
 pub(super) struct Module {
     /// The first is for training and the last for evaluation. A lone one is for both.

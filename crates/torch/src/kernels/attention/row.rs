@@ -1,238 +1,22 @@
-//! Scaled dot-product attention with keyed dropout, a block of queries at a time.
-//!
-//! A block is scored only against the range of keys that it can see. The backward pass computes its weights again, so
-//! memory follows the length and not its square.
+//! Attention's forward and backward pass on one sample.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use tch::{Device, Kind, Tensor};
-
-use super::copy::copy_rows;
-use super::cpu::{Cpu, dispatch};
-use super::dropout::{Rate, dropout};
-use super::function::attach;
-use super::prefetch::{Lines, Prefetcher};
-use super::rows::split_range;
-use super::softmax::softmax;
-use super::tile::{Output, multiply_unpacked};
-use super::vector::{Vector, starts};
-use crate::autograd::Saved;
+use super::operands::{Heads, Rules, Shape};
+use crate::kernels::copy::copy_rows;
+use crate::kernels::cpu::{Cpu, dispatch};
+use crate::kernels::prefetch::{Lines, Prefetcher};
+use crate::kernels::rows::split_range;
+use crate::kernels::softmax::softmax;
+use crate::kernels::tile::{Output, multiply_unpacked};
+use crate::kernels::vector::{Vector, starts};
 use crate::matrix::{Matrix, Write};
-use crate::memory::{Floats, FloatsMut, bytes_of};
-use crate::shim::try_for_each_in_parallel;
+use crate::memory::FloatsMut;
 use epochflow_core::Result;
-use epochflow_core::order::{Key, skip_draws};
+use epochflow_core::order::skip_draws;
 
 /// The queries in a block.
 const BLOCK: usize = 32;
-/// A result of `[rows, heads, length, width]` has its heads side by side in memory, as the next layer wants them.
-const LAYOUT: [i64; 4] = [0, 2, 1, 3];
-
-pub struct AttentionOptions {
-    /// Which keys each query may see: `Bool`, in a shape that broadcasts to `[rows, heads, queries, keys]`.
-    pub visible: Option<Tensor>,
-    pub is_causal: bool,
-    /// The factor of the scores, by default one over the root of the width.
-    pub scale: Option<f64>,
-    /// The probability, and a key for each row. With a head and a query, that gives the generator of their weights.
-    pub dropout: Option<(f64, Arc<[Key]>)>,
-}
-
-impl AttentionOptions {
-    fn scale(&self, query: &Tensor) -> f64 {
-        self.scale.unwrap_or_else(|| query.size().last().map_or(1.0, |&width| (width as f64).sqrt().recip()))
-    }
-}
-
-/// libtorch's fused kernels draw their own masks, so with dropout this spells the operators out.
-fn reference([query, key, value]: [&Tensor; 3], options: &AttentionOptions) -> Result<Tensor> {
-    let ((_, heads, queries, _), (_, key_heads, keys, _)) = (query.size4()?, key.size4()?);
-    let drops = options.dropout.as_ref().filter(|_| query.numel() > 0 && keys > 0);
-    let mut visible = options.visible.as_ref().map(Tensor::shallow_clone);
-    if options.is_causal && (drops.is_some() || visible.is_some()) {
-        let earlier = Tensor::f_ones([queries, keys], (Kind::Bool, query.device()))?.f_tril(0)?;
-        visible =
-            Some(visible.map_or(Ok(earlier.shallow_clone()), |visible| visible.f_logical_and(&earlier))?);
-    }
-    let Some((probability, rows)) = drops else {
-        let is_causal = options.is_causal && visible.is_none();
-        let is_grouped = key_heads < heads;
-        return Ok(Tensor::f_scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            visible,
-            0.0,
-            is_causal,
-            options.scale,
-            is_grouped,
-        )?);
-    };
-
-    let grouped = |tensor: &Tensor| match heads / key_heads {
-        1 => Ok(tensor.shallow_clone()),
-        group => tensor.f_repeat_interleave_self_int(group, 1, heads),
-    };
-    let mut scores = query.f_mul_scalar(options.scale(query))?.f_matmul(&grouped(key)?.f_transpose(2, 3)?)?;
-    if let Some(visible) = visible {
-        scores = scores.f_masked_fill_(&visible.f_logical_not()?, f64::NEG_INFINITY)?;
-    }
-    // Only a mask can hide all keys from a query, whose weights must then be zero.
-    let weights = match options.visible {
-        Some(_) => scores.f_internal_safe_softmax(3, Kind::Float)?,
-        None => scores.f_softmax(3, Kind::Float)?,
-    };
-    let of_heads = rows.iter().flat_map(|row| (0..heads as u64).map(|head| row.with(head)));
-    let rngs = of_heads.flat_map(|head| (0..queries as u64).map(move |query| head.with(query).rng()));
-    Ok(dropout(&weights, *probability, rngs.collect())?
-        .f_to_kind(value.f_kind()?)?
-        .f_matmul(&grouped(value)?)?)
-}
-
-/// PyTorch's `scaled_dot_product_attention`, of `[rows, heads, length, width]`. Keys and values may have fewer heads.
-pub fn attention(inputs: [&Tensor; 3], options: AttentionOptions) -> Result<Tensor> {
-    let shape = Cpu::taking(inputs).and_then(|cpu| Shape::new(cpu, inputs, &options));
-    let Some(shape) = shape else { return reference(inputs, &options) };
-    let saved = [Saved::new(inputs[0])?, Saved::new(inputs[1])?, Saved::new(inputs[2])?];
-    let rules = Rules {
-        visible: options.visible.as_ref().map(Visible::new).transpose()?,
-        is_causal: options.is_causal,
-        scale: options.scale(inputs[0]) as f32,
-        dropout: options.dropout.clone().map(|(probability, keys)| (Rate::new(probability), keys)),
-    };
-
-    let operands = Heads::all(&saved)?;
-    let mut output = shape.empty(shape.heads, shape.queries, shape.value_width)?;
-    let len = output.len() / shape.rows;
-    try_for_each_in_parallel(output.chunks_mut(len).enumerate().collect(), |(row, output)| {
-        Row { shape, rules: &rules, operands: &operands, row }.forward(output)
-    })?;
-    attach(
-        output.into_tensor(),
-        inputs.map(Some),
-        move |inputs| reference([&inputs[0], &inputs[1], &inputs[2]], &options),
-        move |gradient, _| {
-            let (operands, gradient) = (Heads::all(&saved)?, Heads::new(gradient)?);
-            let mut results = [
-                shape.empty(shape.heads, shape.queries, shape.width)?,
-                shape.empty(shape.key_heads, shape.keys, shape.width)?,
-                shape.empty(shape.key_heads, shape.keys, shape.value_width)?,
-            ];
-            let [query, key, value] = results.each_mut().map(|result| {
-                let len = result.len() / shape.rows;
-                result.chunks_mut(len)
-            });
-            try_for_each_in_parallel(
-                query.zip(key).zip(value).enumerate().collect(),
-                |(row, ((query, key), value))| {
-                    Row { shape, rules: &rules, operands: &operands, row }
-                        .backward(&gradient, [query, key, value])
-                },
-            )?;
-            Ok(results.map(|result| Some(result.into_tensor())))
-        },
-    )
-}
-
-#[derive(Clone, Copy)]
-struct Shape {
-    cpu: Cpu,
-    rows: usize,
-    heads: usize,
-    key_heads: usize,
-    queries: usize,
-    keys: usize,
-    width: usize,
-    value_width: usize,
-}
-
-impl Shape {
-    /// Returns `None` for what the kernel does not take. It gives each thread whole rows, so it needs enough of those.
-    fn new(cpu: Cpu, inputs: [&Tensor; 3], options: &AttentionOptions) -> Option<Self> {
-        let sizes =
-            |tensor: &Tensor| Some(<[i64; 4]>::try_from(tensor.size()).ok()?.map(|size| size as usize));
-        let [rows, heads, queries, width] = sizes(inputs[0])?;
-        let [_, key_heads, keys, value_width] = sizes(inputs[2])?;
-        let broadcasts = |mask: &Tensor| {
-            let leading = |[mask @ .., last]: [usize; 4]| {
-                last == keys
-                    && mask
-                        .into_iter()
-                        .zip([rows, heads, queries])
-                        .all(|(size, full)| size == 1 || size == full)
-            };
-            mask.kind() == Kind::Bool && mask.device() == Device::Cpu && sizes(mask).is_some_and(leading)
-        };
-        let fits = sizes(inputs[1])? == [rows, key_heads, keys, width]
-            && sizes(inputs[2])?[0] == rows
-            && heads.is_multiple_of(key_heads)
-            && options.visible.as_ref().is_none_or(broadcasts)
-            && options.scale(inputs[0]) > 0.0
-            && rows >= tch::get_num_threads() as usize;
-        fits.then_some(Self { cpu, rows, heads, key_heads, queries, keys, width, value_width })
-    }
-
-    fn empty(self, heads: usize, length: usize, width: usize) -> Result<FloatsMut> {
-        FloatsMut::permuted(&[self.rows, heads, length, width].map(|size| size as i64), &LAYOUT)
-    }
-}
-
-/// A tensor of `[rows, heads, length, width]`, read where it lies.
-struct Heads {
-    values: Floats,
-    strides: Vec<usize>,
-    shape: [usize; 2],
-}
-
-impl Heads {
-    fn new(tensor: &Tensor) -> Result<Self> {
-        let (_, _, length, width) = tensor.size4()?;
-        let (values, strides) = Floats::strided(tensor)?;
-        Ok(Self { values, strides, shape: [length as usize, width as usize] })
-    }
-
-    fn all([query, key, value]: &[Saved; 3]) -> Result<[Self; 3]> {
-        Ok([Self::new(query.get()?)?, Self::new(key.get()?)?, Self::new(value.get()?)?])
-    }
-
-    fn get(&self, row: usize, head: usize) -> Matrix<'_> {
-        let values = &self.values[row * self.strides[0] + head * self.strides[1]..];
-        Matrix { values, shape: self.shape, strides: [self.strides[2], self.strides[3]] }
-    }
-}
-
-/// A mask, with a stride of 0 where it is broadcast.
-struct Visible {
-    flags: Vec<u8>,
-    strides: [usize; 3],
-    keys: usize,
-}
-
-impl Visible {
-    fn new(mask: &Tensor) -> Result<Self> {
-        let mut mask = mask.shallow_clone();
-        for (dimension, _) in (0..3).zip(mask.stride()).filter(|(_, stride)| *stride == 0) {
-            mask = mask.f_narrow(dimension, 0, 1)?;
-        }
-        let shape = mask.size();
-        let stride =
-            |at: usize| if shape[at] == 1 { 0 } else { shape[at + 1..].iter().product::<i64>() as usize };
-        Ok(Self { flags: bytes_of(&mask)?, strides: [0, 1, 2].map(stride), keys: shape[3] as usize })
-    }
-
-    #[inline(always)]
-    fn get(&self, row: usize, head: usize, query: usize) -> &[u8] {
-        &self.flags[row * self.strides[0] + head * self.strides[1] + query * self.strides[2]..][..self.keys]
-    }
-}
-
-struct Rules {
-    visible: Option<Visible>,
-    is_causal: bool,
-    scale: f32,
-    dropout: Option<(Rate, Arc<[Key]>)>,
-}
 
 /// Room for a matrix whose rows can be read as whole vectors.
 struct Padded {
@@ -305,15 +89,15 @@ struct Block {
 }
 
 /// The work on one sample.
-struct Row<'a> {
-    shape: Shape,
-    rules: &'a Rules,
-    operands: &'a [Heads; 3],
-    row: usize,
+pub(super) struct Row<'a> {
+    pub(super) shape: Shape,
+    pub(super) rules: &'a Rules,
+    pub(super) operands: &'a [Heads; 3],
+    pub(super) row: usize,
 }
 
 impl Row<'_> {
-    fn forward(&self, output: &mut [f32]) -> Result<()> {
+    pub(super) fn forward(&self, output: &mut [f32]) -> Result<()> {
         let Shape { cpu, heads, key_heads, keys, width, value_width, .. } = self.shape;
         let [query, key, value] = self.operands;
         let (mut transposed_keys, mut values) = (Padded::new(width, keys)?, Padded::new(keys, value_width)?);
@@ -334,7 +118,11 @@ impl Row<'_> {
         Ok(())
     }
 
-    fn backward(&self, gradient: &Heads, [d_query, d_key, d_value]: [&mut [f32]; 3]) -> Result<()> {
+    pub(super) fn backward(
+        &self,
+        gradient: &Heads,
+        [d_query, d_key, d_value]: [&mut [f32]; 3],
+    ) -> Result<()> {
         let Shape { cpu, heads, key_heads, keys: length, width, value_width, .. } = self.shape;
         let [query, key, value] = self.operands;
         let (mut keys, mut transposed_keys) = (Padded::new(length, width)?, Padded::new(width, length)?);
