@@ -21,7 +21,7 @@ struct Arguments {
     model: PathBuf,
 
     /// The name of each class
-    #[arg(long, value_name = "NAME", num_args = 1.., default_values = ["food", "travel", "weather"])]
+    #[arg(long, value_name = "NAME", num_args = 1.., value_delimiter = ',', default_values = ["food", "travel", "weather"])]
     labels: Vec<String>,
 
     /// Train each text only once in an epoch, however many rows have it
@@ -62,7 +62,6 @@ fn first_of_each_text<'scope>(blocks: SampleStream<'scope>, flow: &Flow<'scope>)
 
 fn train(Arguments { model, labels, deduplicate, flags }: Arguments) -> Result<()> {
     let pretrained = Pretrained::load(model)?.with_labels(labels)?;
-    let description = format!("{pretrained:?}");
     let mut texts = Pipeline::read(Source::files([DATA]).text("text"));
     if deduplicate {
         texts = texts.operator(first_of_each_text);
@@ -75,7 +74,6 @@ fn train(Arguments { model, labels, deduplicate, flags }: Arguments) -> Result<(
         // The model's dropout follows the micro-batches, so a fixed number gives one result on any workers.
         .micro_batches(4)
         .validation_split(0.1)
-        .setting("--model and --labels", description)
         .setting("--deduplicate", deduplicate)
         .run(flags)?;
     Ok(())

@@ -26,9 +26,9 @@ struct Arguments {
 /// Declares the parameters, and returns the function from a micro-batch to its loss.
 fn model(vars: &Vars) -> Result<impl Model + use<>> {
     let classes = vars.fitted().classes().len() as i64;
-    if classes == 0 {
+    if classes < 2 {
         return Err(Error::user(
-            "the images are in no folders with class names; set `classes` in src/main.rs",
+            "give a named folder of images for each class, or set `classes` in src/main.rs",
         ));
     }
     let normalize = Normalize::imagenet(vars)?;

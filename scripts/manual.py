@@ -29,10 +29,13 @@ ELSEWHERE = {
     "python scripts/gpu.py": "it needs a GPU",
     "python benches/gpu_speed.py": "it needs a GPU",
 }
-# Outbrain's 120 epochs would each save 700 MB, and MiniLM's two take minutes.
+# Outbrain's 120 epochs would each save 700 MB, and MiniLM's epochs take minutes.
 SHORTENED = {
     "--out runs/outbrain": "--out runs/outbrain --epochs 1",
     "--epochs 2 --lr 3e-4": "--steps 3 --eval-batches 2",
+    "--epochs 1 --lr 3e-4": "--epochs 1 --eval-batches 2",
+    "-w 2 --max-steps 100": "-w 2 --max-steps 2",
+    "finetune $job --resume": "finetune $job --resume --max-steps 4",
 }
 # make and cargo work on the checkout, so that they build nothing twice.
 PRELUDE = """

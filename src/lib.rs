@@ -68,8 +68,6 @@ mod manual {
     struct HuggingFace;
     #[doc = include_str!("../docs/images.md")]
     struct Images;
-    #[doc = include_str!("../docs/migrating.md")]
-    struct Migrating;
     #[doc = include_str!("../docs/operators.md")]
     struct Operators;
     #[doc = include_str!("../docs/optimizers.md")]
@@ -80,8 +78,6 @@ mod manual {
     struct PytorchModels;
     #[doc = include_str!("../docs/text.md")]
     struct Text;
-    #[doc = include_str!("../docs/tutorial-hugging-face.md")]
-    struct TutorialHuggingFace;
     #[doc = include_str!("../docs/tutorial-operator.md")]
     struct TutorialOperator;
 }

@@ -16,8 +16,6 @@ const PACKED_LENGTH: usize = 1024;
 
 /// What the data, the model and the result are made from.
 pub struct Job {
-    /// This describes the model as it was imported, before it takes the labels of an earlier run.
-    pub model: String,
     pub pretrained: Pretrained,
     pub input: Vec<String>,
     /// A language model has no labels.
@@ -35,7 +33,6 @@ impl Job {
     pub fn new(arguments: &Arguments) -> Result<Self> {
         let flags = &arguments.flags;
         let mut pretrained = Pretrained::load(&arguments.model)?;
-        let model = format!("{pretrained:?}");
         // The classes are those of the head that the run starts from, or that it has trained.
         let start = flags
             .init_weights
@@ -76,7 +73,7 @@ impl Job {
         }
         let may_pack =
             pretrained.task() == Task::CausalLm && !arguments.no_packing && !arguments.flags.predict;
-        let packs = may_pack && pretrained.packing(limit).is_ok();
+        let packs = may_pack && pretrained.packing(limit as u64).is_ok();
         // The later parts of a split completion would lack their prompt.
         let too_long = if packs && arguments.input.len() < 2 { TooLong::Split } else { TooLong::Truncate };
         let label = arguments.label.clone().or(label.map(str::to_owned));
@@ -90,7 +87,6 @@ impl Job {
         Ok(Self {
             held_out: held_out.collect::<Result<_>>()?,
             tokenizer: pretrained.max_length().map(|_| pretrained.tokenizer()).transpose()?,
-            model,
             pretrained,
             packs,
             too_long: arguments.too_long.unwrap_or(too_long),
@@ -146,7 +142,7 @@ impl Job {
             let tokenizer = tokenizer.max_length(self.max_length, self.too_long);
             return Ok(texts.tokenize(&tokenizer, &self.input).micro_batches_by_length("input_ids"));
         }
-        let packing = self.pretrained.packing(self.max_length)?.too_long(self.too_long);
+        let packing = self.pretrained.packing(self.max_length as u64)?.too_long(self.too_long);
         if self.input.len() == 1 {
             return Ok(texts.tokenize(&tokenizer, &self.input).pack(packing));
         }
@@ -166,14 +162,10 @@ impl Job {
             None => Decay::linear(Length::Epochs(epochs)).warmup(Length::Epochs(warmup_ratio * epochs)),
         };
         let rate = if self.lora.is_on() { 3e-4 } else { 5e-5 };
-        let mut recipe = Recipe::new(Adam::adamw(rate, *weight_decay))
+        let recipe = Recipe::new(Adam::adamw(rate, *weight_decay))
             .schedule(schedule)
             .clip_norm(1.0)
             .no_decay(no_decay);
-        if self.lora.is_on() {
-            let adapters = recipe.freeze("*").unfreeze("*lora_?.*");
-            recipe = self.pretrained.head().iter().fold(adapters, |recipe, name| recipe.unfreeze(name));
-        }
         freeze.iter().fold(recipe, |recipe, pattern| recipe.freeze(pattern))
     }
 }

@@ -1,6 +1,5 @@
 //! The flags for low-rank adapters.
 
-use std::cell::RefCell;
 use std::fmt;
 
 use epochflow::nn::PretrainedModel;
@@ -32,19 +31,7 @@ impl Lora {
 
     pub fn add_to(&self, model: PretrainedModel, vars: &Vars) -> Result<PretrainedModel> {
         let Some((rank, alpha)) = self.rank_and_alpha() else { return Ok(model) };
-        let is_named =
-            |weight: &str, target: &String| format!(".{weight}").ends_with(&format!(".{target}.weight"));
-        let unused = RefCell::new(self.targets.clone());
-        let adapted = model.lora(vars, rank, alpha, |weight| {
-            unused.borrow_mut().retain(|target| !is_named(weight, target));
-            self.targets.is_empty() || self.targets.iter().any(|target| is_named(weight, target))
-        })?;
-        match unused.into_inner().first() {
-            Some(target) => {
-                Err(Error::user(format!("no linear layer's name ends in {target:?}; check --lora-targets")))
-            }
-            None => Ok(adapted),
-        }
+        model.lora(vars, rank, alpha, &self.targets.iter().map(String::as_str).collect::<Vec<_>>())
     }
 }
 

@@ -23,7 +23,7 @@ fn run(arguments: Arguments) -> Result<()> {
         .pipeline(&arguments)?
         .train(move |vars| tasks::model(vars, &for_model), job.recipe(&arguments))
         .epochs(EPOCHS)
-        .setting("--model", &job.model)
+        .setting("--model", format!("{:?}", job.pretrained))
         .setting("--input", job.input.join(","))
         .setting("--lora", &job.lora);
     let flags = arguments.flags;

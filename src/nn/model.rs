@@ -50,7 +50,9 @@ pub trait Model: Send + 'static {
 
     /// Returns the columns that `--predict` writes. The data may lack the columns that only the loss reads.
     fn predict(&self, _batch: &MicroBatch) -> Result<Predictions> {
-        Err(Error::user("it makes no predictions; implement Model::predict"))
+        Err(Error::user(
+            "it makes no predictions; implement Model::predict, as in the example of the trait Model",
+        ))
     }
 }
 

@@ -79,16 +79,19 @@ impl Recipe {
             .map(|group| self.optimizer(group)?.without_weight_decay().map(Arc::from))
             .collect();
         let optimizer = |(name, &group): (&&str, &usize)| {
-            match self.optimizer(group) {
-            Some(optimizer) if self.no_decay.iter().any(|pattern| weights.matches(pattern, name)) => {
-                without_decay[group].clone().map(Some).ok_or_else(|| {
-                    Error::settings(format!(
-                        "no_decay names {name:?}, but {optimizer:?} cannot turn its decay off; implement Optimizer::without_weight_decay"
-                    ))
-                })
+            let is_named = || self.groups[1..].iter().any(|group| weights.matches(&group.pattern, name));
+            let Some(optimizer) = self.optimizer(group).filter(|_| !weights.is_lora_base(name) || is_named())
+            else {
+                return Ok(None);
+            };
+            if !self.no_decay.iter().any(|pattern| weights.matches(pattern, name)) {
+                return Ok(Some(optimizer.clone()));
             }
-            optimizer => Ok(optimizer.cloned()),
-        }
+            without_decay[group].clone().map(Some).ok_or_else(|| {
+                Error::settings(format!(
+                    "no_decay names {name:?}, but {optimizer:?} cannot turn its decay off; implement Optimizer::without_weight_decay"
+                ))
+            })
         };
         let optimizers: Vec<_> = names.iter().zip(&groups).map(optimizer).collect::<Result<_>>()?;
         let mut ema = Vec::new();

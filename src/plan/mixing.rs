@@ -118,7 +118,7 @@ impl Mixer<'_> {
             if !passes.is_empty() {
                 let since = if *epoch > 0 { format!("from epoch {epoch} on, ") } else { String::new() };
                 warnings.push(format!(
-                    "{since}the weights have each epoch train on {}, and the next goes on where it stopped",
+                    "{since}to keep the mixture's shares, each epoch trains on {}, and the next goes on where it stopped",
                     passes.join(" and ")
                 ));
             }

@@ -137,9 +137,6 @@ impl Draw {
             let matrices = if self.is_imported { "*.c_fc.weight" } else { "hidden.weight" };
             recipe = recipe.group(matrices, Muon::new(0.002), Constant);
         }
-        if self.has(Lora) {
-            recipe = recipe.freeze("*.c_attn.weight");
-        }
         if self.has(Stages) {
             recipe = recipe.log_norms(2).after_update("clamp", "*", |weights, _| {
                 weights.values = weights.values.clamp(-1.0, 1.0);
@@ -212,7 +209,7 @@ impl<F: Fn(&MicroBatch) -> Result<(Loss, Tensor)> + Send + 'static> Model for Sc
 
 fn language_model(vars: &Vars, pretrained: &Pretrained, has_lora: bool) -> Result<Box<dyn Model>> {
     let model = pretrained.model(vars)?;
-    let model = if has_lora { model.lora(vars, 2, 4.0, |name| name.contains("c_attn"))? } else { model };
+    let model = if has_lora { model.lora(vars, 2, 4.0, &["c_attn"])? } else { model };
     Ok(Box::new(Scorer(move |batch: &MicroBatch| {
         let logits = model.logits(batch)?;
         let packed = batch.packed()?;

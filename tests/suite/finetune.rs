@@ -11,6 +11,7 @@ use epochflow::prelude::*;
 use crate::processes::{CHECKOUT, Ended, FINETUNE, Running, Scratch, hugging_face, wait_until};
 use crate::support::*;
 
+const STARTER: &str = concat!(env!("PROGRAMS"), "/examples/starter_hugging_face");
 const TEXTS: &str = "--train train.jsonl --eval test.jsonl";
 const IMAGES: &str = "--train train --eval test";
 const TRAINING: &str = "--batch-size 8 --lr 0.01 --micro-batches 4";
@@ -151,8 +152,7 @@ fn bert_and_bart_classify_texts_pairs_and_words() {
 /// The starter is a user's own pipeline around `Pretrained`, with an operator that has state.
 fn check_starter(scratch: &Scratch) {
     let starter = |processes, arguments: &str| {
-        let program = concat!(env!("PROGRAMS"), "/examples/starter_hugging_face");
-        scratch.run(program, processes, &format!("--model bert --train mine/data {arguments}"))
+        scratch.run(STARTER, processes, &format!("--model bert --train mine/data {arguments}"))
     };
     scratch.tool("new mine --template hugging-face").succeeded();
     starter(2, "--deduplicate --test test.jsonl --labels weather food travel --out starter").succeeded();
@@ -162,7 +162,27 @@ fn check_starter(scratch: &Scratch) {
         scratch.lines("starter/epochs.jsonl").iter().all(|line| line["audit"]["dropped"].as_u64() > Some(0))
     );
 
-    starter(1, "--labels a b").failed(2, &["has 3 classes, and got 2 names", "--labels 2"]);
+    let saved = scratch.bytes("starter/pretrained/config.json");
+    for task in ["--resume", "--evaluate --eval test.jsonl"] {
+        let reordered = starter(1, &format!("--deduplicate {task} --out starter"));
+        assert_eq!(reordered.status, Some(2));
+        assert_says(reordered.stderr, &[r#"the labels ["weather","food","travel"]"#]);
+    }
+    assert_eq!(scratch.bytes("starter/pretrained/config.json"), saved);
+
+    // Stars are names and not class numbers, so they train as words in the same order do.
+    let [stars, words] = [["3", "1", "2"], ["a", "b", "c"]].map(|labels| {
+        let rows = (0..40).map(|row| format!("soup {row},{}\n", labels[row % 3]));
+        scratch.write("rated.csv", format!("text,label\n{}", rows.collect::<String>()));
+        let arguments =
+            format!("--model bert --train rated.csv --labels {} --out {}", labels.join(","), labels[0]);
+        scratch.run(STARTER, 1, &arguments).succeeded();
+        scratch.bytes(&format!("{}/pretrained/model.safetensors", labels[0]))
+    });
+    assert!(stars == words);
+
+    assert_says(starter(1, "--steps 1").succeeded().stderr, &["will not be saved; give --out"]);
+    starter(1, "--labels a b").failed(2, &["has 3 classes, and got 2 names"]);
     starter(1, "--labels a b a").failed(2, &["\"a\" twice"]);
     let unknown = starter(1, "--labels food travel sport");
     assert_eq!(unknown.status, Some(2));
@@ -247,7 +267,7 @@ fn check_refusals(scratch: &Scratch) {
         ),
         (
             "--model bert --train train.jsonl --lora 2 --lora-targets query q_proj",
-            &["\"q_proj\"", "--lora-targets"],
+            &["\"q_proj\"", "attention.self.query"],
         ),
         ("--model bert", &["give --train"]),
         ("--model bert-source --train train.jsonl", &["epochflow import"]),

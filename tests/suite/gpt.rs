@@ -56,7 +56,7 @@ fn it_has_pytorchs_losses_from_the_same_weights_and_sequences() {
 #[test]
 fn with_everything_on_the_bytes_are_equal_on_any_cluster_and_across_kills() {
     let scratch = Scratch::new();
-    word_tokenizer(&scratch);
+    let _ = word_tokenizer(&scratch);
     for (at, name) in
         ["a.txt", "b/0.txt", "b/1.txt", "b/2.txt", "near.txt", "far.txt"].into_iter().enumerate()
     {
@@ -129,7 +129,7 @@ fn it_takes_token_files_and_tables_and_names_what_is_wrong() {
         gpt(&scratch, &format!("{TINY} --epochs 1 --train {data} --out run-{tokens}")).succeeded();
         assert_eq!(scratch.lines(&format!("run-{tokens}/epochs.jsonl"))[0]["tokens"], tokens);
     }
-    word_tokenizer(&scratch);
+    let _ = word_tokenizer(&scratch);
     scratch.write("words.txt", "w1 w2 w3");
     let padded = "--train train.bin --vocabulary 512 --tokenizer tokenizer.json --eval words.txt --steps 9 --resume --out both";
     gpt(&scratch, &format!("{TINY} {padded} --max-steps 2")).succeeded();

@@ -58,11 +58,10 @@ impl Pretrained {
 }
 
 impl PretrainedModel {
-    /// Works like [`Exported::lora`], but never adapts the [head](Pretrained::head). The fine-tuned copy has the
-    /// adapters merged into its weights.
-    pub fn lora(self, vars: &Vars, rank: i64, alpha: f64, wanted: impl Fn(&str) -> bool) -> Result<Self> {
-        let is_head = |weight: &str| self.pretrained.head().iter().any(|name| name == weight);
-        let exported = self.exported.lora(vars, rank, alpha, |weight| wanted(weight) && !is_head(weight))?;
+    /// Works like [`Exported::lora`], but a classifier's head trains whole and gets no adapter. The fine-tuned copy has
+    /// the adapters merged into its weights.
+    pub fn lora(self, vars: &Vars, rank: i64, alpha: f64, targets: &[&str]) -> Result<Self> {
+        let exported = self.exported.lora_beside(vars, rank, alpha, targets, &self.pretrained.folder.head)?;
         Ok(Self { exported, ..self })
     }
 
@@ -73,8 +72,18 @@ impl PretrainedModel {
         let Some(text) = &self.pretrained.folder.text else {
             return Err(self.pretrained.refuse("takes images; use `image_logits`"));
         };
+        if batch.column("input_ids").is_err() {
+            return Err(self
+                .pretrained
+                .refuse("takes tokens; put `tokenize(&pretrained.tokenizer()?, …)` in the pipeline"));
+        }
         if self.pretrained.task() != Task::CausalLm {
             return self.classify(text, batch);
+        }
+        if !batch.is_packed() {
+            return Err(self.pretrained.refuse(
+                "is a language model; put `pack(pretrained.packing(…)?)` in the pipeline, or give `logits_of` your own inputs",
+            ));
         }
         let packed = batch.packed()?;
         if !text.separates_documents {
@@ -113,13 +122,14 @@ impl PretrainedModel {
     }
 
     /// Returns each row's class, from a column of words that are among the [labels](Pretrained::labels), or of class
-    /// numbers. An image in a class folder has that folder's name as its `label`.
+    /// numbers. If the labels are themselves numbers, such as "1" to "5", a number is a label. An image in a class folder has that folder's name as its `label`.
     #[doc(alias = "label2id")]
     pub fn classes(&self, batch: &MicroBatch, column: &str) -> Result<Tensor> {
         let labels = self.pretrained.labels();
         let values = batch.column(column)?;
         let in_folders = column == "label" && !self.folders.is_empty();
-        if values.data_type().is_numeric() && !in_folders {
+        let is_numeric = values.data_type().is_numeric();
+        if is_numeric && !in_folders && labels.iter().any(|name| name.parse::<i64>().is_err()) {
             return batch.classes(column, labels.len() as i64);
         }
         let words = cast(values, &DataType::Utf8).map_err(|_| {
@@ -132,6 +142,8 @@ impl PretrainedModel {
             let word = word.ok_or_else(|| {
                 batch.error(row, "its label is missing; mend the row, or give --nulls skip")
             })?;
+            // pandas writes whole numbers as floats once one is missing.
+            let word = word.strip_suffix(".0").filter(|_| is_numeric).unwrap_or(word);
             let folder = word.parse().ok().filter(|_| in_folders).and_then(|at: usize| self.folders.get(at));
             let word = folder.map_or(word, String::as_str);
             self.classes.get(word).copied().ok_or_else(|| {

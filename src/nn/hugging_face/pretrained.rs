@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::folder::{Folder, Resize, Task};
 use crate::data::{Packing, Pixels, Tokenizer, TooLong};
+use crate::wording::counted;
 use crate::{Error, Result};
 
 /// A Hugging Face model that `epochflow import` has prepared, with its tokenizer or its image settings. Clones share it.
@@ -23,14 +24,11 @@ use crate::{Error, Result};
 ///
 /// let bert = Pretrained::load(folder)?.with_labels(["bad", "fair", "good"])?;
 /// let reviews = Pipeline::read(file).tokenize(&bert.tokenizer()?, ["text"]).batch(32);
-/// let description = format!("{bert:?}");
 /// let classifier = move |vars: &Vars| {
 ///     let model = bert.model(vars)?;
 ///     Ok(move |batch: &MicroBatch| Loss::cross_entropy(&model.logits(batch)?, &model.classes(batch, "label")?))
 /// };
-/// // With this setting, a resume notices another model or other labels.
-/// let trainer = reviews.train(classifier, Adam::adamw(5e-5, 0.01)).setting("the model", description);
-/// trainer.micro_batches(4).out(out).run(Cluster::workers(2))?;
+/// reviews.train(classifier, Adam::adamw(5e-5, 0.01)).micro_batches(4).out(out).run(Cluster::workers(2))?;
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone)]
@@ -58,14 +56,20 @@ impl Pretrained {
         &self.labels
     }
 
-    /// Gives the head's classes other names, which the fine-tuned copy has as its `id2label`.
+    /// Gives the head's classes other names, which the fine-tuned copy has as its `id2label`. A resume refuses other
+    /// names, or another order.
     pub fn with_labels(self, labels: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
         let labels: Arc<[String]> = labels.into_iter().map(Into::into).collect();
+        if self.task() == Task::CausalLm {
+            return Err(self.refuse(
+                "is a language model, which has no labels; import it with --task text-classification",
+            ));
+        }
         if labels.len() != self.labels.len() {
             return Err(self.refuse(&format!(
-                "has {} classes, and got {} names; name each class, or import it with --labels {1}",
+                "has {} classes, and got {}; name each class, or import it with another --labels",
                 self.labels.len(),
-                labels.len()
+                counted(labels.len(), "name")
             )));
         }
         // Some published heads have a name twice.
@@ -74,11 +78,6 @@ impl Pretrained {
             Some(name) => Err(self.refuse(&format!("got the label {name:?} twice; give each class its own"))),
             None => Ok(Self { labels, ..self }),
         }
-    }
-
-    /// Returns the names of the head's parameters, for a [`Recipe`](crate::optim::Recipe) that freezes the others.
-    pub fn head(&self) -> &[String] {
-        &self.folder.head
     }
 
     /// Returns the most tokens that it takes in a row, if it takes text.
@@ -115,7 +114,7 @@ impl Pretrained {
 
     /// Returns a language model's packing of `input_ids` into sequences of `length`, by best fit, for
     /// [`Pipeline::pack`](crate::Pipeline::pack). It is an error for a model whose texts would see each other there.
-    pub fn packing(&self, length: usize) -> Result<Packing> {
+    pub fn packing(&self, length: u64) -> Result<Packing> {
         let (Task::CausalLm, Some(text), Some(start), Some(end)) =
             (self.task(), &self.folder.text, self.start_token(), self.end_token())
         else {
@@ -127,13 +126,13 @@ impl Pretrained {
                 self.refuse("cannot keep the texts of a packed sequence apart; give it one text in each row")
             );
         }
-        if length > text.max_length {
+        if length > text.max_length as u64 {
             return Err(self.refuse(&format!(
                 "takes at most {} tokens, not {length}; pack shorter sequences",
                 text.max_length
             )));
         }
-        Ok(Packing::new("input_ids", length as u64, end).start_token(start).best_fit())
+        Ok(Packing::new("input_ids", length, end).start_token(start).best_fit())
     }
 
     /// Returns how its image processor scales and crops, for [`Pipeline::decode_images`](crate::Pipeline::decode_images).
@@ -157,9 +156,9 @@ impl Pretrained {
     }
 }
 
-/// It shows the labels and a hash of the weights, but not the path, so that it can be a [setting](crate::Trainer::setting).
+/// It shows a hash of the weights and not the path, so that it can be a [setting](crate::Trainer::setting).
 impl fmt::Debug for Pretrained {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_tuple("Pretrained").field(&self.folder.weights).field(&self.labels).finish()
+        formatter.debug_tuple("Pretrained").field(&self.folder.weights).finish()
     }
 }

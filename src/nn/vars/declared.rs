@@ -1,6 +1,7 @@
 //! What a model declares besides its tensors.
 
 use std::any::Any;
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -17,13 +18,15 @@ pub(in crate::nn) struct Declared {
     pub(in crate::nn) tables: Vec<Arc<Table>>,
     pub(in crate::nn) files: Vec<LoadedFile>,
     pub(in crate::nn) lora: Vec<LoraNames>,
+    /// The parameters that LoRA freezes, unless the recipe names them.
+    pub(in crate::nn) lora_bases: BTreeSet<String>,
     pub(in crate::nn) pretrained: Option<DeclaredPretrained>,
 }
 
 /// What a model that `epochflow import` has prepared adds to the run.
 #[derive(Debug)]
 pub(in crate::nn) struct DeclaredPretrained {
-    /// All processes must agree on these.
+    /// All processes must agree on these, and so must a saved model that goes on.
     pub(in crate::nn) labels: Vec<String>,
     /// These go beside the weights, for `from_pretrained`.
     pub(in crate::nn) files: Vec<(OsString, Bytes)>,

@@ -1,6 +1,6 @@
 //! Saves weights, under the names and shapes that PyTorch's `state_dict` has, and loads what a run has saved.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{Cursor, Read, Seek};
@@ -16,6 +16,9 @@ use crate::device::{Floats, bytes_of};
 use crate::nn::vars::{Alias, LoraNames};
 use crate::whole_file::{self, Synced};
 use crate::{Error, Result};
+
+/// The entry of a file's metadata that has the labels of an imported model, as JSON.
+const LABELS: &str = "epochflow.labels";
 
 impl Weights {
     /// Writes a safetensors file, whole or not at all. Equal weights give equal bytes.
@@ -59,14 +62,27 @@ impl Weights {
 
     /// Like [`encode`](Self::encode), but with other floats for some parameters, each in pieces.
     pub(crate) fn encode_with(&self, replaced: BTreeMap<String, Vec<Piece>>) -> Result<Vec<Piece>> {
-        to_safetensors(self.entries_with(replaced)?, self.fitted().metadata()?)
+        to_safetensors(self.entries_with(replaced)?, self.metadata()?)
     }
 
     /// Like [`encode_with`](Self::encode_with), but in one piece and without any sharded table.
     pub(crate) fn encode_replicated(&self, replaced: BTreeMap<String, Vec<Piece>>) -> Result<Bytes> {
         let mut entries = self.entries_with(replaced)?;
         entries.retain(|_, entry| !matches!(entry.pieces.first(), Some(Piece::Table(..))));
-        Piece::concat(&to_safetensors(entries, self.fitted().metadata()?)?)
+        Piece::concat(&to_safetensors(entries, self.metadata()?)?)
+    }
+
+    fn labels_json(&self) -> Option<String> {
+        let labels = &self.0.declared.pretrained.as_ref()?.labels;
+        (!labels.is_empty()).then(|| serde_json::Value::from(&labels[..]).to_string())
+    }
+
+    fn metadata(&self) -> Result<Option<HashMap<String, String>>> {
+        let mut metadata = self.fitted().metadata()?;
+        if let Some(labels) = self.labels_json() {
+            metadata.get_or_insert_default().insert(LABELS.to_owned(), labels);
+        }
+        Ok(metadata)
     }
 
     fn entries_with(&self, mut replaced: BTreeMap<String, Vec<Piece>>) -> Result<BTreeMap<String, Entry>> {
@@ -109,6 +125,11 @@ impl Weights {
         wanted: impl Iterator<Item = (&'a str, &'a [i64])>,
         refuse: impl Fn(String) -> Error,
     ) -> Result<()> {
+        if let Some((saved, own)) =
+            file.metadata(LABELS).zip(self.labels_json()).filter(|(saved, own)| saved != own)
+        {
+            return Err(refuse(format!("the classes have the labels {saved}, and the model's have {own}")));
+        }
         for (name, shape) in wanted {
             match self.names_of(name).find_map(|name| Some((name, file.shape(name)?))) {
                 Some((stored, found)) if found == shape => match self.sharded_index(name) {

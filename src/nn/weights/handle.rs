@@ -182,6 +182,10 @@ impl Weights {
             .collect()
     }
 
+    pub(crate) fn is_lora_base(&self, name: &str) -> bool {
+        self.0.declared.lora_bases.contains(name)
+    }
+
     pub(crate) fn meters(&self) -> &[Meter] {
         &self.0.declared.meters
     }

@@ -76,6 +76,10 @@ impl<R: Read + Seek> Reader<R> {
         Ok(Self { source, header, start })
     }
 
+    pub(super) fn metadata(&self, key: &str) -> Option<&str> {
+        self.header.metadata().as_ref()?.get(key).map(String::as_str)
+    }
+
     pub(super) fn names(&self) -> Vec<String> {
         self.header.offset_keys()
     }
@@ -172,7 +176,10 @@ pub(crate) fn to_safetensors(
         pieces.extend(own);
     }
     let metadata = Metadata::new(metadata, infos).map_err(Error::user)?;
-    let mut header = serde_json::to_vec(&metadata).map_err(Error::user)?;
+    let mut header = serde_json::to_value(metadata).map_err(Error::user)?;
+    // The metadata is a hash map, and equal weights must give equal bytes.
+    header.get_mut("__metadata__").into_iter().for_each(serde_json::Value::sort_all_objects);
+    let mut header = header.to_string().into_bytes();
     header.resize(header.len().next_multiple_of(8), b' ');
     pieces.insert(0, [&(header.len() as u64).to_le_bytes()[..], &header].concat().into());
     Ok(pieces)

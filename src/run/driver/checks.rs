@@ -29,6 +29,12 @@ pub(super) fn sharding_warning(trainer: &Trainer, weights: &Weights, topology: T
     Some(warning.to_owned())
 }
 
+/// Returns a warning if a fine-tuned model would be lost.
+pub(super) fn unsaved_warning(trainer: &Trainer, weights: &Weights) -> Option<String> {
+    let is_lost = trainer.out.is_none() && weights.pretrained_files().is_some();
+    is_lost.then(|| "the fine-tuned model will not be saved; give --out".to_owned())
+}
+
 /// Checks that all processes have the same task, and that none has a setting which only process 0 uses
 /// while process 0 lacks it. All workers must call it.
 pub(super) fn processes_agree(trainer: &Trainer, purpose: &Purpose, group: &ProcessGroup) -> Result<()> {

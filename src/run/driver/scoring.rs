@@ -105,7 +105,9 @@ pub(super) fn score(
     });
     WorkerContext::of(worker).run_to_end(worker, dataflow)?;
     if totals.borrow().pass.rows == 0 {
-        return Err(Error::data("no row was left to evaluate; check --validation-split and the filters"));
+        return Err(Error::data(
+            "no row was left to evaluate; check --validation-split and the filters, or give --validation-split 0",
+        ));
     }
     Ok((Evaluation { phase: phase as u64, ..totals.take().finish(&weights)? }, weights))
 }

@@ -134,6 +134,7 @@ impl Shared {
             &workers.training.weights,
             workers.context.group.topology,
         ));
+        warnings.extend(checks::unsaved_warning(workers.trainer, &workers.training.weights));
         let mut saver = None;
         let mut _crash_note = None;
         if let Some(claim) = claim {

@@ -208,7 +208,7 @@ impl Display {
         let by = stopped_by.map(|name| format!(", stopped by {name}")).unwrap_or_default();
         let steps = counted(steps, "step");
         let unit = if self.is_packed { "token" } else { "row" };
-        let beyond = if self.is_mixed { " beyond what the weights ask" } else { "" };
+        let beyond = if self.is_mixed { " beyond the planned draws" } else { "" };
         self.line(&format!("{done} after {steps}{by}, with no {unit} lost or repeated{beyond}; {saved}"));
     }
 

@@ -91,7 +91,10 @@ impl Arguments {
             probe("tokenizer", &made)?;
         }
         fs::rename(&made, out).map_err(cannot_write)?;
-        say(&format!("imported {:?}; train it with finetune --model {out:?}", self.model));
+        say(&format!(
+            "imported {:?}; train it with finetune --model {out:?}, or in your own pipeline",
+            self.model
+        ));
         Ok(())
     }
 

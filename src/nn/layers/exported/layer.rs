@@ -131,21 +131,33 @@ impl Exported {
         Self { trains: false, ..self }
     }
 
-    /// Adds low-rank adapters to the linear layers for whose weight's name `wanted` gives true. `vars` must be those
-    /// that it was loaded on. A weight with any other use, such as an output layer tied to an embedding, gets none.
+    /// Adds low-rank adapters to the linear layers whose names end in one of `targets`, such as `q_proj`, or with no
+    /// targets to all. `vars` must be those that it was loaded on. A weight with any other use, such as an output layer
+    /// tied to an embedding, gets none.
     ///
-    /// A layer then computes `weight + alpha / rank · lora_B.weight · lora_A.weight`. Train the adapters alone with
-    /// `recipe.freeze("*").unfreeze("*.lora_?.*")`, and merge them with
-    /// [`Weights::save_merged`](crate::nn::Weights::save_merged).
+    /// A layer then computes `weight + alpha / rank · lora_B.weight · lora_A.weight`. As in PEFT, the module's own
+    /// parameters are frozen, but for those that the recipe [unfreezes](crate::optim::Recipe::unfreeze) or puts in a
+    /// group. [`Weights::save_merged`](crate::nn::Weights::save_merged) merges the adapters.
     #[doc(alias("peft", "LoraConfig", "get_peft_model"))]
     pub fn lora<'a>(
-        mut self,
+        self,
         vars: impl Borrow<Vars<'a>>,
         rank: i64,
         alpha: f64,
-        wanted: impl Fn(&str) -> bool,
+        targets: &[&str],
     ) -> Result<Self> {
-        let vars = vars.borrow();
+        self.lora_beside(vars.borrow(), rank, alpha, targets, &[])
+    }
+
+    /// Works like [`lora`](Self::lora), but neither adapts nor freezes the parameters of the `head`.
+    pub(in crate::nn) fn lora_beside(
+        mut self,
+        vars: &Vars,
+        rank: i64,
+        alpha: f64,
+        targets: &[&str],
+        head: &[String],
+    ) -> Result<Self> {
         if vars.name() != self.name || !self.adapters.is_empty() {
             return Err(Error::user("add LoRA once, and on the `Vars` that the module was loaded on"));
         }
@@ -154,26 +166,39 @@ impl Exported {
                 "LoRA has the rank {rank} and an alpha of {alpha}; choose both above 0"
             )));
         }
+        let is_named =
+            |weight: &str, target: &str| format!(".{weight}").ends_with(&format!(".{target}.weight"));
         let mut linear = Vec::new();
         for (index, StateTensor { names, place, is_parameter }) in self.module.tensors.iter().enumerate() {
-            let (&[rows, columns], true, Some(is_transposed)) =
-                (&place.shape[..], is_parameter, self.linear_use(index))
-            else {
+            if !is_parameter || names.iter().any(|name| head.contains(name)) {
+                continue;
+            }
+            let (layer, last) = vars.locate(&names[0]);
+            vars.declared.borrow_mut().lora_bases.insert(layer.path().path(last));
+            let (&[rows, columns], Some(is_transposed)) = (&place.shape[..], self.linear_use(index)) else {
                 continue;
             };
-            linear.push(&names[0]);
-            if names.iter().any(|name| wanted(name)) {
+            linear.extend(names);
+            if targets.is_empty()
+                || names.iter().any(|name| targets.iter().any(|target| is_named(name, target)))
+            {
                 self.adapters.insert(
                     index,
                     Adapter::new(vars, &names[0], (rows, columns), is_transposed, rank, alpha),
                 );
             }
         }
-        if self.adapters.is_empty() {
-            let some = &linear[..linear.len().min(6)];
+        if let Some(target) = targets.iter().find(|target| !linear.iter().any(|name| is_named(name, target)))
+        {
+            let some: Vec<_> = linear.iter().take(6).map(|name| name.trim_end_matches(".weight")).collect();
             return Err(Error::settings(format!(
-                "no linear layer is chosen for LoRA; their weights' names are like {some:?}"
+                "LoRA has the target {target:?}, and no linear layer's name ends in that; their names are like {some:?}"
             )));
+        }
+        if self.adapters.is_empty() {
+            return Err(Error::settings(
+                "the module has no linear layer that LoRA can adapt; train it without LoRA",
+            ));
         }
         Ok(self)
     }
