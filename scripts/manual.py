@@ -20,6 +20,7 @@ PAGE_SECONDS = 1800
 # A line that starts so is left out, for this reason.
 ELSEWHERE = {
     "make test": "it is the test suite",
+    "make lint": "CI runs it",
     "cd ../my-model": "`make test-adoption` builds and runs such a crate",
     "EPOCHFLOW_TORCH_INDEX=": "it fetches another wheel",
     "torchrun ": "it needs two hosts; `make test-cluster` runs it on one",
