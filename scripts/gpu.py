@@ -61,7 +61,7 @@ class Checks:
         check(done.returncode == status, f"{words} ends with {status}, after: {done.stdout}{done.stderr}")
         return done
 
-    def losses(self, job: Sequence[object], *starts: Start) -> list[float]:
+    def results(self, job: Sequence[object], *starts: Start) -> dict[str, float]:
         """Returns each step's loss and any gradient norm, and the evaluation's loss. A start resumes the one before."""
         with tempfile.TemporaryDirectory() as name:
             run = Path(name) / "run"
@@ -70,7 +70,8 @@ class Checks:
                 self.programs.train(Path(name), processes, *job[1:], *limit, *flags, program=str(job[0]))
             lines = (run / "steps.jsonl").read_text().splitlines()
             lines += [path.read_text() for path in run.glob("eval.json")]
-        return [line[key] for line in map(json.loads, lines) for key in ["loss", "gradient_norm"] if key in line]
+        logged = enumerate(map(json.loads, lines))
+        return {f"{key} {at}": line[key] for at, line in logged for key in ["loss", "gradient_norm"] if key in line}
 
     def against_cpu(self, title: str, job: Sequence[object]) -> None:
         """`job` is a program with its flags."""
@@ -85,10 +86,10 @@ class Checks:
                 (self.gpus, [*CUDA]),
             ],
         }
-        expected = self.losses(job, (1, []))
+        expected = self.results(job, (1, []))
         for way, starts in ways.items():
             precision = next((name for name in TOLERANCE if name in starts[0][1]), "f32")
-            check_close(f"{title}, {way}", self.losses(job, *starts), expected, precision)
+            check_close(f"{title}, {way}", self.results(job, *starts), expected, precision)
 
     def tables(self, title: str, folder: Path) -> None:
         """Trains Outbrain's features with small tables, whose checkpoints take no time."""
@@ -112,7 +113,7 @@ class Checks:
             data = ["--train", folder / f"train{suffix}", "--test", folder / f"test{suffix}"]
             job = ["finetune", "--model", model, *data, "--batch-size", 6, "--micro-batches", 3]
             if dropout:
-                found, expected = (self.losses(job, (1, [*CUDA, "-w", workers])) for workers in [3, 1])
+                found, expected = (self.results(job, (1, [*CUDA, "-w", workers])) for workers in [3, 1])
                 check_close(f"{title} with dropout, three workers and one", found, expected, "f32")
             else:
                 self.against_cpu(title, job)
@@ -135,7 +136,7 @@ class Checks:
             ("rnn-in-eval", "f32", module),
         ]:
             loss, messages = case(name, *flags, *CUDA, "--precision", precision)
-            check_close(f"{name} in {precision}", [loss], [case(name, *flags)[0]], precision)
+            check_close(f"{name} in {precision}", {"loss": loss}, {"loss": case(name, *flags)[0]}, precision)
             check(messages.count("contiguous chunk") <= 1, "cuDNN warns only once")
         refused = self.ended(CASES, "--case", "bad-class", *CUDA, status=2)
         check("classes outside" in refused.stderr, "a bad class is named")
@@ -175,8 +176,9 @@ class Checks:
         return True
 
 
-def check_close(title: str, found: Sequence[float], expected: Sequence[float], precision: str) -> None:
-    errors = [abs(one / other - 1) for one, other in zip(found, expected, strict=True)]
+def check_close(title: str, found: dict[str, float], expected: dict[str, float], precision: str) -> None:
+    """`found` may have more, since f16 always logs the gradient's norm."""
+    errors = [abs(found[name] / value - 1) for name, value in expected.items()]
     print(f"{title}: the results differ by {max(errors):.1e} at most", flush=True)
     check(all(error < TOLERANCE[precision] for error in errors), f"{title}: {found} is close to {expected}")
 

@@ -246,9 +246,11 @@ fn check_labels(scratch: &Scratch) {
     );
 
     scratch.write("project/pretrained/mine", "");
-    finetune(scratch, "--model bert --train two.csv --out project")
+    finetune(scratch, "--model bert --train train.jsonl --out project")
         .failed(2, &["pretrained\" is in the way"]);
-    assert!(scratch.path("project/pretrained/mine").exists());
+    assert!(
+        scratch.path("project/pretrained/mine").exists() && !scratch.path("project/steps.jsonl").exists()
+    );
 }
 
 fn check_refusals(scratch: &Scratch) {
