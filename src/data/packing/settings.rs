@@ -67,7 +67,7 @@ impl Packing {
     }
 
     /// Names a column with a boolean or a number for each token. Those with false or 0, such as a prompt's, are left
-    /// out of the [mask](super::Packed::mask). The end token is always in it.
+    /// out of the [mask](super::Packed::loss_mask). The end token is always in it.
     #[doc(alias("completion_only_loss", "completion_mask"))]
     pub fn loss_mask(self, column: &str) -> Self {
         Self { loss_mask: Some(column.to_owned()), ..self }
