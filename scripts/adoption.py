@@ -170,7 +170,6 @@ def main() -> None:
         "cargo",
         "package",
         "--workspace",
-        "--exclude=workspace-hack",
         "--no-verify",
         "--allow-dirty",
         "--locked",
