@@ -65,11 +65,19 @@ class Bench:
         return float(rows / (seen[len(text)] - seen[warm]))
 
     def compare(
-        self, title: str, program: str, shared: Sequence[object], own: Sequence[object], theirs: Sequence[object]
+        self,
+        title: str,
+        program: str,
+        shared: Sequence[object],
+        own: Sequence[object],
+        theirs: Sequence[object],
+        *,
+        bf16: bool = False,
     ) -> None:
-        """Each side gets its flags and the `shared` ones. A title that ends in bf16 runs both in that precision."""
+        """Each side gets its flags and the `shared` ones."""
         shared = [*shared, "--device", self.device]
-        if title.endswith("bf16"):
+        if bf16:
+            title += ", bf16"
             own = [*own, "--precision", "bf16"]
             theirs = [*theirs, "--bf16"]
         peer = [f"{program}.py", *shared, *theirs, "--processes", self.gpus]
@@ -102,19 +110,21 @@ class Bench:
         own = ["--pretrain-steps", 0, "--validation-days", 0, "--stride", 60, "--segments", 456]
         self.compare("the river network", "river", ["--batch-size", 2 * self.gpus], own, ["--steps", self.count(5)])
 
-    def any_gpt(self, title: str, vocabulary: int, context: int, batch: int, steps: int, *shape: object) -> None:
+    def any_gpt(
+        self, title: str, vocabulary: int, context: int, batch: int, steps: int, *shape: object, bf16: bool = False
+    ) -> None:
         tokens = write_tokens(self.folder, vocabulary, self.count(steps) * batch * context)
         shared = ["--vocabulary", vocabulary, "--context", context, "--batch-size", batch, *shape]
-        self.compare(title, "gpt", shared, ["--train", tokens], ["--steps", self.count(steps)])
+        self.compare(title, "gpt", shared, ["--train", tokens], ["--steps", self.count(steps)], bf16=bf16)
 
     def gpt_defaults(self) -> None:
         self.any_gpt("`gpt` at its defaults", 256, 64, 12, 200, "--dropout", 0)
 
     def gpt2(self) -> None:
-        self.any_gpt("GPT-2 (124M), 16 × 1,024 tokens, bf16", 50304, 1024, 16, 25, *GPT2, "--dropout", 0)
+        self.any_gpt("GPT-2 (124M), 16 × 1,024 tokens", 50304, 1024, 16, 25, *GPT2, "--dropout", 0, bf16=True)
 
     def gpt2_dropout(self) -> None:
-        self.any_gpt("GPT-2 with dropout, 16 × 1,024 tokens, bf16", 50304, 1024, 16, 15, *GPT2, "--dropout", 0.1)
+        self.any_gpt("GPT-2 with dropout, 16 × 1,024 tokens", 50304, 1024, 16, 15, *GPT2, "--dropout", 0.1, bf16=True)
 
     def finetune(self) -> None:
         """The model is BERT-base with random weights. A text has 16 to 128 tokens."""
@@ -138,7 +148,7 @@ class Bench:
         pd.DataFrame({"text": texts, "category": np.arange(len(texts)) % 77}).to_csv(table, index=False)
         shared = ["--train", table, "--batch-size", 64]
         own = ["--model", model, "--label", "category"]
-        self.compare("BERT-base, batch 64, bf16", "finetune", shared, own, ["--model", saved, "--steps", steps])
+        self.compare("BERT-base, batch 64", "finetune", shared, own, ["--model", saved, "--steps", steps], bf16=True)
 
     def resnet(self) -> None:
         """The images are smooth JPEGs of 500 × 375 pixels. Each side has all cores to decode them."""
@@ -155,7 +165,7 @@ class Bench:
                 path.hardlink_to(folder / f"class-{index % 10}/{index % 100}.jpg")
         shared = ["--train", folder, "--batch-size", 256, "--side", 224]
         theirs = ["--steps", steps, "--loaders", len(os.sched_getaffinity(0)) // self.gpus]
-        self.compare("ResNet-18 from JPEGs, 256 × 224², bf16", "resnet", shared, [], theirs)
+        self.compare("ResNet-18 from JPEGs, 256 × 224²", "resnet", shared, [], theirs, bf16=True)
 
 
 def main() -> None:
