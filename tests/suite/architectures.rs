@@ -7,7 +7,7 @@ use epochflow::Trainer;
 use epochflow::nn::Exported;
 use epochflow::prelude::*;
 
-use crate::processes::{Scratch, hugging_face, in_processes};
+use crate::processes::{Scratch, hugging_face, in_processes, wait_until};
 use crate::support::*;
 
 fn trainer(
@@ -70,7 +70,9 @@ fn t5_vit_and_resnet_have_pytorchs_loss_gradients_and_running_statistics() {
 #[test]
 fn t5_with_dropout_has_the_same_bytes_on_any_workers_and_after_a_kill() {
     // The copies of this test, which are its child processes, find its folder by their parent's id.
-    let folder = |id: u32| Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("t5-{id}"));
+    fn folder(id: u32) -> PathBuf {
+        Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("t5-{id}"))
+    }
     let t5 = |folder: &Path, at_step| {
         let trainer = trainer(folder.to_owned(), folder.join("inputs"), 45, Adam::new(0.01), at_step);
         trainer.micro_batches(4).epochs(2).checkpoint_every(2)
@@ -83,6 +85,9 @@ fn t5_with_dropout_has_the_same_bytes_on_any_workers_and_after_a_kill() {
     }
     let kill = |step| {
         if step == 9 {
+            // Checkpoints are written in the background, so even that of the first epoch may lag.
+            let run = folder(std::os::unix::process::parent_id()).join("run");
+            wait_until(|| run.join("checkpoints/step-000000000008").exists());
             signal_hook::low_level::raise(signal_hook::consts::SIGKILL).unwrap();
         }
     };
