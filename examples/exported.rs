@@ -35,7 +35,7 @@ fn classifier(vars: &Vars, folder: &Path) -> Result<impl Model + use<>> {
 
 fn main() {
     let Arguments { network, flags } = Arguments::parse();
-    let recipe = Recipe::new(Adam::adamw(1e-3, 0.05)).no_decay(["*.bias"]);
+    let recipe = Recipe::new(Adam::adamw(1e-3, 0.05)).no_decay("*.bias");
     let trainer = Pipeline::read("pipelines/data/*.parquet")
         .batch(100)
         .train(move |vars| classifier(vars, &network), recipe)

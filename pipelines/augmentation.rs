@@ -47,7 +47,7 @@ impl Augmentation {
     /// Adds the random transforms to those of evaluation.
     pub fn add_to(self, pixels: Pixels) -> Pixels {
         let pixels = match self.crop_padding {
-            Some(padding) => pixels.random_crop(padding),
+            Some(padding) => pixels.random_crop_with_padding(padding),
             None if self.crop_scale == 0.0 => pixels,
             None => pixels.random_resized_crop(self.crop_scale..=1.0),
         };

@@ -7,7 +7,7 @@ use epochflow::prelude::*;
 
 use crate::arguments::Arguments;
 use crate::augmentation::Augmentation;
-use crate::labels::{self, HeldOut};
+use crate::label_column::{self, HeldOut};
 use crate::lora::Lora;
 
 pub const EPOCHS: u64 = 3;
@@ -21,6 +21,9 @@ pub struct Job {
     /// A language model has no labels.
     pub label: Option<String>,
     pub held_out: Vec<HeldOut>,
+    pub trains: bool,
+    /// Whether an image's label is its folder's name, and not that folder's number.
+    pub reads_folder_names: bool,
     pub tokenizer: Option<Tokenizer>,
     pub max_length: usize,
     pub too_long: TooLong,
@@ -32,17 +35,7 @@ pub struct Job {
 impl Job {
     pub fn new(arguments: &Arguments) -> Result<Self> {
         let flags = &arguments.flags;
-        let mut pretrained = Pretrained::load(&arguments.model)?;
-        // The classes are those of the head that the run starts from, or that it has trained.
-        let start = flags
-            .init_weights
-            .iter()
-            .map(|path| if path.is_dir() { path } else { path.parent().unwrap_or(path) });
-        for folder in start.chain(flags.out.as_deref().filter(|_| !flags.trains())) {
-            for saved in [folder, &folder.join("pretrained")] {
-                pretrained = labels::with_saved_labels(pretrained, saved);
-            }
-        }
+        let pretrained = Pretrained::load(&arguments.model)?;
         let (input, label) = match pretrained.task() {
             Task::TextClassification => ("text", Some("label")),
             Task::TokenClassification => ("tokens", Some("ner_tags")),
@@ -60,7 +53,7 @@ impl Job {
         if label.is_none() && arguments.label.is_some() {
             return Err(Error::user("a language model learns from the text alone; leave out --label"));
         }
-        if pretrained.max_length().is_none()
+        if pretrained.task() == Task::ImageClassification
             && (arguments.max_length.is_some() || arguments.batch_tokens.is_some())
         {
             return Err(Error::user("images have no tokens; leave out --max-length and --batch-tokens"));
@@ -71,9 +64,7 @@ impl Job {
                 "the model takes at most {limit} tokens; lower --max-length, or leave it out"
             )));
         }
-        let may_pack =
-            pretrained.task() == Task::CausalLm && !arguments.no_packing && !arguments.flags.predict;
-        let packs = may_pack && pretrained.packing(limit as u64).is_ok();
+        let packs = pretrained.supports_packing() && !arguments.no_packing && !flags.predict;
         // The later parts of a split completion would lack their prompt.
         let too_long = if packs && arguments.input.len() < 2 { TooLong::Split } else { TooLong::Truncate };
         let label = arguments.label.clone().or(label.map(str::to_owned));
@@ -84,8 +75,14 @@ impl Job {
             .filter(|paths| !paths.is_empty() && !flags.predict);
         let held_out = held_out
             .filter_map(|paths| Some(HeldOut::read(paths, label.as_ref()?, pretrained.task(), flags)));
+        let held_out: Vec<_> = held_out.collect::<Result<_>>()?;
+        // A model from elsewhere does not say how its training images' folders were numbered, so their names count.
+        let reads_folder_names =
+            !flags.trains() && !held_out.is_empty() && held_out.iter().all(|set| set.in_folders);
         Ok(Self {
-            held_out: held_out.collect::<Result<_>>()?,
+            held_out,
+            trains: flags.trains(),
+            reads_folder_names,
             tokenizer: pretrained.max_length().map(|_| pretrained.tokenizer()).transpose()?,
             pretrained,
             packs,
@@ -98,8 +95,12 @@ impl Job {
         })
     }
 
+    pub fn label_column(&self) -> Option<String> {
+        if self.reads_folder_names { Some(label_column::FOLDER.to_owned()) } else { self.label.clone() }
+    }
+
     pub fn takes_images(&self) -> bool {
-        self.tokenizer.is_none()
+        self.pretrained.task() == Task::ImageClassification
     }
 
     pub fn pipeline(&self, Arguments { batch_tokens, flags, .. }: &Arguments) -> Result<Pipeline> {
@@ -108,7 +109,7 @@ impl Job {
                 "there is no data; give --train, or --eval with --evaluate or --predict",
             ));
         }
-        let label = self.label.clone().filter(|_| !flags.predict);
+        let label = self.label_column().filter(|_| !flags.predict);
         let mut source = Source::files(&flags.train).columns(self.input.iter().chain(&label));
         source = match (&self.input[..], self.pretrained.task()) {
             ([column], Task::CausalLm) => source.documents(column),
@@ -118,12 +119,14 @@ impl Job {
             _ => source,
         };
         let mut pipeline = Pipeline::read(source);
-        if let Some(label) = label {
+        if let Some(label) = label.filter(|_| flags.trains()) {
             // The fit pass numbers the column that it counts, so it gets a copy.
             let copy = move |samples: &Samples| {
-                samples.records_with(labels::COUNTED, labels::discrete(samples, &label)?)
+                samples.records_with(label_column::COUNTED, label_column::discrete(samples, &label)?)
             };
-            pipeline = pipeline.map(copy).fit(Fit::new().index(labels::COUNTED).including_validation_split());
+            pipeline = pipeline
+                .map(copy)
+                .fit(Fit::new().index(label_column::COUNTED).including_validation_split().always_refit());
         }
         let pipeline = match self.tokenizer.clone() {
             Some(tokenizer) => self.tokenized(pipeline, tokenizer)?,
@@ -146,9 +149,10 @@ impl Job {
         if self.input.len() == 1 {
             return Ok(texts.tokenize(&tokenizer, &self.input).pack(packing));
         }
-        // Packing would cut off the completion, where the tokenizer first cuts a longer prompt.
+        // Packing would cut off the completion, where the tokenizer first cuts a longer prompt. A row that is cut fills
+        // its sequence, so it gets no end token.
         if self.too_long == TooLong::Truncate {
-            tokenizer = tokenizer.max_length(self.max_length.saturating_sub(1), self.too_long);
+            tokenizer = tokenizer.max_length(self.max_length, self.too_long);
         }
         Ok(texts.tokenize(&tokenizer, &self.input).pack(packing.loss_mask("token_type_ids")))
     }
@@ -157,15 +161,14 @@ impl Job {
         let Arguments { freeze, no_decay, weight_decay, warmup_ratio, flags, .. } = arguments;
         let epochs = flags.epochs.unwrap_or(EPOCHS).max(1) as f64;
         let schedule = match flags.steps {
+            // Without the margin, 0.29 of 100 steps would round down to 28.
             Some(steps) => Decay::linear(Length::Steps(steps.max(1)))
                 .warmup(Length::Steps((warmup_ratio * steps as f64 + 1e-9) as u64)),
             None => Decay::linear(Length::Epochs(epochs)).warmup(Length::Epochs(warmup_ratio * epochs)),
         };
         let rate = if self.lora.is_on() { 3e-4 } else { 5e-5 };
-        let recipe = Recipe::new(Adam::adamw(rate, *weight_decay))
-            .schedule(schedule)
-            .clip_norm(1.0)
-            .no_decay(no_decay);
+        let recipe = Recipe::new(Adam::adamw(rate, *weight_decay)).schedule(schedule).clip_norm(1.0);
+        let recipe = no_decay.iter().fold(recipe, |recipe, pattern| recipe.no_decay(pattern));
         freeze.iter().fold(recipe, |recipe, pattern| recipe.freeze(pattern))
     }
 }

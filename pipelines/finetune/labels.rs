@@ -1,20 +1,18 @@
 //! Gives each label of the data one of the head's classes.
 
-use std::collections::HashMap;
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Once;
 
 use epochflow::arrow::array::{Array, ArrayRef, AsArray};
 use epochflow::arrow::compute::cast;
-use epochflow::arrow::datatypes::{DataType, Float64Type};
+use epochflow::arrow::datatypes::DataType;
 use epochflow::data::Fitted;
-use epochflow::nn::{Pretrained, Task};
+use epochflow::nn::Task;
 use epochflow::prelude::*;
-use serde_json::Value;
 
-/// The copy of the label column whose words the fit pass counts.
-pub const COUNTED: &str = "the labels";
+use crate::job::Job;
+use crate::label_column::{COUNTED, HeldOut};
+
 /// PyTorch's cross-entropy leaves out a target of this value, and data sets give it to words that have no tag.
 pub const IGNORED: i64 = -100;
 
@@ -25,105 +23,45 @@ pub struct Labels {
     classes: HashMap<String, i64>,
 }
 
-/// The labels of some held-out files, which are read before training so that a wrong one costs no work.
-pub struct HeldOut {
-    paths: Vec<PathBuf>,
-    /// Images in class folders have none here, since the run checks those itself.
-    labels: Option<ArrayRef>,
-}
-
-/// Returns the labels as words or whole numbers. pandas writes those as floats once one is missing.
-pub fn discrete(samples: &Samples, column: &str) -> Result<ArrayRef> {
-    let values = samples.column(column)?;
-    if !values.data_type().is_floating() {
-        return Ok(values.clone());
-    }
-    let floats = cast(values, &DataType::Float64)?;
-    match floats.as_primitive::<Float64Type>().iter().position(|value| value.is_some_and(|value| value.fract() != 0.0)) {
-        Some(row) => Err(samples.error(row, format!("column {column:?} has a fraction, and finetune does no regression; give --label a column of classes"))),
-        None => Ok(cast(values, &DataType::Int64)?),
-    }
-}
-
-/// Takes the classes of the model that is saved in `folder`, if there is one with as many. Its head is the one in use.
-pub fn with_saved_labels(pretrained: Pretrained, folder: &Path) -> Pretrained {
-    let config: Value =
-        serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap_or_default()).unwrap_or_default();
-    let name = |class: usize| {
-        config["id2label"][class.to_string()].as_str().or(config["label_names"][class].as_str())
-    };
-    pretrained.clone().with_labels((0..).map_while(name)).unwrap_or(pretrained)
-}
-
-impl HeldOut {
-    pub fn read(paths: &[PathBuf], column: &str, task: Task, flags: &Flags) -> Result<Self> {
-        let load = |columns: &[&str]| {
-            flags.reading.apply_to(Source::files(paths).columns(columns.iter().copied())).load()
-        };
-        let in_folders = task == Task::ImageClassification && load(&["class", "path"]).is_ok();
-        let labels = if in_folders { None } else { Some(discrete(&load(&[column])?, column)?) };
-        Ok(Self { paths: paths.to_vec(), labels })
-    }
-}
-
 impl Labels {
-    /// Labels keep the model's classes if they are all its names, or all its numbers. Others are sorted.
-    pub fn new(pretrained: &Pretrained, fitted: &Fitted) -> Result<Self> {
-        let folders = fitted.classes();
-        let mut words =
-            if folders.is_empty() { fitted.vocabulary(COUNTED)?.words() } else { folders }.to_vec();
-        if let Some(at) = words.iter().position(|word| word.parse() == Ok(IGNORED)) {
-            if pretrained.task() != Task::TokenClassification {
-                return Err(Error::user(
-                    "some rows have the label -100, which marks no class; leave them out with --missing -100 --nulls skip",
-                ));
-            }
-            words.remove(at);
-        }
-        let known = pretrained.labels();
-        let count = known.len();
-        let numbers: Vec<_> = (0..count).map(|class| class.to_string()).collect();
+    /// Labels keep the head's classes if they are all its names, or all its numbers. Others are sorted, for training.
+    pub fn new(job: &Job, fitted: &Fitted) -> Result<Self> {
+        let words = words(job, fitted)?;
+        let imported = job.pretrained.labels();
+        let known = if fitted.labels().len() == imported.len() { fitted.labels() } else { imported };
+        let numbers: Vec<_> = (0..known.len()).map(|class| class.to_string()).collect();
         let covers = |names: &[String]| words.iter().all(|word| names.contains(word));
-        let (names, values) = if covers(known) {
-            (known.to_vec(), known.to_vec())
-        } else if covers(&numbers) {
+        let (names, values) = if !covers(known) && covers(&numbers) {
             (known.to_vec(), numbers)
+        } else if covers(known) || !job.trains {
+            (known.to_vec(), known.to_vec())
         } else {
             let sorted = sorted(&words, known)?;
-            let spare = (sorted.len()..count).map(|class| format!("LABEL_{class}"));
+            let spare = (sorted.len()..known.len()).map(|class| format!("LABEL_{class}"));
             (sorted.iter().cloned().chain(spare).collect(), sorted)
         };
-        warn_once(words.len(), known, &names);
-        let mut classes: HashMap<_, _> = values.into_iter().zip(0..).collect();
-        // The label of an image in a folder is the number of that folder.
-        if !folders.is_empty() {
-            classes =
-                folders.iter().enumerate().map(|(at, folder)| (at.to_string(), classes[folder])).collect();
+        if job.trains {
+            warn_once(words.len(), known, &names);
         }
-        if pretrained.task() == Task::TokenClassification {
+        let mut classes: HashMap<_, _> = values.into_iter().zip(0..).collect();
+        if job.pretrained.task() == Task::TokenClassification {
             classes.insert(IGNORED.to_string(), IGNORED);
+        }
+        let folders = if job.reads_folder_names { &[] } else { fitted.classes() };
+        job.held_out
+            .iter()
+            .try_for_each(|held_out| check(held_out, &classes, job.trains.then_some(folders)))?;
+        // The label of an image in a folder is the number of that folder.
+        if !folders.is_empty() && job.held_out.iter().all(|held_out| held_out.in_folders) {
+            let numbered = folders.iter().enumerate();
+            classes =
+                numbered.filter_map(|(at, folder)| Some((at.to_string(), *classes.get(folder)?))).collect();
         }
         Ok(Self { names, classes })
     }
 
     pub fn names(&self) -> &[String] {
         &self.names
-    }
-
-    /// Refuses held-out data whose labels the model has no class for.
-    pub fn check(&self, HeldOut { paths, labels }: &HeldOut, fitted: &Fitted) -> Result<()> {
-        if labels.is_none() == fitted.classes().is_empty() {
-            return Err(Error::user(format!(
-                "of {paths:?} and the training data, one has class folders and the other a column of labels; give both in one form"
-            )));
-        }
-        let Some(labels) = labels else { return Ok(()) };
-        let labels = labels.as_list_opt::<i32>().map_or(labels, |lists| lists.values());
-        let words = cast(labels, &DataType::Utf8)?;
-        match words.as_string::<i32>().iter().flatten().find(|word| !self.classes.contains_key(*word)) {
-            Some(word) => Err(Error::user(format!("{paths:?}: {}", unknown(word)))),
-            None => Ok(()),
-        }
     }
 
     /// Returns the class of each value. `row_of` gives a value's row, for an error.
@@ -142,6 +80,49 @@ impl Labels {
             None => Err(samples.error(row_of(at), "a label is missing; mend the row, or give --nulls skip")),
         };
         (0..words.len()).map(class).collect()
+    }
+}
+
+/// Returns the labels that the run has trained on. For a model that no run has saved, it returns the held-out ones.
+fn words(job: &Job, fitted: &Fitted) -> Result<Vec<String>> {
+    let mut words = match (fitted.classes(), fitted.vocabulary(COUNTED)) {
+        ([], Ok(vocabulary)) => vocabulary.words().to_vec(),
+        ([], Err(_)) => {
+            let labels: BTreeSet<_> = job.held_out.iter().flat_map(|held_out| &held_out.labels).collect();
+            labels.into_iter().cloned().collect()
+        }
+        (folders, _) => folders.to_vec(),
+    };
+    if let Some(at) = words.iter().position(|word| word.parse() == Ok(IGNORED)) {
+        if job.pretrained.task() != Task::TokenClassification {
+            return Err(Error::user(
+                "some rows have the label -100, which marks no class; leave them out with --missing -100 --nulls skip",
+            ));
+        }
+        words.remove(at);
+    }
+    Ok(words)
+}
+
+/// Refuses held-out data whose labels have no class. A run that trains gives the named folders of its images.
+fn check(
+    held_out: &HeldOut,
+    classes: &HashMap<String, i64>,
+    training_folders: Option<&[String]>,
+) -> Result<()> {
+    let HeldOut { paths, labels, in_folders } = held_out;
+    // The name of a folder that is a number is its label, as in a column.
+    let has_named_folders = labels.iter().any(|name| name.parse::<u32>().is_err());
+    let differs =
+        |folders: &[String]| if folders.is_empty() { *in_folders && has_named_folders } else { !in_folders };
+    if training_folders.is_some_and(differs) {
+        return Err(Error::user(format!(
+            "of {paths:?} and the training data, one has class folders and the other a column of labels; give both in one form"
+        )));
+    }
+    match labels.iter().find(|label| !classes.contains_key(*label)) {
+        Some(label) => Err(Error::user(format!("{paths:?}: {}", unknown(label)))),
+        None => Ok(()),
     }
 }
 

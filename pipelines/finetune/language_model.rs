@@ -29,7 +29,7 @@ impl LanguageModel {
         // The padding comes last, so no real token sees it.
         let inputs =
             [("input_ids", &ids), ("position_ids", &positions), ("attention_mask", &ids.ones_like())];
-        Ok((self.network.logits_of(&inputs, batch)?, labels))
+        Ok((self.network.logits_from_inputs(&inputs, batch)?, labels))
     }
 
     /// Returns the inputs, the positions and the labels that each row would have in a sequence of its own.

@@ -1,8 +1,6 @@
 //! The flags for low-rank adapters.
 
-use std::fmt;
-
-use epochflow::nn::PretrainedModel;
+use epochflow::nn::{LoraConfig, PretrainedModel};
 use epochflow::prelude::*;
 
 #[derive(clap::Args, Clone)]
@@ -25,23 +23,9 @@ impl Lora {
         self.rank.is_some()
     }
 
-    fn rank_and_alpha(&self) -> Option<(i64, f64)> {
-        self.rank.map(|rank| (rank, self.alpha.unwrap_or(2.0 * rank as f64)))
-    }
-
     pub fn add_to(&self, model: PretrainedModel, vars: &Vars) -> Result<PretrainedModel> {
-        let Some((rank, alpha)) = self.rank_and_alpha() else { return Ok(model) };
-        model.lora(vars, rank, alpha, &self.targets.iter().map(String::as_str).collect::<Vec<_>>())
-    }
-}
-
-impl fmt::Display for Lora {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.rank_and_alpha() {
-            Some((rank, alpha)) => {
-                write!(formatter, "rank {rank}, alpha {alpha}, targets {:?}", self.targets)
-            }
-            None => formatter.write_str("off"),
-        }
+        let Some(rank) = self.rank else { return Ok(model) };
+        let config = LoraConfig::new(rank).target_modules(&self.targets);
+        model.lora(vars, &self.alpha.into_iter().fold(config, LoraConfig::alpha))
     }
 }

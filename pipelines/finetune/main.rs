@@ -4,6 +4,7 @@ mod arguments;
 #[path = "../augmentation.rs"]
 mod augmentation;
 mod job;
+mod label_column;
 mod labels;
 mod language_model;
 mod lora;
@@ -23,9 +24,7 @@ fn run(arguments: Arguments) -> Result<()> {
         .pipeline(&arguments)?
         .train(move |vars| tasks::model(vars, &for_model), job.recipe(&arguments))
         .epochs(EPOCHS)
-        .setting("--model", format!("{:?}", job.pretrained))
-        .setting("--input", job.input.join(","))
-        .setting("--lora", &job.lora);
+        .setting("--input", job.input.join(","));
     let flags = arguments.flags;
     // A language model predicts without packing, and so by other defaults than it trains with.
     let trainer = match flags.predict && job.label.is_none() {
@@ -37,10 +36,6 @@ fn run(arguments: Arguments) -> Result<()> {
         false => trainer,
     };
     let trainer = job.label.iter().fold(trainer, |trainer, label| trainer.setting("--label", label));
-    let trainer = job
-        .tokenizer
-        .iter()
-        .fold(trainer, |trainer, tokenizer| trainer.setting("the tokenizer", format!("{tokenizer:?}")));
     trainer.run(flags).map(drop)
 }
 

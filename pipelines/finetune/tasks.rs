@@ -10,17 +10,17 @@ use epochflow::prelude::*;
 use epochflow::tch::{Device, Kind};
 
 use crate::job::Job;
-use crate::labels::{IGNORED, Labels, discrete};
+use crate::label_column::discrete;
+use crate::labels::{IGNORED, Labels};
 use crate::language_model::LanguageModel;
 
 pub fn model(vars: &Vars, job: &Arc<Job>) -> Result<Box<dyn Model>> {
-    let Some(column) = job.label.clone() else {
+    let Some(column) = job.label_column() else {
         let network = job.lora.add_to(job.pretrained.model(vars)?, vars)?;
         return Ok(Box::new(LanguageModel::new(vars, network, job)));
     };
-    let labels = Labels::new(&job.pretrained, vars.fitted())?;
+    let labels = Labels::new(job, vars.fitted())?;
     let network = job.lora.add_to(job.pretrained.clone().with_labels(labels.names())?.model(vars)?, vars)?;
-    job.held_out.iter().try_for_each(|held_out| labels.check(held_out, vars.fitted()))?;
     let classifier =
         Classifier { network, job: job.clone(), labels, column, accuracy: vars.metric("accuracy", Accuracy) };
     Ok(match job.pretrained.task() {

@@ -104,7 +104,7 @@ impl Arguments {
         };
         let schedule = Decay::cosine(end).warmup(warmup).floor(0.1);
         let adamw = Recipe::new(Adam::adamw(1e-3, 0.1).betas(0.9, 0.99)).schedule(schedule.clone());
-        let mut recipe = adamw.no_decay(["*.bias", "*.ln_*"]).clip_norm(1.0);
+        let mut recipe = adamw.no_decay("*.bias").no_decay("*.ln_*").clip_norm(1.0);
         if self.optimizer == Algorithm::Muon {
             recipe = recipe.group("*.c_*.weight", Muon::new(self.muon_lr.unwrap_or(0.02)), schedule);
         }
@@ -136,7 +136,8 @@ fn run(arguments: Arguments) -> Result<()> {
     if arguments.flags.trains() {
         trainer = trainer.setting("--dropout", shape.dropout);
     }
-    if !arguments.has_data() {
+    // A saved model may have trained on anything, so its evaluation must name its data.
+    if !arguments.has_data() && arguments.flags.trains() {
         trainer = trainer.eval_on(generated::stories(&arguments.input, 100, 1)?);
     }
     if let Some(prompt) = &arguments.sample {

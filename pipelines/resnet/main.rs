@@ -30,6 +30,11 @@ fn recipe(flags: &Flags, local_batch_norm: bool) -> Recipe {
 }
 
 fn run(Arguments { job, local_batch_norm, flags }: Arguments) -> Result<()> {
+    if local_batch_norm && flags.batch_norm.is_some() {
+        return Err(Error::user(
+            "--local-batch-norm stands for --batch-norm local; give only one of the two",
+        ));
+    }
     let source = if flags.train.is_empty() {
         fashion_mnist::first(BUILT_IN_ROWS)?
     } else {
@@ -39,7 +44,9 @@ fn run(Arguments { job, local_batch_norm, flags }: Arguments) -> Result<()> {
         source.columns([&job.image, &job.label]).expect_classes(&job.label, job.classes.unwrap_or(1 << 24));
     let mut pipeline = Pipeline::read(source);
     if job.classes.is_none() {
-        pipeline = pipeline.fit(Fit::new().measure(&job.label).including_validation_split());
+        let fit = Fit::new().measure(&job.label).including_validation_split();
+        // A new head has the classes of the new data.
+        pipeline = pipeline.fit(if flags.new_weights.is_empty() { fit } else { fit.always_refit() });
     }
     let pixels = Pixels::rgb(job.side, job.side).resize_shorter_side(job.side * 8 / 7);
     let settings = format!("{:?}", (&job.image, &job.label, job.side));

@@ -34,7 +34,7 @@ pub use too_long::TooLong;
 pub(crate) use arrays::{RejectedRows, sum_of_numbers};
 pub(crate) use epochflow_io::formats::record_checksum;
 pub(crate) use epochflow_io::storage::Bucket;
-pub(crate) use fit::{FEATURE, FitSummary};
+pub(crate) use fit::{FEATURE, FitSummary, LABELS};
 pub(crate) use images::{Findings, check_images, holds_images, spans_unit_range};
 pub(crate) use join::{JoinKey, JoinRecord, JoinTable, Matches};
 pub(crate) use manifest::{FileRecord, Manifest, Reader};

@@ -129,6 +129,10 @@ impl Tokenizer {
         self.inner.decode(ids, &DecodeOptions::default()).map_err(Error::data)
     }
 
+    pub(crate) fn describe_file(&self) -> String {
+        format!("the file with the hash {:016x}", self.file)
+    }
+
     pub(crate) fn drops_rows(&self) -> bool {
         matches!(self.limit, Some((_, TooLong::Drop)))
     }
@@ -344,7 +348,7 @@ fn lists<T: ArrowPrimitiveType>(mut values: Vec<T::Native>, offsets: &OffsetBuff
 /// A resume compares this text, and shows it if it differs.
 impl fmt::Debug for Tokenizer {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "the file with the hash {:016x}", self.file)?;
+        formatter.write_str(&self.describe_file())?;
         if let Some((tokens, rule)) = self.limit {
             write!(formatter, ", up to {tokens} tokens ({rule:?})")?;
         }

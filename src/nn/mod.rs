@@ -25,8 +25,8 @@ pub use batch_norm_mode::BatchNormMode;
 pub use hugging_face::{Pretrained, PretrainedModel, Task};
 pub use layers::{
     AdaptiveAvgPool2d, Attention, AvgPool2d, Bags, BatchNorm, Conv2d, Conv2dBuilder, Dense, Dropout,
-    Embedding, Exported, LayerNorm, Lstm, MaxPool2d, Mixup, Normalize, Recompute, RmsNorm, Rotary,
-    TorchScript,
+    Embedding, Exported, LayerNorm, LoraConfig, Lstm, MaxPool2d, Mixup, Normalize, Recompute, RmsNorm,
+    Rotary, TorchScript,
 };
 pub use loss::Loss;
 pub use micro_batch::MicroBatch;

@@ -85,6 +85,7 @@ fn measure<'scope>(
     let ledger = flow.ledger();
     let manifest = flow.spec.plan.manifest.clone();
     let warnings = flow.worker.warnings.clone();
+    let data = manifest.fingerprint();
     let (name, work) = numbered(flow, "pack", move |samples, name| {
         let none = samples.slice(0, 0);
         let nulls = packing.rows_with_nulls(&samples)?;
@@ -92,7 +93,7 @@ fn measure<'scope>(
         let measured = packing.measure(&samples, &manifest)?;
         if let Some((row, warning)) = measured.too_long {
             let origin = samples.identity(row).1;
-            let topic = format!("{name} {}", samples.is_training());
+            let topic = format!("{name} {data} {}", samples.is_training());
             warnings.raise_once(&topic, || format!("{} {warning}", manifest.name_rows(origin..origin + 1)));
         }
         ledger.packing(&samples, Documents::new(&measured.samples, &packing)?.sums(), &measured.cut);

@@ -154,12 +154,13 @@ impl<'scope> Stages<'scope> for SampleStream<'scope> {
         if caches {
             manifest.prefer_tokens();
         }
+        let data = manifest.fingerprint();
         let (name, work) = numbered(flow, "tokenize", move |samples, name| {
             let Tokenized { samples, rejected, too_long } =
                 tokenizer.apply(&samples, &columns, caches.then_some((&manifest, name)))?;
             if let Some((row, warning)) = too_long {
                 let origin = samples.identity(row).1;
-                let topic = format!("{name} {}", samples.is_training());
+                let topic = format!("{name} {data} {}", samples.is_training());
                 warnings
                     .raise_once(&topic, || format!("{} {warning}", manifest.name_rows(origin..origin + 1)));
             }

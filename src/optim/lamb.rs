@@ -11,7 +11,7 @@ use crate::Result;
 /// ```
 /// use epochflow::optim::{Lamb, Recipe};
 ///
-/// let recipe = Recipe::new(Lamb::new(2e-3).weight_decay(0.01)).no_decay(["*.bias"]);
+/// let recipe = Recipe::new(Lamb::new(2e-3).weight_decay(0.01)).no_decay("*.bias");
 /// ```
 #[derive(Clone, Debug)]
 pub struct Lamb {

@@ -24,7 +24,7 @@ use crate::{Error, Result};
 ///     .schedule(Decay::cosine(Length::Epochs(10.0)))
 ///     .group("head.*", Sgd::new(0.1), Constant)
 ///     .freeze("encoder.0.*")
-///     .no_decay(["*.bias", "*.norm.weight"])
+///     .no_decay("*.bias").no_decay("*.norm.weight")
 ///     .clip_norm(1.0);
 /// ```
 #[derive(Clone, Debug)]
@@ -110,8 +110,8 @@ impl Recipe {
     }
 
     /// Turns weight decay off for some parameters. They keep their group's rate and schedule.
-    pub fn no_decay(mut self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.no_decay.extend(patterns.into_iter().map(Into::into));
+    pub fn no_decay(mut self, parameters: &str) -> Self {
+        self.no_decay.push(parameters.to_owned());
         self
     }
 

@@ -5,10 +5,13 @@ use std::ops::Range;
 use super::builder::{Plan, Selection};
 use crate::data::{Shares, StoppingStrategy};
 use crate::order::{Draw, Quota, SampleOrder, SourceBlocks, mixed_windows, quotas};
+use crate::state::Epoch;
 use crate::{Error, Result};
 
 /// Each worker holds an epoch's draws, so repeats may add only so many.
 const MOST_REPEATED_BLOCKS: u64 = 1 << 20;
+/// A source's share of the tokens may differ from its weight by this fraction without a warning.
+const SHARE_TOLERANCE: f64 = 0.05;
 
 pub(super) struct Mixer<'a> {
     shares: &'a Shares,
@@ -47,6 +50,24 @@ impl Plan {
             }
             None => Ok(Vec::new()),
         }
+    }
+
+    /// Returns a warning if a complete epoch has not trained on the shares of tokens that the mixture promises.
+    pub(crate) fn share_warning(&self, epoch: &Epoch) -> Option<String> {
+        let shares = self.shares().filter(|shares| shares.counts_tokens && epoch.audit.untrained == 0)?;
+        let (_, weights) = shares.weights.range(..=epoch.epoch).next_back()?;
+        let tokens_per_weight = epoch.tokens as f64 / weights.iter().sum::<f64>();
+        let (source, _) = epoch.sources.iter().zip(weights).find(|(source, weight)| {
+            let expected = *weight * tokens_per_weight;
+            let trained = source.tokens.as_ref().map_or(0, |tokens| tokens.trained());
+            (trained as f64 - expected).abs() > SHARE_TOLERANCE * expected + 1.0
+        })?;
+        Some(format!(
+            "the share of {:?} in an epoch's tokens was over {:.0}% off its weight, as happens when a stage drops other rows \
+             in training than it did when the tokens were counted; epochs.jsonl has the shares",
+            source.name,
+            100.0 * SHARE_TOLERANCE
+        ))
     }
 }
 

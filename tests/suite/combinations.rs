@@ -209,7 +209,11 @@ impl<F: Fn(&MicroBatch) -> Result<(Loss, Tensor)> + Send + 'static> Model for Sc
 
 fn language_model(vars: &Vars, pretrained: &Pretrained, has_lora: bool) -> Result<Box<dyn Model>> {
     let model = pretrained.model(vars)?;
-    let model = if has_lora { model.lora(vars, 2, 4.0, &["c_attn"])? } else { model };
+    let model = if has_lora {
+        model.lora(vars, &epochflow::nn::LoraConfig::new(2).target_modules(["c_attn"]))?
+    } else {
+        model
+    };
     Ok(Box::new(Scorer(move |batch: &MicroBatch| {
         let logits = model.logits(batch)?;
         let packed = batch.packed()?;

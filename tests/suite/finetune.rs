@@ -9,9 +9,10 @@ use epochflow::nn::Pretrained;
 use epochflow::prelude::*;
 
 use crate::processes::{CHECKOUT, Ended, FINETUNE, Running, Scratch, hugging_face, wait_until};
+use crate::saved_models;
 use crate::support::*;
 
-const STARTER: &str = concat!(env!("PROGRAMS"), "/examples/starter_hugging_face");
+pub const STARTER: &str = concat!(env!("PROGRAMS"), "/examples/starter_hugging_face");
 const TEXTS: &str = "--train train.jsonl --eval test.jsonl";
 const IMAGES: &str = "--train train --eval test";
 const TRAINING: &str = "--batch-size 8 --lr 0.01 --micro-batches 4";
@@ -147,6 +148,10 @@ fn bert_and_bart_classify_texts_pairs_and_words() {
     check_predictions(&scratch);
     check_labels(&scratch);
     check_refusals(&scratch);
+    check_long_held_out_rows(&scratch);
+    saved_models::check_trained_heads(&scratch);
+    saved_models::check_adapters(&scratch);
+    saved_models::check_changed_imports(&scratch);
 }
 
 /// The starter is a user's own pipeline around `Pretrained`, with an operator that has state.
@@ -169,6 +174,8 @@ fn check_starter(scratch: &Scratch) {
         assert_says(reordered.stderr, &[r#"the labels ["weather","food","travel"]"#]);
     }
     assert_eq!(scratch.bytes("starter/pretrained/config.json"), saved);
+    let restarted = starter(1, "--init-weights starter --steps 1").succeeded();
+    assert_says(restarted.stderr, &[r#"has classes with the labels ["weather","food","travel"]"#]);
 
     // Stars are names and not class numbers, so they train as words in the same order do.
     let [stars, words] = [["3", "1", "2"], ["a", "b", "c"]].map(|labels| {
@@ -225,9 +232,11 @@ fn check_labels(scratch: &Scratch) {
     };
     // A trained head keeps its classes, also when it is evaluated later, and says so if it cannot.
     scratch.write("two.csv", "text,label\nrain,weather\ntrain,travel\n");
-    let (names, said) =
-        classes("--model bert --init-weights bert-run/pretrained --train two.csv --eval two.csv", "two");
-    assert!(names == "food travel weather" && said.contains("only 2 of the head's 3"), "{said}");
+    for (start, out) in [("bert-run/pretrained", "two"), ("bert-run", "two-run")] {
+        let (names, said) =
+            classes(&format!("--model bert --init-weights {start} --train two.csv --eval two.csv"), out);
+        assert!(names == "food travel weather" && said.contains("only 2 of the head's 3"), "{said}");
+    }
     let trained = scratch.json("two/eval.json");
     finetune(scratch, "--model bert --eval two.csv --evaluate --out two").succeeded();
     assert_eq!(scratch.json("two/eval.json"), trained);
@@ -251,6 +260,18 @@ fn check_labels(scratch: &Scratch) {
     assert!(
         scratch.path("project/pretrained/mine").exists() && !scratch.path("project/steps.jsonl").exists()
     );
+}
+
+fn check_long_held_out_rows(scratch: &Scratch) {
+    for name in ["near.csv", "far.csv"] {
+        scratch.write(name, format!("text,label\n{name},food\n{},food\n", "rain ".repeat(50)));
+    }
+    let arguments =
+        "--model bert --train train.jsonl --eval near.csv --test far.csv --epochs 1 --too-long drop";
+    let said = finetune(scratch, arguments).succeeded().stderr;
+    for name in ["near.csv", "far.csv"] {
+        assert!(said.lines().any(|line| line.contains(name) && line.ends_with("are left out")), "{said}");
+    }
 }
 
 fn check_refusals(scratch: &Scratch) {
@@ -298,6 +319,19 @@ fn gpt2_and_llama_learn_the_next_token() {
     ] {
         finetune(&scratch, &format!("--model llama {TEXTS} {TRAINING} {flags} --out {out}")).succeeded();
     }
+    // A completion that is cut gets no end token, whether it is packed or not.
+    let [packed, alone] = ["", "--no-packing"].map(|packing| {
+        let flags = "--input other text --max-length 8 --eval test.jsonl --evaluate --out completion";
+        let trained = scratch.bytes("completion/eval.json");
+        assert_says(
+            finetune(&scratch, &format!("--model llama {flags} {packing}")).succeeded().stderr,
+            &["truncated"],
+        );
+        let loss = scratch.json("completion/eval.json")["loss"].as_f64().unwrap();
+        scratch.write("completion/eval.json", trained);
+        loss
+    });
+    assert!((packed - alone).abs() < 1e-5, "{packed} and {alone}");
     // Several texts share a sequence, and transformers scores each by itself.
     assert!(
         ["gpt2-run", "llama-run"]
@@ -354,6 +388,7 @@ fn vit_and_resnet_classify_folders_of_images() {
     check_same(&scratch, "vit", IMAGES);
     check_same(&scratch, "resnet", IMAGES);
     check_folder_names(&scratch);
+    saved_models::check_class_folders(&scratch);
     scratch.write("table.csv", "image,label\nx,0\n");
     finetune(&scratch, "--model vit --train train --eval table.csv").failed(2, &["one has class folders"]);
     // Pillow rounds a scaled image between its two passes, so some pixels differ by a level.

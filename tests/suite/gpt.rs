@@ -50,6 +50,9 @@ fn it_has_pytorchs_losses_from_the_same_weights_and_sequences() {
     let tokens = scratch.bytes("train.txt").len() + 1;
     assert_eq!(scratch.lines("run/epochs.jsonl")[0]["tokens"], tokens);
     assert_says(scratch.tool("audit run").succeeded().stdout, &[&format!("tokens: {tokens} planned")]);
+    gpt(&scratch, "--evaluate --out run").failed(2, &["give --eval"]);
+    let other_heads = gpt(&scratch, "--heads 2 --init-weights run --train val.txt --steps 0").succeeded();
+    assert_says(other_heads.stderr, &["warning: the model was", "in the run of the initial weights"]);
     assert_says(scratch.tool("audit run --step 0").succeeded().stdout, &["train.txt\", row 0, tokens "]);
 }
 

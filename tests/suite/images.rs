@@ -88,7 +88,7 @@ fn random_transforms_have_torchvisions_distribution_on_any_workers() {
     let plain = Pixels::rgb(16, 16);
     for (way, pixels) in [
         ("resized", plain.random_resized_crop(0.1..=0.9)),
-        ("padded", plain.random_crop(4)),
+        ("padded", plain.random_crop_with_padding(4)),
         ("flipped", plain.random_horizontal_flip()),
         ("jittered", plain.color_jitter(0.4, 0.5, 0.6, 0.2)),
     ] {

@@ -59,6 +59,7 @@ mod report;
 mod resnet;
 mod resume;
 mod river;
+mod saved_models;
 mod schedules;
 mod set_up;
 mod sharded_tables;

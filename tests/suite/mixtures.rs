@@ -109,7 +109,23 @@ fn weights_in_tokens_hold_whatever_the_documents_lengths() {
     let tokens: Vec<_> =
         report.epochs[0].sources.iter().map(|source| source.tokens.as_ref().unwrap().trained()).collect();
     assert_eq!(tokens, [1000, 3000]);
+    assert!(!report.warnings.concat().contains("off its weight"), "{:?}", report.warnings);
     assert_eq!(seen.epoch(0).concat().iter().filter(|(_, label)| label / DOCUMENT == 1).count(), 999);
+}
+
+#[test]
+fn a_stage_that_moves_the_shares_of_tokens_gets_one_warning() {
+    let mixture = Mixture::by_tokens()
+        .source("first", Source::batches([documents(0, &[15; 40])]), 0.5)
+        .source("second", Source::batches([documents(40, &[15; 40])]), 0.5);
+    // Each sequence is one document, and those of the first half of the first source are dropped.
+    let sequences = Pipeline::read(mixture).pack(Packing::new("tokens", 16, 0)).filter(|samples| {
+        let labels = Vec::<Vec<i64>>::try_from(samples.packed()?.labels).unwrap();
+        Ok(labels.iter().map(|labels| labels[0] / DOCUMENT > 20).collect::<Vec<_>>().into())
+    });
+    let report = run(Seen::default().train(sequences).epochs(2), 2).unwrap();
+    assert_eq!(report.warnings.len(), 1, "{:?}", report.warnings);
+    assert_warns(&report, &["the share of \"first\"", "over 5% off its weight"]);
 }
 
 #[test]

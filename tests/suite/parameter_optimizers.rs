@@ -94,7 +94,7 @@ pub fn mixed_recipe() -> Recipe {
     Recipe::new(Lamb::new(0.01).weight_decay(0.1))
         .group("?.weight", Muon::new(0.01), Constant)
         .group("0.*", ByName, Constant)
-        .no_decay(["norm.*"])
+        .no_decay("norm.*")
         .clip_norm(1.0)
         .ema(0.9)
 }

@@ -141,7 +141,7 @@ pub fn partly_decaying(optimizer: impl epochflow::optim::Optimizer) -> epochflow
         let all = ["weight", "bias", "gain"].map(|name| vars.parameter(name, &[2], Init::Constant(1.0)));
         Ok(move |_: &MicroBatch| Loss::global(&(Tensor::cat(&all, 0) * 0.0 + 1.0).sum(None)))
     };
-    counting(1).train(model, Recipe::new(optimizer).no_decay(["bias"]))
+    counting(1).train(model, Recipe::new(optimizer).no_decay("bias"))
 }
 
 #[test]

@@ -44,6 +44,9 @@ fn with_all_augmentation_its_bytes_are_equal_on_any_cluster_and_load_in_torchvis
         scratch.run(RESNET, 1, "--predict --eval held --side 32 --out one").succeeded().stderr,
         &["wrote 36 predictions"],
     );
+    scratch.write("unsorted/new.png", scratch.bytes("held/bee/1.png"));
+    let unsorted = "--predict --replace-predictions --eval unsorted --side 32 --out one";
+    assert_says(scratch.run(RESNET, 1, unsorted).succeeded().stderr, &["wrote 1 predictions"]);
 }
 
 #[test]
@@ -59,5 +62,22 @@ fn it_takes_shards_and_its_own_arrays() {
     scratch
         .run(RESNET, 1, "--train shard.tar --classes 3 --steps 1")
         .failed(2, &["shard.tar\", row 3", "from 0 to 2"]);
-    scratch.run(RESNET, 1, "--side 16 --crop-padding 2 --steps 2").succeeded();
+    let new_head = "--init-weights shard --new-weights fc.* --out built-in";
+    scratch.run(RESNET, 1, &format!("--side 16 --crop-padding 2 --steps 2 {new_head}")).succeeded();
+    let weights =
+        epochflow::tch::Tensor::read_safetensors(scratch.path("built-in/model.safetensors")).unwrap();
+    assert!(weights.iter().any(|(name, tensor)| name == "fc.bias" && tensor.size() == [10]));
+
+    let split = |data: &str| {
+        let flags = format!("--side 16 --validation-split 0.1 --evaluate --out built-in {data}");
+        scratch.run(RESNET, 1, &flags).succeeded().stderr.contains("of other data than the run's")
+    };
+    scratch.vision("classes", &[]);
+    for (label, name) in ["ant", "bee", "cat"].into_iter().enumerate() {
+        let [from, to] =
+            [name.to_owned(), label.to_string()].map(|folder| scratch.path("train").join(folder));
+        std::fs::rename(from, to).unwrap();
+    }
+    assert_eq!([split(""), split("--train train")], [false, true]);
+    scratch.run(RESNET, 1, "--local-batch-norm --batch-norm global").failed(2, &["only one of the two"]);
 }

@@ -73,13 +73,15 @@ fn trained(steps: &[StepLine]) -> u64 {
 }
 
 impl EpochLine {
-    /// Returns what the tokens add to a verdict, or what is wrong with them.
+    /// Returns how the verdict on a packed epoch begins, or what is wrong with its tokens.
     fn token_verdict(&self, steps: &[StepLine]) -> Result<String, String> {
         let Some(audit) = &self.audit.tokens else { return Ok(String::new()) };
         let trained =
             steps.iter().filter(|step| !step.skipped).map(|step| step.tokens).fold(0, u64::saturating_add);
         match audit.passes(self.tokens, trained) {
-            true => Ok(format!("; tokens: {audit} = {trained} trained, each once")),
+            true => Ok(format!(
+                "tokens: {audit} = {trained} trained, each once; rows, with documents replaced by sequences: "
+            )),
             false => Err(format!("tokens: {audit}, but the steps have {}", counted(trained, "token"))),
         }
     }
@@ -209,9 +211,9 @@ impl Logs {
         Ok(self.recheck(line, steps)?.and_then(|log| match line {
             None => Ok(format!("not complete, so no verdict: {} so far{log}", counted(trained, "row"))),
             Some(line) if line.audit.passes(line.rows, trained) => Ok(format!(
-                "passed: {} = {trained} trained, each once{}{log}",
-                line.audit,
-                line.token_verdict(steps)?
+                "passed: {}{} = {trained} trained, each once{log}",
+                line.token_verdict(steps)?,
+                line.audit
             )),
             Some(line) => Err(format!("{}, but the steps have {}", line.audit, counted(trained, "row"))),
         }))

@@ -1,11 +1,12 @@
 //! What the fit pass has learnt, and its place in a safetensors file.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Read;
 use std::path::Path;
 
 use epochflow_io::columns::{NameSet, alike};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::spec::{Fit, plain_name};
@@ -13,6 +14,8 @@ use crate::{Error, Result};
 
 /// The entry of a safetensors file's metadata.
 const KEY: &str = "epochflow.fitted";
+/// The entry that has the labels of an imported model, as JSON.
+pub(crate) const LABELS: &str = "epochflow.labels";
 /// The most that the safetensors format allows in a header, less room for the tensors' names.
 const HEADER_BYTES: u64 = 90_000_000;
 
@@ -24,6 +27,18 @@ pub struct Fitted {
     /// The class folders of each phase that has image files.
     pub(crate) classes: BTreeMap<usize, Vec<String>>,
     pub(super) tasks: BTreeSet<String>,
+    /// These are read with the rest, but the model saves its own.
+    #[serde(default)]
+    pub(crate) labels: Vec<String>,
+}
+
+/// The part of [`Fitted`] that a file has under [`KEY`].
+#[derive(Serialize)]
+struct Saved<'a> {
+    statistics: &'a BTreeMap<String, Vec<Statistics>>,
+    vocabularies: &'a BTreeMap<String, Vocabulary>,
+    classes: &'a BTreeMap<usize, Vec<String>>,
+    tasks: &'a BTreeSet<String>,
 }
 
 /// The statistics of one column, or of one position in its lists. With no values all are 0.
@@ -110,6 +125,14 @@ impl Fitted {
         self.classes.values().next_back().map_or(&[], Vec::as_slice)
     }
 
+    /// Returns the labels of the trained head that the run starts from, resumes or evaluates, for
+    /// [`Pretrained::with_labels`](crate::nn::Pretrained::with_labels). There are none if the weights are not those of an
+    /// imported classifier, or if some are [new](crate::Trainer::new_weights).
+    #[doc(alias = "id2label")]
+    pub fn labels(&self) -> &[String] {
+        &self.labels
+    }
+
     /// Whether a pass for `fit` would add nothing.
     pub(crate) fn has(&self, fit: &Fit) -> bool {
         fit.tasks().all(|task| self.tasks.contains(&task))
@@ -147,21 +170,38 @@ impl Fitted {
         Ok(())
     }
 
+    /// Forgets whatever `fit` would learn.
+    pub(crate) fn forget_columns_of(&mut self, fit: &Fit) {
+        let columns = NameSet::new(&fit.columns());
+        self.statistics.retain(|name, _| !columns.contains(name));
+        self.vocabularies.retain(|name, _| !columns.contains(name));
+        fit.tasks().for_each(|task| _ = self.tasks.remove(&task));
+    }
+
     /// Returns the metadata for a safetensors file. It is `None` if nothing was learnt, so that such a
     /// model's file has only its tensors.
     pub(crate) fn metadata(&self) -> Result<Option<HashMap<String, String>>> {
-        let text = serde_json::to_string(self).map_err(Error::user)?;
+        let Self { statistics, vocabularies, classes, tasks, .. } = self;
+        if statistics.is_empty() && vocabularies.is_empty() && classes.is_empty() && tasks.is_empty() {
+            return Ok(None);
+        }
+        let text = serde_json::to_string(&Saved { statistics, vocabularies, classes, tasks })
+            .map_err(Error::user)?;
         // It is quoted once more in the header.
         if serde_json::to_string(&text).map_err(Error::user)?.len() as u64 > HEADER_BYTES {
             return Err(Error::settings(
                 "the vocabularies are too large to save with the model; bound them with Fit::index_common",
             ));
         }
-        Ok((*self != Self::default()).then(|| [(KEY.to_owned(), text)].into()))
+        Ok(Some([(KEY.to_owned(), text)].into()))
     }
 
     pub(crate) fn load(path: &Path) -> Result<Self> {
-        Self::read(File::open(path).map_err(|cause| Error::file("read", path, cause))?)
+        let mut fitted = Self::read(File::open(path).map_err(|cause| Error::file("read", path, cause))?)?;
+        if fitted.labels.is_empty() {
+            fitted.labels = labels_in_config(&path.with_file_name("config.json"));
+        }
+        Ok(fitted)
     }
 
     /// Reads what was fitted from the header of a safetensors file. Any other file gives nothing here, and is
@@ -174,11 +214,24 @@ impl Fitted {
             .and_then(|()| file.take(u64::from_le_bytes(len).min(2 * HEADER_BYTES)).read_to_end(&mut header));
         let header: serde_json::Value =
             read.ok().and_then(|_| serde_json::from_slice(&header).ok()).unwrap_or_default();
-        let damaged = |cause| {
-            Error::data(format!("the model's {KEY} cannot be read ({cause}); use the file as it was saved"))
-        };
-        header["__metadata__"][KEY]
-            .as_str()
-            .map_or(Ok(Self::default()), |text| serde_json::from_str(text).map_err(damaged))
+        let metadata = &header["__metadata__"];
+        Ok(Self { labels: entry(metadata, LABELS)?, ..entry(metadata, KEY)? })
     }
+}
+
+fn entry<T: Default + DeserializeOwned>(metadata: &serde_json::Value, key: &str) -> Result<T> {
+    metadata[key].as_str().map_or(Ok(T::default()), serde_json::from_str).map_err(|cause| {
+        Error::data(format!("the model's {key} cannot be read ({cause}); use the file as it was saved"))
+    })
+}
+
+/// Returns the labels that transformers or timm has saved beside its weights. Other weights have no such file, or one
+/// that is not theirs.
+fn labels_in_config(path: &Path) -> Vec<String> {
+    let config: serde_json::Value =
+        serde_json::from_slice(&fs::read(path).unwrap_or_default()).unwrap_or_default();
+    let name = |class: usize| {
+        config["id2label"][class.to_string()].as_str().or(config["label_names"][class].as_str())
+    };
+    (0..).map_while(name).map(str::to_owned).collect()
 }

@@ -8,6 +8,7 @@ mod fitted;
 mod spec;
 mod summary;
 
+pub(crate) use self::fitted::LABELS;
 pub use self::fitted::{Fitted, Statistics, Vocabulary};
 pub(crate) use self::spec::FEATURE;
 pub use self::spec::Fit;

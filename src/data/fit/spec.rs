@@ -26,6 +26,7 @@ pub(super) fn plain_name(column: &str) -> &str {
 pub struct Fit {
     transforms: Vec<(String, Transform)>,
     pub(crate) includes_split: bool,
+    pub(crate) always_refits: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -73,6 +74,16 @@ impl Fit {
     /// Without this they are left out, so that nothing leaks from them.
     pub fn including_validation_split(self) -> Self {
         Self { includes_split: true, ..self }
+    }
+
+    /// Learns from this run's data even if the [initial weights](crate::Trainer::init_weights) were fitted on these
+    /// columns. It suits a result that no weight depends on. A resume and an evaluation still take the run's own.
+    pub fn always_refit(self) -> Self {
+        Self { always_refits: true, ..self }
+    }
+
+    pub(super) fn columns(&self) -> Vec<String> {
+        self.transforms.iter().map(|(columns, _)| columns.clone()).collect()
     }
 
     fn with(mut self, columns: &str, transform: Transform) -> Self {

@@ -15,7 +15,7 @@ use crate::{Error, Result};
 /// use epochflow::data::Pixels;
 ///
 /// let imagenet = Pixels::rgb(224, 224).resize_shorter_side(256).random_resized_crop(0.08..=1.0).random_horizontal_flip();
-/// let cifar = Pixels::rgb(32, 32).random_crop(4).random_horizontal_flip().random_erasing(0.25);
+/// let cifar = Pixels::rgb(32, 32).random_crop_with_padding(4).random_horizontal_flip().random_erasing(0.25);
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[doc(alias("transforms", "Compose"))]
@@ -104,7 +104,7 @@ impl Pixels {
 
     /// Puts so many black pixels around the scaled image, and cuts at a random place instead of the centre.
     #[doc(alias = "RandomCrop")]
-    pub fn random_crop(self, padding: u32) -> Self {
+    pub fn random_crop_with_padding(self, padding: u32) -> Self {
         Self { crop: Crop::Random { padding }, ..self }
     }
 

@@ -162,7 +162,7 @@ impl OpenFile {
     pub(super) fn schema(&self, path_schema: &PathSchema) -> SchemaRef {
         let stored = self.fragment.schema();
         let mut fields = stored.fields().to_vec();
-        for name in self.path_columns.names() {
+        for name in self.path_columns.names(path_schema) {
             if !fields.iter().any(|field| field.name() == name) {
                 fields.push(Arc::new(Field::new(name, path_schema.data_type(name), true)));
             }

@@ -71,8 +71,9 @@ impl PathColumns {
             && self.image.as_ref().map(ImagePath::class) == other.image.as_ref().map(ImagePath::class)
     }
 
-    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
-        let of_image = self.image.iter().flat_map(|_| ["label", "class", "path"]);
+    pub(super) fn names(&self, schema: &PathSchema) -> impl Iterator<Item = &str> {
+        let label = (!schema.lacks_labels).then_some("label");
+        let of_image = self.image.iter().flat_map(move |_| label.into_iter().chain(["class", "path"]));
         self.partitions.iter().map(|(name, _)| &name[..]).chain(of_image)
     }
 }
@@ -83,6 +84,8 @@ pub(super) struct PathSchema {
     types: BTreeMap<String, DataType>,
     /// The image folders in the order of their labels. It is empty if the folders are named by their labels.
     pub(super) classes: Vec<String>,
+    /// Images to predict on may lie in any folder, and then have no `label`.
+    lacks_labels: bool,
 }
 
 impl PathSchema {
@@ -114,10 +117,13 @@ impl PathSchema {
             && folders.iter().all(|folder| earlier.binary_search_by(|known| known[..].cmp(folder)).is_ok());
         let classes = source.training_schema.classes.clone().unwrap_or_else(|| match () {
             () if are_known => earlier.clone(),
-            () if is_named => folders.into_iter().map(str::to_owned).collect(),
+            () if is_named => folders.iter().copied().map(str::to_owned).collect(),
             () => Vec::new(),
         });
-        Self { types: types.collect(), classes }
+        let mut schema = Self { types: types.collect(), classes, lacks_labels: false };
+        schema.lacks_labels =
+            source.may_lack_columns && folders.iter().any(|folder| schema.label(folder).is_err());
+        schema
     }
 
     pub(super) fn data_type(&self, name: &str) -> DataType {

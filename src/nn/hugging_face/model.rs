@@ -10,7 +10,7 @@ use tch::{Kind, Tensor};
 use super::folder::{Task, Text};
 use super::pretrained::Pretrained;
 use crate::device::upload;
-use crate::nn::layers::{Exported, Normalize};
+use crate::nn::layers::{Exported, LoraConfig, Normalize};
 use crate::nn::micro_batch::MicroBatch;
 use crate::nn::vars::{DeclaredPretrained, Vars};
 use crate::{Error, Result};
@@ -23,7 +23,9 @@ pub struct PretrainedModel {
     normalize: Option<Normalize>,
     /// The class of each label's name.
     classes: HashMap<String, i64>,
-    /// The names of the training images' folders, which their labels count.
+    /// Whether every label is a whole number, so that a number in the data is a name and not a class.
+    has_numeric_labels: bool,
+    /// The names of the training images' folders. An image's label is an index into them.
     folders: Vec<String>,
 }
 
@@ -34,6 +36,7 @@ impl Pretrained {
     /// the folder to [`Exported::load`] instead.
     pub fn model(&self, vars: &Vars) -> Result<PretrainedModel> {
         let declared = DeclaredPretrained {
+            weights_hash: self.folder.weights.clone(),
             labels: self.labels().to_vec(),
             files: self.folder.files_with(self.labels()),
         };
@@ -52,6 +55,7 @@ impl Pretrained {
             exported: Exported::load(vars, &self.folder.path)?,
             normalize: normalize.transpose()?,
             classes: self.labels().iter().cloned().zip(0..).collect(),
+            has_numeric_labels: self.labels().iter().all(|name| name.parse::<i64>().is_ok()),
             folders: vars.fitted().classes().to_vec(),
         })
     }
@@ -60,8 +64,8 @@ impl Pretrained {
 impl PretrainedModel {
     /// Works like [`Exported::lora`], but a classifier's head trains whole and gets no adapter. The fine-tuned copy has
     /// the adapters merged into its weights.
-    pub fn lora(self, vars: &Vars, rank: i64, alpha: f64, targets: &[&str]) -> Result<Self> {
-        let exported = self.exported.lora_beside(vars, rank, alpha, targets, &self.pretrained.folder.head)?;
+    pub fn lora(self, vars: &Vars, config: &LoraConfig) -> Result<Self> {
+        let exported = self.exported.lora_except_head(vars, config, &self.pretrained.folder.head)?;
         Ok(Self { exported, ..self })
     }
 
@@ -82,7 +86,7 @@ impl PretrainedModel {
         }
         if !batch.is_packed() {
             return Err(self.pretrained.refuse(
-                "is a language model; put `pack(pretrained.packing(…)?)` in the pipeline, or give `logits_of` your own inputs",
+                "is a language model; put `pack(pretrained.packing(…)?)` in the pipeline, or give `logits_from_inputs` your own inputs",
             ));
         }
         let packed = batch.packed()?;
@@ -93,7 +97,7 @@ impl PretrainedModel {
         }
         // The padding comes last, so no real token sees it.
         let mask = packed.input_ids.f_ones_like()?;
-        self.logits_of(
+        self.logits_from_inputs(
             &[
                 ("input_ids", &packed.input_ids),
                 ("position_ids", &packed.position_ids),
@@ -112,7 +116,7 @@ impl PretrainedModel {
 
     /// Returns the logits for inputs of your own making. The model's graph may lack `attention_mask`, `position_ids`
     /// or `token_type_ids`, and such an input is then left out.
-    pub fn logits_of(&self, inputs: &[(&str, &Tensor)], batch: &MicroBatch) -> Result<Tensor> {
+    pub fn logits_from_inputs(&self, inputs: &[(&str, &Tensor)], batch: &MicroBatch) -> Result<Tensor> {
         const OPTIONAL: [&str; 3] = ["attention_mask", "position_ids", "token_type_ids"];
         let taken = self.exported.inputs();
         let mut inputs = inputs.to_vec();
@@ -122,14 +126,15 @@ impl PretrainedModel {
     }
 
     /// Returns each row's class, from a column of words that are among the [labels](Pretrained::labels), or of class
-    /// numbers. If the labels are themselves numbers, such as "1" to "5", a number is a label. An image in a class folder has that folder's name as its `label`.
+    /// numbers. If the labels are themselves numbers, such as "1" to "5", a number is a label. An image in a class
+    /// folder has that folder's name as its `label`.
     #[doc(alias = "label2id")]
     pub fn classes(&self, batch: &MicroBatch, column: &str) -> Result<Tensor> {
         let labels = self.pretrained.labels();
         let values = batch.column(column)?;
         let in_folders = column == "label" && !self.folders.is_empty();
         let is_numeric = values.data_type().is_numeric();
-        if is_numeric && !in_folders && labels.iter().any(|name| name.parse::<i64>().is_err()) {
+        if is_numeric && !in_folders && !self.has_numeric_labels {
             return batch.classes(column, labels.len() as i64);
         }
         let words = cast(values, &DataType::Utf8).map_err(|_| {
@@ -173,7 +178,7 @@ impl PretrainedModel {
         let ids =
             filled(ids)?.f_to_kind(Kind::Int64)?.f_masked_fill(&mask.f_logical_not()?, text.pad_token_id)?;
         let inputs = [("input_ids", &ids), ("attention_mask", &mask), ("token_type_ids", &filled(types)?)];
-        let logits = self.logits_of(&inputs, batch)?.f_narrow(0, 0, rows)?;
+        let logits = self.logits_from_inputs(&inputs, batch)?.f_narrow(0, 0, rows)?;
         Ok(if logits.dim() == 3 { logits.f_narrow(1, 0, length)? } else { logits })
     }
 }

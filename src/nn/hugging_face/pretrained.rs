@@ -112,8 +112,14 @@ impl Pretrained {
         })
     }
 
+    /// Returns whether it is a language model that keeps the texts of a [packed](Self::packing) sequence apart.
+    pub fn supports_packing(&self) -> bool {
+        self.task() == Task::CausalLm
+            && self.folder.text.as_ref().is_some_and(|text| text.separates_documents)
+    }
+
     /// Returns a language model's packing of `input_ids` into sequences of `length`, by best fit, for
-    /// [`Pipeline::pack`](crate::Pipeline::pack). It is an error for a model whose texts would see each other there.
+    /// [`Pipeline::pack`](crate::Pipeline::pack). It is an error for a model that does not [support it](Self::supports_packing).
     pub fn packing(&self, length: u64) -> Result<Packing> {
         let (Task::CausalLm, Some(text), Some(start), Some(end)) =
             (self.task(), &self.folder.text, self.start_token(), self.end_token())
@@ -121,7 +127,7 @@ impl Pretrained {
             return Err(self
                 .refuse("is no language model, so it takes no packed sequences; import it as a causal-lm"));
         };
-        if !text.separates_documents {
+        if !self.supports_packing() {
             return Err(
                 self.refuse("cannot keep the texts of a packed sequence apart; give it one text in each row")
             );
@@ -156,9 +162,13 @@ impl Pretrained {
     }
 }
 
-/// It shows a hash of the weights and not the path, so that it can be a [setting](crate::Trainer::setting).
 impl fmt::Debug for Pretrained {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_tuple("Pretrained").field(&self.folder.weights).finish()
+        formatter
+            .debug_struct("Pretrained")
+            .field("folder", &self.folder.path)
+            .field("task", &self.task())
+            .field("labels", &self.labels)
+            .finish_non_exhaustive()
     }
 }

@@ -85,12 +85,12 @@ impl Scale {
 impl LayerNorm {
     /// Creates a layer with an epsilon of 1e-5, or of 1e-3 under [Keras's convention](Convention).
     pub fn new(vars: Vars, width: i64) -> Result<Self> {
-        let layer = Self::without_bias(vars.clone(), width)?;
+        let layer = Self::new_without_bias(vars.clone(), width)?;
         Ok(Self { bias: Some(vars.parameter("bias", &[width], Init::Constant(0.0))), ..layer })
     }
 
     /// Creates a layer that has only a `weight`.
-    pub fn without_bias(vars: Vars, width: i64) -> Result<Self> {
+    pub fn new_without_bias(vars: Vars, width: i64) -> Result<Self> {
         let epsilon = if vars.convention == Convention::Keras { 1e-3 } else { 1e-5 };
         Ok(Self { scale: Scale::new(&vars, width, epsilon)?, bias: None })
     }

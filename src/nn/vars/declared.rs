@@ -26,7 +26,8 @@ pub(in crate::nn) struct Declared {
 /// What a model that `epochflow import` has prepared adds to the run.
 #[derive(Debug)]
 pub(in crate::nn) struct DeclaredPretrained {
-    /// All processes must agree on these, and so must a saved model that goes on.
+    /// All processes must agree on the imported weights and the labels, and so must a saved model that goes on.
+    pub(in crate::nn) weights_hash: String,
     pub(in crate::nn) labels: Vec<String>,
     /// These go beside the weights, for `from_pretrained`.
     pub(in crate::nn) files: Vec<(OsString, Bytes)>,

@@ -12,13 +12,16 @@ use tch::Kind;
 use super::handle::Weights;
 use super::piece::Piece;
 use super::safetensors::{Entry, Reader, to_safetensors};
+use crate::data::LABELS;
 use crate::device::{Floats, bytes_of};
 use crate::nn::vars::{Alias, LoraNames};
 use crate::whole_file::{self, Synced};
 use crate::{Error, Result};
 
-/// The entry of a file's metadata that has the labels of an imported model, as JSON.
-const LABELS: &str = "epochflow.labels";
+/// The entry of a file's metadata that has the hash of the weights that an imported model began with.
+const IMPORTED: &str = "epochflow.imported";
+/// The entry that has each different `alpha / rank` of the LoRA adapters, which their tensors do not show.
+const LORA: &str = "epochflow.lora";
 
 impl Weights {
     /// Writes a safetensors file, whole or not at all. Equal weights give equal bytes.
@@ -72,6 +75,35 @@ impl Weights {
         Piece::concat(&to_safetensors(entries, self.metadata()?)?)
     }
 
+    fn imported_hash(&self) -> Option<&str> {
+        Some(&self.0.declared.pretrained.as_ref()?.weights_hash)
+    }
+
+    /// Says how the file's labels differ from the model's, if both have some.
+    pub(super) fn other_labels(&self, file: &Reader<impl Read + Seek>) -> Option<String> {
+        let (saved, own) = file.metadata(LABELS).zip(self.labels_json())?;
+        (saved != own).then(|| format!("the labels {saved}, and the model's have {own}"))
+    }
+
+    pub(super) fn lora_scales(&self) -> Option<String> {
+        let mut scales: Vec<_> = self.0.declared.lora.iter().map(|adapter| adapter.scale).collect();
+        scales.dedup();
+        (!scales.is_empty()).then(|| serde_json::Value::from(scales).to_string())
+    }
+
+    /// Refuses a file whose adapters the model would scale differently, or leave out.
+    pub(super) fn check_lora(&self, file: &Reader<impl Read + Seek>) -> Result<(), String> {
+        let Some(saved) = file.metadata(LORA) else { return Ok(()) };
+        let found = match self.lora_scales() {
+            Some(own) if own != saved => format!("the model's have {own}"),
+            _ if file.names().iter().any(|name| name.ends_with(".lora_A.weight") && !self.has(name)) => {
+                "the model lacks some or all of them".to_owned()
+            }
+            _ => return Ok(()),
+        };
+        Err(format!("it has LoRA adapters whose alpha / rank is {saved}, and {found}"))
+    }
+
     fn labels_json(&self) -> Option<String> {
         let labels = &self.0.declared.pretrained.as_ref()?.labels;
         (!labels.is_empty()).then(|| serde_json::Value::from(&labels[..]).to_string())
@@ -79,8 +111,13 @@ impl Weights {
 
     fn metadata(&self) -> Result<Option<HashMap<String, String>>> {
         let mut metadata = self.fitted().metadata()?;
-        if let Some(labels) = self.labels_json() {
-            metadata.get_or_insert_default().insert(LABELS.to_owned(), labels);
+        let entries = [
+            (IMPORTED, self.imported_hash().map(str::to_owned)),
+            (LABELS, self.labels_json()),
+            (LORA, self.lora_scales()),
+        ];
+        for (key, value) in entries.into_iter().filter_map(|(key, value)| Some((key, value?))) {
+            metadata.get_or_insert_default().insert(key.to_owned(), value);
         }
         Ok(metadata)
     }
@@ -125,10 +162,13 @@ impl Weights {
         wanted: impl Iterator<Item = (&'a str, &'a [i64])>,
         refuse: impl Fn(String) -> Error,
     ) -> Result<()> {
-        if let Some((saved, own)) =
-            file.metadata(LABELS).zip(self.labels_json()).filter(|(saved, own)| saved != own)
-        {
-            return Err(refuse(format!("the classes have the labels {saved}, and the model's have {own}")));
+        // Another model may have the same shapes, but its tokenizer and its configuration are not those of these weights.
+        if file.metadata(IMPORTED).zip(self.imported_hash()).is_some_and(|(saved, own)| saved != own) {
+            return Err(refuse("the weights were fine-tuned from another imported model".to_owned()));
+        }
+        self.check_lora(&file).map_err(&refuse)?;
+        if let Some(difference) = self.other_labels(&file) {
+            return Err(refuse(format!("the classes have {difference}")));
         }
         for (name, shape) in wanted {
             match self.names_of(name).find_map(|name| Some((name, file.shape(name)?))) {

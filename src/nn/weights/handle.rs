@@ -170,15 +170,16 @@ impl Weights {
     /// Returns a named hash of each file that the model's code comes from.
     pub(crate) fn fingerprints(&self) -> Vec<(String, String)> {
         let files = self.0.declared.files.iter().enumerate();
-        let labels = self
-            .0
-            .declared
-            .pretrained
-            .iter()
-            .map(|one| ("the model's labels".to_owned(), format!("{:?}", one.labels)));
+        let pretrained = self.0.declared.pretrained.iter().flat_map(|one| {
+            [
+                ("the imported model's hash".to_owned(), one.weights_hash.clone()),
+                ("the model's labels".to_owned(), format!("{:?}", one.labels)),
+            ]
+        });
         files
             .map(|(at, file)| (format!("exported model {at}"), format!("{:016x}", file.fingerprint)))
-            .chain(labels)
+            .chain(pretrained)
+            .chain(self.lora_scales().map(|scales| ("LoRA's alpha / rank".to_owned(), scales)))
             .collect()
     }
 

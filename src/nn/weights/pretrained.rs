@@ -14,6 +14,7 @@ use crate::wording::counted;
 use crate::{Error, Result};
 
 const INDEX: &str = "model.safetensors.index.json";
+const MODEL: &str = "model.safetensors";
 const AFRESH: &str = "to start it afresh, name it in --new-weights";
 
 /// How a file's names and layouts differ from the model's.
@@ -25,13 +26,13 @@ pub(crate) struct Conversion {
     pub(crate) transposed: Vec<String>,
 }
 
-/// Returns the weights in `path`, if that is a run directory or a Hugging Face folder, and otherwise `path`.
+/// Returns the weights in `path`, if that is a run directory, a checkpoint or a Hugging Face folder, and otherwise `path`.
 pub(crate) fn weights_file(path: &Path) -> PathBuf {
-    match path.join(INDEX) {
-        index if index.is_file() => index,
-        _ if path.is_dir() => path.join("model.safetensors"),
-        _ => path.to_owned(),
+    if !path.is_dir() {
+        return path.to_owned();
     }
+    let files = [INDEX, MODEL, "weights.safetensors"].map(|name| path.join(name));
+    files.into_iter().find(|file| file.is_file()).unwrap_or_else(|| path.join(MODEL))
 }
 
 /// The tensors of one file, or of all shards of an index.
@@ -66,7 +67,20 @@ impl Weights {
         conversion: &Conversion,
     ) -> Result<Vec<String>> {
         stored.convert_names(self, &conversion.renames)?;
+        if conversion.renames.is_empty() {
+            stored.files.iter().try_for_each(|file| self.check_lora(file)).map_err(|problem| {
+                Error::settings(format!(
+                    "{problem}; give the same LoRA settings, or start from the merged weights"
+                ))
+            })?;
+        }
         let mut warnings = Vec::new();
+        // New weights are most likely a new head, for other classes.
+        if let Some(difference) = stored.files.iter().find_map(|file| self.other_labels(file))
+            && new.is_empty()
+        {
+            warnings.push(format!("has classes with {difference}; for a fresh head, give --new-weights"));
+        }
         for (name, shape) in self.shapes() {
             let is_among = |patterns: &[String]| patterns.iter().any(|pattern| self.matches(pattern, name));
             if is_among(new) {

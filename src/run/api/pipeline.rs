@@ -115,7 +115,8 @@ impl Pipeline {
     /// [`Samples::padded`]. A column may hold lists of words instead, and `word_ids` then gives each token's word,
     /// or -1 for a special token. A null is a [bad row](Source::skip_bad_rows).
     ///
-    /// It runs on all cores. Before the shuffle, its tokens are [cached](Source::cache_bytes) for later epochs.
+    /// It runs on all cores. Before the shuffle, its tokens are [cached](Source::cache_bytes) for later epochs. A resume
+    /// or an evaluation says so if it has another tokenizer than the run.
     ///
     /// ```
     /// use epochflow::data::{Tokenizer, TooLong};
@@ -132,6 +133,7 @@ impl Pipeline {
         columns: impl IntoIterator<Item = impl Into<String>>,
     ) -> Self {
         self.settings.tokenizer = Some(format!("{tokenizer:?}"));
+        self.settings.own.insert("the tokenizer".to_owned(), tokenizer.describe_file());
         let tokenizer = tokenizer.clone();
         let columns: Vec<String> = columns.into_iter().map(Into::into).collect();
         self.source.tokenized_columns.extend(columns.iter().cloned());

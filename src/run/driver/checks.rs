@@ -1,10 +1,12 @@
 //! Settings that make no sense together, or on this process.
 
+use serde_json::Value;
+
 use super::plans::PhasePlans;
 use crate::cluster::launched::Launch;
 use crate::cluster::{ProcessGroup, Topology};
 use crate::nn::Weights;
-use crate::plan::Purpose;
+use crate::plan::{Purpose, Settings};
 use crate::run::api::{CheckpointSettings, Intervals, Trainer};
 use crate::run::callbacks::{CallbackList, Setup};
 use crate::state::Evaluation;
@@ -33,6 +35,18 @@ pub(super) fn sharding_warning(trainer: &Trainer, weights: &Weights, topology: T
 pub(super) fn unsaved_warning(trainer: &Trainer, weights: &Weights) -> Option<String> {
     let is_lost = trainer.out.is_none() && weights.pretrained_files().is_some();
     is_lost.then(|| "the fine-tuned model will not be saved; give --out".to_owned())
+}
+
+/// Returns a warning for each of the program's own settings that differs from `run_json`'s. `earlier` names that run.
+pub(super) fn changed_settings<'a>(
+    run_json: &'a Value,
+    settings: &'a Settings,
+    earlier: &'a str,
+) -> impl Iterator<Item = String> + 'a {
+    settings.own.iter().filter_map(move |(name, now)| {
+        let before = run_json["settings"]["program"][name].as_str().filter(|before| before != now)?;
+        Some(format!("{name} was {before} in {earlier}, and is now {now}"))
+    })
 }
 
 /// Checks that all processes have the same task, and that none has a setting which only process 0 uses

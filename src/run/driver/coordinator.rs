@@ -173,7 +173,9 @@ impl<'a, 'b> Coordinator<'a, 'b> {
                     }
                     Event::Epoch(epoch) => {
                         self.state.untrained.iter_mut().for_each(|untrained| untrained.add_epoch(&epoch));
+                        let share_warning = self.workers.training.plan.share_warning(&epoch);
                         self.recorder.show_epoch(pause.epoch.insert(epoch));
+                        share_warning.into_iter().for_each(|warning| self.recorder.warn(warning));
                     }
                     Event::Interrupted => self.interrupted = true,
                 }
@@ -358,6 +360,7 @@ impl<'a, 'b> Coordinator<'a, 'b> {
         let started = Instant::now();
         self.workers.command(WorkerCommand::Evaluate { data, steps })?;
         let evaluation = self.workers.evaluations.last().expect("the command adds one").clone();
+        self.workers.show_warnings(self.recorder);
         self.recorder.show_evaluation(title, &evaluation, started.elapsed());
         Ok(evaluation)
     }

@@ -67,8 +67,10 @@ fn work(
     let training_schema = TrainingSchema { classes: fitted.classes.values().next_back().cloned(), ..schema };
     let (mut plan, sets) =
         open_once_per_process(trainer, &group, || open(trainer, purpose, training_schema, reading))?;
+    let mut changes = prepared.map(|one| one.warnings.clone()).unwrap_or_default();
     if let (Some(prepared), None) = (prepared, held_out(trainer)) {
         check_split_files(&prepared.files, &plan)?;
+        changes.extend(other_data_warning(&prepared.files, &plan));
     }
     plan.settings.init_weights = prepared.map(|one| one.model.clone());
     plan.settings.conversion = trainer.settings().conversion.clone();
@@ -79,7 +81,6 @@ fn work(
             let _ = writeln!(std::io::stderr(), "{}", one_line(&text));
         }
     };
-    let changes = prepared.map(|one| one.warnings.clone()).unwrap_or_default();
     let mut warnings = [checks::topology_warnings(group.topology), plan.warnings(), changes].concat();
     if trainer.last().recipe.ema.is_some() && trainer.settings().init_weights.is_none() {
         warnings.push("this takes the run's model, not its moving average; for that, give its ema.safetensors as --init-weights".to_owned());
@@ -191,7 +192,7 @@ fn prepare(trainer: &Trainer, flags: &Flags) -> Result<Prepared> {
         |file: &Value| Some((file["first_sample_id"].as_u64()?, file["fingerprint"].as_str()?.to_owned()));
     let run_json = run.map(|(_, run_json)| run_json).unwrap_or_default();
     Ok(Prepared {
-        warnings: changed_settings(&run_json, trainer.settings()),
+        warnings: warnings_about_settings(&run_json, trainer.settings()),
         schema: directory::training_schema_in(&run_json),
         reading: run_json
             .get("manifest")
@@ -246,13 +247,19 @@ fn check_split_files(trained: &[(u64, String)], plan: &Plan) -> Result<()> {
     }
 }
 
+/// A program that gets no `--train` may fall back on its built-in data.
+fn other_data_warning(trained: &[(u64, String)], plan: &Plan) -> Option<String> {
+    let prints: HashSet<_> = trained.iter().map(|(_, fingerprint)| fingerprint).collect();
+    let is_other =
+        !prints.is_empty() && plan.manifest.records().all(|file| !prints.contains(&file.fingerprint));
+    is_other.then(|| {
+        "this split is of other data than the run's; give the run's own --train, or --eval".to_owned()
+    })
+}
+
 /// Returns a warning for each of the program's own settings that differs from training's, and for tables that may not fit.
-fn changed_settings(run_json: &Value, settings: &Settings) -> Vec<String> {
-    let change = |(name, now): (&String, &String)| {
-        let trained = run_json["settings"]["program"][name].as_str().filter(|trained| trained != now)?;
-        Some(format!("{name} was {trained} in training, and is now {now}"))
-    };
+fn warnings_about_settings(run_json: &Value, settings: &Settings) -> Vec<String> {
     let unsharded = (run_json["settings"]["shard_tables"] == true && !settings.shard_tables)
         .then(|| "the tables were sharded in training, and each process now takes them whole; if they do not fit, give --shard-tables".to_owned());
-    settings.own.iter().filter_map(change).chain(unsharded).collect()
+    checks::changed_settings(run_json, settings, "training").chain(unsharded).collect()
 }

@@ -63,10 +63,16 @@ impl Start {
         let init_weights = trainer.settings().init_weights.as_deref();
         let mut fitted = init_weights.map(Fitted::load).transpose()?.unwrap_or_default();
         // New weights are most likely a new head, for other classes.
-        let classes =
-            if trainer.settings().new_weights.is_empty() { fitted.classes().to_vec() } else { Vec::new() };
+        let has_new_weights = !trainer.settings().new_weights.is_empty();
+        if has_new_weights {
+            fitted.classes.clear();
+            fitted.labels.clear();
+        }
+        let classes = fitted.classes().to_vec();
         fitted.classes.clear();
-        fitted.forget(&trainer.refit, !trainer.settings().new_weights.is_empty())?;
+        fitted.forget(&trainer.refit, has_new_weights)?;
+        let fits = trainer.phases.iter().flat_map(|phase| phase.pipeline.fits());
+        fits.filter(|(_, fit)| fit.always_refits).for_each(|(_, fit)| fitted.forget_columns_of(fit));
         let run = init_weights.and_then(directory::run_of);
         let columns = run.map(|(_, run_json)| directory::training_schema_in(&run_json).columns);
         Ok(Self {

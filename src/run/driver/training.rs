@@ -18,7 +18,7 @@ use crate::nn::KeptWeights;
 use crate::plan::Purpose;
 use crate::run::api::{Report, Trainer};
 use crate::run::checkpoint::Saver;
-use crate::run::directory::RunDirectory;
+use crate::run::directory::{RunDirectory, run_of};
 use crate::run::output::{Display, Recorder, check_pretrained};
 use crate::state::DriverState;
 use crate::{Cluster, Error, Result};
@@ -185,6 +185,11 @@ fn prepare(trainer: &mut Trainer, topology: Topology, launch: Option<Launch>) ->
     trainer.checkpoints.keep =
         trainer.checkpoints.keep.or(saved.as_ref().and_then(|saved| saved.config.keep));
     let resumed = saved.as_ref().map(|saved| (saved.driver.clone(), saved.kept_weights.clone()));
+    let settings = trainer.settings();
+    if let Some((_, run_json)) = settings.init_weights.as_deref().filter(|_| saved.is_none()).and_then(run_of)
+    {
+        warnings.extend(checks::changed_settings(&run_json, settings, "the run of the initial weights"));
+    }
     let start = saved.map_or_else(|| Start::fresh(trainer), |saved| Start::resumed(trainer, saved))?;
     Ok((start, Prepared { claim, resumed, warnings }))
 }

@@ -43,6 +43,7 @@ pub struct Arguments {
     python: Option<PathBuf>,
 }
 
+/// The library has the same tasks in `nn::Task`, but this program must start without it.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Task {
     TextClassification,

@@ -79,13 +79,13 @@ impl<R: Read + Seek> Archive<R> {
         from_json(&self.read(&format!("data/{0}/model_{0}_config.json", store.folder()))?)
     }
 
-    pub(super) fn has(&self, place: &StoredTensor) -> bool {
-        self.zip.index_for_name(&format!("{}{}", self.root, place.entry)).is_some()
+    pub(super) fn has(&self, stored: &StoredTensor) -> bool {
+        self.zip.index_for_name(&format!("{}{}", self.root, stored.entry)).is_some()
     }
 
     /// Returns a contiguous tensor that has memory of its own.
-    pub(super) fn tensor(&mut self, place: &StoredTensor) -> Result<Tensor> {
-        let StoredTensor { entry, kind, shape, strides, offset, .. } = place;
+    pub(super) fn tensor(&mut self, stored: &StoredTensor) -> Result<Tensor> {
+        let StoredTensor { entry, kind, shape, strides, offset, .. } = stored;
         let bytes = self.read(entry)?;
         let len = (bytes.len() / kind.elt_size_in_bytes()) as i64;
         let elements = shape.iter().try_fold(1_i64, |product, &size| product.checked_mul(size));
@@ -125,7 +125,7 @@ impl Store {
         }
     }
 
-    pub(super) fn place(self, payloads: &Payloads, name: &str) -> Result<StoredTensor> {
+    pub(super) fn stored_tensor(self, payloads: &Payloads, name: &str) -> Result<StoredTensor> {
         let Payload { path_name, use_pickle, tensor_meta } =
             payloads.config.get(name).ok_or_else(|| damaged(format!("it lacks the tensor {name:?}")))?;
         let Some(meta) = tensor_meta.as_ref().filter(|meta| !use_pickle && meta.layout == STRIDED) else {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tch::{Device, Tensor};
 
 use super::interpreter::as_tensor;
-use super::lora::Adapter;
+use super::lora::{Adapter, LoraConfig};
 use super::module::{Module, StateTensor};
 use super::program::{Input, Output, Program};
 use crate::device::{FixedModes, Value, version};
@@ -76,7 +76,7 @@ impl Exported {
             // Binding a replica to the process's weights replaces its memory, so that is never touched.
             Some(module) => {
                 let empty = |tensor: &StateTensor| {
-                    Tensor::f_empty(&tensor.place.shape[..], (tensor.place.kind, vars.device()))
+                    Tensor::f_empty(&tensor.stored.shape[..], (tensor.stored.kind, vars.device()))
                 };
                 let values = module.tensors.iter().map(empty).collect::<Result<_, _>>()?;
                 (module, values)
@@ -131,61 +131,47 @@ impl Exported {
         Self { trains: false, ..self }
     }
 
-    /// Adds low-rank adapters to the linear layers whose names end in one of `targets`, such as `q_proj`, or with no
-    /// targets to all. `vars` must be those that it was loaded on. A weight with any other use, such as an output layer
-    /// tied to an embedding, gets none.
+    /// Adds low-rank adapters to its linear layers. `vars` must be those that it was loaded on. A weight with any other
+    /// use, such as an output layer tied to an embedding, gets none.
     ///
     /// A layer then computes `weight + alpha / rank · lora_B.weight · lora_A.weight`. As in PEFT, the module's own
     /// parameters are frozen, but for those that the recipe [unfreezes](crate::optim::Recipe::unfreeze) or puts in a
     /// group. [`Weights::save_merged`](crate::nn::Weights::save_merged) merges the adapters.
-    #[doc(alias("peft", "LoraConfig", "get_peft_model"))]
-    pub fn lora<'a>(
-        self,
-        vars: impl Borrow<Vars<'a>>,
-        rank: i64,
-        alpha: f64,
-        targets: &[&str],
-    ) -> Result<Self> {
-        self.lora_beside(vars.borrow(), rank, alpha, targets, &[])
+    #[doc(alias("peft", "get_peft_model"))]
+    pub fn lora<'a>(self, vars: impl Borrow<Vars<'a>>, config: &LoraConfig) -> Result<Self> {
+        self.lora_except_head(vars.borrow(), config, &[])
     }
 
     /// Works like [`lora`](Self::lora), but neither adapts nor freezes the parameters of the `head`.
-    pub(in crate::nn) fn lora_beside(
+    pub(in crate::nn) fn lora_except_head(
         mut self,
         vars: &Vars,
-        rank: i64,
-        alpha: f64,
-        targets: &[&str],
+        config: &LoraConfig,
         head: &[String],
     ) -> Result<Self> {
         if vars.name() != self.name || !self.adapters.is_empty() {
             return Err(Error::user("add LoRA once, and on the `Vars` that the module was loaded on"));
         }
-        if rank < 1 || !(alpha.is_finite() && alpha > 0.0) {
-            return Err(Error::settings(format!(
-                "LoRA has the rank {rank} and an alpha of {alpha}; choose both above 0"
-            )));
-        }
+        config.check()?;
+        let targets = &config.targets;
         let is_named =
             |weight: &str, target: &str| format!(".{weight}").ends_with(&format!(".{target}.weight"));
         let mut linear = Vec::new();
-        for (index, StateTensor { names, place, is_parameter }) in self.module.tensors.iter().enumerate() {
+        for (index, StateTensor { names, stored, is_parameter }) in self.module.tensors.iter().enumerate() {
             if !is_parameter || names.iter().any(|name| head.contains(name)) {
                 continue;
             }
             let (layer, last) = vars.locate(&names[0]);
             vars.declared.borrow_mut().lora_bases.insert(layer.path().path(last));
-            let (&[rows, columns], Some(is_transposed)) = (&place.shape[..], self.linear_use(index)) else {
+            let (&[rows, columns], Some(is_transposed)) = (&stored.shape[..], self.linear_use(index)) else {
                 continue;
             };
             linear.extend(names);
             if targets.is_empty()
                 || names.iter().any(|name| targets.iter().any(|target| is_named(name, target)))
             {
-                self.adapters.insert(
-                    index,
-                    Adapter::new(vars, &names[0], (rows, columns), is_transposed, rank, alpha),
-                );
+                self.adapters
+                    .insert(index, Adapter::new(vars, &names[0], (rows, columns), is_transposed, config));
             }
         }
         if let Some(target) = targets.iter().find(|target| !linear.iter().any(|name| is_named(name, target)))
@@ -325,7 +311,7 @@ impl Exported {
 
 fn declare(
     vars: &Vars,
-    StateTensor { names, place, is_parameter }: &StateTensor,
+    StateTensor { names, stored, is_parameter }: &StateTensor,
     value: Tensor,
 ) -> Result<Tensor> {
     let (layer, last) = vars.locate(&names[0]);
@@ -334,7 +320,7 @@ fn declare(
         other.tie(name, &layer.path().path(last));
     }
     let tensor = layer.path().add(last, value.f_to_device(vars.device())?, *is_parameter);
-    Ok(tensor.f_set_requires_grad(*is_parameter && place.requires_grad)?)
+    Ok(tensor.f_set_requires_grad(*is_parameter && stored.requires_grad)?)
 }
 
 impl fmt::Debug for Exported {

@@ -3,8 +3,51 @@
 use tch::Tensor;
 
 use super::graph::{Argument, Graph, Node};
-use crate::Result;
 use crate::nn::vars::{Init, LoraNames, Vars};
+use crate::{Error, Result};
+
+/// The settings of low-rank adapters, for [`Exported::lora`](crate::nn::Exported::lora).
+///
+/// ```
+/// use epochflow::nn::LoraConfig;
+///
+/// let attention = LoraConfig::new(8).alpha(32.0).target_modules(["q_proj", "v_proj"]);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct LoraConfig {
+    rank: i64,
+    alpha: f64,
+    pub(super) targets: Vec<String>,
+}
+
+impl LoraConfig {
+    /// Adapts all linear layers, with an alpha of twice the rank.
+    pub fn new(rank: i64) -> Self {
+        Self { rank, alpha: 2.0 * rank as f64, targets: Vec::new() }
+    }
+
+    /// Has the adapters count `alpha / rank` times.
+    #[doc(alias = "lora_alpha")]
+    pub fn alpha(self, alpha: f64) -> Self {
+        Self { alpha, ..self }
+    }
+
+    /// Adapts only the linear layers whose names end in one of these, such as `q_proj`. With none, it adapts all.
+    pub fn target_modules(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { targets: names.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let Self { rank, alpha, .. } = *self;
+        if rank < 1 || !(alpha.is_finite() && alpha > 0.0) {
+            return Err(Error::settings(format!(
+                "LoRA has the rank {rank} and an alpha of {alpha}; choose both above 0"
+            )));
+        }
+        Ok(())
+    }
+}
 
 /// Where a node that is a linear layer has its arguments.
 #[derive(Clone, Copy)]
@@ -62,8 +105,7 @@ impl Adapter {
         weight: &str,
         shape: (i64, i64),
         is_transposed: bool,
-        rank: i64,
-        alpha: f64,
+        &LoraConfig { rank, alpha, .. }: &LoraConfig,
     ) -> Self {
         let (outputs, inputs) = if is_transposed { (shape.1, shape.0) } else { shape };
         let (layer, last) = vars.locate(weight);

@@ -21,5 +21,6 @@ mod symbolic;
 
 pub(super) use archive::is_exported;
 pub use layer::Exported;
+pub use lora::LoraConfig;
 pub(in crate::nn) use module::EXPORTED_FILES;
 pub(crate) use module::check_exported;

@@ -30,7 +30,7 @@ pub(super) struct Module {
 pub(super) struct StateTensor {
     /// A tied tensor has several names.
     pub(super) names: Vec<String>,
-    pub(super) place: StoredTensor,
+    pub(super) stored: StoredTensor,
     pub(super) is_parameter: bool,
 }
 
@@ -67,13 +67,13 @@ impl Module {
 
     fn add(&mut self, program: Program) -> Result<()> {
         for input in &program.inputs {
-            let Input::State { name, place, is_parameter } = input else { continue };
+            let Input::State { name, stored, is_parameter } = input else { continue };
             if self.programs.is_empty() {
-                self.add_tensor(name, place, *is_parameter)?;
+                self.add_tensor(name, stored, *is_parameter)?;
             } else if self
                 .indices
                 .get(name)
-                .is_none_or(|&index| self.tensors[index].place.shape != place.shape)
+                .is_none_or(|&index| self.tensors[index].stored.shape != stored.shape)
             {
                 return Err(Error::data(format!(
                     "its {name:?} is not that of {TRAINING}; export both from one module"
@@ -85,16 +85,16 @@ impl Module {
         Ok(())
     }
 
-    fn add_tensor(&mut self, name: &str, place: &StoredTensor, is_parameter: bool) -> Result<()> {
-        if is_parameter && place.kind != Kind::Float {
+    fn add_tensor(&mut self, name: &str, stored: &StoredTensor, is_parameter: bool) -> Result<()> {
+        if is_parameter && stored.kind != Kind::Float {
             return Err(Error::data(format!(
                 "{name:?} is {:?}; export the module after calling float()",
-                place.kind
+                stored.kind
             )));
         }
-        let is_tied = |other: &StateTensor| other.place == *place && !place.shape.contains(&0);
+        let is_tied = |other: &StateTensor| other.stored == *stored && !stored.shape.contains(&0);
         let index = self.tensors.iter().position(is_tied).unwrap_or_else(|| {
-            self.tensors.push(StateTensor { names: Vec::new(), place: place.clone(), is_parameter });
+            self.tensors.push(StateTensor { names: Vec::new(), stored: stored.clone(), is_parameter });
             self.tensors.len() - 1
         });
         self.tensors[index].names.push(name.to_owned());
@@ -106,8 +106,8 @@ impl Module {
     pub(super) fn values(&self) -> Result<Vec<Tensor>> {
         let path = &self.programs[0].path;
         let mut archive = Archive::open(path)?;
-        if self.tensors.iter().any(|tensor| archive.has(&tensor.place)) {
-            let values = self.tensors.iter().map(|tensor| tensor.checked(archive.tensor(&tensor.place)?));
+        if self.tensors.iter().any(|tensor| archive.has(&tensor.stored)) {
+            let values = self.tensors.iter().map(|tensor| tensor.checked(archive.tensor(&tensor.stored)?));
             return values.collect::<Result<_>>().map_err(|error| error.within(format!("{path:?}")));
         }
         if self.tensors.is_empty() {
@@ -116,15 +116,15 @@ impl Module {
         let path = path.with_file_name(WEIGHTS);
         let mut file = Reader::open(&path)?;
         let values = self.tensors.iter().map(|tensor| {
-            let fits = |name: &&String| file.shape(name).as_ref() == Some(&tensor.place.shape);
+            let fits = |name: &&String| file.shape(name).as_ref() == Some(&tensor.stored.shape);
             let name = tensor.names.iter().find(fits).ok_or_else(|| {
-                let StateTensor { names, place, .. } = tensor;
+                let StateTensor { names, stored, .. } = tensor;
                 Error::data(format!(
                     "it has no {:?} of the shape {:?}; import the model again",
-                    names[0], place.shape
+                    names[0], stored.shape
                 ))
             })?;
-            tensor.checked(file.read(name)?.f_to_kind(tensor.place.kind)?)
+            tensor.checked(file.read(name)?.f_to_kind(tensor.stored.kind)?)
         });
         values.collect::<Result<_>>().map_err(|error| error.within(format!("{path:?}")))
     }

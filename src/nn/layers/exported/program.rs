@@ -36,13 +36,13 @@ pub(super) enum Input {
     /// A parameter or a buffer of the module's `state_dict`.
     State {
         name: String,
-        place: StoredTensor,
+        stored: StoredTensor,
         is_parameter: bool,
     },
     /// A constant, or a buffer that is not persistent.
     Constant {
         name: String,
-        place: StoredTensor,
+        stored: StoredTensor,
         bytes: Vec<u8>,
     },
     User,
@@ -100,8 +100,8 @@ impl Program {
     /// Returns a tensor for each input that is a constant.
     pub(super) fn constants(&self, device: Device) -> Result<Vec<Option<Tensor>>> {
         let tensor = |input: &Input| match input {
-            Input::Constant { place, bytes, .. } => {
-                Ok(Some(tensor_from_bytes(bytes, &place.shape, place.kind)?.f_to_device(device)?))
+            Input::Constant { stored, bytes, .. } => {
+                Ok(Some(tensor_from_bytes(bytes, &stored.shape, stored.kind)?.f_to_device(device)?))
             }
             _ => Ok(None),
         };
@@ -125,7 +125,11 @@ fn read_inputs(specs: &[InputSpec], archive: &mut Archive<impl Read + Seek>) -> 
     let weights = archive.payloads(Store::Weights)?;
     let constants = archive.payloads(Store::Constants)?;
     let state = |name: &String, is_parameter| {
-        Ok(Input::State { name: name.clone(), place: Store::Weights.place(&weights, name)?, is_parameter })
+        Ok(Input::State {
+            name: name.clone(),
+            stored: Store::Weights.stored_tensor(&weights, name)?,
+            is_parameter,
+        })
     };
     let input = |spec: &InputSpec| match spec {
         InputSpec::UserInput { .. } => Ok(Input::User),
@@ -134,8 +138,8 @@ fn read_inputs(specs: &[InputSpec], archive: &mut Archive<impl Read + Seek>) -> 
         InputSpec::Buffer { buffer_name, persistent: true } => state(buffer_name, false),
         InputSpec::Buffer { buffer_name: name, .. }
         | InputSpec::TensorConstant { tensor_constant_name: name } => {
-            let place = Store::Constants.place(&constants, name)?;
-            Ok(Input::Constant { name: name.clone(), bytes: bytes_of(&archive.tensor(&place)?)?, place })
+            let stored = Store::Constants.stored_tensor(&constants, name)?;
+            Ok(Input::Constant { name: name.clone(), bytes: bytes_of(&archive.tensor(&stored)?)?, stored })
         }
         InputSpec::CustomObj { custom_obj_name: name } => {
             Err(Error::data(format!("{name:?} is a pickled object; export a model that holds only tensors")))
@@ -189,7 +193,7 @@ mod tests {
         let read = Archive::new(Cursor::new(archive)).and_then(|mut archive| {
             Program::read(Path::new("fixture"), &mut archive)?.inputs.iter().try_for_each(|input| match input
             {
-                Input::State { place, .. } => archive.tensor(place).map(drop),
+                Input::State { stored, .. } => archive.tensor(stored).map(drop),
                 _ => Ok(()),
             })
         });
