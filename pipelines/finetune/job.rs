@@ -22,8 +22,6 @@ pub struct Job {
     pub label: Option<String>,
     pub held_out: Vec<HeldOut>,
     pub trains: bool,
-    /// Whether an image's label is its folder's name, and not that folder's number.
-    pub reads_folder_names: bool,
     pub tokenizer: Option<Tokenizer>,
     pub max_length: usize,
     pub too_long: TooLong,
@@ -73,16 +71,10 @@ impl Job {
             .into_iter()
             .chain(sets)
             .filter(|paths| !paths.is_empty() && !flags.predict);
-        let held_out = held_out
-            .filter_map(|paths| Some(HeldOut::read(paths, label.as_ref()?, pretrained.task(), flags)));
-        let held_out: Vec<_> = held_out.collect::<Result<_>>()?;
-        // A model from elsewhere does not say how its training images' folders were numbered, so their names count.
-        let reads_folder_names =
-            !flags.trains() && !held_out.is_empty() && held_out.iter().all(|set| set.in_folders);
+        let held_out = held_out.filter_map(|paths| Some(HeldOut::read(paths, label.as_ref()?, flags)));
         Ok(Self {
-            held_out,
+            held_out: held_out.collect::<Result<_>>()?,
             trains: flags.trains(),
-            reads_folder_names,
             tokenizer: pretrained.max_length().map(|_| pretrained.tokenizer()).transpose()?,
             pretrained,
             packs,
@@ -95,10 +87,6 @@ impl Job {
         })
     }
 
-    pub fn label_column(&self) -> Option<String> {
-        if self.reads_folder_names { Some(label_column::FOLDER.to_owned()) } else { self.label.clone() }
-    }
-
     pub fn takes_images(&self) -> bool {
         self.pretrained.task() == Task::ImageClassification
     }
@@ -109,7 +97,7 @@ impl Job {
                 "there is no data; give --train, or --eval with --evaluate or --predict",
             ));
         }
-        let label = self.label_column().filter(|_| !flags.predict);
+        let label = self.label.clone().filter(|_| !flags.predict);
         let mut source = Source::files(&flags.train).columns(self.input.iter().chain(&label));
         source = match (&self.input[..], self.pretrained.task()) {
             ([column], Task::CausalLm) => source.documents(column),

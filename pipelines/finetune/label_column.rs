@@ -6,36 +6,25 @@ use std::path::PathBuf;
 use epochflow::arrow::array::{Array, ArrayRef, AsArray};
 use epochflow::arrow::compute::cast;
 use epochflow::arrow::datatypes::{DataType, Float64Type};
-use epochflow::nn::Task;
 use epochflow::prelude::*;
 
 /// The copy of the label column whose words the fit pass counts.
 pub const COUNTED: &str = "the labels";
-/// The column that has the name of an image's folder.
-pub const FOLDER: &str = "class";
 
 /// The labels of some held-out files, which are read before training so that a wrong one costs no work.
 pub struct HeldOut {
     pub paths: Vec<PathBuf>,
     pub labels: BTreeSet<String>,
-    /// Whether they are images in class folders, whose names are the labels.
-    pub in_folders: bool,
 }
 
 impl HeldOut {
-    pub fn read(paths: &[PathBuf], column: &str, task: Task, flags: &Flags) -> Result<Self> {
-        let load = |columns: &[&str]| {
-            flags.reading.apply_to(Source::files(paths).columns(columns.iter().copied())).load()
-        };
-        let folders = (task == Task::ImageClassification).then(|| load(&[FOLDER, "path"]).ok()).flatten();
-        let values = match &folders {
-            Some(folders) => folders.column(FOLDER)?.clone(),
-            None => discrete(&load(&[column])?, column)?,
-        };
+    pub fn read(paths: &[PathBuf], column: &str, flags: &Flags) -> Result<Self> {
+        let values =
+            discrete(&flags.reading.apply_to(Source::files(paths).columns([column])).load()?, column)?;
         let words =
             cast(values.as_list_opt::<i32>().map_or(&values, |lists| lists.values()), &DataType::Utf8)?;
         let labels = words.as_string::<i32>().iter().flatten().map(str::to_owned).collect();
-        Ok(Self { paths: paths.to_vec(), labels, in_folders: folders.is_some() })
+        Ok(Self { paths: paths.to_vec(), labels })
     }
 }
 

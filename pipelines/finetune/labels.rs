@@ -1,12 +1,11 @@
 //! Gives each label of the data one of the head's classes.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::sync::Once;
 
 use epochflow::arrow::array::{Array, ArrayRef, AsArray};
 use epochflow::arrow::compute::cast;
 use epochflow::arrow::datatypes::DataType;
-use epochflow::data::Fitted;
 use epochflow::nn::Task;
 use epochflow::prelude::*;
 
@@ -24,40 +23,64 @@ pub struct Labels {
 }
 
 impl Labels {
-    /// Labels keep the head's classes if they are all its names, or all its numbers. Others are sorted, for training.
-    pub fn new(job: &Job, fitted: &Fitted) -> Result<Self> {
-        let words = words(job, fitted)?;
-        let imported = job.pretrained.labels();
-        let known = if fitted.labels().len() == imported.len() { fitted.labels() } else { imported };
-        let numbers: Vec<_> = (0..known.len()).map(|class| class.to_string()).collect();
-        let covers = |names: &[String]| words.iter().all(|word| names.contains(word));
-        let (names, values) = if !covers(known) && covers(&numbers) {
-            (known.to_vec(), numbers)
-        } else if covers(known) || !job.trains {
-            (known.to_vec(), known.to_vec())
+    pub fn new(job: &Job, vars: &Vars) -> Result<Self> {
+        let known = job.pretrained.clone().with_trained_labels(vars).labels().to_vec();
+        let folders = vars.fitted().classes();
+        let mut labels = if job.trains {
+            let words = if folders.is_empty() { vars.fitted().vocabulary(COUNTED)?.words() } else { folders };
+            Self::for_training(known, without_ignored(words, job.pretrained.task())?)?
         } else {
-            let sorted = sorted(&words, known)?;
+            let classes =
+                class_numbers(&known).into_iter().zip(0..).chain(known.iter().cloned().zip(0..)).collect();
+            Self { names: known, classes }
+        };
+        if job.pretrained.task() == Task::TokenClassification {
+            labels.classes.insert(IGNORED.to_string(), IGNORED);
+        }
+        if !folders.is_empty() {
+            let is_scored = !job.held_out.is_empty();
+            if let Some(folder) =
+                folders.iter().find(|folder| is_scored && !labels.classes.contains_key(*folder))
+            {
+                return Err(Error::user(labels.unknown(folder)));
+            }
+            // The label of an image in a folder is the number of that folder.
+            let class = |(at, folder): (usize, &String)| Some((at.to_string(), *labels.classes.get(folder)?));
+            labels.classes = folders.iter().enumerate().filter_map(class).collect();
+            return Ok(labels);
+        }
+        for HeldOut { paths, labels: words } in &job.held_out {
+            if let Some(word) = words.iter().find(|word| !labels.classes.contains_key(*word)) {
+                return Err(Error::user(format!("{paths:?}: {}", labels.unknown(word))));
+            }
+        }
+        Ok(labels)
+    }
+
+    /// The data's `words` keep the head's classes if they are all its names, or all its numbers. Others are sorted.
+    fn for_training(known: Vec<String>, words: Vec<String>) -> Result<Self> {
+        let numbers = class_numbers(&known);
+        let covers = |names: &[String]| words.iter().all(|word| names.contains(word));
+        let (names, values) = if covers(&known) {
+            (known.clone(), known.clone())
+        } else if covers(&numbers) {
+            (known.clone(), numbers)
+        } else {
+            let sorted = sorted(&words, &known)?;
             let spare = (sorted.len()..known.len()).map(|class| format!("LABEL_{class}"));
             (sorted.iter().cloned().chain(spare).collect(), sorted)
         };
-        if job.trains {
-            warn_once(words.len(), known, &names);
-        }
-        let mut classes: HashMap<_, _> = values.into_iter().zip(0..).collect();
-        if job.pretrained.task() == Task::TokenClassification {
-            classes.insert(IGNORED.to_string(), IGNORED);
-        }
-        let folders = if job.reads_folder_names { &[] } else { fitted.classes() };
-        job.held_out
-            .iter()
-            .try_for_each(|held_out| check(held_out, &classes, job.trains.then_some(folders)))?;
-        // The label of an image in a folder is the number of that folder.
-        if !folders.is_empty() && job.held_out.iter().all(|held_out| held_out.in_folders) {
-            let numbered = folders.iter().enumerate();
-            classes =
-                numbered.filter_map(|(at, folder)| Some((at.to_string(), *classes.get(folder)?))).collect();
-        }
-        Ok(Self { names, classes })
+        warn_once(words.len(), &known, &names);
+        Ok(Self { names, classes: values.into_iter().zip(0..).collect() })
+    }
+
+    fn unknown(&self, word: &str) -> String {
+        let mut known: Vec<_> = self.classes.keys().collect();
+        known.sort_unstable();
+        known.truncate(6);
+        format!(
+            "the model has no class for the label {word:?}, only for such as {known:?}; mend the rows that have it, or leave them out"
+        )
     }
 
     pub fn names(&self) -> &[String] {
@@ -75,7 +98,7 @@ impl Labels {
         let words = words.as_string::<i32>();
         let class = |at| match words.is_valid(at).then(|| words.value(at)) {
             Some(word) => {
-                self.classes.get(word).copied().ok_or_else(|| samples.error(row_of(at), unknown(word)))
+                self.classes.get(word).copied().ok_or_else(|| samples.error(row_of(at), self.unknown(word)))
             }
             None => Err(samples.error(row_of(at), "a label is missing; mend the row, or give --nulls skip")),
         };
@@ -83,51 +106,20 @@ impl Labels {
     }
 }
 
-/// Returns the labels that the run has trained on. For a model that no run has saved, it returns the held-out ones.
-fn words(job: &Job, fitted: &Fitted) -> Result<Vec<String>> {
-    let mut words = match (fitted.classes(), fitted.vocabulary(COUNTED)) {
-        ([], Ok(vocabulary)) => vocabulary.words().to_vec(),
-        ([], Err(_)) => {
-            let labels: BTreeSet<_> = job.held_out.iter().flat_map(|held_out| &held_out.labels).collect();
-            labels.into_iter().cloned().collect()
-        }
-        (folders, _) => folders.to_vec(),
-    };
-    if let Some(at) = words.iter().position(|word| word.parse() == Ok(IGNORED)) {
-        if job.pretrained.task() != Task::TokenClassification {
-            return Err(Error::user(
-                "some rows have the label -100, which marks no class; leave them out with --missing -100 --nulls skip",
-            ));
-        }
-        words.remove(at);
-    }
-    Ok(words)
+/// Returns the numbers that may stand for a head's classes. There are none if some class has a number as its name.
+fn class_numbers(names: &[String]) -> Vec<String> {
+    let is_ambiguous = names.iter().any(|name| name.parse::<i64>().is_ok());
+    (0..if is_ambiguous { 0 } else { names.len() }).map(|class| class.to_string()).collect()
 }
 
-/// Refuses held-out data whose labels have no class. A run that trains gives the named folders of its images.
-fn check(
-    held_out: &HeldOut,
-    classes: &HashMap<String, i64>,
-    training_folders: Option<&[String]>,
-) -> Result<()> {
-    let HeldOut { paths, labels, in_folders } = held_out;
-    // The name of a folder that is a number is its label, as in a column.
-    let has_named_folders = labels.iter().any(|name| name.parse::<u32>().is_err());
-    let differs =
-        |folders: &[String]| if folders.is_empty() { *in_folders && has_named_folders } else { !in_folders };
-    if training_folders.is_some_and(differs) {
-        return Err(Error::user(format!(
-            "of {paths:?} and the training data, one has class folders and the other a column of labels; give both in one form"
-        )));
+fn without_ignored(words: &[String], task: Task) -> Result<Vec<String>> {
+    let kept: Vec<_> = words.iter().filter(|word| word.parse() != Ok(IGNORED)).cloned().collect();
+    if kept.len() < words.len() && task != Task::TokenClassification {
+        return Err(Error::user(
+            "some rows have the label -100, which marks no class; leave them out with --missing -100 --nulls skip",
+        ));
     }
-    match labels.iter().find(|label| !classes.contains_key(*label)) {
-        Some(label) => Err(Error::user(format!("{paths:?}: {}", unknown(label)))),
-        None => Ok(()),
-    }
-}
-
-fn unknown(word: &str) -> String {
-    format!("no training row has the label {word:?}; mend the rows that have it, or leave them out")
+    Ok(kept)
 }
 
 /// Sorts labels that are not the `known` ones, numbers by their value.

@@ -15,11 +15,11 @@ use crate::labels::{IGNORED, Labels};
 use crate::language_model::LanguageModel;
 
 pub fn model(vars: &Vars, job: &Arc<Job>) -> Result<Box<dyn Model>> {
-    let Some(column) = job.label_column() else {
+    let Some(column) = job.label.clone() else {
         let network = job.lora.add_to(job.pretrained.model(vars)?, vars)?;
         return Ok(Box::new(LanguageModel::new(vars, network, job)));
     };
-    let labels = Labels::new(job, vars.fitted())?;
+    let labels = Labels::new(job, vars)?;
     let network = job.lora.add_to(job.pretrained.clone().with_labels(labels.names())?.model(vars)?, vars)?;
     let classifier =
         Classifier { network, job: job.clone(), labels, column, accuracy: vars.metric("accuracy", Accuracy) };

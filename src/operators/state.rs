@@ -19,6 +19,7 @@ impl Flow<'_> {
     #[doc(alias("keyed_state", "checkpoint"))]
     pub fn state<V: Clone + Serialize + DeserializeOwned + 'static>(&self, name: &str) -> KeyedState<V> {
         let own = self.or_abort(self.restore(name));
+        self.or_abort(self.check_type(name, std::any::type_name::<V>()));
         let state = KeyedState::new(
             name,
             self.time_unit(),
@@ -29,6 +30,19 @@ impl Flow<'_> {
         );
         self.register(name, state.checkpointed());
         state
+    }
+
+    /// The bytes of another type may decode. A type with a path may only have been moved or renamed, so it gets a warning.
+    fn check_type(&self, name: &str, now: &str) -> Result<()> {
+        self.states.types.borrow_mut().insert(name.to_owned(), now.to_owned());
+        let saved = self.spec.checkpoint().and_then(|checkpoint| checkpoint.state.operator_types.get(name));
+        let Some(before) = saved.filter(|before| *before != now) else { return Ok(()) };
+        let change = format!("the state {name:?} had values of the type {before}, and now has {now}");
+        if !before.contains("::") && !now.contains("::") {
+            return Err(cannot_resume(change));
+        }
+        self.warn(change);
+        Ok(())
     }
 
     pub(super) fn register(&self, name: &str, state: Arc<dyn Checkpointed>) {

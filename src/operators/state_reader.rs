@@ -83,6 +83,7 @@ impl StateReader {
             totals,
             section: self.replay.at(train.cursor),
             joins: self.joins.clone(),
+            operator_types: self.states.types.borrow().clone(),
             ..DataflowState::default()
         }
     }

@@ -94,6 +94,14 @@ impl Recipe {
             })
         };
         let optimizers: Vec<_> = names.iter().zip(&groups).map(optimizer).collect::<Result<_>>()?;
+        let is_taken = |name: &str| name == RESIDUAL || (name == EMA && self.ema.is_some());
+        if let Some((name, _)) =
+            optimizers.iter().flatten().flat_map(|one| one.state()).find(|(name, _)| is_taken(name))
+        {
+            return Err(Error::user(format!(
+                "the run has a state of its own called {name:?}; give the optimizer's another name"
+            )));
+        }
         let mut ema = Vec::new();
         for (parameter, optimizer) in weights.parameters().iter().zip(&optimizers) {
             ema.push(self.ema.filter(|_| optimizer.is_some() && parameter.table.is_none()));

@@ -33,7 +33,8 @@ pub trait Optimizer: Debug + Send + Sync + 'static {
     /// Returns the rate to use unless the run sets another.
     fn learning_rate(&self) -> f64;
 
-    /// Returns the name and initial value of each number that is kept for every weight.
+    /// Returns the name and initial value of each number that is kept for every weight. The names `ema` and
+    /// `wire_residual` are the run's own.
     fn state(&self) -> Vec<(&'static str, f32)> {
         Vec::new()
     }

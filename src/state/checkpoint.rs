@@ -33,6 +33,9 @@ pub(crate) struct DataflowState {
     /// The names of the operators' states.
     #[serde(default)]
     pub(crate) operators: Vec<String>,
+    /// The type of the values of each state that a user's operator has.
+    #[serde(default)]
+    pub(crate) operator_types: BTreeMap<String, String>,
     /// The hash of the cursor's section, if the user's code has made its rows and they are there yet.
     #[serde(default)]
     pub(crate) section: Option<SectionHash>,

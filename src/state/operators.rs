@@ -53,6 +53,7 @@ pub(crate) struct OperatorStates {
     by_name: RefCell<BTreeMap<String, Registered>>,
     /// The time of the first section of the last step's window. Each dataflow numbers its sections anew.
     first_section: Cell<(u64, u64)>,
+    pub(crate) types: RefCell<BTreeMap<String, String>>,
 }
 
 impl OperatorStates {

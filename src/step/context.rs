@@ -114,11 +114,11 @@ fn drawn_tables(weights: &Weights, spec: &DataflowSpec) -> BTreeSet<String> {
 fn load(weights: &Weights, spec: &DataflowSpec) -> Result<Vec<String>> {
     if let Some(checkpoint) = spec.checkpoint() {
         let refuse = |problem| cannot_resume(format!("in the checkpoint, {problem}"));
-        return weights.load_whole(checkpoint.files().weights(), refuse).map(|()| Vec::new());
+        return weights.load_whole(checkpoint.files().weights(), refuse).map(Vec::from_iter);
     }
     let settings = &spec.plan.settings;
     match &settings.init_weights {
-        Some(file) if settings.takes_whole_model => weights.load_trained(file).map(|()| Vec::new()),
+        Some(file) if settings.takes_whole_model => weights.load_trained(file).map(Vec::from_iter),
         Some(file) => weights.load(file, &settings.new_weights, &settings.conversion),
         None => Ok(Vec::new()),
     }

@@ -97,6 +97,8 @@ fn token_files_are_read_whatever_they_begin_with() {
         assert!(targets(Pipeline::read(read(&bytes)), "ids") == expected);
     }
     assert!(targets(Pipeline::read(read(&wide).format(Format::Tokens32)), "ids") == expected);
+    assert_says(warnings_of(read(&wide)), &["train.bin", "--format tokens32"]);
+    assert_eq!(warnings_of(read(&narrow)), "");
     assert_says(read(&narrow[..7]).load().unwrap_err(), &["train.bin", "no whole number of 16-bit tokens"]);
     assert_says(
         read(&[&header(20_240_520), &narrow[..8]].concat()).load().unwrap_err(),

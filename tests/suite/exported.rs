@@ -165,6 +165,19 @@ fn groups_and_freezing_go_by_pytorchs_names() {
 }
 
 #[test]
+fn a_resume_says_if_the_graph_is_another() {
+    let out = tempfile::tempdir().unwrap();
+    let warnings = |name, steps| {
+        run(plain(name).micro_batches(1).max_steps(steps).out(out.path()).resume(), 1)
+            .unwrap()
+            .warnings
+            .concat()
+    };
+    assert_eq!([warnings("body", 1), warnings("body", 2)], ["", ""]);
+    assert_says(warnings("body/train.pt2", 3), &["another graph"]);
+}
+
+#[test]
 fn a_graph_of_one_mode_gets_a_warning() {
     let warnings = |trainer: Trainer| run(trainer.micro_batches(1), 1).unwrap();
     assert_warns(&warnings(plain("body/train.pt2")), &["train.pt2", "recorded in train()", "evaluations"]);

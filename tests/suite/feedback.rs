@@ -238,6 +238,10 @@ fn weights_that_cannot_be_drawn_by_are_refused_before_training() {
     };
     let with = |weight: fn(i64) -> Option<f64>| Source::batches([weighted(weight)]);
     let by_weight = || Sampler::by_column("weight");
+    let late = Pipeline::read(with(|_| Some(1.0)))
+        .filter(|samples| Ok(mask(samples, |_| true)))
+        .sampler(by_weight());
+    assert_says(run(Witness::default().train(late), 1).unwrap_err(), &["put it right after `read`"]);
     refused(
         with(|value| Some(150.0 - value as f64)),
         by_weight(),

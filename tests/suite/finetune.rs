@@ -280,7 +280,7 @@ fn check_refusals(scratch: &Scratch) {
     for (arguments, parts) in [
         (
             "--model bert --train train.jsonl --eval unseen.csv --epochs 1",
-            &["unseen.csv", "no training row has the label \"sport\""][..],
+            &["unseen.csv", "no class for the label \"sport\"", "weather"][..],
         ),
         ("--model bert --train train.jsonl --label text", &["labels, such as", "the model 3", "--labels"]),
         ("--model bert --train train.jsonl --max-length 41", &["at most 40 tokens"]),

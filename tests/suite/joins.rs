@@ -104,6 +104,14 @@ fn a_table_that_has_changed_or_differs_between_processes_is_named() {
     write("prices.parquet", 2);
     let error = run(trainer("prices.parquet").out(scratch.path("run")).resume(), 2).unwrap_err();
     assert_says(error, &["the table joined on \"value\": cannot resume: \"prices.parquet\" was rewritten"]);
+    let mut flags = Flags::from(Cluster::workers(2));
+    flags.evaluate = true;
+    let scoring =
+        trainer("prices.parquet").eval_on(Source::batches([numbers(0..10)])).out(scratch.path("run"));
+    assert_warns(
+        &in_time(move || scoring.quiet().run(flags)).unwrap(),
+        &["not that of training", "was rewritten"],
+    );
 
     write("other.parquet", 3);
     let error = run_over_tcp(2, 1, |process| trainer(["prices.parquet", "other.parquet"][process]))

@@ -170,6 +170,10 @@ fn a_state_that_is_new_gone_or_of_another_type_is_named() {
     run(with_state::<u64>("first", out.path()).max_steps(4), 2).unwrap();
     let error = run(with_state::<u32>("first", out.path()), 2).unwrap_err();
     assert_says(error, &["cannot resume: the state \"first\" has values of another type"]);
+    let error = run(with_state::<f64>("first", out.path()), 2).unwrap_err();
+    assert_says(error, &["cannot resume", "the type u64, and now has f64"]);
+    let wrapped = run(with_state::<std::num::Wrapping<u64>>("first", out.path()).max_steps(5), 2).unwrap();
+    assert_warns(&wrapped, &["the type u64", "Wrapping<u64>"]);
     let warnings = run(with_state::<u64>("second", out.path()), 2).unwrap().warnings.join("\n");
     assert_says(warnings, &["no state \"second\", so that starts empty", "had the state \"first\""]);
 }

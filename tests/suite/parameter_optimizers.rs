@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use epochflow::callbacks::{EarlyStopping, Goal, KeepBest};
+use epochflow::optim::Optimizer;
 use epochflow::optim::schedule::Constant;
 use epochflow::optim::{Lamb, Muon, ParameterOptimizer, ParameterUpdate};
 use epochflow::prelude::*;
@@ -128,6 +130,60 @@ fn the_average_is_evaluated_as_its_file_is_and_training_does_not_notice() {
     let from_file = averaging().micro_batches(2).init_weights(scratch.path("run/ema.safetensors")).quiet();
     let loss = in_time(move || from_file.run(flags)).unwrap().evaluations[0].loss;
     assert!(loss == last.ema.as_ref().unwrap().loss && loss != last.loss);
+}
+
+#[test]
+fn early_stopping_and_the_best_checkpoint_keep_the_average_of_the_best_step() {
+    let scratch = Scratch::new();
+    // Training lowers the loss, so the highest comes early.
+    let goal = || Goal::highest("ema/loss");
+    let trainer = |out: &str| {
+        let trainer =
+            averaging().micro_batches(2).eval_every(Length::Steps(3)).out(scratch.path(out)).resume();
+        trainer.callback(EarlyStopping::new(goal(), 100)).callback(KeepBest::new(goal()))
+    };
+    let report = run(trainer("whole"), 1).unwrap();
+    let best = report.evaluations.iter().map(|one| (one.metric("ema/loss").unwrap(), one.steps));
+    let (loss, steps) = best.reduce(|best, next| if next.0 > best.0 { next } else { best }).unwrap();
+    assert!(steps < 12, "{steps}");
+    assert_eq!(scratch.json("whole/eval.json")["ema"]["loss"], loss);
+
+    run(averaging().micro_batches(2).max_steps(steps).out(scratch.path("short")), 1).unwrap();
+    run(trainer("resumed").max_steps(13), 2).unwrap();
+    run_on(0, || trainer("resumed"));
+    for folder in ["whole", "whole/checkpoints/best", "resumed", "resumed/checkpoints/best"] {
+        assert!(
+            scratch.bytes(&format!("{folder}/ema.safetensors")) == scratch.bytes("short/ema.safetensors"),
+            "{folder}"
+        );
+    }
+}
+
+#[test]
+fn the_average_is_not_lost_to_a_resume_or_to_a_state_of_the_same_name() {
+    #[derive(Debug)]
+    struct Averaging;
+    impl Optimizer for Averaging {
+        fn learning_rate(&self) -> f64 {
+            0.1
+        }
+        fn state(&self) -> Vec<(&'static str, f32)> {
+            vec![("ema", 0.0)]
+        }
+        fn update(&self, _: epochflow::optim::Update) {}
+    }
+
+    let scratch = Scratch::new();
+    let trainer = |recipe: Recipe| counting(40).batch(20).train(|vars| network(vars, false), recipe);
+    let saving = |recipe| trainer(recipe).out(scratch.path("run")).resume();
+    run(saving(Recipe::new(Sgd::new(0.1)).ema(0.9)), 1).unwrap();
+    assert_says(
+        run(saving(Recipe::new(Sgd::new(0.1))), 1).unwrap_err(),
+        &["cannot resume", "moving average"],
+    );
+    assert!(scratch.path("run/ema.safetensors").exists());
+    run(trainer(Recipe::new(Averaging)), 1).unwrap();
+    assert_says(run(trainer(Recipe::new(Averaging).ema(0.9)), 1).unwrap_err(), &["called \"ema\""]);
 }
 
 #[test]

@@ -38,6 +38,8 @@ pub fn check_trained_heads(scratch: &Scratch) {
     assert_eq!(rows_of(scratch.path("predicted/predictions")).unwrap().len(), 2);
     scratch.write("numbers.csv", "text,label\nrain,2\ntrain,1\n");
     assert_eq!(evaluated(scratch, "--model bert --init-weights bert --eval numbers.csv")["rows"], 2);
+    let by_number = evaluated(scratch, "--model bert --init-weights two --eval numbers.csv");
+    assert_same_scores(&by_number, &scratch.json("two/eval.json"));
     let unnamed = finetune(scratch, "--model bert --init-weights bert --eval two.csv --evaluate");
     assert_eq!(unnamed.status, Some(2));
     assert_says(unnamed.stderr, &["two.csv", "\"travel\""]);
@@ -59,6 +61,24 @@ pub fn check_trained_heads(scratch: &Scratch) {
     let new_head = "--init-weights two --new-weights classifier.* --train rare.csv --steps 1 --out new-head";
     finetune(scratch, &format!("--model bert {new_head}")).succeeded();
     assert_eq!(labels("new-head"), json!({"0": "7", "1": "8", "2": "9"}));
+
+    // The head stays when other weights are new, and fresh adapters change nothing.
+    for (flags, out) in [("--lora 2", "adapted"), ("--lora 2 --new-weights *lora*", "named")] {
+        finetune(
+            scratch,
+            &format!(
+                "--model bert --init-weights two --train two.csv --eval two.csv --steps 0 {flags} --out {out}"
+            ),
+        )
+        .succeeded();
+        assert_eq!(labels(out), labels("two"));
+        assert_same_scores(&scratch.json(&format!("{out}/eval.json")), &scratch.json("two/eval.json"));
+    }
+    // A head whose names are numbers takes no class numbers.
+    let renamed =
+        finetune(scratch, "--model bert --init-weights new-head --train numbers.csv --steps 1 --out renamed");
+    assert_says(renamed.succeeded().stderr, &["now stand for"]);
+    assert_eq!(labels("renamed"), json!({"0": "1", "1": "2", "2": "LABEL_2"}));
 }
 
 /// The run `lora` has adapters of rank 2 on the queries.
@@ -79,6 +99,8 @@ pub fn check_adapters(scratch: &Scratch) {
         &format!("--model bert {same} --lora-alpha 16 --eval test.jsonl --evaluate --out lora"),
     )
     .failed(2, &["alpha / rank"]);
+    let replaced = format!("{same} --lora-alpha 16 --new-weights *lora* --train train.jsonl --steps 0");
+    finetune(scratch, &format!("--model bert --init-weights lora {replaced}")).succeeded();
     for weights in [format!("lora {same}"), "lora/pretrained".to_owned()] {
         let scores = evaluated(scratch, &format!("--model bert --eval test.jsonl --init-weights {weights}"));
         assert_same_scores(&scores, &scratch.json("lora/eval.json"));
@@ -96,6 +118,8 @@ pub fn check_class_folders(scratch: &Scratch) {
     assert_same_scores(&exported, &own);
     let all = evaluated(scratch, "--model vit --init-weights vit-run/pretrained --eval test");
     assert_same_scores(&all, &scratch.json("vit-run/eval.json"));
+    let unnamed = finetune(scratch, "--model vit --init-weights vit --eval test --evaluate");
+    assert_says(unnamed.stderr, &["no class for the label \"food\""]);
 }
 
 /// The starter records nothing of its model or its tokenizer, so the run must.

@@ -27,9 +27,12 @@ pub struct Fitted {
     /// The class folders of each phase that has image files.
     pub(crate) classes: BTreeMap<usize, Vec<String>>,
     pub(super) tasks: BTreeSet<String>,
-    /// These are read with the rest, but the model saves its own.
+    /// The labels of an imported model's trained head. They are read with the rest, but the model saves its own.
     #[serde(default)]
     pub(crate) labels: Vec<String>,
+    /// The patterns of the tensors that the run does not take from the same file.
+    #[serde(default)]
+    pub(crate) new_weights: Vec<String>,
 }
 
 /// The part of [`Fitted`] that a file has under [`KEY`].
@@ -123,14 +126,6 @@ impl Fitted {
     /// names are their labels.
     pub fn classes(&self) -> &[String] {
         self.classes.values().next_back().map_or(&[], Vec::as_slice)
-    }
-
-    /// Returns the labels of the trained head that the run starts from, resumes or evaluates, for
-    /// [`Pretrained::with_labels`](crate::nn::Pretrained::with_labels). There are none if the weights are not those of an
-    /// imported classifier, or if some are [new](crate::Trainer::new_weights).
-    #[doc(alias = "id2label")]
-    pub fn labels(&self) -> &[String] {
-        &self.labels
     }
 
     /// Whether a pass for `fit` would add nothing.

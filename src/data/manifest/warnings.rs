@@ -132,6 +132,7 @@ fn class_warnings(path_schema: &PathSchema, source: &Source) -> Vec<String> {
         warnings.push(format!("the model has not learnt the class {new:?}, so all classes are numbered anew, and its head's rows stand for others"));
     }
     if let [only] = &path_schema.classes[..]
+        && !source.may_lack_columns
         && source.training_schema.classes.is_none()
     {
         warnings.push(format!("all images have the class {only:?}, so the label 0; for more, give the folder that holds the classes"));

@@ -23,9 +23,14 @@ impl Samples {
             );
         }
         for (name, values) in outputs {
-            if values.len() != self.len() || named.iter().any(|(taken, _)| *taken == name) {
+            if named.iter().any(|(taken, _)| *taken == name) {
                 return Err(Error::user(format!(
-                    "the prediction {name:?} has {} rows for {} samples; it needs a row for each, and a name of its own",
+                    "two columns of the predictions are called {name:?}; leave it out of --keys, or give it a name of its own"
+                )));
+            }
+            if values.len() != self.len() {
+                return Err(Error::user(format!(
+                    "the prediction {name:?} has {} rows for {} samples; it needs a row for each",
                     values.len(),
                     self.len()
                 )));

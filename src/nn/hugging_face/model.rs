@@ -23,7 +23,7 @@ pub struct PretrainedModel {
     normalize: Option<Normalize>,
     /// The class of each label's name.
     classes: HashMap<String, i64>,
-    /// Whether every label is a whole number, so that a number in the data is a name and not a class.
+    /// Whether some label is a whole number, so that a number in the data is a name and not a class.
     has_numeric_labels: bool,
     /// The names of the training images' folders. An image's label is an index into them.
     folders: Vec<String>,
@@ -38,6 +38,7 @@ impl Pretrained {
         let declared = DeclaredPretrained {
             weights_hash: self.folder.weights.clone(),
             labels: self.labels().to_vec(),
+            head: self.folder.head.clone(),
             files: self.folder.files_with(self.labels()),
         };
         if !vars.name().is_empty() || vars.declared.borrow_mut().pretrained.replace(declared).is_some() {
@@ -55,7 +56,7 @@ impl Pretrained {
             exported: Exported::load(vars, &self.folder.path)?,
             normalize: normalize.transpose()?,
             classes: self.labels().iter().cloned().zip(0..).collect(),
-            has_numeric_labels: self.labels().iter().all(|name| name.parse::<i64>().is_ok()),
+            has_numeric_labels: self.labels().iter().any(|name| name.parse::<i64>().is_ok()),
             folders: vars.fitted().classes().to_vec(),
         })
     }
@@ -126,7 +127,7 @@ impl PretrainedModel {
     }
 
     /// Returns each row's class, from a column of words that are among the [labels](Pretrained::labels), or of class
-    /// numbers. If the labels are themselves numbers, such as "1" to "5", a number is a label. An image in a class
+    /// numbers. If any label is itself a number, as in "1" to "5", a number is a label. An image in a class
     /// folder has that folder's name as its `label`.
     #[doc(alias = "label2id")]
     pub fn classes(&self, batch: &MicroBatch, column: &str) -> Result<Tensor> {

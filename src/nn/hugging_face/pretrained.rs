@@ -6,7 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::folder::{Folder, Resize, Task};
-use crate::data::{Packing, Pixels, Tokenizer, TooLong};
+use crate::data::{Fitted, Packing, Pixels, Tokenizer, TooLong};
+use crate::nn::vars::Vars;
+use crate::nn::weights::matches_any;
 use crate::wording::counted;
 use crate::{Error, Result};
 
@@ -78,6 +80,16 @@ impl Pretrained {
             Some(name) => Err(self.refuse(&format!("got the label {name:?} twice; give each class its own"))),
             None => Ok(Self { labels, ..self }),
         }
+    }
+
+    /// Takes the labels of the trained head that the run starts from, resumes or evaluates. They stay as they are if there
+    /// is no such head, or if it is among the [new weights](crate::Trainer::new_weights).
+    pub fn with_trained_labels(self, vars: &Vars) -> Self {
+        let Fitted { labels, new_weights, .. } = &**vars.fitted();
+        if labels.len() != self.labels.len() || matches_any(new_weights, &self.folder.head) {
+            return self;
+        }
+        Self { labels: labels[..].into(), ..self }
     }
 
     /// Returns the most tokens that it takes in a row, if it takes text.

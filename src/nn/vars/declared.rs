@@ -29,6 +29,8 @@ pub(in crate::nn) struct DeclaredPretrained {
     /// All processes must agree on the imported weights and the labels, and so must a saved model that goes on.
     pub(in crate::nn) weights_hash: String,
     pub(in crate::nn) labels: Vec<String>,
+    /// The names of the head's parameters.
+    pub(in crate::nn) head: Vec<String>,
     /// These go beside the weights, for `from_pretrained`.
     pub(in crate::nn) files: Vec<(OsString, Bytes)>,
 }

@@ -22,6 +22,8 @@ use crate::{Error, Result};
 const IMPORTED: &str = "epochflow.imported";
 /// The entry that has each different `alpha / rank` of the LoRA adapters, which their tensors do not show.
 const LORA: &str = "epochflow.lora";
+/// The entry that has a hash of each exported graph.
+const GRAPHS: &str = "epochflow.graphs";
 
 impl Weights {
     /// Writes a safetensors file, whole or not at all. Equal weights give equal bytes.
@@ -104,6 +106,12 @@ impl Weights {
         Err(format!("it has LoRA adapters whose alpha / rank is {saved}, and {found}"))
     }
 
+    fn graph_hashes(&self) -> Option<String> {
+        let hashes: Vec<_> =
+            self.0.declared.files.iter().map(|file| format!("{:016x}", file.fingerprint)).collect();
+        (!hashes.is_empty()).then(|| hashes.join(" "))
+    }
+
     fn labels_json(&self) -> Option<String> {
         let labels = &self.0.declared.pretrained.as_ref()?.labels;
         (!labels.is_empty()).then(|| serde_json::Value::from(&labels[..]).to_string())
@@ -115,6 +123,7 @@ impl Weights {
             (IMPORTED, self.imported_hash().map(str::to_owned)),
             (LABELS, self.labels_json()),
             (LORA, self.lora_scales()),
+            (GRAPHS, self.graph_hashes()),
         ];
         for (key, value) in entries.into_iter().filter_map(|(key, value)| Some((key, value?))) {
             metadata.get_or_insert_default().insert(key.to_owned(), value);
@@ -134,9 +143,10 @@ impl Weights {
     }
 
     /// Loads a file that holds exactly the model's tensors. `refuse` makes the error for one that does not fit.
+    /// Returns any warning about the file.
     ///
     /// The rows of a sharded table go to the processes that hold them.
-    pub(crate) fn load_whole(&self, file: &File, refuse: impl Fn(String) -> Error) -> Result<()> {
+    pub(crate) fn load_whole(&self, file: &File, refuse: impl Fn(String) -> Error) -> Result<Option<String>> {
         self.load_exactly(Reader::new(file)?, self.shapes(), refuse)
     }
 
@@ -144,16 +154,18 @@ impl Weights {
     pub(crate) fn load_replicated(&self, bytes: &[u8]) -> Result<()> {
         self.sharded_tables().inspect(|tables| tables.forget_rows());
         let replicated = self.shapes().filter(|(name, _)| self.sharded_index(name).is_none());
-        self.load_exactly(Reader::new(Cursor::new(bytes))?, replicated, Error::data)
+        self.load_exactly(Reader::new(Cursor::new(bytes))?, replicated, Error::data).map(drop)
     }
 
-    /// Loads the model that a run has saved.
-    pub(crate) fn load_trained(&self, path: &Path) -> Result<()> {
+    /// Loads the model that a run has saved. Returns any warning about it.
+    pub(crate) fn load_trained(&self, path: &Path) -> Result<Option<String>> {
         let refuse = |problem| {
             Error::settings(format!("{problem}; give the flags and columns that it was trained with"))
         };
         let loaded = self.load_exactly(Reader::open(path)?, self.shapes(), refuse);
-        loaded.and_then(|()| self.check_finite()).map_err(|error| error.within(format!("{path:?}")))
+        loaded
+            .and_then(|warning| self.check_finite().map(|()| warning))
+            .map_err(|error| error.within(format!("{path:?}")))
     }
 
     fn load_exactly<'a>(
@@ -161,7 +173,7 @@ impl Weights {
         mut file: Reader<impl Read + Seek>,
         wanted: impl Iterator<Item = (&'a str, &'a [i64])>,
         refuse: impl Fn(String) -> Error,
-    ) -> Result<()> {
+    ) -> Result<Option<String>> {
         // Another model may have the same shapes, but its tokenizer and its configuration are not those of these weights.
         if file.metadata(IMPORTED).zip(self.imported_hash()).is_some_and(|(saved, own)| saved != own) {
             return Err(refuse("the weights were fine-tuned from another imported model".to_owned()));
@@ -182,10 +194,13 @@ impl Weights {
                 None => return Err(refuse(format!("{name:?} is missing"))),
             }
         }
-        match file.names().into_iter().filter(|name| !self.has(name)).min() {
-            Some(name) => Err(refuse(format!("{name:?} is not part of the model"))),
-            None => Ok(()),
+        if let Some(name) = file.names().into_iter().filter(|name| !self.has(name)).min() {
+            return Err(refuse(format!("{name:?} is not part of the model")));
         }
+        let has_other_graphs =
+            file.metadata(GRAPHS).zip(self.graph_hashes()).is_some_and(|(saved, own)| saved != own);
+        Ok(has_other_graphs
+            .then(|| "an exported module has another graph than these weights were trained in".to_owned()))
     }
 
     /// Sends each holder its rows of a sharded table, a few at a time. The tensor `stored` must have the table's shape.

@@ -306,6 +306,13 @@ pub(crate) fn name_matches(pattern: &str, name: &str) -> bool {
     pattern == name || Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(name))
 }
 
+pub(in crate::nn) fn matches_any<'a>(
+    patterns: &[String],
+    names: impl IntoIterator<Item = &'a String>,
+) -> bool {
+    names.into_iter().any(|name| patterns.iter().any(|pattern| name_matches(pattern, name)))
+}
+
 impl fmt::Debug for Weights {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_map().entries(self.shapes()).finish()

@@ -18,6 +18,7 @@ mod safetensors;
 pub(super) use self::buffers::ReplicaBuffers;
 pub(crate) use self::gpu::DeviceWeights;
 pub use self::handle::Weights;
+pub(super) use self::handle::matches_any;
 pub(crate) use self::handle::name_matches;
 pub(crate) use self::kept::KeptWeights;
 pub(crate) use self::piece::Piece;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use tch::Tensor;
 
-use super::handle::Weights;
+use super::handle::{Weights, matches_any};
 use super::safetensors::Reader;
 use crate::device::bytes_of;
 use crate::wording::counted;
@@ -67,23 +67,27 @@ impl Weights {
         conversion: &Conversion,
     ) -> Result<Vec<String>> {
         stored.convert_names(self, &conversion.renames)?;
-        if conversion.renames.is_empty() {
+        let declared = self.declared();
+        let adapters = || declared.lora.iter().flat_map(|adapter| [&adapter.down, &adapter.up]);
+        if conversion.renames.is_empty() && !matches_any(new, adapters()) {
             stored.files.iter().try_for_each(|file| self.check_lora(file)).map_err(|problem| {
                 Error::settings(format!(
                     "{problem}; give the same LoRA settings, or start from the merged weights"
                 ))
             })?;
         }
+        // As in PEFT, adapters on weights that have none start afresh, and so change nothing at first.
+        let has_adapters = stored.places.keys().any(|name| name.contains("lora_"));
+        let fresh: BTreeSet<_> = adapters().filter(|_| !has_adapters).map(String::as_str).collect();
         let mut warnings = Vec::new();
-        // New weights are most likely a new head, for other classes.
         if let Some(difference) = stored.files.iter().find_map(|file| self.other_labels(file))
-            && new.is_empty()
+            && !matches_any(new, declared.pretrained.iter().flat_map(|pretrained| &pretrained.head))
         {
             warnings.push(format!("has classes with {difference}; for a fresh head, give --new-weights"));
         }
         for (name, shape) in self.shapes() {
             let is_among = |patterns: &[String]| patterns.iter().any(|pattern| self.matches(pattern, name));
-            if is_among(new) {
+            if is_among(new) || fresh.contains(name) {
                 continue;
             }
             let present: Vec<_> =

@@ -58,6 +58,11 @@ impl Phase {
             .chain(&self.test)
             .try_for_each(Source::check)?;
         self.check_sets()?;
+        if self.pipeline.has_stage_before_sampler {
+            return Err(Error::settings(
+                "a sampler draws the source's rows, before any stage; put it right after `read`",
+            ));
+        }
         self.recipe.check()?;
         self.pipeline.settings.device.device(0)?;
         if self.pipeline.settings.lr.is_some() && !self.recipe.uses_base_rate() {

@@ -47,6 +47,7 @@ pub struct Pipeline {
     pub(in crate::run) settings: Settings,
     stages: Vec<Stage>,
     own_operators: usize,
+    pub(super) has_stage_before_sampler: bool,
 }
 
 enum Stage {
@@ -61,7 +62,13 @@ enum Stage {
 impl Pipeline {
     /// Starts from a file, a directory, a glob pattern or a [`Source`].
     pub fn read(source: impl Into<Source>) -> Self {
-        Self { source: source.into(), settings: Settings::default(), stages: Vec::new(), own_operators: 0 }
+        Self {
+            source: source.into(),
+            settings: Settings::default(),
+            stages: Vec::new(),
+            own_operators: 0,
+            has_stage_before_sampler: false,
+        }
     }
 
     /// Replaces the columns, row for row. Draw random numbers from [`Samples::rngs`].
@@ -165,13 +172,14 @@ impl Pipeline {
         self
     }
 
-    /// Draws each epoch's rows by weight, instead of taking each once. It acts on the source's rows, before any stage,
-    /// wherever this call stands. Evaluation takes every row once.
+    /// Draws each epoch's rows by weight, instead of taking each once. It acts on the source's rows, so it must come
+    /// before any stage. Evaluation takes every row once.
     ///
     /// An epoch has exactly the sampler's number of draws, and the audit checks them. A row that is drawn again gets
     /// a new id, and so other random numbers.
     pub fn sampler(mut self, sampler: Sampler) -> Self {
         self.settings.sampler = Some(sampler);
+        self.has_stage_before_sampler = !self.stages.is_empty();
         self
     }
 

@@ -13,7 +13,7 @@ use super::listing::Listing;
 use super::resume_config::ResumeConfig;
 use crate::data::FileRecord;
 use crate::nn::KeptWeights;
-use crate::run::directory::{Checksum, LogChecksums};
+use crate::run::directory::{AVERAGES, Checksum, LogChecksums};
 use crate::state::{Checkpoint, DataflowState, DriverState, TensorFiles};
 use crate::{Error, Result};
 
@@ -22,6 +22,7 @@ pub(super) const INDEX: &str = "index.json";
 pub(super) const WEIGHTS: &str = "weights.safetensors";
 pub(super) const OPTIMIZER: &str = "optimizer.safetensors";
 pub(super) const KEPT: &str = "kept.safetensors";
+pub(super) const KEPT_AVERAGES: &str = "kept-ema.safetensors";
 pub(super) const CALLBACKS: &str = "callbacks.safetensors";
 pub(super) const CHECKSUMS: &str = "checksums.json";
 /// This entry of the checksums stands for a [`Listing`], which lies outside the folder.
@@ -64,7 +65,8 @@ pub(super) fn folder_name(steps: u64) -> String {
 
 /// Returns the files that a checkpoint must have, besides the checksums.
 pub(super) fn file_names(checksums: &Checksums) -> impl Iterator<Item = &'static str> + use<> {
-    let optional = [KEPT, CALLBACKS].map(|name| checksums.contains_key(name).then_some(name));
+    let optional =
+        [KEPT, KEPT_AVERAGES, AVERAGES, CALLBACKS].map(|name| checksums.contains_key(name).then_some(name));
     [INDEX, WEIGHTS, OPTIMIZER].into_iter().chain(optional.into_iter().flatten())
 }
 
@@ -117,7 +119,10 @@ impl OpenCheckpoint {
         if self.files.contains_key(CALLBACKS) {
             driver.load_tensors(&self.read(CALLBACKS)?)?;
         }
-        let kept_weights = self.files.contains_key(KEPT).then(|| KeptWeights::OnDisk(self.take(KEPT).into()));
+        let averages =
+            self.files.contains_key(KEPT_AVERAGES).then(|| self.read(KEPT_AVERAGES)).transpose()?;
+        let kept_weights =
+            self.files.contains_key(KEPT).then(|| KeptWeights::in_file(self.take(KEPT), averages));
         let files = TensorFiles::new(self.take(WEIGHTS), self.take(OPTIMIZER))?;
         Ok(Saved { config, listing, driver, logs, kept_weights, checkpoint: Checkpoint::new(state, files) })
     }

@@ -32,6 +32,8 @@ pub(in crate::run) struct ResumeConfig {
     shard_tables: bool,
     lr: Option<f64>,
     optimizer: String,
+    #[serde(default)]
+    has_ema: bool,
     /// The `--lr` and `--shuffle-buffer` of each later phase.
     later: Vec<(Option<f64>, Option<u64>)>,
     pub(in crate::run) keep: Option<usize>,
@@ -73,6 +75,7 @@ impl ResumeConfig {
             shard_tables: plan.settings.shard_tables,
             lr,
             optimizer: recipe.describe(),
+            has_ema: recipe.ema.is_some(),
             later: later.map(|settings| (settings.lr, settings.shuffle_buffer)).collect(),
             keep,
             own: plan.settings.own.clone(),
@@ -140,6 +143,11 @@ impl ResumeConfig {
                 self.threads_per_worker.unwrap_or(1),
                 now.threads_per_worker.unwrap_or(1),
             )?;
+        }
+        if self.has_ema && !now.has_ema {
+            return Err(cannot_resume(
+                "the run keeps a moving average of its weights, which would now be lost",
+            ));
         }
         Ok(self.changes(now))
     }

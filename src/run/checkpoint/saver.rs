@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 
-use super::format::{CALLBACKS, Checksums, FORMAT, INDEX, Index, KEPT, OPTIMIZER, WEIGHTS};
+use super::format::{CALLBACKS, Checksums, FORMAT, INDEX, Index, KEPT, KEPT_AVERAGES, OPTIMIZER, WEIGHTS};
 use super::listing;
 use super::mirror::{Mirror, Newest};
 use super::resume_config::ResumeConfig;
@@ -15,8 +15,8 @@ use super::store::{Content, Store};
 use crate::cluster::Supervisor;
 use crate::cluster::launched::Notice;
 use crate::data::Manifest;
-use crate::nn::KeptWeights;
-use crate::run::directory::LogChecksums;
+use crate::nn::{KeptWeights, Piece};
+use crate::run::directory::{AVERAGES, LogChecksums};
 use crate::state::{DataflowState, DriverState, Snapshot};
 use crate::{Error, Result};
 
@@ -24,6 +24,8 @@ pub(in crate::run) struct SaveJob {
     /// Without one, the job revises the checkpoint that was written last.
     pub(in crate::run) snapshot: Option<Snapshot>,
     pub(in crate::run) is_best: bool,
+    /// The best checkpoint also has the moving average as a model, since that may be what made it the best.
+    pub(in crate::run) averages: Option<Vec<Piece>>,
     pub(in crate::run) config: ResumeConfig,
     pub(in crate::run) manifest: Arc<Manifest>,
     pub(in crate::run) driver: DriverState,
@@ -138,7 +140,7 @@ impl Saver {
 impl Writer {
     /// Adds a checkpoint, and only then prunes. Returns its steps and its folder.
     fn write(&mut self, job: SaveJob) -> Result<(u64, PathBuf)> {
-        let SaveJob { snapshot, config, manifest, driver, kept_weights, logs, unsynced, .. } = job;
+        let SaveJob { snapshot, averages, config, manifest, driver, kept_weights, logs, unsynced, .. } = job;
         for path in unsynced {
             let synced = File::open(&path).and_then(|file| file.sync_all());
             self.store.run.check()?;
@@ -164,6 +166,9 @@ impl Writer {
         files.extend([WEIGHTS, OPTIMIZER].into_iter().zip(tensors));
         let kept = kept_weights.as_ref().map(KeptWeights::pieces).transpose()?;
         files.extend(kept.map(|pieces| (KEPT, Content::Pieces(pieces))));
+        let kept_averages = kept_weights.and_then(|kept| kept.averages);
+        files.extend(kept_averages.map(|bytes| (KEPT_AVERAGES, Content::Pieces(vec![Piece::Bytes(bytes)]))));
+        files.extend(averages.map(|pieces| (AVERAGES, Content::Pieces(pieces))));
         files.extend(index.driver.encode_tensors()?.map(|pieces| (CALLBACKS, Content::Pieces(pieces))));
 
         let mut newest = self.newest.lock().unwrap();

@@ -6,7 +6,7 @@ use super::plans::PhasePlans;
 use crate::cluster::launched::Launch;
 use crate::cluster::{ProcessGroup, Topology};
 use crate::nn::Weights;
-use crate::plan::{Purpose, Settings};
+use crate::plan::{Plan, Purpose, Settings};
 use crate::run::api::{CheckpointSettings, Intervals, Trainer};
 use crate::run::callbacks::{CallbackList, Setup};
 use crate::state::Evaluation;
@@ -77,6 +77,13 @@ pub(super) fn phases_fit_the_model(
     weights: &Weights,
 ) -> Result<()> {
     for (at, phase) in trainer.phases.iter().enumerate() {
+        if weights.pretrained_files().is_some() {
+            let PhasePlans { training, held_out, sets, test, .. } = &plans[at];
+            labels_have_one_form(
+                training,
+                held_out.iter().chain(sets.iter().map(|(_, set)| set)).chain(test),
+            )?;
+        }
         let metrics = weights.meters().iter().map(|meter| (meter.name.clone(), 0.0)).collect();
         let mut outline = Evaluation { metrics, ..Evaluation::default() };
         outline.sets = phase.sets.iter().map(|(name, _)| (name.clone(), outline.clone())).collect();
@@ -93,6 +100,21 @@ pub(super) fn phases_fit_the_model(
             .map_err(|error| trainer.in_phase(at, error))?;
     }
     Ok(())
+}
+
+/// An imported model turns the numbers of folders back into names, so all sets of a run must number them alike.
+pub(super) fn labels_have_one_form<'a>(first: &Plan, others: impl Iterator<Item = &'a Plan>) -> Result<()> {
+    let folders = |plan: &Plan| plan.manifest.classes().unwrap_or_default();
+    let expected = folders(first);
+    match others.map(folders).find(|other| *other != expected) {
+        Some(other) if other.is_empty() || expected.is_empty() => Err(Error::data(
+            "of two sets of images, one has class folders and the other a column of labels; give all in one form",
+        )),
+        Some(_) => {
+            Err(Error::data("two sets of images have different class folders; evaluate each by itself"))
+        }
+        None => Ok(()),
+    }
 }
 
 /// Returns a warning about a leak. A split's rows are held out only if no earlier phase has trained on them.

@@ -286,12 +286,15 @@ impl<'a, 'b> Coordinator<'a, 'b> {
         let revises = self.can_revise && self.wait_for_checkpoint()?.is_some_and(|folder| folder.exists());
         let snapshot = if revises { None } else { Some(self.workers.snapshot()?) };
         let steps = self.workers.state().steps;
+        let is_best = self.state.best.values().any(|&best| best == steps);
+        let averages = if is_best { self.workers.averages()? } else { None };
         let WorkerLoop { training, trainer, plans, .. } = &*self.workers;
         let (logs, unsynced) =
             self.recorder.logs.as_mut().expect("a run that saves has logs").for_checkpoint()?;
         let job = SaveJob {
             snapshot,
-            is_best: self.state.best.values().any(|&best| best == steps),
+            is_best,
+            averages,
             config: resume_config(&training.plan, self.workers.phase(), plans, trainer),
             manifest: training.plan.manifest.clone(),
             driver: self.state.clone(),
@@ -372,6 +375,7 @@ impl<'a, 'b> Coordinator<'a, 'b> {
         self.recorder.say(&format!("going back to the weights after {}", counted(steps, "step")));
         let kept =
             self.kept_weights.as_ref().ok_or_else(|| Error::data("the checkpoint lacks its kept weights"))?;
+        self.workers.kept_averages = kept.averages.clone();
         self.workers.command(WorkerCommand::LoadWeights(kept.restore(&self.workers.training.weights)?))
     }
 
@@ -415,7 +419,14 @@ impl<'a, 'b> Coordinator<'a, 'b> {
             out: self.workers.trainer.out.as_deref(),
             recorder: self.recorder,
         };
-        self.callbacks[phase].call(hook, &mut run)
+        self.callbacks[phase].call(hook, &mut run)?;
+        // A callback has only the weights, and their average is spread over the workers.
+        if self.kept_steps() == Some(self.workers.state().steps)
+            && let Some(kept) = self.kept_weights.as_mut().filter(|kept| kept.averages.is_none())
+        {
+            kept.averages = self.workers.replicated_averages()?;
+        }
+        Ok(())
     }
 
     fn kept_steps(&self) -> Option<u64> {

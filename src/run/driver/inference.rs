@@ -15,7 +15,7 @@ use super::opening::open_once_per_process;
 use super::plans::{Rows, open_held_out, open_sets};
 use super::scoring::{score, score_sets};
 use crate::cluster::WorkerContext;
-use crate::data::{Fitted, Pinned, TrainingSchema};
+use crate::data::{Fitted, Join, JoinRecord, Pinned, TrainingSchema};
 use crate::plan::{DataflowSpec, Plan, Purpose, Settings};
 use crate::run::api::{Flags, Report, Trainer};
 use crate::run::directory::{self, RunDirectory};
@@ -63,10 +63,16 @@ fn work(
             .map(|one| (one.fitted.clone(), one.schema.clone(), one.reading.clone()))
             .unwrap_or_default())
     })?;
-    let (fitted, schema, reading) = Arc::unwrap_or_clone(inherited);
+    let (mut fitted, schema, reading) = Arc::unwrap_or_clone(inherited);
     let training_schema = TrainingSchema { classes: fitted.classes.values().next_back().cloned(), ..schema };
     let (mut plan, sets) =
         open_once_per_process(trainer, &group, || open(trainer, purpose, training_schema, reading))?;
+    if !fitted.labels.is_empty() {
+        // An imported model goes by the names of labels, so it must know how these rows have numbered theirs.
+        checks::labels_have_one_form(&plan, sets.iter().map(|(_, set)| set))?;
+        Arc::make_mut(&mut fitted).classes =
+            plan.manifest.classes().map(|classes| (0, classes)).into_iter().collect();
+    }
     let mut changes = prepared.map(|one| one.warnings.clone()).unwrap_or_default();
     if let (Some(prepared), None) = (prepared, held_out(trainer)) {
         check_split_files(&prepared.files, &plan)?;
@@ -192,7 +198,11 @@ fn prepare(trainer: &Trainer, flags: &Flags) -> Result<Prepared> {
         |file: &Value| Some((file["first_sample_id"].as_u64()?, file["fingerprint"].as_str()?.to_owned()));
     let run_json = run.map(|(_, run_json)| run_json).unwrap_or_default();
     Ok(Prepared {
-        warnings: warnings_about_settings(&run_json, trainer.settings()),
+        warnings: [
+            warnings_about_settings(&run_json, trainer.settings()),
+            changed_tables(&run_json, trainer),
+        ]
+        .concat(),
         schema: directory::training_schema_in(&run_json),
         reading: run_json
             .get("manifest")
@@ -261,5 +271,18 @@ fn other_data_warning(trained: &[(u64, String)], plan: &Plan) -> Option<String> 
 fn warnings_about_settings(run_json: &Value, settings: &Settings) -> Vec<String> {
     let unsharded = (run_json["settings"]["shard_tables"] == true && !settings.shard_tables)
         .then(|| "the tables were sharded in training, and each process now takes them whole; if they do not fit, give --shard-tables".to_owned());
-    checks::changed_settings(run_json, settings, "training").chain(unsharded).collect()
+    let ignored = (!settings.new_weights.is_empty())
+        .then(|| "--new-weights is ignored, since nothing would train those weights".to_owned());
+    checks::changed_settings(run_json, settings, "training").chain(unsharded).chain(ignored).collect()
+}
+
+/// Returns a warning for each joined table that is not as it was in training. The dataflow reports one that does not open.
+fn changed_tables(run_json: &Value, trainer: &Trainer) -> Vec<String> {
+    let trained = Vec::<JoinRecord>::deserialize(&run_json["joins"]).unwrap_or_default();
+    let change = |join: &Join| {
+        let before = trained.iter().find(|record| record.settings == join.describe())?;
+        let change = before.change_to(&JoinRecord::new(join, &join.open().ok()?))?;
+        Some(format!("the table joined on {:?} is not that of training: {change}", join.on))
+    };
+    trainer.last().pipeline.joins().filter_map(change).collect()
 }

@@ -64,12 +64,9 @@ impl Start {
         let mut fitted = init_weights.map(Fitted::load).transpose()?.unwrap_or_default();
         // New weights are most likely a new head, for other classes.
         let has_new_weights = !trainer.settings().new_weights.is_empty();
-        if has_new_weights {
-            fitted.classes.clear();
-            fitted.labels.clear();
-        }
-        let classes = fitted.classes().to_vec();
+        let classes = if has_new_weights { Vec::new() } else { fitted.classes().to_vec() };
         fitted.classes.clear();
+        fitted.new_weights = trainer.settings().new_weights.clone();
         fitted.forget(&trainer.refit, has_new_weights)?;
         let fits = trainer.phases.iter().flat_map(|phase| phase.pipeline.fits());
         fits.filter(|(_, fit)| fit.always_refits).for_each(|(_, fit)| fitted.forget_columns_of(fit));

@@ -16,7 +16,7 @@ use super::plans::PhasePlans;
 use super::scoring::{score, score_sets};
 use crate::cluster::WorkerContext;
 use crate::data::{FileRecord, Fitted, Manifest};
-use crate::nn::{Piece, Weights};
+use crate::nn::{Piece, Weights, from_safetensors};
 use crate::operators::{Allreduce, Command, Control, Dataflow, Event, StateReader, build_dataflow};
 use crate::panics::catch;
 use crate::plan::{DataflowSpec, JoinTables, Plan, Purpose, Restore};
@@ -78,6 +78,8 @@ pub(super) struct WorkerLoop<'a> {
     /// The epochs since the start or the resume.
     epochs: Vec<Epoch>,
     pub(super) evaluations: Vec<Evaluation>,
+    /// On worker 0, the average that goes with the weights to which the phase has gone back.
+    pub(super) kept_averages: Option<Bytes>,
 }
 
 /// One phase's dataflow.
@@ -141,6 +143,7 @@ impl<'a> WorkerLoop<'a> {
             plans,
             epochs: Vec::new(),
             evaluations: Vec::new(),
+            kept_averages: None,
         }
     }
 
@@ -174,11 +177,20 @@ impl<'a> WorkerLoop<'a> {
 
     /// Gathers the averaged weights on worker 0, as the pieces of a safetensors file, if the phase has any.
     pub(super) fn averages(&mut self) -> Result<Option<Vec<Piece>>> {
+        self.request_averages()?.map(|averages| self.training.weights.encode_with(averages)).transpose()
+    }
+
+    /// Works like [`averages`](Self::averages), but gives one piece, without any sharded table.
+    pub(super) fn replicated_averages(&mut self) -> Result<Option<Bytes>> {
+        self.request_averages()?.map(|averages| self.training.weights.encode_replicated(averages)).transpose()
+    }
+
+    fn request_averages(&mut self) -> Result<Option<BTreeMap<String, Vec<Piece>>>> {
         if !self.has_averages() {
             return Ok(None);
         }
         self.context.group.broadcast(|| Ok(WorkerCommand::SaveAverages))?;
-        self.training.weights.encode_with(self.gather_averages()?).map(Some)
+        self.gather_averages().map(Some)
     }
 
     /// Steps Timely once if the dataflow is training, and adds what has happened to `events`.
@@ -260,6 +272,7 @@ impl<'a> WorkerLoop<'a> {
             }
             WorkerCommand::BeginPhase(start) => {
                 self.training.join_tables.lock().unwrap().clear();
+                self.kept_averages = None;
                 self.rebuild(self.plans[start.phase as usize].training.clone(), *start, None);
             }
             WorkerCommand::Exit(_) => {}
@@ -348,6 +361,12 @@ impl<'a> WorkerLoop<'a> {
     /// Gives worker 0 the pieces of each parameter's average, and the others nothing.
     fn gather_averages(&self) -> Result<BTreeMap<String, Vec<Piece>>> {
         let mut slices = self.context.group.gather(self.training.state.averages()?)?.concat();
+        if let Some(kept) = &self.kept_averages {
+            return Ok(from_safetensors(kept)?
+                .into_iter()
+                .map(|(name, entry)| (name, entry.pieces))
+                .collect());
+        }
         slices.sort_by_key(|slice| slice.offset);
         let mut averages = BTreeMap::<_, Vec<_>>::new();
         for slice in slices {

@@ -21,12 +21,17 @@ const PART_BYTES: u64 = 1 << 20;
 const HEADER_BYTES: u64 = 1024;
 /// Each magic number of that header, with the bytes in a token.
 const HEADERS: [(u32, u64); 2] = [(20_240_520, 2), (20_240_801, 4)];
+const SAMPLE_BYTES: u64 = 1024;
+/// Two 16-bit tokens make a smaller number than this only if the second is among the first eight of its vocabulary.
+const LARGEST_VOCABULARY: u32 = 1 << 19;
 
 pub(super) struct TokenFile {
     tokens: Blob,
     item: DataType,
     schema: SchemaRef,
     fingerprint: u64,
+    /// Whether its first 16-bit tokens look like the halves of 32-bit ones.
+    looks_wider: bool,
 }
 
 impl TokenFile {
@@ -56,7 +61,13 @@ impl TokenFile {
         let column = options.document_column.as_deref().unwrap_or("input_ids");
         let schema =
             Arc::new(Schema::new(vec![Field::new(column, DataType::new_list(item.clone(), true), true)]));
-        Ok(Self { fingerprint: tokens.fingerprint()?, tokens, item, schema })
+        let sample = tokens.read_up_to(0, SAMPLE_BYTES)?;
+        let words = || sample.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));
+        let looks_wider = width == 2
+            && sample.len() as u64 == SAMPLE_BYTES
+            && words().all(|word| word < LARGEST_VOCABULARY)
+            && words().any(|word| word & 0xffff >= 8);
+        Ok(Self { fingerprint: tokens.fingerprint()?, tokens, item, schema, looks_wider })
     }
 
     fn width(&self) -> usize {
@@ -88,6 +99,11 @@ impl Fragment for TokenFile {
         let list: ArrayRef =
             Arc::new(ListArray::try_new(item, OffsetBuffer::from_lengths([count]), tokens, None)?);
         Ok(vec![list; columns.len()].into())
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let warning = "it is read as 16-bit tokens, and every second one is near 0; if they have 32 bits, give --format tokens32";
+        Vec::from_iter(self.looks_wider.then(|| warning.to_owned()))
     }
 
     fn details(&self) -> Option<String> {
