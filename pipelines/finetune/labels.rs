@@ -71,7 +71,8 @@ impl Labels {
             (sorted.iter().cloned().chain(spare).collect(), sorted)
         };
         warn_once(words.len(), &known, &names);
-        Ok(Self { names, classes: values.into_iter().zip(0..).collect() })
+        let classes = values.into_iter().zip(0..).chain(names.iter().cloned().zip(0..)).collect();
+        Ok(Self { names, classes })
     }
 
     fn unknown(&self, word: &str) -> String {

@@ -175,7 +175,7 @@ fn check_starter(scratch: &Scratch) {
     }
     assert_eq!(scratch.bytes("starter/pretrained/config.json"), saved);
     let restarted = starter(1, "--init-weights starter --steps 1").succeeded();
-    assert_says(restarted.stderr, &[r#"has classes with the labels ["weather","food","travel"]"#]);
+    assert_says(restarted.stderr, &[r#"has a head with the labels ["weather","food","travel"]"#]);
 
     // Stars are names and not class numbers, so they train as words in the same order do.
     let [stars, words] = [["3", "1", "2"], ["a", "b", "c"]].map(|labels| {

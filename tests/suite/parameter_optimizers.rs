@@ -148,6 +148,14 @@ fn early_stopping_and_the_best_checkpoint_keep_the_average_of_the_best_step() {
     assert!(steps < 12, "{steps}");
     assert_eq!(scratch.json("whole/eval.json")["ema"]["loss"], loss);
 
+    let mut flags = Flags::from(Cluster::workers(1));
+    flags.evaluate = true;
+    let scoring = averaging().init_weights(scratch.path("whole/checkpoints/best")).quiet();
+    assert_warns(
+        &in_time(move || scoring.run(flags)).unwrap(),
+        &["not its moving average", "best/ema.safetensors"],
+    );
+
     run(averaging().micro_batches(2).max_steps(steps).out(scratch.path("short")), 1).unwrap();
     run(trainer("resumed").max_steps(13), 2).unwrap();
     run_on(0, || trainer("resumed"));

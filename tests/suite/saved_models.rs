@@ -55,6 +55,12 @@ pub fn check_trained_heads(scratch: &Scratch) {
     let labels = |run: &str| scratch.json(&format!("{run}/pretrained/config.json"))["id2label"].clone();
     assert_eq!(labels("again"), json!({"0": "food", "1": "travel", "2": "weather"}));
 
+    finetune(
+        scratch,
+        "--model bert --init-weights two --train numbers.csv --eval two.csv --steps 0 --out numbered",
+    )
+    .succeeded();
+    assert_same_scores(&scratch.json("numbered/eval.json"), &scratch.json("two/eval.json"));
     let all = finetune(scratch, "--model bert --init-weights two --train train.jsonl --steps 1 --out all")
         .succeeded();
     assert!(!all.stderr.contains("warning"), "{all:?}");
@@ -86,6 +92,8 @@ pub fn check_adapters(scratch: &Scratch) {
     let same = "--lora 2 --lora-targets query";
     for (flags, parts) in [
         (format!("{same} --lora-alpha 16"), ["alpha / rank is [2.0]", "the model's have [8.0]"]),
+        (format!("{same} --lora-alpha 16 --rename-weights classifier=classifier"), ["alpha / rank", "[8.0]"]),
+        (format!("{same} --lora-alpha 16 --new-weights *lora_A*"), ["alpha / rank", "[8.0]"]),
         (String::new(), ["the model lacks", "start from the merged weights"]),
     ] {
         finetune(
@@ -118,6 +126,13 @@ pub fn check_class_folders(scratch: &Scratch) {
     assert_same_scores(&exported, &own);
     let all = evaluated(scratch, "--model vit --init-weights vit-run/pretrained --eval test");
     assert_same_scores(&all, &scratch.json("vit-run/eval.json"));
+    let fewer =
+        "--init-weights vit-run/pretrained --train train/travel/* train/weather/* --eval test --steps 0";
+    finetune(scratch, &format!("--model vit {fewer} --out fewer")).succeeded();
+    assert_same_scores(&scratch.json("fewer/eval.json"), &all);
+    let one =
+        finetune(scratch, "--model vit --init-weights vit-run/pretrained --eval test/weather --evaluate");
+    assert!(!one.succeeded().stderr.contains("warning"));
     let unnamed = finetune(scratch, "--model vit --init-weights vit --eval test --evaluate");
     assert_says(unnamed.stderr, &["no class for the label \"food\""]);
 }
@@ -144,4 +159,7 @@ pub fn check_changed_imports(scratch: &Scratch) {
         assert_eq!(refused.status, Some(2));
         assert_says(refused.stderr, &["fine-tuned from another imported model"]);
     }
+    let restarted =
+        finetune(scratch, "--model bert --init-weights starter --eval test.jsonl --evaluate").succeeded();
+    assert_says(restarted.stderr, &["was fine-tuned from another imported model"]);
 }

@@ -128,6 +128,11 @@ impl Fitted {
         self.classes.values().next_back().map_or(&[], Vec::as_slice)
     }
 
+    /// Returns the trained head's labels, in the order in which folders of those names are numbered.
+    pub(crate) fn sorted_labels(&self) -> Vec<String> {
+        BTreeSet::from_iter(&self.labels).into_iter().cloned().collect()
+    }
+
     /// Whether a pass for `fit` would add nothing.
     pub(crate) fn has(&self, fit: &Fit) -> bool {
         fit.tasks().all(|task| self.tasks.contains(&task))

@@ -119,6 +119,10 @@ fn file_warnings(files: &[&OpenFile]) -> Vec<String> {
 /// Warns of image folders that hint at a path one level too high or too low.
 fn class_warnings(path_schema: &PathSchema, source: &Source) -> Vec<String> {
     let mut warnings = Vec::new();
+    // Images to predict on may lie in any folder.
+    if source.may_lack_columns {
+        return warnings;
+    }
     if ["train", "test"].iter().all(|set| path_schema.classes.iter().any(|class| class == set)) {
         warnings.push(String::from(
             "the folders \"train\" and \"test\" are taken for classes; give the one that holds the classes",
@@ -132,7 +136,6 @@ fn class_warnings(path_schema: &PathSchema, source: &Source) -> Vec<String> {
         warnings.push(format!("the model has not learnt the class {new:?}, so all classes are numbered anew, and its head's rows stand for others"));
     }
     if let [only] = &path_schema.classes[..]
-        && !source.may_lack_columns
         && source.training_schema.classes.is_none()
     {
         warnings.push(format!("all images have the class {only:?}, so the label 0; for more, give the folder that holds the classes"));

@@ -21,7 +21,7 @@ use crate::{Error, Result};
 /// The entry of a file's metadata that has the hash of the weights that an imported model began with.
 const IMPORTED: &str = "epochflow.imported";
 /// The entry that has each different `alpha / rank` of the LoRA adapters, which their tensors do not show.
-const LORA: &str = "epochflow.lora";
+pub(super) const LORA: &str = "epochflow.lora";
 /// The entry that has a hash of each exported graph.
 const GRAPHS: &str = "epochflow.graphs";
 
@@ -84,7 +84,7 @@ impl Weights {
     /// Says how the file's labels differ from the model's, if both have some.
     pub(super) fn other_labels(&self, file: &Reader<impl Read + Seek>) -> Option<String> {
         let (saved, own) = file.metadata(LABELS).zip(self.labels_json())?;
-        (saved != own).then(|| format!("the labels {saved}, and the model's have {own}"))
+        (saved != own).then(|| format!("the labels {saved}, where the model has {own}"))
     }
 
     pub(super) fn lora_scales(&self) -> Option<String> {
@@ -93,17 +93,19 @@ impl Weights {
         (!scales.is_empty()).then(|| serde_json::Value::from(scales).to_string())
     }
 
-    /// Refuses a file whose adapters the model would scale differently, or leave out.
-    pub(super) fn check_lora(&self, file: &Reader<impl Read + Seek>) -> Result<(), String> {
-        let Some(saved) = file.metadata(LORA) else { return Ok(()) };
-        let found = match self.lora_scales() {
-            Some(own) if own != saved => format!("the model's have {own}"),
-            _ if file.names().iter().any(|name| name.ends_with(".lora_A.weight") && !self.has(name)) => {
-                "the model lacks some or all of them".to_owned()
+    /// Refuses to load a file's adapters at another scale than they were trained with.
+    pub(super) fn check_lora_scales(&self, file: &Reader<impl Read + Seek>) -> Result<(), String> {
+        match file.metadata(LORA).zip(self.lora_scales()) {
+            Some((saved, own)) if saved != own => {
+                Err(format!("it has LoRA adapters whose alpha / rank is {saved}, and the model's have {own}"))
             }
-            _ => return Ok(()),
-        };
-        Err(format!("it has LoRA adapters whose alpha / rank is {saved}, and {found}"))
+            _ => Ok(()),
+        }
+    }
+
+    /// Another model may have the same shapes, but its tokenizer and its configuration are not those of the weights.
+    pub(super) fn is_from_another_model(&self, file: &Reader<impl Read + Seek>) -> bool {
+        file.metadata(IMPORTED).zip(self.imported_hash()).is_some_and(|(saved, own)| saved != own)
     }
 
     fn graph_hashes(&self) -> Option<String> {
@@ -174,13 +176,12 @@ impl Weights {
         wanted: impl Iterator<Item = (&'a str, &'a [i64])>,
         refuse: impl Fn(String) -> Error,
     ) -> Result<Option<String>> {
-        // Another model may have the same shapes, but its tokenizer and its configuration are not those of these weights.
-        if file.metadata(IMPORTED).zip(self.imported_hash()).is_some_and(|(saved, own)| saved != own) {
+        if self.is_from_another_model(&file) {
             return Err(refuse("the weights were fine-tuned from another imported model".to_owned()));
         }
-        self.check_lora(&file).map_err(&refuse)?;
+        self.check_lora_scales(&file).map_err(&refuse)?;
         if let Some(difference) = self.other_labels(&file) {
-            return Err(refuse(format!("the classes have {difference}")));
+            return Err(refuse(format!("its head has {difference}")));
         }
         for (name, shape) in wanted {
             match self.names_of(name).find_map(|name| Some((name, file.shape(name)?))) {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use tch::Tensor;
 
+use super::file::LORA;
 use super::handle::{Weights, matches_any};
 use super::safetensors::Reader;
 use crate::device::bytes_of;
@@ -67,24 +68,12 @@ impl Weights {
         conversion: &Conversion,
     ) -> Result<Vec<String>> {
         stored.convert_names(self, &conversion.renames)?;
-        let declared = self.declared();
-        let adapters = || declared.lora.iter().flat_map(|adapter| [&adapter.down, &adapter.up]);
-        if conversion.renames.is_empty() && !matches_any(new, adapters()) {
-            stored.files.iter().try_for_each(|file| self.check_lora(file)).map_err(|problem| {
-                Error::settings(format!(
-                    "{problem}; give the same LoRA settings, or start from the merged weights"
-                ))
-            })?;
-        }
-        // As in PEFT, adapters on weights that have none start afresh, and so change nothing at first.
-        let has_adapters = stored.places.keys().any(|name| name.contains("lora_"));
-        let fresh: BTreeSet<_> = adapters().filter(|_| !has_adapters).map(String::as_str).collect();
-        let mut warnings = Vec::new();
-        if let Some(difference) = stored.files.iter().find_map(|file| self.other_labels(file))
-            && !matches_any(new, declared.pretrained.iter().flat_map(|pretrained| &pretrained.head))
-        {
-            warnings.push(format!("has classes with {difference}; for a fresh head, give --new-weights"));
-        }
+        let fresh = self.fresh_adapters(&stored, new).map_err(|problem| {
+            Error::settings(format!(
+                "{problem}; give the same LoRA settings, or start from the merged weights"
+            ))
+        })?;
+        let mut warnings = self.warnings_about_origin(&stored, new);
         for (name, shape) in self.shapes() {
             let is_among = |patterns: &[String]| patterns.iter().any(|pattern| self.matches(pattern, name));
             if is_among(new) || fresh.contains(name) {
@@ -130,6 +119,35 @@ impl Weights {
             ));
         }
         Ok(warnings)
+    }
+
+    /// Returns the adapters' tensors that start afresh, as all do in PEFT on weights that have none. Refuses trained
+    /// adapters that the model would scale differently, or leave out.
+    fn fresh_adapters(&self, stored: &Stored, new: &[String]) -> Result<BTreeSet<&str>, String> {
+        let own = || self.declared().lora.iter().flat_map(|adapter| [&adapter.down, &adapter.up]);
+        let saved: Vec<_> = stored.places.keys().filter(|name| name.contains("lora_")).collect();
+        if saved.is_empty() {
+            return Ok(own().map(String::as_str).collect());
+        }
+        if own().any(|name| !matches_any(new, [name])) {
+            stored.files.iter().try_for_each(|file| self.check_lora_scales(file))?;
+        }
+        let are_ours = stored.files.iter().any(|file| file.metadata(LORA).is_some());
+        match saved.into_iter().find(|name| are_ours && !self.has(name) && !matches_any(new, [*name])) {
+            Some(name) => Err(format!("it has LoRA adapters that the model lacks, such as {name:?}")),
+            None => Ok(BTreeSet::new()),
+        }
+    }
+
+    fn warnings_about_origin(&self, stored: &Stored, new: &[String]) -> Vec<String> {
+        let head = self.declared().pretrained.iter().flat_map(|pretrained| &pretrained.head);
+        let labels =
+            stored.files.iter().find_map(|file| self.other_labels(file)).filter(|_| !matches_any(new, head));
+        let labels = labels
+            .map(|difference| format!("has a head with {difference}; for a fresh head, give --new-weights"));
+        let is_foreign = stored.files.iter().any(|file| self.is_from_another_model(file));
+        let model = is_foreign.then(|| "was fine-tuned from another imported model".to_owned());
+        model.into_iter().chain(labels).collect()
     }
 }
 

@@ -88,9 +88,6 @@ fn work(
         }
     };
     let mut warnings = [checks::topology_warnings(group.topology), plan.warnings(), changes].concat();
-    if trainer.last().recipe.ema.is_some() && trainer.settings().init_weights.is_none() {
-        warnings.push("this takes the run's model, not its moving average; for that, give its ema.safetensors as --init-weights".to_owned());
-    }
     warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
 
     let files = match prepared {
@@ -196,14 +193,17 @@ fn prepare(trainer: &Trainer, flags: &Flags) -> Result<Prepared> {
     };
     let identity =
         |file: &Value| Some((file["first_sample_id"].as_u64()?, file["fingerprint"].as_str()?.to_owned()));
+    let earlier_classes = if run.is_some() { fitted.sorted_labels() } else { Vec::new() };
     let run_json = run.map(|(_, run_json)| run_json).unwrap_or_default();
+    let mut warnings =
+        [warnings_about_settings(&run_json, trainer.settings()), changed_tables(&run_json, trainer)].concat();
+    let averages = model.with_file_name(directory::AVERAGES);
+    if averages != model && averages.exists() {
+        warnings.push(format!("this takes the run's model, not its moving average; for that, give {averages:?} as --init-weights"));
+    }
     Ok(Prepared {
-        warnings: [
-            warnings_about_settings(&run_json, trainer.settings()),
-            changed_tables(&run_json, trainer),
-        ]
-        .concat(),
-        schema: directory::training_schema_in(&run_json),
+        warnings,
+        schema: TrainingSchema { earlier_classes, ..directory::training_schema_in(&run_json) },
         reading: run_json
             .get("manifest")
             .map(|manifest| Pinned::deserialize(&manifest["reading"]).unwrap_or_default()),

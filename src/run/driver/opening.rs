@@ -64,13 +64,17 @@ impl Start {
         let mut fitted = init_weights.map(Fitted::load).transpose()?.unwrap_or_default();
         // New weights are most likely a new head, for other classes.
         let has_new_weights = !trainer.settings().new_weights.is_empty();
-        let classes = if has_new_weights { Vec::new() } else { fitted.classes().to_vec() };
+        let run = init_weights.and_then(directory::run_of);
+        let classes = match fitted.classes() {
+            _ if has_new_weights => Vec::new(),
+            [] if run.is_some() => fitted.sorted_labels(),
+            folders => folders.to_vec(),
+        };
         fitted.classes.clear();
         fitted.new_weights = trainer.settings().new_weights.clone();
         fitted.forget(&trainer.refit, has_new_weights)?;
         let fits = trainer.phases.iter().flat_map(|phase| phase.pipeline.fits());
         fits.filter(|(_, fit)| fit.always_refits).for_each(|(_, fit)| fitted.forget_columns_of(fit));
-        let run = init_weights.and_then(directory::run_of);
         let columns = run.map(|(_, run_json)| directory::training_schema_in(&run_json).columns);
         Ok(Self {
             resumed: None,
