@@ -23,8 +23,8 @@ import pandas as pd
 from PIL import Image
 
 import gpu_machine
-from programs import DEADLINE_SECONDS, Programs, epoch_lines, waiting_peer, write_tokens
-from turns import Entrants, compare
+from programs import DEADLINE_SECONDS, Programs, epoch_lines, write_tokens
+from turns import Entrants, compare, waiting_peers
 from workloads import write_clicks
 
 PARTS = ["autoencoder", "wide_and_deep", "river", "gpt_defaults", "gpt2", "gpt2_dropout", "finetune", "resnet"]
@@ -81,11 +81,12 @@ class Bench:
             own = [*own, "--precision", "bf16"]
             theirs = [*theirs, "--bf16"]
         peer = [f"{program}.py", *shared, *theirs, "--processes", self.gpus]
-        peers = {"PyTorch": peer} | ({"compiled PyTorch": [*peer, "--compile"]} if self.compiles else {})
+        peers: dict[str, Sequence[object]] = {"PyTorch": []}
+        if self.compiles:
+            peers["compiled PyTorch"] = ["--compile"]
         with ExitStack() as stack:
             entrants: Entrants = {"epochflow": partial(self.rate, program, *shared, *own)}
-            entrants |= {name: stack.enter_context(waiting_peer(*flags)) for name, flags in peers.items()}
-            compare(title, entrants, list(peers), self.rounds)
+            compare(title, entrants | waiting_peers(stack, peer, peers), list(peers), self.rounds)
 
     def autoencoder(self) -> None:
         """The images are in MNIST's form, and about as sparse."""

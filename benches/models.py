@@ -1,4 +1,4 @@
-"""Transformers and convolutional networks beside the best of PyTorch, and the cost of equal bits.
+"""Transformers and convolutional networks beside the best of PyTorch.
 
 epochflow is timed end to end, from opening its files. PyTorch runs as DDP and as one process, each with and without
 torch.compile, and is timed after a warm-up. It downloads a model. Run nothing else meanwhile.
@@ -20,17 +20,10 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 import fine_tuning
-from programs import DEADLINE_SECONDS, Programs, rate, train, waiting_peer, write_tokens
-from turns import Entrants, compare, figure, in_turns
+from programs import DEADLINE_SECONDS, Programs, rate, train, write_tokens
+from turns import EAGER_AND_COMPILED, Entrants, figure, in_turns, waiting_peers
 
-PARTS = ["gpt", "gpt_defaults", "finetune", "resnet", "classifier", "autoencoder", "micro_batches"]
-ALONE = ["--processes", 1, "--threads", 2]
-PEERS: dict[str, Sequence[object]] = {
-    "DDP": [],
-    "1 process": ALONE,
-    "compiled DDP": ["--compile"],
-    "compiled 1 process": [*ALONE, "--compile"],
-}
+PARTS = ["gpt", "gpt_defaults", "finetune", "resnet", "classifier"]
 
 
 def ours(program: str, *flags: object) -> float:
@@ -57,9 +50,7 @@ class Bench:
         """`own` and `peer` are programs with their flags. `multiplications` are those of a row's forward pass."""
         entrants: Entrants = {"epochflow": partial(ours, str(own[0]), *own[1:])}
         with ExitStack() as stack:
-            for name, flags in PEERS.items():
-                entrants[name] = stack.enter_context(waiting_peer(*peer, *flags))
-            rates = in_turns(title, entrants, self.rounds)
+            rates = in_turns(title, entrants | waiting_peers(stack, peer, EAGER_AND_COMPILED), self.rounds)
         median, *theirs = map(statistics.median, rates.values())
         spread = f"{figure(min(rates['epochflow']))} to {figure(max(rates['epochflow']))}"
         share = 6 * multiplications * median / peak_flops()
@@ -110,16 +101,6 @@ class Bench:
         multiplications = 25 * (16 * 24**2 + 16 * 32 * 8**2) + 128 * (512 + 10)
         self.beside_peers("`classifier`", own, ["classifier.py", "--mnist", self.mnist.parent], multiplications)
 
-    def autoencoder(self) -> None:
-        own = ["autoencoder", "--train", self.mnist, "--epochs", 3]
-        self.beside_peers("`autoencoder`", own, ["autoencoder.py", "--mnist", self.mnist.parent], 2.24e6)
-
-    def micro_batches(self) -> None:
-        for batch in [1024, 128]:
-            plain = partial(ours, "autoencoder", "--train", self.mnist, "--epochs", 1, "--batch-size", batch)
-            entrants: Entrants = {"--micro-batches 8": partial(plain, "--micro-batches", 8), "without": plain}
-            compare(f"the autoencoder at batch {batch}", entrants, ["without"], self.rounds)
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -127,8 +108,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     args = parser.parse_args()
-    print(f"| median rows/s | epochflow -w 2 | its range | {' | '.join(PEERS)} | × the best | share of the peak |")
-    print("|---" * (5 + len(PEERS)) + "|")
+    headings = ["median rows/s", "epochflow -w 2", "its range", *EAGER_AND_COMPILED, "× the best", "share of the peak"]
+    print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     with tempfile.TemporaryDirectory() as name:
         bench = Bench(Path(name), args.data.resolve(), args.rounds)
         for part in args.parts:

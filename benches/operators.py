@@ -126,7 +126,7 @@ def main() -> None:
         join()
     if args.only in (None, "feedback"):
         entrants = {task: partial(epoch_rate, args.mnist, task) for task in ["no-feedback", "column", "sampler"]}
-        compare("feedback", {**entrants}, ["no-feedback"], 3 * args.rounds)
+        compare("feedback", {**entrants}, ["no-feedback"], args.rounds)
 
 
 if __name__ == "__main__":

@@ -18,12 +18,6 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 DEADLINE_SECONDS = 600
 
 
-def peer_rate(script: str, *flags: object) -> float:
-    command = [sys.executable, CHECKOUT / "benches/peers" / script, *flags]
-    done = subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, timeout=DEADLINE_SECONDS)
-    return float(json.loads(done.stdout)["rows_per_s"])
-
-
 @contextmanager
 def waiting_peer(script: object, *flags: object) -> Iterator[Callable[[], float]]:
     """Starts a peer that warms up once and then sleeps. Each call of the result has it measure its rate again."""

@@ -7,12 +7,14 @@ communication: the allreduce, and also writing the gradient and adding it to the
 import argparse
 import statistics
 import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from programs import epoch_lines, peer_rate, train
-from turns import Entrants, in_turns
+from programs import epoch_lines, train
+from turns import Entrants, in_turns, waiting_peers
 
 SIZES = {"4 KB": 4 << 10, "64 KB": 64 << 10, "1 MB": 1 << 20, "4 MB": 4 << 20, "16 MB": 16 << 20, "64 MB": 64 << 20}
 
@@ -38,48 +40,37 @@ def whole_step(processes: int, workers: int) -> float:
     return float(1e6 * line["seconds"] / line["steps"])
 
 
-def peer(size: int, *flags: object) -> float:
-    return 1e6 / peer_rate("step.py", "--bytes", size, "--steps", steps_for(size), *flags)
+def microseconds(rate: Callable[[], float]) -> float:
+    return 1e6 / rate()
 
 
-def medians(title: str, entrants: Entrants, rounds: int) -> list[float]:
-    return [statistics.median(found) for found in in_turns(title, entrants, rounds).values()]
-
-
-def like_for_like(rounds: int) -> None:
-    """At the largest size, writing the gradient is much of epochflow's time."""
-    size = max(SIZES.values())
-    entrants: Entrants = {
-        "epochflow -n 2": partial(allreduce, size),
-        "gloo alone": partial(peer, size),
-        "gloo after writing its tensor": partial(peer, size, "--write"),
-        "a step of DDP": partial(peer, size, "--train"),
-    }
-    print_row("the largest size", entrants, rounds)
-
-
-def print_row(title: str, entrants: Entrants, rounds: int) -> None:
-    found = " | ".join(f"{time:,.0f}" for time in medians(title, entrants, rounds))
-    print(f"\n| {title} | {' | '.join(entrants)} |\n{'|---' * (len(entrants) + 1)}|\n| median µs | {found} |")
+def compare(title: str, size: int, ours: Entrants, ways: Mapping[str, Sequence[object]], rounds: int) -> None:
+    """Prints each entrant's median microseconds."""
+    with ExitStack() as stack:
+        peers = waiting_peers(stack, ["step.py", "--bytes", size, "--steps", steps_for(size)], ways)
+        times = in_turns(title, ours | {name: partial(microseconds, rate) for name, rate in peers.items()}, rounds)
+    medians = [statistics.median(found) for found in times.values()]
+    print(f"\n| {title} | median µs | × the first |\n|---|---|---|")
+    for name, median in zip(times, medians, strict=True):
+        print(f"| {name} | {median:,.0f} | {median / medians[0]:.2f} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
-    print("| median µs | epochflow -n 2 | gloo | gloo as a multiple |\n|---|---|---|---|")
     for title, size in SIZES.items():
-        ours, gloo = medians(title, {"ours": partial(allreduce, size), "gloo": partial(peer, size)}, rounds)
-        print(f"| {title} | {ours:,.0f} | {gloo:,.0f} | {gloo / ours:.2f} |", flush=True)
-    like_for_like(rounds)
-    entrants: Entrants = {
+        ways: dict[str, Sequence[object]] = {"gloo": []}
+        # At the largest size, writing the gradient is much of epochflow's time.
+        if size == max(SIZES.values()):
+            ways |= {"gloo after writing its tensor": ["--write"], "a step of DDP": ["--train"]}
+        compare(f"an allreduce of {title}", size, {"epochflow -n 2": partial(allreduce, size)}, ways, rounds)
+    ours: Entrants = {
         "epochflow -w 1": partial(whole_step, 1, 1),
-        "1 process": partial(peer, 4096, "--train", "--processes", 1),
-        "-w 2": partial(whole_step, 1, 2),
-        "-n 2": partial(whole_step, 2, 1),
-        "DDP": partial(peer, 4096, "--train"),
+        "epochflow -w 2": partial(whole_step, 1, 2),
+        "epochflow -n 2": partial(whole_step, 2, 1),
     }
-    print_row("a step", entrants, rounds)
+    compare("a step", 4096, ours, {"1 process": ["--train", "--processes", 1], "DDP": ["--train"]}, rounds)
 
 
 if __name__ == "__main__":

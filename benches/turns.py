@@ -3,10 +3,16 @@
 import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 
-from programs import peer_rate
+from programs import waiting_peer
 
 Entrants = dict[str, Callable[[], float]]
+
+# These are the ways to give PyTorch two cores.
+EAGER: dict[str, Sequence[object]] = {"DDP": [], "1 process": ["--processes", 1, "--threads", 2]}
+EAGER_AND_COMPILED = EAGER | {f"compiled {name}": [*flags, "--compile"] for name, flags in EAGER.items()}
 
 
 def in_turns(title: str, entrants: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
@@ -36,14 +42,20 @@ def compare(title: str, entrants: Entrants, bases: Sequence[str], rounds: int) -
     print(flush=True)
 
 
-def on_two_cores(title: str, ours: Callable[[int, int], float], peer: Sequence[object], rounds: int) -> None:
+def waiting_peers(stack: ExitStack, peer: Sequence[object], ways: Mapping[str, Sequence[object]]) -> Entrants:
+    """Starts `peer`, a script with its flags, once in each of the `ways`. They end with `stack`."""
+    return {name: stack.enter_context(waiting_peer(*peer, *flags)) for name, flags in ways.items()}
+
+
+def on_two_cores(
+    title: str,
+    ours: Callable[[int, int], float],
+    peer: Sequence[object],
+    rounds: int,
+    ways: Mapping[str, Sequence[object]] = EAGER,
+) -> None:
     """`ours` takes the processes and the workers in each. `peer` is a script and its flags."""
-    script, *flags = peer
-    entrants: Entrants = {
-        "epochflow -w 2": lambda: ours(1, 2),
-        "DDP": lambda: peer_rate(str(script), *flags),
-        "epochflow -n 2": lambda: ours(2, 1),
-        "1 process": lambda: peer_rate(str(script), *flags, "--processes", 1, "--threads", 2),
-        "products": lambda: peer_rate(str(script), *flags, "--matmuls-only"),
-    }
-    compare(title, entrants, ["DDP", "1 process", "products"], rounds)
+    with ExitStack() as stack:
+        peers = waiting_peers(stack, peer, {**ways, "products": ["--matmuls-only"]})
+        entrants: Entrants = {"epochflow -w 2": partial(ours, 1, 2), "epochflow -n 2": partial(ours, 2, 1)}
+        compare(title, entrants | peers, list(peers), rounds)
