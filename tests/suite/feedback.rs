@@ -201,10 +201,11 @@ fn a_sampler_never_draws_the_validation_split_and_evaluation_takes_each_row_once
     let samplers = [Sampler::by_column("weight"), Sampler::by_class("class"), Sampler::by_feedback("score")];
     for sampler in samplers {
         let witness = Witness::default();
-        let data = || Pipeline::read(Source::batches([weighted(|value| Some(value as f64))])).batch(500);
+        let data = || Pipeline::read(Source::batches([weighted(|value| Some(value as f64))]));
         let report =
-            run(reporting(data().sampler(sampler), &witness, score).validation_split(0.25), 2).unwrap();
-        let plain = run(Witness::default().train(data()).validation_split(0.25), 1).unwrap();
+            run(reporting(data().sampler(sampler).batch(500), &witness, score).validation_split(0.25), 2)
+                .unwrap();
+        let plain = run(Witness::default().train(data().batch(500)).validation_split(0.25), 1).unwrap();
         assert_eq!(report.evaluations[2].rows, plain.evaluations[0].rows);
         assert!(
             report.epochs.iter().all(|epoch| (epoch.rows, epoch.audit.dropped) == (plain.epochs[0].rows, 0))
