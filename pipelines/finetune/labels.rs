@@ -30,9 +30,7 @@ impl Labels {
             let words = if folders.is_empty() { vars.fitted().vocabulary(COUNTED)?.words() } else { folders };
             Self::for_training(known, without_ignored(words, job.pretrained.task())?)?
         } else {
-            let classes =
-                class_numbers(&known).into_iter().zip(0..).chain(known.iter().cloned().zip(0..)).collect();
-            Self { names: known, classes }
+            Self::with_values(class_numbers(&known), known)
         };
         if job.pretrained.task() == Task::TokenClassification {
             labels.classes.insert(IGNORED.to_string(), IGNORED);
@@ -71,8 +69,13 @@ impl Labels {
             (sorted.iter().cloned().chain(spare).collect(), sorted)
         };
         warn_once(words.len(), &known, &names);
+        Ok(Self::with_values(values, names))
+    }
+
+    /// A class is known by its value in the data, and also by its name.
+    fn with_values(values: Vec<String>, names: Vec<String>) -> Self {
         let classes = values.into_iter().zip(0..).chain(names.iter().cloned().zip(0..)).collect();
-        Ok(Self { names, classes })
+        Self { names, classes }
     }
 
     fn unknown(&self, word: &str) -> String {

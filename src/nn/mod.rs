@@ -45,6 +45,6 @@ pub(crate) use micro_batch::{Counts, Peers, Position, SumTag};
 pub(crate) use replica::{Observation, Outcome, Replica};
 pub(crate) use sharded::{ShardedTables, TableState};
 pub(crate) use weights::{
-    Conversion, DeviceWeights, Entry, KeptWeights, Piece, from_safetensors, name_matches, to_safetensors,
-    weights_file,
+    CHECKPOINT_WEIGHTS, Conversion, DeviceWeights, Entry, KeptWeights, MODEL, Piece, from_safetensors,
+    name_matches, to_safetensors, weights_file,
 };

@@ -50,6 +50,7 @@ mod flow;
 mod forward_backward;
 mod images;
 mod join;
+mod long_rows;
 mod numbered;
 mod offload;
 mod pack;

@@ -15,6 +15,7 @@ use timely::dataflow::channels::pact::{Exchange, Pipeline};
 use timely::dataflow::operators::Operator;
 
 use super::flow::{Flow, Wired};
+use super::long_rows::warn_about_long_rows;
 use super::numbered::numbered;
 use super::offload::offload;
 use super::row_counts::{Measured, RowCounts, count_and_measure};
@@ -84,18 +85,13 @@ fn measure<'scope>(
 ) -> SampleStream<'scope> {
     let ledger = flow.ledger();
     let manifest = flow.spec.plan.manifest.clone();
-    let warnings = flow.worker.warnings.clone();
-    let data = manifest.fingerprint();
+    let warn = warn_about_long_rows(flow);
     let (name, work) = numbered(flow, "pack", move |samples, name| {
         let none = samples.slice(0, 0);
         let nulls = packing.rows_with_nulls(&samples)?;
         let Some(samples) = ledger.drop_rejected(samples, &nulls)?.pop() else { return Ok(none) };
         let measured = packing.measure(&samples, &manifest)?;
-        if let Some((row, warning)) = measured.too_long {
-            let origin = samples.identity(row).1;
-            let topic = format!("{name} {data} {}", samples.is_training());
-            warnings.raise_once(&topic, || format!("{} {warning}", manifest.name_rows(origin..origin + 1)));
-        }
+        warn(name, &samples, measured.too_long);
         ledger.packing(&samples, Documents::new(&measured.samples, &packing)?.sums(), &measured.cut);
         let documents = ledger.drop_rejected(measured.samples, &measured.rejected)?.pop().unwrap_or(none);
         ledger.dropped(&documents);

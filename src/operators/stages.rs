@@ -8,6 +8,7 @@ use arrow::array::{BooleanArray, RecordBatch};
 use super::feedback::feedback_column;
 use super::flow::Flow;
 use super::join::join;
+use super::long_rows::warn_about_long_rows;
 use super::numbered::numbered;
 use super::offload::offload_in_parallel;
 use super::stream::{SampleStream, Sealed};
@@ -147,23 +148,17 @@ impl<'scope> Stages<'scope> for SampleStream<'scope> {
         let manifest = flow.spec.plan.manifest.clone();
         let may_drop = tokenizer.drops_rows() || manifest.source.most_bad_rows() > 0;
         let ledger = if may_drop { flow.ledger() } else { flow.ledger.clone() };
-        let warnings = flow.worker.warnings.clone();
+        let warn = warn_about_long_rows(flow);
         let tokenizer = tokenizer.clone();
         let columns: Vec<_> = columns.into_iter().map(Into::into).collect();
         let caches = flow.carries_blocks();
         if caches {
             manifest.prefer_tokens();
         }
-        let data = manifest.fingerprint();
         let (name, work) = numbered(flow, "tokenize", move |samples, name| {
             let Tokenized { samples, rejected, too_long } =
                 tokenizer.apply(&samples, &columns, caches.then_some((&manifest, name)))?;
-            if let Some((row, warning)) = too_long {
-                let origin = samples.identity(row).1;
-                let topic = format!("{name} {data} {}", samples.is_training());
-                warnings
-                    .raise_once(&topic, || format!("{} {warning}", manifest.name_rows(origin..origin + 1)));
-            }
+            warn(name, &samples, too_long);
             let none = samples.slice(0, 0);
             Ok(ledger.drop_rejected(samples, &rejected)?.pop().unwrap_or(none))
         });

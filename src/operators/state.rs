@@ -32,7 +32,8 @@ impl Flow<'_> {
         state
     }
 
-    /// The bytes of another type may decode. A type with a path may only have been moved or renamed, so it gets a warning.
+    /// Refuses saved state of another type, whose bytes might decode to wrong values. A type with a module path gets
+    /// only a warning, since it may just have been moved or renamed.
     fn check_type(&self, name: &str, now: &str) -> Result<()> {
         self.states.types.borrow_mut().insert(name.to_owned(), now.to_owned());
         let saved = self.spec.checkpoint().and_then(|checkpoint| checkpoint.state.operator_types.get(name));

@@ -27,10 +27,11 @@ pub struct Fitted {
     /// The class folders of each phase that has image files.
     pub(crate) classes: BTreeMap<usize, Vec<String>>,
     pub(super) tasks: BTreeSet<String>,
-    /// The labels of an imported model's trained head. They are read with the rest, but the model saves its own.
+    /// The labels of the head in the loaded weights, if they are an imported model's. They travel here because only
+    /// process 0 reads that file, and every process needs them to build its model. So does the next field.
     #[serde(default)]
     pub(crate) labels: Vec<String>,
-    /// The patterns of the tensors that the run does not take from the same file.
+    /// The patterns of the tensors that the run does not take from the loaded weights.
     #[serde(default)]
     pub(crate) new_weights: Vec<String>,
 }
@@ -157,15 +158,14 @@ impl Fitted {
             )));
         }
         let wanted = NameSet::new(wanted);
-        let is_wanted = |name: &String| wanted.contains(plain_name(name));
+        let is_wanted = |name: &str| wanted.contains(plain_name(name));
         if let Some(name) = self.vocabularies.keys().find(|name| is_wanted(name) && !has_new_weights) {
             return Err(Error::settings(format!(
                 "--refit numbers the words of {:?} anew; name the tensors that have a row for each in --new-weights",
                 plain_name(name)
             )));
         }
-        self.statistics.retain(|name, _| !is_wanted(name));
-        self.vocabularies.retain(|name, _| !is_wanted(name));
+        self.remove_columns(is_wanted);
         self.tasks.clear();
         Ok(())
     }
@@ -173,9 +173,13 @@ impl Fitted {
     /// Forgets whatever `fit` would learn.
     pub(crate) fn forget_columns_of(&mut self, fit: &Fit) {
         let columns = NameSet::new(&fit.columns());
-        self.statistics.retain(|name, _| !columns.contains(name));
-        self.vocabularies.retain(|name, _| !columns.contains(name));
+        self.remove_columns(|name| columns.contains(name));
         fit.tasks().for_each(|task| _ = self.tasks.remove(&task));
+    }
+
+    fn remove_columns(&mut self, is_removed: impl Fn(&str) -> bool) {
+        self.statistics.retain(|name, _| !is_removed(name));
+        self.vocabularies.retain(|name, _| !is_removed(name));
     }
 
     /// Returns the metadata for a safetensors file. It is `None` if nothing was learnt, so that such a

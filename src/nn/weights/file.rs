@@ -1,6 +1,6 @@
 //! Saves weights, under the names and shapes that PyTorch's `state_dict` has, and loads what a run has saved.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{Cursor, Read, Seek};
@@ -12,18 +12,10 @@ use tch::Kind;
 use super::handle::Weights;
 use super::piece::Piece;
 use super::safetensors::{Entry, Reader, to_safetensors};
-use crate::data::LABELS;
 use crate::device::{Floats, bytes_of};
 use crate::nn::vars::{Alias, LoraNames};
 use crate::whole_file::{self, Synced};
 use crate::{Error, Result};
-
-/// The entry of a file's metadata that has the hash of the weights that an imported model began with.
-const IMPORTED: &str = "epochflow.imported";
-/// The entry that has each different `alpha / rank` of the LoRA adapters, which their tensors do not show.
-pub(super) const LORA: &str = "epochflow.lora";
-/// The entry that has a hash of each exported graph.
-const GRAPHS: &str = "epochflow.graphs";
 
 impl Weights {
     /// Writes a safetensors file, whole or not at all. Equal weights give equal bytes.
@@ -77,62 +69,6 @@ impl Weights {
         Piece::concat(&to_safetensors(entries, self.metadata()?)?)
     }
 
-    fn imported_hash(&self) -> Option<&str> {
-        Some(&self.0.declared.pretrained.as_ref()?.weights_hash)
-    }
-
-    /// Says how the file's labels differ from the model's, if both have some.
-    pub(super) fn other_labels(&self, file: &Reader<impl Read + Seek>) -> Option<String> {
-        let (saved, own) = file.metadata(LABELS).zip(self.labels_json())?;
-        (saved != own).then(|| format!("the labels {saved}, where the model has {own}"))
-    }
-
-    pub(super) fn lora_scales(&self) -> Option<String> {
-        let mut scales: Vec<_> = self.0.declared.lora.iter().map(|adapter| adapter.scale).collect();
-        scales.dedup();
-        (!scales.is_empty()).then(|| serde_json::Value::from(scales).to_string())
-    }
-
-    /// Refuses to load a file's adapters at another scale than they were trained with.
-    pub(super) fn check_lora_scales(&self, file: &Reader<impl Read + Seek>) -> Result<(), String> {
-        match file.metadata(LORA).zip(self.lora_scales()) {
-            Some((saved, own)) if saved != own => {
-                Err(format!("it has LoRA adapters whose alpha / rank is {saved}, and the model's have {own}"))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Another model may have the same shapes, but its tokenizer and its configuration are not those of the weights.
-    pub(super) fn is_from_another_model(&self, file: &Reader<impl Read + Seek>) -> bool {
-        file.metadata(IMPORTED).zip(self.imported_hash()).is_some_and(|(saved, own)| saved != own)
-    }
-
-    fn graph_hashes(&self) -> Option<String> {
-        let hashes: Vec<_> =
-            self.0.declared.files.iter().map(|file| format!("{:016x}", file.fingerprint)).collect();
-        (!hashes.is_empty()).then(|| hashes.join(" "))
-    }
-
-    fn labels_json(&self) -> Option<String> {
-        let labels = &self.0.declared.pretrained.as_ref()?.labels;
-        (!labels.is_empty()).then(|| serde_json::Value::from(&labels[..]).to_string())
-    }
-
-    fn metadata(&self) -> Result<Option<HashMap<String, String>>> {
-        let mut metadata = self.fitted().metadata()?;
-        let entries = [
-            (IMPORTED, self.imported_hash().map(str::to_owned)),
-            (LABELS, self.labels_json()),
-            (LORA, self.lora_scales()),
-            (GRAPHS, self.graph_hashes()),
-        ];
-        for (key, value) in entries.into_iter().filter_map(|(key, value)| Some((key, value?))) {
-            metadata.get_or_insert_default().insert(key.to_owned(), value);
-        }
-        Ok(metadata)
-    }
-
     fn entries_with(&self, mut replaced: BTreeMap<String, Vec<Piece>>) -> Result<BTreeMap<String, Entry>> {
         for Alias { name, original, .. } in &self.0.declared.aliases {
             replaced.extend(replaced.get(original).map(|pieces| (name.clone(), pieces.clone())));
@@ -176,13 +112,7 @@ impl Weights {
         wanted: impl Iterator<Item = (&'a str, &'a [i64])>,
         refuse: impl Fn(String) -> Error,
     ) -> Result<Option<String>> {
-        if self.is_from_another_model(&file) {
-            return Err(refuse("the weights were fine-tuned from another imported model".to_owned()));
-        }
-        self.check_lora_scales(&file).map_err(&refuse)?;
-        if let Some(difference) = self.other_labels(&file) {
-            return Err(refuse(format!("its head has {difference}")));
-        }
+        let warning = self.check_origin(&file).map_err(&refuse)?;
         for (name, shape) in wanted {
             match self.names_of(name).find_map(|name| Some((name, file.shape(name)?))) {
                 Some((stored, found)) if found == shape => match self.sharded_index(name) {
@@ -198,10 +128,7 @@ impl Weights {
         if let Some(name) = file.names().into_iter().filter(|name| !self.has(name)).min() {
             return Err(refuse(format!("{name:?} is not part of the model")));
         }
-        let has_other_graphs =
-            file.metadata(GRAPHS).zip(self.graph_hashes()).is_some_and(|(saved, own)| saved != own);
-        Ok(has_other_graphs
-            .then(|| "an exported module has another graph than these weights were trained in".to_owned()))
+        Ok(warning)
     }
 
     /// Sends each holder its rows of a sharded table, a few at a time. The tensor `stored` must have the table's shape.

@@ -167,22 +167,6 @@ impl Weights {
         &self.0.declared
     }
 
-    /// Returns a named hash of each file that the model's code comes from.
-    pub(crate) fn fingerprints(&self) -> Vec<(String, String)> {
-        let files = self.0.declared.files.iter().enumerate();
-        let pretrained = self.0.declared.pretrained.iter().flat_map(|one| {
-            [
-                ("the imported model's hash".to_owned(), one.weights_hash.clone()),
-                ("the model's labels".to_owned(), format!("{:?}", one.labels)),
-            ]
-        });
-        files
-            .map(|(at, file)| (format!("exported model {at}"), format!("{:016x}", file.fingerprint)))
-            .chain(pretrained)
-            .chain(self.lora_scales().map(|scales| ("LoRA's alpha / rank".to_owned(), scales)))
-            .collect()
-    }
-
     pub(crate) fn is_lora_base(&self, name: &str) -> bool {
         self.0.declared.lora_bases.contains(name)
     }

@@ -7,15 +7,17 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use tch::Tensor;
 
-use super::file::LORA;
 use super::handle::{Weights, matches_any};
+use super::origin::LORA;
 use super::safetensors::Reader;
 use crate::device::bytes_of;
 use crate::wording::counted;
 use crate::{Error, Result};
 
 const INDEX: &str = "model.safetensors.index.json";
-const MODEL: &str = "model.safetensors";
+/// The weights of a run directory, and of a Hugging Face folder.
+pub(crate) const MODEL: &str = "model.safetensors";
+pub(crate) const CHECKPOINT_WEIGHTS: &str = "weights.safetensors";
 const AFRESH: &str = "to start it afresh, name it in --new-weights";
 
 /// How a file's names and layouts differ from the model's.
@@ -32,7 +34,7 @@ pub(crate) fn weights_file(path: &Path) -> PathBuf {
     if !path.is_dir() {
         return path.to_owned();
     }
-    let files = [INDEX, MODEL, "weights.safetensors"].map(|name| path.join(name));
+    let files = [INDEX, MODEL, CHECKPOINT_WEIGHTS].map(|name| path.join(name));
     files.into_iter().find(|file| file.is_file()).unwrap_or_else(|| path.join(MODEL))
 }
 
@@ -44,7 +46,8 @@ struct Stored {
 }
 
 impl Weights {
-    /// Loads every tensor but those that match one of `new`. Returns warnings about what it has left in the file.
+    /// Loads every tensor but those that match one of `new`. Returns warnings about the file's origin, and about
+    /// what it has left there.
     pub(crate) fn load(&self, path: &Path, new: &[String], conversion: &Conversion) -> Result<Vec<String>> {
         for (flag, patterns) in [("--new-weights", new), ("--transpose-weights", &conversion.transposed)] {
             if let Some(unused) =
@@ -132,8 +135,9 @@ impl Weights {
         if own().any(|name| !matches_any(new, [name])) {
             stored.files.iter().try_for_each(|file| self.check_lora_scales(file))?;
         }
-        let are_ours = stored.files.iter().any(|file| file.metadata(LORA).is_some());
-        match saved.into_iter().find(|name| are_ours && !self.has(name) && !matches_any(new, [*name])) {
+        // PEFT's files may hold adapters that the user means to leave out, so only those of a run are insisted on.
+        let is_from_a_run = stored.files.iter().any(|file| file.metadata(LORA).is_some());
+        match saved.into_iter().find(|name| is_from_a_run && !self.has(name) && !matches_any(new, [*name])) {
             Some(name) => Err(format!("it has LoRA adapters that the model lacks, such as {name:?}")),
             None => Ok(BTreeSet::new()),
         }

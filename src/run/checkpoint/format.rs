@@ -12,14 +12,14 @@ use serde_json::{Value, json};
 use super::listing::Listing;
 use super::resume_config::ResumeConfig;
 use crate::data::FileRecord;
-use crate::nn::KeptWeights;
+use crate::nn::{CHECKPOINT_WEIGHTS, KeptWeights};
 use crate::run::directory::{AVERAGES, Checksum, LogChecksums};
 use crate::state::{Checkpoint, DataflowState, DriverState, TensorFiles};
 use crate::{Error, Result};
 
 pub(super) const FORMAT: u64 = 2;
 pub(super) const INDEX: &str = "index.json";
-pub(super) const WEIGHTS: &str = "weights.safetensors";
+pub(super) const WEIGHTS: &str = CHECKPOINT_WEIGHTS;
 pub(super) const OPTIMIZER: &str = "optimizer.safetensors";
 pub(super) const KEPT: &str = "kept.safetensors";
 pub(super) const KEPT_AVERAGES: &str = "kept-ema.safetensors";

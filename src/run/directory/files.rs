@@ -9,12 +9,11 @@ use arrow::datatypes::DataType;
 use serde_json::Value;
 
 use crate::data::TrainingSchema;
-
 use crate::{Error, Result};
 
 /// The version of the layout, in `run.json`.
 pub(crate) const FORMAT: u64 = 1;
-pub(crate) const MODEL: &str = "model.safetensors";
+pub(crate) const MODEL: &str = crate::nn::MODEL;
 pub(crate) const AVERAGES: &str = "ema.safetensors";
 pub(crate) const PRETRAINED: &str = "pretrained";
 pub(crate) const RUN: &str = "run.json";

@@ -79,10 +79,7 @@ pub(super) fn phases_fit_the_model(
     for (at, phase) in trainer.phases.iter().enumerate() {
         if weights.pretrained_files().is_some() {
             let PhasePlans { training, held_out, sets, test, .. } = &plans[at];
-            labels_have_one_form(
-                training,
-                held_out.iter().chain(sets.iter().map(|(_, set)| set)).chain(test),
-            )?;
+            same_class_folders(training, held_out.iter().chain(sets.iter().map(|(_, set)| set)).chain(test))?;
         }
         let metrics = weights.meters().iter().map(|meter| (meter.name.clone(), 0.0)).collect();
         let mut outline = Evaluation { metrics, ..Evaluation::default() };
@@ -103,7 +100,7 @@ pub(super) fn phases_fit_the_model(
 }
 
 /// An imported model turns the numbers of folders back into names, so all sets of a run must number them alike.
-pub(super) fn labels_have_one_form<'a>(first: &Plan, others: impl Iterator<Item = &'a Plan>) -> Result<()> {
+pub(super) fn same_class_folders<'a>(first: &Plan, others: impl Iterator<Item = &'a Plan>) -> Result<()> {
     let folders = |plan: &Plan| plan.manifest.classes().unwrap_or_default();
     let expected = folders(first);
     match others.map(folders).find(|other| *other != expected) {

@@ -69,14 +69,13 @@ fn work(
         open_once_per_process(trainer, &group, || open(trainer, purpose, training_schema, reading))?;
     if !fitted.labels.is_empty() {
         // An imported model goes by the names of labels, so it must know how these rows have numbered theirs.
-        checks::labels_have_one_form(&plan, sets.iter().map(|(_, set)| set))?;
+        checks::same_class_folders(&plan, sets.iter().map(|(_, set)| set))?;
         Arc::make_mut(&mut fitted).classes =
             plan.manifest.classes().map(|classes| (0, classes)).into_iter().collect();
     }
     let mut changes = prepared.map(|one| one.warnings.clone()).unwrap_or_default();
     if let (Some(prepared), None) = (prepared, held_out(trainer)) {
-        check_split_files(&prepared.files, &plan)?;
-        changes.extend(other_data_warning(&prepared.files, &plan));
+        changes.extend(check_split_files(&prepared.files, &plan)?);
     }
     plan.settings.init_weights = prepared.map(|one| one.model.clone());
     plan.settings.conversion = trainer.settings().conversion.clone();
@@ -241,33 +240,28 @@ fn check_split(out: &Path, run_json: &Value, settings: &Settings) -> Result<()> 
     }
 }
 
-/// The split goes by the rows' ids, so a file must not have moved to other ids.
-fn check_split_files(trained: &[(u64, String)], plan: &Plan) -> Result<()> {
+/// The split goes by the rows' ids, so a file must not have moved to other ids. Returns a warning if no file is one of
+/// the run's, as when a program gets no `--train` and takes its built-in data.
+fn check_split_files(trained: &[(u64, String)], plan: &Plan) -> Result<Option<String>> {
     let prints: HashSet<_> = trained.iter().map(|(_, fingerprint)| fingerprint).collect();
     let places: HashSet<_> = trained.iter().map(|(id, fingerprint)| (*id, fingerprint)).collect();
-    let mut files = plan.manifest.records();
-    match files.find(|file| {
-        prints.contains(&file.fingerprint) && !places.contains(&(file.first_sample_id, &file.fingerprint))
-    }) {
-        Some(file) => Err(Error::data(format!(
-            "the rows of {:?} have other ids than in training, so this split would hold rows that were trained; give the run's own files, or --eval",
-            file.path
-        ))),
-        None => Ok(()),
+    let mut is_other_data = !prints.is_empty();
+    for file in plan.manifest.records().filter(|file| prints.contains(&file.fingerprint)) {
+        if !places.contains(&(file.first_sample_id, &file.fingerprint)) {
+            return Err(Error::data(format!(
+                "the rows of {:?} have other ids than in training, so this split would hold rows that were trained; give the run's own files, or --eval",
+                file.path
+            )));
+        }
+        is_other_data = false;
     }
-}
-
-/// A program that gets no `--train` may fall back on its built-in data.
-fn other_data_warning(trained: &[(u64, String)], plan: &Plan) -> Option<String> {
-    let prints: HashSet<_> = trained.iter().map(|(_, fingerprint)| fingerprint).collect();
-    let is_other =
-        !prints.is_empty() && plan.manifest.records().all(|file| !prints.contains(&file.fingerprint));
-    is_other.then(|| {
+    Ok(is_other_data.then(|| {
         "this split is of other data than the run's; give the run's own --train, or --eval".to_owned()
-    })
+    }))
 }
 
-/// Returns a warning for each of the program's own settings that differs from training's, and for tables that may not fit.
+/// Returns a warning for each of the program's own settings that differs from training's, for tables that may not fit,
+/// and for flags that have no effect here.
 fn warnings_about_settings(run_json: &Value, settings: &Settings) -> Vec<String> {
     let unsharded = (run_json["settings"]["shard_tables"] == true && !settings.shard_tables)
         .then(|| "the tables were sharded in training, and each process now takes them whole; if they do not fit, give --shard-tables".to_owned());

@@ -22,7 +22,8 @@ const HEADER_BYTES: u64 = 1024;
 /// Each magic number of that header, with the bytes in a token.
 const HEADERS: [(u32, u64); 2] = [(20_240_520, 2), (20_240_801, 4)];
 const SAMPLE_BYTES: u64 = 1024;
-/// Two 16-bit tokens make a smaller number than this only if the second is among the first eight of its vocabulary.
+/// Real 32-bit tokens stay below this. Two 16-bit tokens that are read as one stay below it only if the second is under 8,
+/// which tells the two widths apart.
 const LARGEST_VOCABULARY: u32 = 1 << 19;
 
 pub(super) struct TokenFile {
