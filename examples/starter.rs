@@ -2,6 +2,7 @@
 
 use clap::Parser;
 use epochflow::metrics::Accuracy;
+use epochflow::nn::Meter;
 use epochflow::prelude::*;
 
 /// `--train` takes other files.
@@ -19,23 +20,48 @@ struct Arguments {
     flags: Flags,
 }
 
-/// Declares the parameters, and returns the function from a micro-batch to its loss.
-fn model(vars: &Vars, units: i64) -> Result<impl Model + use<>> {
-    let hidden = Dense::new(vars / "hidden", 2, units)?;
-    let output = Dense::new(vars / "output", units, CLASSES)?;
-    let accuracy = vars.metric("accuracy", Accuracy);
-    Ok(move |batch: &MicroBatch| {
-        let logits = output.forward(&hidden.forward(&batch.floats("x, y", 2)?)?.relu())?;
+struct Classifier {
+    hidden: Dense,
+    output: Dense,
+    accuracy: Meter,
+}
+
+impl Classifier {
+    /// Declares the parameters and the metric.
+    fn new(vars: &Vars, units: i64) -> Result<Self> {
+        Ok(Self {
+            hidden: Dense::new(vars / "hidden", 2, units)?,
+            output: Dense::new(vars / "output", units, CLASSES)?,
+            accuracy: vars.metric("accuracy", Accuracy),
+        })
+    }
+
+    fn logits(&self, batch: &MicroBatch) -> Result<Tensor> {
+        self.output.forward(&self.hidden.forward(&batch.floats("x, y", 2)?)?.relu())
+    }
+}
+
+impl Model for Classifier {
+    fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
+        let logits = self.logits(batch)?;
         let labels = batch.classes("label", CLASSES)?;
-        accuracy.update(&logits, &labels, batch)?;
+        self.accuracy.update(&logits, &labels, batch)?;
         Loss::cross_entropy(&logits, &labels)
-    })
+    }
+
+    /// `--predict` writes these columns.
+    fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
+        let logits = self.logits(batch)?;
+        Predictions::new()
+            .tensor("prediction", &logits.argmax(1, false))?
+            .tensor("probabilities", &logits.softmax(1, None))
+    }
 }
 
 fn train(Arguments { hidden, flags }: Arguments) -> Result<()> {
     Pipeline::read(DATA)
         .batch(64)
-        .train(move |vars| model(vars, hidden), Adam::new(0.02))
+        .train(move |vars| Classifier::new(vars, hidden), Adam::new(0.02))
         .epochs(10)
         .validation_split(0.1)
         .setting("--hidden", hidden)

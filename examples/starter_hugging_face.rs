@@ -2,10 +2,12 @@
 //! generated sentences. The run leaves `pretrained` in its directory, for `from_pretrained`.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use clap::Parser;
+use epochflow::arrow::array::StringArray;
 use epochflow::metrics::Accuracy;
-use epochflow::nn::Pretrained;
+use epochflow::nn::{Meter, Pretrained, PretrainedModel};
 use epochflow::operators::{Flow, ProcessByKey, SampleStream};
 use epochflow::prelude::*;
 use epochflow::timely::dataflow::operators::vec::Map;
@@ -32,16 +34,41 @@ struct Arguments {
     flags: Flags,
 }
 
-/// Declares the parameters, and returns the function from a micro-batch to its loss.
-fn classifier(vars: &Vars, pretrained: &Pretrained) -> Result<impl Model + use<>> {
-    let model = pretrained.model(vars)?;
-    let accuracy = vars.metric("accuracy", Accuracy);
-    Ok(move |batch: &MicroBatch| {
-        let logits = model.logits(batch)?;
-        let labels = model.classes(batch, "label")?;
-        accuracy.update(&logits, &labels, batch)?;
+struct Classifier {
+    /// The name of each class.
+    names: Vec<String>,
+    network: PretrainedModel,
+    accuracy: Meter,
+}
+
+impl Classifier {
+    /// Declares the parameters and the metric.
+    fn new(vars: &Vars, pretrained: &Pretrained) -> Result<Self> {
+        Ok(Self {
+            names: pretrained.labels().to_vec(),
+            network: pretrained.model(vars)?,
+            accuracy: vars.metric("accuracy", Accuracy),
+        })
+    }
+}
+
+impl Model for Classifier {
+    fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
+        let logits = self.network.logits(batch)?;
+        let labels = self.network.classes(batch, "label")?;
+        self.accuracy.update(&logits, &labels, batch)?;
         Loss::cross_entropy(&logits, &labels)
-    })
+    }
+
+    /// `--predict` writes these columns.
+    fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
+        let logits = self.network.logits(batch)?;
+        let classes = Vec::<i64>::try_from(logits.argmax(1, false))?;
+        let names = StringArray::from_iter_values(classes.iter().map(|&class| &self.names[class as usize]));
+        Predictions::new()
+            .column("prediction", Arc::new(names))
+            .tensor("probabilities", &logits.softmax(1, None))
+    }
 }
 
 /// An operator of your own. Checkpoints hold its state, which is the last epoch that has met each text.
@@ -69,7 +96,10 @@ fn train(Arguments { model, labels, deduplicate, flags }: Arguments) -> Result<(
     texts
         .tokenize(&pretrained.tokenizer()?, ["text"])
         .batch(32)
-        .train(move |vars| classifier(vars, &pretrained), Recipe::new(Adam::adamw(1e-4, 0.01)).clip_norm(1.0))
+        .train(
+            move |vars| Classifier::new(vars, &pretrained),
+            Recipe::new(Adam::adamw(1e-4, 0.01)).clip_norm(1.0),
+        )
         .epochs(2)
         // The model's dropout follows the micro-batches, so a fixed number gives one result on any workers.
         .micro_batches(4)

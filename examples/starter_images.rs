@@ -1,9 +1,12 @@
 //! An image classifier to start from. `epochflow new --template images` makes a crate of it, with generated shapes.
 
+use std::sync::Arc;
+
 use clap::Parser;
+use epochflow::arrow::array::StringArray;
 use epochflow::data::Pixels;
 use epochflow::metrics::Accuracy;
-use epochflow::nn::{AdaptiveAvgPool2d, Conv2d, Normalize};
+use epochflow::nn::{AdaptiveAvgPool2d, Conv2d, Meter, Normalize};
 use epochflow::optim::schedule::Decay;
 use epochflow::prelude::*;
 
@@ -23,35 +26,63 @@ struct Arguments {
     flags: Flags,
 }
 
-/// Declares the parameters, and returns the function from a micro-batch to its loss.
-fn model(vars: &Vars) -> Result<impl Model + use<>> {
-    let classes = vars.fitted().classes().len() as i64;
-    if classes < 2 {
-        return Err(Error::user(
-            "give a named folder of images for each class, or set `classes` in src/main.rs",
-        ));
+struct Classifier {
+    /// The name of each class, which is that of its folder.
+    names: Vec<String>,
+    normalize: Normalize,
+    blocks: Vec<(Conv2d, BatchNorm)>,
+    output: Dense,
+    accuracy: Meter,
+}
+
+impl Classifier {
+    /// Declares the parameters and the metric.
+    fn new(vars: &Vars) -> Result<Self> {
+        let names = vars.fitted().classes().to_vec();
+        if names.len() < 2 {
+            return Err(Error::user(
+                "give a named folder of images for each class, or set `names` in src/main.rs",
+            ));
+        }
+        let normalize = Normalize::imagenet(vars)?;
+        let mut blocks = Vec::new();
+        for (at, channels) in CHANNELS.windows(2).enumerate() {
+            let convolution =
+                Conv2d::builder(channels[0], channels[1], 3).stride(2).padding(1).without_bias();
+            let convolution = convolution.build(vars / "conv" / at)?;
+            // This BatchNorm uses the whole batch's statistics, so the number of workers does not change the model.
+            blocks.push((convolution, BatchNorm::new(vars / "norm" / at, channels[1])?));
+        }
+        let output = Dense::new(vars / "output", CHANNELS[3], names.len() as i64)?;
+        Ok(Self { names, normalize, blocks, output, accuracy: vars.metric("accuracy", Accuracy) })
     }
-    let normalize = Normalize::imagenet(vars)?;
-    let mut blocks = Vec::new();
-    for (at, channels) in CHANNELS.windows(2).enumerate() {
-        let convolution = Conv2d::builder(channels[0], channels[1], 3).stride(2).padding(1).without_bias();
-        // This BatchNorm uses the whole batch's statistics, so the number of workers does not change the model.
-        blocks
-            .push((convolution.build(vars / "conv" / at)?, BatchNorm::new(vars / "norm" / at, channels[1])?));
-    }
-    let pool = AdaptiveAvgPool2d::new(1);
-    let output = Dense::new(vars / "output", CHANNELS[3], classes)?;
-    let accuracy = vars.metric("accuracy", Accuracy);
-    Ok(move |batch: &MicroBatch| {
-        let mut x = normalize.forward(&batch.tensor("image")?)?;
-        for (convolution, norm) in &blocks {
+
+    fn logits(&self, batch: &MicroBatch) -> Result<Tensor> {
+        let mut x = self.normalize.forward(&batch.tensor("image")?)?;
+        for (convolution, norm) in &self.blocks {
             x = norm.forward(&convolution.forward(&x)?, batch)?.relu();
         }
-        let logits = output.forward(&pool.forward(&x)?.flatten(1, 3))?;
-        let labels = batch.classes("label", classes)?;
-        accuracy.update(&logits, &labels, batch)?;
+        self.output.forward(&AdaptiveAvgPool2d::new(1).forward(&x)?.flatten(1, 3))
+    }
+}
+
+impl Model for Classifier {
+    fn loss(&self, batch: &MicroBatch) -> Result<Loss> {
+        let logits = self.logits(batch)?;
+        let labels = batch.classes("label", self.names.len() as i64)?;
+        self.accuracy.update(&logits, &labels, batch)?;
         Loss::cross_entropy(&logits, &labels)
-    })
+    }
+
+    /// `--predict` writes these columns.
+    fn predict(&self, batch: &MicroBatch) -> Result<Predictions> {
+        let logits = self.logits(batch)?;
+        let classes = Vec::<i64>::try_from(logits.argmax(1, false))?;
+        let names = StringArray::from_iter_values(classes.iter().map(|&class| &self.names[class as usize]));
+        Predictions::new()
+            .column("prediction", Arc::new(names))
+            .tensor("probabilities", &logits.softmax(1, None))
+    }
 }
 
 fn train(Arguments { side, flags }: Arguments) -> Result<()> {
@@ -61,7 +92,7 @@ fn train(Arguments { side, flags }: Arguments) -> Result<()> {
     Pipeline::read(DATA)
         .decode_images("image", pixels)
         .batch(32)
-        .train(model, Recipe::new(Adam::new(5e-3)).schedule(Decay::cosine(end)))
+        .train(Classifier::new, Recipe::new(Adam::new(5e-3)).schedule(Decay::cosine(end)))
         .epochs(EPOCHS)
         .validation_split(0.1)
         .setting("--side", side)

@@ -167,6 +167,12 @@ fn check_starter(scratch: &Scratch) {
         scratch.lines("starter/epochs.jsonl").iter().all(|line| line["audit"]["dropped"].as_u64() > Some(0))
     );
 
+    starter(2, "--predict --eval test.jsonl --labels weather food travel --out starter").succeeded();
+    let predicted = epochflow::Source::files([scratch.path("starter/predictions")]).columns(["prediction"]);
+    let pairs = rows_of(predicted).unwrap().into_iter().zip(scratch.lines("test.jsonl"));
+    let right = pairs.filter(|(found, row)| row["label"] == found[..]).count();
+    assert_eq!(right as f64 / 13.0, scratch.json("starter/eval.json")["accuracy"]);
+
     let saved = scratch.bytes("starter/pretrained/config.json");
     for task in ["--resume", "--evaluate --eval test.jsonl"] {
         let reordered = starter(1, &format!("--deduplicate {task} --out starter"));

@@ -5,10 +5,10 @@ use std::path::Path;
 use std::process::Command;
 
 use clap::{Arg, Args};
-use epochflow::Flags;
+use epochflow::{Flags, Source};
 
 use crate::processes::{CHECKOUT, Ended, Running, Scratch, in_processes};
-use crate::support::assert_says;
+use crate::support::{assert_says, rows_of};
 
 const EPOCHFLOW: &str = concat!(env!("PROGRAMS"), "/epochflow");
 
@@ -171,18 +171,32 @@ fn a_programs_own_flag_may_not_shadow_a_shared_one() {
 }
 
 #[test]
-fn each_starter_learns_its_generated_data() {
+fn each_starter_learns_its_generated_data_and_the_classifiers_predict() {
     let scratch = Scratch::new();
+    let run = |template: &str, example: &str, flags: &str| {
+        let program = Path::new(EPOCHFLOW).with_file_name("examples").join(example);
+        scratch.run(program.to_str().unwrap(), 1, &format!("-w 2 --out {template}/run {flags}")).succeeded();
+    };
     let trained = |template: &str, example: &str, flags: &str| {
         scratch.tool(&format!("new {template} --template {template}")).succeeded();
         let source = fs::read(Path::new(CHECKOUT).join(format!("examples/{example}.rs"))).unwrap();
         assert!(scratch.bytes(&format!("{template}/src/main.rs")) == source);
-        let program = Path::new(EPOCHFLOW).with_file_name("examples").join(example);
-        let arguments = format!("--train {template}/data -w 2 --out {template}/run {flags}");
-        scratch.run(program.to_str().unwrap(), 1, &arguments).succeeded();
+        run(template, example, &format!("--train {template}/data {flags}"));
         scratch.json(&format!("{template}/run/eval.json"))
     };
     assert!(trained("table", "starter", "--hidden 48")["accuracy"].as_f64().unwrap() > 0.9);
     assert!(trained("images", "starter_images", "")["accuracy"].as_f64().unwrap() > 0.9);
     assert!(trained("text", "starter_text", "")["perplexity"].as_f64().unwrap() < 2.0);
+
+    let predicted = |template: &str, example: &str, flags: &str| {
+        run(template, example, &format!("--predict {flags}"));
+        rows_of(Source::files([scratch.path(template).join("run/predictions")]).columns(["prediction"]))
+            .unwrap()
+    };
+    // These points lie on the three spirals at a radius of 0.6, and have no labels.
+    scratch.write("points.csv", "x,y\n-0.594,0.085\n0.227,-0.555\n0.365,0.476\n");
+    assert_eq!(predicted("table", "starter", "--hidden 48 --eval points.csv"), ["0", "1", "2"]);
+    let rings = predicted("images", "starter_images", "--eval images/data/ring");
+    assert_eq!(rings.len(), 200);
+    assert!(rings.iter().filter(|name| *name == "ring").count() > 180);
 }
