@@ -14,6 +14,7 @@ use epochflow::timely::dataflow::operators::vec::Map;
 
 /// `--train` takes other files with the columns `text` and `label`.
 const DATA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/data");
+const LABELS: [&str; 3] = ["food", "travel", "weather"];
 
 /// Learns the label of a text.
 #[derive(Parser)]
@@ -22,8 +23,8 @@ struct Arguments {
     #[arg(long, value_name = "DIR", default_value = "model")]
     model: PathBuf,
 
-    /// The name of each class
-    #[arg(long, value_name = "NAME", num_args = 1.., value_delimiter = ',', default_values = ["food", "travel", "weather"])]
+    /// The name of each class; by default those of the trained head, or else those of the generated data
+    #[arg(long, value_name = "NAME", num_args = 1.., value_delimiter = ',')]
     labels: Vec<String>,
 
     /// Train each text only once in an epoch, however many rows have it
@@ -88,18 +89,25 @@ fn first_of_each_text<'scope>(blocks: SampleStream<'scope>, flow: &Flow<'scope>)
 }
 
 fn train(Arguments { model, labels, deduplicate, flags }: Arguments) -> Result<()> {
-    let pretrained = Pretrained::load(model)?.with_labels(labels)?;
+    let mut pretrained = Pretrained::load(model)?;
+    if !labels.is_empty() {
+        pretrained = pretrained.with_labels(&labels)?;
+    } else if pretrained.labels().len() == LABELS.len() {
+        pretrained = pretrained.with_labels(LABELS)?;
+    }
+    let tokenizer = pretrained.tokenizer()?;
+    let classifier = move |vars: &Vars| match labels.is_empty() {
+        true => Classifier::new(vars, &pretrained.clone().with_trained_labels(vars)),
+        false => Classifier::new(vars, &pretrained),
+    };
     let mut texts = Pipeline::read(Source::files([DATA]).text("text"));
     if deduplicate {
         texts = texts.operator(first_of_each_text);
     }
     texts
-        .tokenize(&pretrained.tokenizer()?, ["text"])
+        .tokenize(&tokenizer, ["text"])
         .batch(32)
-        .train(
-            move |vars| Classifier::new(vars, &pretrained),
-            Recipe::new(Adam::adamw(1e-4, 0.01)).clip_norm(1.0),
-        )
+        .train(classifier, Recipe::new(Adam::adamw(1e-4, 0.01)).clip_norm(1.0))
         .epochs(2)
         // The model's dropout follows the micro-batches, so a fixed number gives one result on any workers.
         .micro_batches(4)

@@ -167,21 +167,32 @@ fn check_starter(scratch: &Scratch) {
         scratch.lines("starter/epochs.jsonl").iter().all(|line| line["audit"]["dropped"].as_u64() > Some(0))
     );
 
-    starter(2, "--predict --eval test.jsonl --labels weather food travel --out starter").succeeded();
-    let predicted = epochflow::Source::files([scratch.path("starter/predictions")]).columns(["prediction"]);
-    let pairs = rows_of(predicted).unwrap().into_iter().zip(scratch.lines("test.jsonl"));
-    let right = pairs.filter(|(found, row)| row["label"] == found[..]).count();
-    assert_eq!(right as f64 / 13.0, scratch.json("starter/eval.json")["accuracy"]);
+    // Without --labels, it takes those of the run, or those of the configuration beside the merged weights.
+    for (model, out) in [("", "starter"), ("--init-weights starter/pretrained", "merged")] {
+        starter(2, &format!("--predict --eval test.jsonl {model} --out {out}")).succeeded();
+        let predicted =
+            epochflow::Source::files([scratch.path(out).join("predictions")]).columns(["prediction"]);
+        let pairs = rows_of(predicted).unwrap().into_iter().zip(scratch.lines("test.jsonl"));
+        let right = pairs.filter(|(found, row)| row["label"] == found[..]).count();
+        assert_eq!(right as f64 / 13.0, scratch.json("starter/eval.json")["accuracy"]);
+    }
 
     let saved = scratch.bytes("starter/pretrained/config.json");
     for task in ["--resume", "--evaluate --eval test.jsonl"] {
-        let reordered = starter(1, &format!("--deduplicate {task} --out starter"));
+        let reordered =
+            starter(1, &format!("--deduplicate --labels food travel weather {task} --out starter"));
         assert_eq!(reordered.status, Some(2));
         assert_says(reordered.stderr, &[r#"the labels ["weather","food","travel"]"#]);
     }
     assert_eq!(scratch.bytes("starter/pretrained/config.json"), saved);
-    let restarted = starter(1, "--init-weights starter --steps 1").succeeded();
-    assert_says(restarted.stderr, &[r#"has a head with the labels ["weather","food","travel"]"#]);
+    for weights in ["starter", "starter/pretrained"] {
+        let restarted =
+            starter(1, &format!("--labels food travel weather --init-weights {weights} --steps 1"));
+        assert_says(
+            restarted.succeeded().stderr,
+            &[r#"has a head with the labels ["weather","food","travel"]"#],
+        );
+    }
 
     // Stars are names and not class numbers, so they train as words in the same order do.
     let [stars, words] = [["3", "1", "2"], ["a", "b", "c"]].map(|labels| {

@@ -28,7 +28,7 @@ pub struct Fitted {
     pub(crate) classes: BTreeMap<usize, Vec<String>>,
     pub(super) tasks: BTreeSet<String>,
     /// The labels of the head in the loaded weights, if they are an imported model's. They travel here because only
-    /// process 0 reads that file, and every process needs them to build its model. So does the next field.
+    /// process 0 reads that file, and every process needs them to build its model.
     #[serde(default)]
     pub(crate) labels: Vec<String>,
     /// The patterns of the tensors that the run does not take from the loaded weights.

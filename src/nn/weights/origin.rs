@@ -73,7 +73,21 @@ impl Weights {
 
     /// Says how the file's labels differ from the model's, if both have some.
     pub(super) fn other_labels(&self, file: &Reader<impl Read + Seek>) -> Option<String> {
-        let (saved, own) = file.metadata(LABELS).zip(self.labels_json())?;
+        self.difference_from_labels(file.metadata(LABELS)?)
+    }
+
+    /// Does the same for the labels that were read with the initial weights, which may be those of a `config.json`.
+    /// transformers gives a head that has no names `LABEL_0` and so on.
+    pub(super) fn other_trained_labels(&self) -> Option<String> {
+        let trained = &self.fitted().labels;
+        if trained.iter().all(|name| name.starts_with("LABEL_")) {
+            return None;
+        }
+        self.difference_from_labels(&serde_json::Value::from(&trained[..]).to_string())
+    }
+
+    fn difference_from_labels(&self, saved: &str) -> Option<String> {
+        let own = self.labels_json()?;
         (saved != own).then(|| format!("the labels {saved}, where the model has {own}"))
     }
 

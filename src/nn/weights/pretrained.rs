@@ -145,10 +145,11 @@ impl Weights {
 
     fn warnings_about_origin(&self, stored: &Stored, new: &[String]) -> Vec<String> {
         let head = self.declared().pretrained.iter().flat_map(|pretrained| &pretrained.head);
-        let labels =
-            stored.files.iter().find_map(|file| self.other_labels(file)).filter(|_| !matches_any(new, head));
-        let labels = labels
-            .map(|difference| format!("has a head with {difference}; for a fresh head, give --new-weights"));
+        let labels = stored.files.iter().find_map(|file| self.other_labels(file));
+        let labels = labels.or_else(|| self.other_trained_labels()).filter(|_| !matches_any(new, head));
+        let labels = labels.map(|difference| {
+            format!("has a head with {difference}; give the model its labels, or train a fresh head with --new-weights")
+        });
         let is_foreign = stored.files.iter().any(|file| self.is_from_another_model(file));
         let model = is_foreign.then(|| "was fine-tuned from another imported model".to_owned());
         model.into_iter().chain(labels).collect()
